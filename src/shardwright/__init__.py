@@ -1,0 +1,43 @@
+"""Run stock Hugging Face models across many devices, with the numbers of one."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardwright.errors import ShardwrightError
+from shardwright.runtime.launch import launch
+
+if TYPE_CHECKING:
+    from shardwright.api import (
+        clip_grad_norm,
+        data_rank,
+        forward_backward,
+        load,
+        logits,
+        parallelize,
+        save,
+        token_logprobs,
+    )
+
+__all__ = [
+    "ShardwrightError",
+    "clip_grad_norm",
+    "data_rank",
+    "forward_backward",
+    "launch",
+    "load",
+    "logits",
+    "parallelize",
+    "save",
+    "token_logprobs",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # torch and transformers take seconds to import, which `--help` and a launching process do not need.
+    if name in __all__:
+        return getattr(import_module("shardwright.api"), name)
+    raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,31 @@
+"""The errors that are reported as a message, with no traceback."""
+
+from collections.abc import Iterable
+
+
+class ShardwrightError(Exception):
+    """Input that is refused. The message names the value, why it fails and what would work."""
+
+
+class JobError(RuntimeError):
+    """A job that was accepted could not finish: a rank died, or the numbers stopped being finite."""
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """Lists names in a message, without letting a long list bury the rest of it."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def require_positive(**values: int | None) -> None:
+    """Refuses counts below one. None stands for a default."""
+    for name, value in values.items():
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise ShardwrightError(f"{name.replace('_', ' ')} is {value!r}; it must be a whole number, 1 or more")

@@ -1,0 +1,93 @@
+"""Which device a rank uses, and what it is good at."""
+
+import torch
+
+from shardwright.errors import ShardwrightError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that matches counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "MI300X": 1307,
+}
+
+
+def device_type(asked: str | None) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's MPS is an accelerator too, but has no collectives.
+    found = accelerator.type if accelerator is not None and accelerator.type in ("cuda", "xpu", "hpu") else "cpu"
+    if asked in (None, "auto"):
+        return found
+    if asked not in (found, "cpu"):
+        choices = " or ".join(dict.fromkeys([found, "cpu"]))
+        raise ShardwrightError(f"device {asked!r} is not available here; use {choices}")
+    return asked
+
+
+def default_ranks(asked: str | None) -> int:
+    return 1 if device_type(asked) == "cpu" else torch.accelerator.device_count()
+
+
+def claim(asked: str | None, local_rank: int, local_ranks: int) -> torch.device:
+    kind = device_type(asked)
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count()
+    if local_ranks > count:
+        raise ShardwrightError(
+            f"{local_ranks} ranks need {local_ranks} {kind} devices, and this host has {count}; "
+            f"use at most {count} ranks, or the device cpu"
+        )
+    torch.accelerator.set_device_index(local_rank)
+    return torch.device(kind, local_rank)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively, else float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu":
+        features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+        native = bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+    else:
+        native = True
+    return torch.bfloat16 if native else torch.float32
+
+
+def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    """None stands for "choose for me"."""
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).lower().removeprefix("torch.")
+    name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
+    if name not in DTYPES:
+        raise ShardwrightError(f"dtype {dtype!r} is not known; use float32 or bfloat16")
+    return DTYPES[name]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def device_name(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device))
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    if dtype != torch.bfloat16:
+        return None
+    name = device_name(device)
+    return next((tflops * 1e12 for known, tflops in PEAK_TFLOPS.items() if known in name), None)

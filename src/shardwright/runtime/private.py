@@ -1,0 +1,51 @@
+"""Every private torch name that we rely on. tests/runtime/test_private.py pins each."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+aten = torch.ops.aten
+
+cpu_attention = aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+flash_attention = aten._flash_attention_forward
+flash_attention_backward = aten._flash_attention_backward
+efficient_attention = aten._efficient_attention_forward
+efficient_attention_backward = aten._efficient_attention_backward
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """Where a module keeps its parameters. Unlike `setattr`, it takes a tensor that is not a leaf."""
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself, outside autograd. `to_local` costs ten times more."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def offset_in_checkpoint(tensor: Tensor) -> int | None:
+    """Where the storage of a tensor that `torch.load` put on meta begins in its zip file."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiplies them in place, in a few kernels rather than one each."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

@@ -1,0 +1,72 @@
+"""The program of a rank that `launch` started: `worker.py FOLDER LIFELINE [SERVER]`, the last two descriptors."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+
+def _exit_with_launcher(lifeline: int, folder: Path) -> None:
+    os.read(lifeline, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _sendable(error: BaseException, rank: str) -> BaseException:
+    import cloudpickle
+
+    from shardwright.errors import JobError
+
+    if isinstance(error, SystemExit):
+        return JobError(f"rank {rank} exited early with status {error.code or 0}")
+    try:
+        pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error
+
+
+def main() -> None:
+    # Ctrl-C reaches the whole process group. The launcher answers it for all, by stopping the ranks.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    folder, rank = Path(sys.argv[1]), os.environ["RANK"]
+    lifeline, *server = (int(fd) for fd in sys.argv[2:])
+    threading.Thread(target=_exit_with_launcher, args=(lifeline, folder), daemon=True).start()
+    sys.path[:], sys.argv[:], device, timeout, work = pickle.loads((folder / "work").read_bytes())
+
+    import cloudpickle
+
+    from shardwright.runtime import job, logs
+    from shardwright.runtime.launch import Outcome
+
+    logs.set_up(own_process=True)
+    failed = False
+    try:
+        job.start(device, timeout, server[0] if server else None)
+        fn, args = pickle.loads(work)
+        value = fn(*args)
+        outcome = cloudpickle.dumps(Outcome(time.monotonic(), value if rank == "0" else None))
+        job.finish()
+    except BaseException as error:
+        failed = True
+        stack = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        outcome = cloudpickle.dumps(
+            Outcome(time.monotonic(), error=_sendable(error, rank), stack=stack, echo=job.is_lost_contact(error))
+        )
+    partial = folder / f"partial-{rank}"
+    partial.write_bytes(outcome)
+    partial.rename(folder / f"outcome-{rank}")
+    if failed:
+        # An ordinary exit could wait for ever on a collective that is still open.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
