@@ -1,0 +1,1 @@
+"""Exact attention over packed documents, in memory that is linear in the tokens."""

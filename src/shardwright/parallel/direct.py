@@ -1,0 +1,91 @@
+"""The model's own `forward`, `generate` and `save_pretrained`: they give one device's result, or name what does."""
+
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shardwright.errors import ShardwrightError
+from shardwright.parallel.anatomy import change_output
+from shardwright.parallel.laid_out import LaidOut
+from shardwright.parallel.mesh import chunk
+from shardwright.runtime import collectives, control, seeds
+
+
+def install(state: LaidOut) -> None:
+    model, mesh = state.anatomy.model, state.mesh
+    forward, generate = model.forward, model.generate
+
+    @wraps(forward)
+    def laid_out_forward(*args: Any, **kwargs: Any) -> Any:
+        if state.call is not None:
+            return forward(*args, **kwargs)
+        if state.is_split:
+            _verify(state, [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")])
+        if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.weights):
+            raise ShardwrightError(
+                f"model(...) would give wrong gradients under {mesh.layout}; train with sw.forward_backward or "
+                "sw.token_logprobs, or use sw.logits or torch.no_grad()"
+            )
+        head = state.anatomy.head
+        project = head.forward
+
+        def run_head(hidden: Tensor) -> Tensor:
+            with state.using_head() as outputs:
+                outputs.append(project(hidden))
+            return outputs[0]
+
+        with (
+            state.calling(),
+            patch.dict(head.__dict__, forward=run_head),
+            change_output(head, lambda logits: whole_vocabulary(state, logits), first=True),
+        ):
+            return forward(*args, **kwargs)
+
+    @wraps(generate)
+    def laid_out_generate(*args: Any, **kwargs: Any) -> Any:
+        # Ranks that work on one sequence must sample the same tokens.
+        seed = control.gather("model.generate", seeds.draw())[0] if state.is_split else None
+        with seeds.seeded(seed, mesh.device):
+            return generate(*args, **kwargs)
+
+    def refuse_save(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(
+            f"no rank holds the whole model under {mesh.layout}; call sw.save(model, path) on every rank"
+        )
+
+    def refuse_alone(*_: Any) -> None:
+        if state.call is None:
+            raise ShardwrightError(
+                "a part of a laid-out model cannot be called alone; use sw.logits or sw.forward_backward"
+            )
+
+    model.forward, model.generate = laid_out_forward, laid_out_generate
+    if state.is_split:
+        model.save_pretrained = refuse_save
+        for part in (model.base_model, state.anatomy.embedding):
+            if part is not model:
+                part.register_forward_pre_hook(refuse_alone, prepend=True)
+
+
+def _verify(state: LaidOut, inputs: list[Any]) -> None:
+    if state.mesh.pipeline.size > 1:
+        raise ShardwrightError(
+            "model(...) and generate do not run under pp; use sw.logits or sw.forward_backward, or generate under tp"
+        )
+    given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in inputs if isinstance(x, Tensor)]
+    if any(theirs != given for theirs in control.gather("model(...)", given)):
+        raise ShardwrightError("model(...) was given different inputs on different ranks; give all ranks the same")
+
+
+def whole_vocabulary(state: LaidOut, logits: Tensor) -> Tensor:
+    """(..., V') to (..., V), without gradients."""
+    group = state.mesh.tensor
+    if group.size == 1:
+        return logits
+    widest = len(chunk(state.vocabulary, group.size, 0))
+    gathered = collectives.all_gather(pad(logits, (0, widest - logits.shape[-1])), group)
+    return gathered.movedim(0, -2).flatten(-2)[..., : state.vocabulary]

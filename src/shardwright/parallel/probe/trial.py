@@ -1,0 +1,82 @@
+"""What the probes share: a miniature, a few tokens, and ways to compare and to trace."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.attention.geometry import Zigzag
+from shardwright.parallel.attention.interface import Stream
+from shardwright.parallel.regions import features
+from shardwright.runtime.collectives import Group
+
+LENGTH = 11
+ALONE = Group((0,), 0)
+
+
+class Failed(Exception):
+    """The model lacks a property. The message completes "because ..."."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    anatomy: Anatomy
+    ids: Tensor  # two documents of one length
+    logits: Tensor  # by the model's own eager forward
+    loss: Tensor
+
+    @classmethod
+    def of(cls, anatomy: Anatomy, seed: int) -> "Trial":
+        length = min(LENGTH, anatomy.position_limit or LENGTH)
+        vocabulary = min(features(anatomy.head)[1], len(anatomy.embedding.weight))
+        ids = torch.randint(
+            min(4, vocabulary - 1), vocabulary, (2, length), generator=torch.Generator().manual_seed(seed)
+        )
+        with torch.no_grad():
+            output = anatomy.model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False, return_dict=True
+            )
+        if not output.logits.isfinite().all():
+            raise Failed("its narrow copy gives logits that are not finite")
+        return cls(anatomy, ids, output.logits, output.loss)
+
+    def inputs(self, packed: bool) -> tuple[dict[str, Any], Stream | None]:
+        if not packed:
+            return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}, None
+        ids, length = self.ids.view(1, -1), self.ids.shape[1]
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": torch.ones_like(ids),
+            "position_ids": torch.arange(length).repeat(1, 2),
+        }
+        return inputs, Stream(Zigzag([length, length], 1), ALONE, ALONE)
+
+
+def close(ours: Tensor, theirs: Tensor) -> bool:
+    """Rounding stays a hundred times below this bound, and a fault in one layer of a hundred stays above it."""
+    return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 2e-4 * theirs.norm())
+
+
+def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """The leaves of the autograd graph that these tensors depend on."""
+    tensors = list(tensors)
+    leaves = {x for x in tensors if x.requires_grad and x.grad_fn is None}
+    seen: set[Any] = set()
+    stack: list[Any] = [x.grad_fn for x in tensors]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                leaves.add(node.variable)
+            stack += [following for following, _ in node.next_functions]
+    return leaves
+
+
+def cut(x: Tensor, leaves: list[Tensor]) -> Tensor:
+    """`x` with a new leaf for its whole history. The leaf is added to `leaves`."""
+    leaves.append(x.detach().requires_grad_())
+    return leaves[-1].clone()
