@@ -1,0 +1,1 @@
+"""Models in and out: build on meta, lay out, fill; and save."""

@@ -1,0 +1,166 @@
+"""Lays a model out and fills each rank's part of it, from files, from a seed or from the model itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwright.errors import ShardwrightError, some
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel import direct
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut, Options, vet
+from shardwright.parallel.layout import parse
+from shardwright.runtime import control, devices, job, private, seeds
+from shardwright.runtime.logs import log
+from shardwright.weights import files, hub, initial, keys, pieces
+from shardwright.weights.files import Readable
+from shardwright.weights.pieces import Piece
+
+ORIGIN = "_shardwright_origin"
+
+
+@dataclass
+class Origin:
+    """Where a model came from, which is how `save` writes it back."""
+
+    folder: Path | None
+    dtypes: dict[str, torch.dtype]
+    keys: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Checkpoint:
+    tensors: Mapping[str, Readable]  # by the model's names; on rank 0 alone if `broadcast`
+    verdict: keys.Verdict
+    broadcast: bool
+
+    @classmethod
+    def open(cls, call: str, model: nn.Module, find: Callable[[], list[Path]], broadcast: bool) -> "Checkpoint":
+        """Reads headers only. All ranks call it, and get the same verdict."""
+        share = control.from_first if broadcast else control.once_a_host
+        paths = share(call, find)
+        # A legacy .bin can only be read whole, which one rank should do and not each.
+        broadcast = broadcast or control.from_first(call, lambda: any(map(files.needs_reading_whole, paths)))
+        reads = job.rank() == 0 or not broadcast
+        found = control.together(call, lambda: keys.match(model, files.open_tensors(paths)) if reads else keys.Match())
+        verdict = control.from_first(call, lambda: keys.judge(model, found))
+        keys.share_tied(model, found)
+        keys.untie(model, verdict.untie)
+        if verdict.untie:
+            log.warning(f"{some(verdict.untie)} is tied in the config but has values of its own, so it stays untied")
+        if reads:
+            model._weight_conversions = found.conversions  # type: ignore[assignment]
+        return cls(found.tensors, verdict, broadcast)
+
+    def fill(self, call: str, targets: list[Piece]) -> None:
+        targets = [piece for piece in targets if piece.name in self.verdict.dtypes]
+        (pieces.fill_from_first if self.broadcast else pieces.fill)(call, targets, self.tensors)
+
+
+def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
+    """The user's words, resolved for this job. All ranks call it, and must mean the same."""
+    device = job.join().device
+
+    def resolve() -> Options:
+        asked = devices.parse_dtype(dtype)
+        chosen = asked or default or devices.fast_dtype(device)
+        return Options(parse(layout, job.size()), chosen, saves_float32=asked == torch.float32, **rest)
+
+    first, *others = control.gather_results("sw.load", resolve, patient=True)
+    for rank, theirs in enumerate(others, 1):
+        if theirs != first:
+            raise ShardwrightError(
+                f"ranks 0 and {rank} came to different layouts, types or options; name the same on all"
+            )
+    return first
+
+
+def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
+    """The blueprint's weights, which must hold all that the model needs."""
+    checkpoint = Checkpoint.open("sw.load", model, blueprint.source.weight_files, blueprint.broadcast)
+    if complaint := checkpoint.verdict.complaint(unexpected=False):
+        raise ShardwrightError(f"the weights of {blueprint.source.name} do not fit its config: {complaint}")
+    if checkpoint.verdict.unexpected:
+        log.info(f"the model does not use {some(checkpoint.verdict.unexpected, 3)} of the checkpoint")
+    return checkpoint
+
+
+def load(blueprint: Blueprint, options: Options, random_init: bool = False, trainable: bool = True) -> Any:
+    if getattr(blueprint.config, "quantization_config", None):
+        raise ShardwrightError(
+            f"{blueprint.source.name} is quantized, and cannot be laid out; use the unquantized model"
+        )
+    if trainable and options.dtype == torch.float16:
+        raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
+    model = blueprint.build(options.dtype)
+    if not trainable:
+        model.requires_grad_(False)
+    findings = control.together("sw.load", lambda: vet(Anatomy.of(model), options.layout))
+    checkpoint = _random(blueprint) if random_init else open_checkpoint(blueprint, model)
+    absent = [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]
+    if absent:
+        raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
+    initial.fill_buffers(model, job.join().device)
+    setattr(model, ORIGIN, Origin(blueprint.source.folder, checkpoint.verdict.dtypes, checkpoint.verdict.keys))
+    state = LaidOut(Anatomy.of(model), options, findings)
+    checkpoint.fill("sw.load", _allocate(state) + saved_buffers(model))
+    direct.install(state)
+    return model
+
+
+def _random(blueprint: Blueprint) -> Checkpoint:
+    blank, seed = blueprint.build(torch.float32), control.gather("sw.load", seeds.draw())[0]
+    tensors = {name: initial.Random(blank, name, like, seed) for name, like in blank.state_dict().items()}
+    stored = blueprint.config.dtype or torch.float32
+    dtypes = {name: stored if source.dtype.is_floating_point else source.dtype for name, source in tensors.items()}
+    return Checkpoint(tensors, keys.Verdict([], [], {}, [], {}, dtypes), broadcast=False)
+
+
+def parallelize(model: Any, options: Options) -> None:
+    """Rank 0's weights become everyone's."""
+    anatomy = Anatomy.of(model)
+
+    def verify() -> None:
+        if hasattr(model, ATTRIBUTE) or any(isinstance(p, DTensor) for p in model.parameters()):
+            raise ShardwrightError("this model is already laid out; load or build it again to change its layout")
+        if getattr(model, "is_quantized", False):
+            raise ShardwrightError("a quantized model cannot be laid out; use the unquantized model")
+        if job.rank() == 0 and any(x.is_meta for x in model.state_dict().values()):
+            raise ShardwrightError("the model is on the meta device, and has no weights to keep; use sw.load")
+
+    control.together("sw.parallelize", verify)
+    findings = control.together("sw.parallelize", lambda: vet(anatomy, options.layout))
+    values = {name: files.InMemory(x) for name, x in model.state_dict().items()}
+    dtypes = {name: source.dtype for name, source in values.items()}
+    setattr(model, ORIGIN, Origin(hub.locate_cached(model.config.name_or_path), dtypes))
+    device = job.join().device
+    initial.fill_buffers(model, device)
+    for module in model.modules():
+        slots = private.buffer_slots(module)
+        slots.update({name: buffer.to(device) for name, buffer in slots.items() if buffer is not None})
+    state = LaidOut(anatomy, options, findings)
+    pieces.fill_from_first("sw.parallelize", _allocate(state, reuse=True) + saved_buffers(model), values)
+    direct.install(state)
+
+
+def _allocate(state: LaidOut, reuse: bool = False) -> list[Piece]:
+    """With `reuse`, a parameter that is already as the layout wants it stays the same object."""
+    made = []
+    for weight in state.weights:
+        old = weight.parameter
+        if not (
+            reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.stored, state.mesh.device)
+        ):
+            weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device=state.mesh.device))
+        made.append(Piece(weight.name, weight.shape, weight.box, private.local(weight.parameter)))
+    return made
+
+
+def saved_buffers(model: nn.Module) -> list[Piece]:
+    state: dict[str, Tensor] = model.state_dict()
+    return [Piece.whole(name, buffer) for name, buffer in model.named_buffers() if name in state]

@@ -1,0 +1,119 @@
+"""Saves a model as an ordinary Hugging Face folder, one tensor at a time."""
+
+import copy
+import re
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+
+from shardwright.models.loading import ORIGIN, Origin, saved_buffers
+from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut
+from shardwright.runtime import control, job, private
+from shardwright.weights import hub, writing
+from shardwright.weights.pieces import Collector, Piece
+
+
+def first_copies(model: Any) -> list[Piece]:
+    """The pieces that this rank answers for. Over all ranks they cover each tensor of the state dict once."""
+    state: LaidOut | None = getattr(model, ATTRIBUTE, None)
+    if state is None:
+        return (
+            [Piece.whole(name, p) for name, p in model.named_parameters()] + saved_buffers(model)
+            if job.rank() == 0
+            else []
+        )
+    state.verify_unchanged()
+    mine = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.weights if w.is_first_copy]
+    if state.mesh.group("ddp", "fsdp", "ring", "ulysses", "tensor").index == 0:
+        stage = state.mesh.pipeline.index
+        mine += [piece for piece in saved_buffers(model) if state.stages_of(piece.name)[0] == stage]
+    return mine
+
+
+def save(model: Any, path: Path, dtype: torch.dtype | None) -> None:
+    control.roll_call("sw.save")
+    origin = getattr(model, ORIGIN, None) or Origin(hub.locate_cached(model.config.name_or_path), {})
+    if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
+        dtype = torch.float32
+    collector = Collector("sw.save", first_copies(model))
+    dtypes = {
+        name: (dtype if held.is_floating_point else None) or origin.dtypes.get(name, held)
+        for name, held in collector.dtypes.items()
+    }
+    groups = control.from_first("sw.save", lambda: _groups(model, origin, dtypes))
+
+    def tensors() -> Iterable[dict[str, Tensor]]:
+        for names in groups:
+            found = {name: tensor for name in names if (tensor := collector.collect(name, dtypes[name])) is not None}
+            if found and names[0] in origin.keys:
+                yield {origin.keys[name]: tensor for name, tensor in found.items()}
+            else:
+                yield revert_weight_conversion(model, found) if found and _converts(model) else found
+
+    sizes: Counter[torch.dtype] = Counter()
+    for name, shape in collector.shapes.items():
+        sizes[dtypes[name]] += shape.numel()
+    main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
+    write(path, tensors(), len(dtypes), lambda folder: describe(model, origin.folder, folder, main_dtype))
+
+
+def _converts(model: Any) -> bool:
+    used = getattr(model, "_weight_conversions", None)
+    return bool(get_model_conversion_mapping(model, add_legacy=False) if used is None else used)
+
+
+def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[list[str]]:
+    """Tensors go alone, widest types first. Those that are stored fused or split go a layer at a time."""
+    groups = defaultdict(list)
+    converts = _converts(model)
+    for name in sorted(dtypes, key=lambda name: -dtypes[name].itemsize):
+        layer = re.match(r".*?\.\d+\.", name) if converts and name not in origin.keys else None
+        groups[layer.group() if layer else name].append(name)
+    return list(groups.values())
+
+
+def write(path: Path, tensors: Iterable[dict[str, Tensor]], count: int, finish: Callable[[Path], None]) -> None:
+    """All ranks run through `tensors`, which may be a collective. Rank 0 writes them, and then calls `finish`."""
+
+    def steps() -> Generator[None, dict[str, Tensor] | None, None]:
+        with writing.staged(path) as folder:
+            with writing.Shards(folder, count) as shards:
+                while (group := (yield)) is not None:
+                    for key in list(group):
+                        shards.add(key, group.pop(key))
+            finish(folder)
+        yield
+
+    # The other ranks hear how each step went, so that a full disk stops them too.
+    with closing(steps()) as writer:
+        for group in chain([None], tensors, [None]):
+            control.from_first("sw.save", partial(writer.send, group))
+
+
+def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> None:
+    """Writes all but the weights: the config, the generation config, the tokenizer and any code."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.save_pretrained(folder)
+    if getattr(model, "generation_config", None) is not None:
+        # Its `save_pretrained` rejects settings that many published models have.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    for pattern in (*hub.COMPANIONS, *["*.py"] * hasattr(config, "auto_map")) if source else ():
+        assert source is not None
+        for file in filter(Path.is_file, source.glob(pattern)):
+            target = folder / file.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)

@@ -1,0 +1,1 @@
+"""Files to shards and back."""

@@ -1,0 +1,120 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from shardwright.errors import ShardwrightError, brief
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# What a model needs besides its config and weights. `save` carries these along.
+COMPANIONS = (
+    *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model", "*.tiktoken"),
+    *("chat_template*", "additional_chat_templates/*", "*processor_config.json", "tekken.json"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    on_hub: bool = False
+    config_name: str = "config.json"
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        for name in WEIGHT_FILES:
+            if found := self._file(name):
+                return shards_of(found, self._file)
+        raise ShardwrightError(
+            f"{self.name} has none of {', '.join(WEIGHT_FILES)}; to start from the config alone, "
+            "ask for random weights "
+            "(--random-init, or random_init=True)"
+        )
+
+    def _file(self, name: str) -> Path | None:
+        if (self.folder / name).is_file():
+            return self.folder / name
+        if self.on_hub:
+            with _explained(self.name), suppress(hub_errors.EntryNotFoundError):
+                return Path(hub.hf_hub_download(self.name, name, revision=self.folder.name))
+        return None
+
+
+def shards_of(file: Path, fetch: Callable[[str], Path | None] | None = None) -> list[Path]:
+    """The files that an index names, or else the file itself."""
+    if file.suffix != ".json":
+        return [file]
+    try:
+        names = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
+        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ShardwrightError(f"{file} is not an index of weight files ({brief(error)}); fetch it again") from None
+    if outside:
+        raise ShardwrightError(
+            f"{file} names {outside[0]}, which is outside its folder; put the shards beside the index"
+        )
+    for name in names:
+        if not (fetch(name) if fetch else (file.parent / name).is_file()):
+            raise ShardwrightError(
+                f"{file.parent / name} is missing, though {file.name} names it; fetch that shard again"
+            )
+    return [file.parent / name for name in names]
+
+
+def locate(model: str | Path, revision: str | None = None, code: bool = False) -> Source:
+    """A folder, a config file or a hub id. From the hub it fetches all but the weights."""
+    name, path = str(model), Path(model).expanduser()
+    if path.is_dir():
+        return Source(name, path.absolute())
+    if path.is_file():
+        if path.suffix != ".json":
+            raise ShardwrightError(f"{name} is a file; name the model's folder, which holds config.json")
+        return Source(name, path.parent.absolute(), config_name=path.name)
+    if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
+    patterns = ["config.json", "generation_config.json", *COMPANIONS, *["*.py"] * code]
+    with _explained(name):
+        return Source(name, Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns)), on_hub=True)
+
+
+def locate_cached(name: str) -> Path | None:
+    """The folder that a model was loaded from by someone else, without touching the network."""
+    if name and Path(name).is_dir():
+        return Path(name).absolute()
+    with suppress(ValueError):
+        if isinstance(found := hub.try_to_load_from_cache(name, "config.json"), str):
+            return Path(found).parent
+    return None
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError:
+        raise ShardwrightError(
+            f"{name} is gated; accept its terms at huggingface.co/{name}, then run `hf auth login`"
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise ShardwrightError(f"{name} has no such revision; check the branch, tag or commit") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise ShardwrightError(
+            f"{name} is neither a folder nor a model on the hub; check the name, "
+            "or run `hf auth login` if it is private"
+        ) from None
+    except (OSError, hub_errors.HTTPError) as error:
+        raise ShardwrightError(
+            f"{name} is not a folder, and could not be fetched from the hub ({brief(error)}); "
+            "check the name, the network and the free space of the cache"
+        ) from None

@@ -1,0 +1,82 @@
+"""Values that no file holds: buffers such as rotary frequencies, and random weights."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.initialization import guard_torch_init_functions
+
+from shardwright.errors import ShardwrightError
+from shardwright.runtime import private, seeds
+from shardwright.weights.files import Box
+
+
+def compute(model: nn.Module, names: Iterable[str], device: torch.device) -> dict[str, Tensor]:
+    """What the model's own initialisation gives these tensors. The model is left as it was."""
+    wanted = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
+    if not wanted:
+        return {}
+    # Initialisers reach into a module's children, so a tensor's owner and all its ancestors are run. Whatever else
+    # they might touch is put on meta meanwhile.
+    paths = {".".join(name.split(".")[:depth]) for name in wanted for depth in range(name.count(".") + 1)}
+    kept: list[tuple[dict[str, Any], str, Any]] = []
+    for path, module in model.named_modules():
+        for slots in (private.parameter_slots(module), private.buffer_slots(module)):
+            for leaf, tensor in slots.items():
+                chosen = f"{path}.{leaf}".lstrip(".") in wanted
+                if tensor is not None and (chosen or not tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter)):
+                    kept.append((slots, leaf, tensor))
+                    unset = torch.nan if tensor.is_floating_point() else 0
+                    blank = torch.full(tensor.shape, unset, dtype=tensor.dtype, device=device if chosen else "meta")
+                    slots[leaf] = nn.Parameter(blank, False) if isinstance(tensor, nn.Parameter) else blank
+    try:
+        with torch.no_grad(), guard_torch_init_functions():
+            _initialise(model, "", paths, None)
+        made = {name: getattr(module, name.rpartition(".")[2]).detach() for name, module in wanted.items()}
+    finally:
+        for slots, leaf, tensor in kept:
+            slots[leaf] = tensor
+    for name, value in made.items():
+        if value.is_meta or value.isnan().any():
+            raise ShardwrightError(
+                f"{name} is not in the checkpoint, and the model has no rule that sets it; build the model with that "
+                "tensor off the meta device, and pass it to sw.parallelize or sw.load_checkpoint"
+            )
+    return made
+
+
+def _initialise(module: nn.Module, path: str, paths: set[str], owner: Any) -> None:
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    for name, child in module.named_children():
+        if (below := f"{path}.{name}".lstrip(".")) in paths:
+            _initialise(child, below, paths, owner)
+    if owner is not None:
+        owner._init_weights(module)
+    elif hasattr(module, "reset_parameters"):
+        module.reset_parameters()  # type: ignore[operator]
+
+
+def fill_buffers(model: nn.Module, device: torch.device) -> None:
+    """Gives memory to the buffers that are on meta, and values to those that no checkpoint holds."""
+    empty = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta}
+    saved = model.state_dict().keys()
+    values = compute(model, [name for name in empty if name not in saved], torch.device("cpu"))
+    made: dict[Tensor, Tensor] = {}
+    for name, buffer in empty.items():
+        path, _, leaf = name.rpartition(".")
+        value = values[name].to(device) if name in values else torch.zeros_like(buffer, device=device)
+        private.buffer_slots(model.get_submodule(path))[leaf] = made.setdefault(buffer, value)
+
+
+class Random:
+    """One tensor of a new model. It depends on the seed and its name alone, and so not on the layout."""
+
+    def __init__(self, blank: nn.Module, name: str, like: Tensor, seed: int) -> None:
+        self._blank, self._name, self._seed = blank, name, seed
+        self.shape, self.dtype = like.shape, like.dtype
+
+    def read_into(self, out: Tensor, box: Box) -> None:
+        with seeds.seeded(seeds.derive(self._seed, self._name), out.device):
+            out.copy_(compute(self._blank, [self._name], out.device)[self._name][box])

@@ -1,0 +1,181 @@
+"""Matches a checkpoint's keys to a model's names, by transformers' own rules for prefixes, renames and fusions."""
+
+import copy
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from shardwright.errors import ShardwrightError, brief, some
+from shardwright.weights import files
+from shardwright.weights.files import Box, Readable
+
+
+class Fusion:
+    """Stored tensors that one of transformers' converters turns into one or more of the model's."""
+
+    def __init__(self, converter: Any, name: str, model: Any) -> None:
+        self.converter, self.name, self.model = converter, name, model
+        self.sources: dict[str, list[tuple[str, Readable]]] = defaultdict(list)
+        first, *rest = converter.operations
+        # Experts that are stacked along the first dim can be read one by one.
+        self.stacked = isinstance(first, MergeModulelist) and first.dim == 0
+        self.stacked &= all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
+
+    def convert(self, meta: bool = False, only: slice = slice(None)) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for pattern, sources in self.sources.items():
+            for key, source in sources[only]:
+                value = torch.empty(source.shape, dtype=source.dtype, device="meta") if meta else files.read(source)
+                converter.add_tensor(self.name, key, pattern, value)
+        made = converter.convert(self.name, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+@dataclass(frozen=True)
+class Fused:
+    fusion: Fusion
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def read_into(self, out: Tensor, box: Box) -> None:
+        if not self.fusion.stacked:
+            out.copy_(self.fusion.convert()[self.name][box])
+            return
+        for row, expert in enumerate(range(box[0].start, box[0].stop)):
+            out[row].copy_(self.fusion.convert(only=slice(expert, expert + 1))[self.name][0][box[1:]])
+
+
+@dataclass
+class Match:
+    tensors: dict[str, Readable] = field(default_factory=dict)  # by the model's names
+    keys: dict[str, str] = field(default_factory=dict)  # the checkpoint's key for each that was only renamed
+    unexpected: list[str] = field(default_factory=list)
+    conversions: list[Any] = field(default_factory=list)
+
+
+def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
+    names = dict.fromkeys(model.state_dict(), True)
+    stock = isinstance(model, PreTrainedModel)
+    rules = get_model_conversion_mapping(model) if stock else []
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    prefix = model.base_model_prefix if stock else None
+
+    found = Match()
+    fusions: dict[str, Fusion] = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, names)
+        if name not in names and key in names:
+            name, pattern = key, None
+        if name not in names:
+            found.unexpected.append(key)
+        elif pattern is None:
+            found.tensors[name], found.keys[name] = stored[key], key
+        else:
+            fusions.setdefault(name, Fusion(by_pattern[pattern], name, model)).sources[pattern].append(
+                (key, stored[key])
+            )
+    for first, fusion in fusions.items():
+        try:
+            made = fusion.convert(meta=True)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise ShardwrightError(
+                f"the checkpoint's parts of {first} do not fit together ({brief(error)}); a key is missing or misshapen"
+            ) from None
+        found.tensors |= {name: Fused(fusion, name, value.shape, value.dtype) for name, value in made.items()}
+    found.conversions = [rule for rule in rules if rule.was_used()]
+    harmless = [
+        r"rotary_emb\.inv_freq",
+        r"(^|\.)position_ids$",
+        *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()),
+    ]
+    found.unexpected = [key for key in found.unexpected if not (stock and any(re.search(p, key) for p in harmless))]
+    return found
+
+
+def ties(model: nn.Module) -> list[list[str]]:
+    """Each tensor of the state dict, as the list of its names."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            names[id(tensor)].append(name)
+    return list(names.values())
+
+
+def _equal(a: Readable, b: Readable) -> bool:
+    return a == b or (
+        a.shape == b.shape
+        and all(torch.equal(files.read(a, box), files.read(b, box).to(a.dtype)) for box in files.slabs(a.shape, 4))
+    )
+
+
+@dataclass
+class Verdict:
+    """How a checkpoint fits a model. Unlike a Match it holds no files, so it can be sent to other ranks."""
+
+    missing: list[str]
+    unexpected: list[str]
+    misshapen: dict[str, str]
+    untie: list[str]  # tied in the model, but stored with values of their own
+    keys: dict[str, str]
+    dtypes: dict[str, torch.dtype]
+
+    def complaint(self, unexpected: bool) -> str:
+        kinds = {
+            "missing": self.missing,
+            "misshapen": [f"{name} {shapes}" for name, shapes in self.misshapen.items()],
+            "unexpected": self.unexpected if unexpected else [],
+        }
+        return "; ".join(f"{kind} keys: {some(names, 20)}" for kind, names in kinds.items() if names)
+
+
+def judge(model: nn.Module, found: Match) -> Verdict:
+    state = model.state_dict()
+    verdict = Verdict([], found.unexpected, {}, [], dict(found.keys), {})
+    for name, source in list(found.tensors.items()):
+        if name in state and source.shape != state[name].shape:
+            verdict.misshapen[name] = f"(stored {list(source.shape)}, needed {list(state[name].shape)})"
+            del found.tensors[name]
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    for names in ties(model):
+        present = [name for name in names if name in found.tensors]
+        if not present:
+            if not any(name in verdict.misshapen or any(re.search(p, name) for p in optional) for name in names):
+                verdict.missing.append(names[0])
+            continue
+        first = found.tensors[present[0]]
+        verdict.untie += [name for name in present[1:] if not _equal(first, found.tensors[name])]
+        verdict.dtypes |= {name: found.tensors.get(name, first).dtype for name in names}
+    return verdict
+
+
+def share_tied(model: nn.Module, found: Match) -> None:
+    """Gives every name of a tied tensor its values, whichever name they were stored under."""
+    for names in ties(model):
+        for stored in [name for name in names if name in found.tensors][:1]:
+            for name in names:
+                found.tensors.setdefault(name, found.tensors[stored])
+
+
+def untie(model: nn.Module, names: list[str]) -> None:
+    for name in names:
+        path, _, leaf = name.rpartition(".")
+        shared = model.get_parameter(name)
+        setattr(model.get_submodule(path), leaf, nn.Parameter(shared.detach().clone(), shared.requires_grad))
+        getattr(model, "all_tied_weights_keys", {}).pop(name, None)
