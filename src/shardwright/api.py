@@ -1,0 +1,98 @@
+"""The public calls. Each is made on all ranks, and works in a single plain process too."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.models import loading, saving
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.laid_out import state_of
+from shardwright.runtime import devices, job
+from shardwright.step import scoring, training
+
+M = TypeVar("M", bound=nn.Module)
+DType = str | torch.dtype | None
+
+
+def load(
+    model: str | PathLike[str],
+    layout: str = "fsdp",
+    dtype: DType = None,
+    *,
+    zero: int = 3,
+    grad_checkpoint: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    config: dict[str, Any] | None = None,
+    random_init: bool = False,
+    broadcast: bool = False,
+    trainable: bool = True,
+) -> Any:
+    """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
+
+    `dtype` is the compute type: by default bfloat16 where the hardware is fast at it, else float32. `config`
+    overrides entries of the model's config. With `broadcast`, only rank 0 needs the files.
+    """
+    options = loading.options(layout, dtype, zero=zero, grad_checkpoint=grad_checkpoint)
+    blueprint = Blueprint.read(
+        model if isinstance(model, str) else Path(model), revision, trust_remote_code, config, broadcast
+    )
+    return loading.load(blueprint, options, random_init, trainable)
+
+
+def parallelize(
+    model: M, layout: str = "fsdp", dtype: DType = None, *, zero: int = 3, grad_checkpoint: bool = False
+) -> M:
+    """Lays out a model in place, keeping rank 0's weights and the model's mode. Make the optimizer afterwards.
+
+    `dtype` is the compute type, by default the model's own.
+    """
+    own = getattr(model, "dtype", torch.float32)
+    checkpointing = grad_checkpoint or getattr(model, "is_gradient_checkpointing", False)
+    loading.parallelize(model, loading.options(layout, dtype, own, zero=zero, grad_checkpoint=checkpointing))
+    return model
+
+
+def forward_backward(model: nn.Module, batch: Any, micro_batch_size: int | None = None, local: bool = False) -> Tensor:
+    """Returns the mean loss over the whole batch's labelled tokens, detached, and adds its gradient to `.grad`.
+
+    Every rank passes the same whole batch, or with `local`, its data rank's own.
+    """
+    return training.forward_backward(state_of(model), batch, micro_batch_size, local)
+
+
+def token_logprobs(model: nn.Module, batch: Any, local: bool = False) -> Tensor:
+    """Each label's log-probability, in the place of that label, and 0 where there is none: (rows, length).
+
+    It is differentiable, except under `pp`. Every rank must make the same loss of it. With `local`, each data rank
+    gets its own rows, and the gradient is that of the sum of their losses.
+    """
+    return scoring.token_logprobs(state_of(model), batch, local)
+
+
+def logits(model: nn.Module, batch: Any) -> Tensor:
+    """Whole logits on every rank, without gradients, and 0 at padding. For small batches."""
+    return scoring.logits(state_of(model), batch)
+
+
+def data_rank(model: nn.Module) -> tuple[int, int]:
+    """(index, count) of this rank's share of the data, for a sampler."""
+    group = state_of(model).mesh.data
+    return group.index, group.size
+
+
+def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
+    """Clips the gradient, and returns the norm that it had over all ranks."""
+    return training.clip_grad_norm(state_of(model), max_norm)
+
+
+def save(model: nn.Module, path: str | PathLike[str], dtype: DType = None) -> None:
+    """Writes a folder that `from_pretrained` opens. If it fails, what was at `path` is still there.
+
+    Tensors keep the source's types, unless `dtype` is given or the model was loaded with `dtype="float32"`.
+    """
+    job.join()
+    saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype))

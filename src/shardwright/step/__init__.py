@@ -1,0 +1,1 @@
+"""One step on a laid-out model: batches in, losses, scores and gradients out."""

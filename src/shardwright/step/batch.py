@@ -1,0 +1,111 @@
+"""A batch as transformers takes it, checked and turned into documents with no padding. All of it is host work."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwright.errors import ShardwrightError, brief
+from shardwright.parallel.laid_out import LaidOut
+
+IGNORED = -100
+KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+# transformers' flattening collator adds these, which say again what the positions do.
+REDUNDANT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arrays have one entry for each real token, row after row."""
+
+    shape: tuple[int, int]
+    ids: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray  # the label of the next token of the same document, or IGNORED
+    places: np.ndarray  # in the flattened (B, L)
+    starts: np.ndarray  # true where a document begins
+
+    @classmethod
+    def read(cls, batch: Any, state: LaidOut) -> "Batch":
+        arrays = _arrays(batch)
+        ids = arrays["input_ids"]
+        mask = arrays.get("attention_mask", np.ones_like(ids))
+        if ((mask != 0) & (mask != 1)).any():
+            raise ShardwrightError(
+                "attention_mask holds more than 0 and 1; mark packed documents with position_ids instead"
+            )
+        places = np.flatnonzero(mask)
+        positions = arrays.get("position_ids", mask.cumsum(1) - 1).ravel()[places]
+        rows = places // ids.shape[1]
+        starts = (np.diff(rows, prepend=-1) != 0) | (positions == 0)
+        targets = np.roll(arrays.get("labels", ids).ravel()[places], -1)
+        targets[np.roll(starts, -1)] = IGNORED
+        found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts)
+        found._verify(state)
+        return found
+
+    def _verify(self, state: LaidOut) -> None:
+        labels = self.targets[self.targets != IGNORED]
+        for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.vocabulary)):
+            if (outside := values[(values < 0) | (values >= limit)]).size:
+                raise ShardwrightError(
+                    f"{name} holds {outside[0]}, outside the model's {limit} tokens; use this model's tokenizer, "
+                    f"and {IGNORED} for a label to ignore"
+                )
+        if (self.positions < 0).any():
+            raise ShardwrightError("position_ids is negative at a real token; count from 0, or mask that token")
+        if (most := state.anatomy.position_limit) is not None and self.largest >= most:
+            raise ShardwrightError(
+                f"{state.anatomy.family} has {most} positions, and the batch needs {self.largest + 1}; use shorter rows"
+            )
+
+    @property
+    def largest(self) -> int:
+        return int(self.positions.max(initial=0))
+
+    @property
+    def labelled(self) -> int:
+        return int((self.targets != IGNORED).sum())
+
+    def digest(self) -> bytes:
+        hashed = hashlib.blake2b(repr(self.shape).encode(), digest_size=8)
+        for array in (self.ids, self.positions, self.targets, self.places):
+            hashed.update(array.tobytes())
+        return hashed.digest()
+
+    def tokens_of(self, rows: range) -> range:
+        first, last = np.searchsorted(self.places, [rows.start * self.shape[1], rows.stop * self.shape[1]])
+        return range(first, last)
+
+    def lengths(self, tokens: range) -> list[int]:
+        return np.diff(np.flatnonzero(self.starts[tokens.start : tokens.stop]), append=len(tokens)).tolist()
+
+
+def _arrays(batch: Any) -> dict[str, np.ndarray]:
+    if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
+        raise ShardwrightError(
+            "a batch is a dict with input_ids, and optionally labels, attention_mask and position_ids"
+        )
+    if unknown := [key for key, value in batch.items() if key not in KEYS + REDUNDANT and value is not None]:
+        raise ShardwrightError(f"the batch has {unknown[0]!r}, which would be ignored; keep only {', '.join(KEYS)}")
+    arrays: dict[str, np.ndarray] = {}
+    for key in (key for key in KEYS if batch.get(key) is not None):
+        try:
+            value = torch.as_tensor(batch[key]).detach()
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ShardwrightError(
+                f"{key} is not a table of numbers ({brief(error)}); pad its rows to one length"
+            ) from None
+        shape = arrays["input_ids"].shape if arrays else tuple(value.shape)
+        if key == "position_ids" and value.shape in (shape[1:], (1, *shape[1:])):
+            value = value.expand(shape)
+        if value.ndim != 2 or value.shape != shape or not value.numel():
+            wanted = f"that of input_ids, {list(shape)}" if arrays else "(rows, length), and not empty"
+            raise ShardwrightError(f"{key} has shape {list(value.shape)}; it must be {wanted}")
+        if value.is_floating_point() and (key != "attention_mask" or (value != value.round()).any()):
+            raise ShardwrightError(f"{key} has type {value.dtype}; it must hold whole numbers")
+        arrays[key] = value.to("cpu", torch.int64).numpy()
+    return arrays

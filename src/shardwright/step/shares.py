@@ -1,0 +1,158 @@
+"""Divides a batch: its rows over data ranks and micro-batches, and their tokens over sequence ranks."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.errors import ShardwrightError, require_positive
+from shardwright.parallel.attention.geometry import Zigzag
+from shardwright.parallel.attention.interface import Stream
+from shardwright.parallel.laid_out import LaidOut
+from shardwright.parallel.mesh import share
+from shardwright.runtime import control, seeds
+from shardwright.step.batch import IGNORED, Batch
+
+FILLER = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """What this rank runs at once."""
+
+    batch: Batch
+    tokens: np.ndarray  # (rows, length): each slot's token in the batch, or FILLER
+    stream: Stream | None
+    largest: int
+    seed: int | None
+    device: torch.device
+
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device, non_blocking=True)
+
+    def _of_slots(self, values: np.ndarray, filler: int) -> np.ndarray:
+        return np.append(values, filler)[self.tokens]
+
+    def inputs(self) -> dict[str, Tensor]:
+        real = self.tokens != FILLER
+        positions = self._of_slots(self.batch.positions, 0)
+        # With a mask present, transformers does not wait for the device to look for packing in the positions.
+        mask = real if self.stream is None and real.any() else np.ones_like(real)
+        arrays = {"input_ids": self._of_slots(self.batch.ids, 0), "attention_mask": mask.astype(np.int64)}
+        if self.stream is not None or (positions != np.arange(real.shape[1]))[real].any():
+            arrays["position_ids"] = positions
+        return {name: self.on_device(array) for name, array in arrays.items()}
+
+    def slots(self, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The flat slots that hold a token, or one with a target, and which token each holds."""
+        chosen = self._of_slots(self.batch.targets, IGNORED) != IGNORED if labelled else self.tokens != FILLER
+        return np.flatnonzero(chosen), self.tokens[chosen]
+
+
+@dataclass(frozen=True)
+class Work:
+    batch: Batch
+    micro_batches: list[MicroBatch]
+    labelled: int  # over all data ranks
+    trainable: bool  # on any pipeline stage
+
+
+class _Summary(NamedTuple):
+    owner: int  # ranks with the same one must have the same batch
+    digest: bytes
+    options: tuple[object, ...]
+    rows: int
+    labelled: int
+    largest: int
+    trainable: bool
+    seed: int | None
+
+
+def _agree(
+    call: str, state: LaidOut, given: Any, micro_batch_size: int | None, local: bool
+) -> tuple[Batch, list[_Summary]]:
+    training = state.anatomy.model.training
+    read: list[Batch] = []
+
+    def summarise() -> tuple[Any, ...]:
+        require_positive(micro_batch_size=micro_batch_size)
+        state.verify_unchanged()
+        read.append(batch := Batch.read(given, state))
+        options = micro_batch_size, local, training, torch.is_grad_enabled()
+        trainable = any(weight.parameter.requires_grad for weight in state.weights)
+        sizes = batch.shape[0], batch.labelled, batch.largest
+        return (
+            state.mesh.data.index * local,
+            batch.digest(),
+            options,
+            *sizes,
+            trainable,
+            seeds.draw() if training else None,
+        )
+
+    summaries = [_Summary(*values) for values in control.gather_results(call, summarise)]
+    digests: dict[int, bytes] = {}
+    for rank, theirs in enumerate(summaries):
+        if theirs.options != summaries[0].options:
+            raise ShardwrightError(
+                f"ranks 0 and {rank} called {call} with different options or modes; make them the same"
+            )
+        if digests.setdefault(theirs.owner, theirs.digest) != theirs.digest:
+            rule = (
+                "ranks with one sw.data_rank the same batch"
+                if local
+                else "every rank the same whole batch, or pass local=True"
+            )
+            raise ShardwrightError(f"rank {rank} was given a different batch in {call}; give {rule}")
+    return read[0], summaries
+
+
+def divide(call: str, state: LaidOut, given: Any, micro_batch_size: int | None = None, local: bool = False) -> Work:
+    """All ranks get equally many micro-batches, if need be of filler alone, so that their collectives pair up."""
+    mesh = state.mesh
+    batch, summaries = _agree(call, state, given, micro_batch_size, local)
+    batches = {theirs.owner: theirs for theirs in summaries}.values()
+    largest, step_seed = max(theirs.largest for theirs in batches), summaries[0].seed
+    rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
+    most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
+    size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
+    # Ranks that compute the same activations must drop the same ones, and all others must not.
+    place = (
+        mesh.data.index,
+        mesh.ring.index,
+        mesh.ulysses.index,
+        mesh.pipeline.index,
+        mesh.tensor.index % mesh.layout.between_blocks,
+    )
+    micro_batches = []
+    for start in range(0, most, size):
+        tokens = batch.tokens_of(rows[start : start + size]) if rows[start : start + size] else range(0)
+        slots, stream = _padded(batch, tokens) if state.findings.unpackable else _packed(state, batch, tokens)
+        seed = None if step_seed is None else seeds.derive(step_seed, place, start)
+        micro_batches.append(MicroBatch(batch, slots, stream, largest, seed, mesh.device))
+    return Work(
+        batch, micro_batches, sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
+    )
+
+
+def _packed(state: LaidOut, batch: Batch, tokens: range) -> tuple[np.ndarray, Stream]:
+    """One row of all the documents. This rank takes its zigzag part, and of that its Ulysses piece."""
+    mesh = state.mesh
+    zigzag = Zigzag(batch.lengths(tokens), mesh.ring.size)
+    multiple = mesh.ulysses.size * mesh.layout.between_blocks
+    longest = max(1, *(zigzag.count(rank) for rank in range(mesh.ring.size)))
+    slots = np.full(-(-longest // multiple) * multiple, FILLER)
+    slots[: zigzag.count(mesh.ring.index)] = zigzag.tokens(mesh.ring.index) + tokens.start
+    stream = Stream(zigzag, mesh.ring, mesh.ulysses, mesh.tensor.index)
+    return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], stream
+
+
+def _padded(batch: Batch, tokens: range) -> tuple[np.ndarray, None]:
+    """A row for each document, padded on the right, for a model that runs its own attention."""
+    lengths = np.array(batch.lengths(tokens) or [0])
+    real = np.arange(max(2, lengths.max())) < lengths[:, None]
+    slots = np.full(real.shape, FILLER)
+    slots[real] = tokens
+    return slots, None

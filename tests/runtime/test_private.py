@@ -1,0 +1,43 @@
+"""Pins the private torch names. The attention kernels are pinned in tests/parallel/test_kernels.py."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+from shardwright.runtime import private
+
+
+def test_slots_are_where_a_module_reads_its_tensors():
+    module = nn.BatchNorm1d(2)
+    private.parameter_slots(module)["weight"] = weight = torch.ones(2, requires_grad=True) * 3
+    private.buffer_slots(module)["running_mean"] = mean = torch.ones(2)
+    assert module.weight is weight
+    assert module.running_mean is mean
+
+
+def test_hooks_are_seen():
+    module = nn.Linear(1, 1)
+    for register in (
+        module.register_forward_hook,
+        module.register_forward_pre_hook,
+        module.register_full_backward_hook,
+    ):
+        with register(print):
+            assert private.has_hooks(module)
+        assert not private.has_hooks(module)
+
+
+def test_a_tensor_loaded_on_meta_knows_its_place_in_the_file(tmp_path):
+    torch.save({"a": torch.zeros(3), "b": torch.tensor([7, 9], dtype=torch.uint8)}, tmp_path / "x.bin")
+    offset = private.offset_in_checkpoint(torch.load(tmp_path / "x.bin", "meta", weights_only=True)["b"])
+    assert (tmp_path / "x.bin").read_bytes()[offset : offset + 2] == bytes([7, 9])
+
+
+def test_local_tensors_are_scaled_in_place_and_the_store_is_shared(on_ranks):
+    def main():
+        tensor = DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (2,)), [Shard(0)])
+        private.scale_all([private.local(tensor)], torch.tensor(3.0))
+        return tensor.full_tensor().tolist(), private.default_store().add("pinned", 1)
+
+    assert sorted(on_ranks(2, main)) == [([3, 3], 1), ([3, 3], 2)]

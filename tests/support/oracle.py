@@ -1,0 +1,61 @@
+"""Plain transformers in one process, a document at a time. None of our code is in it."""
+
+import sys
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def load(folder, dtype=torch.float32, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options)
+
+
+def documents(batch):
+    """(row, columns) of each document."""
+    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"]))
+    for row in range(len(mask)):
+        current = []
+        for column in mask[row].nonzero()[:, 0].tolist():
+            if current and "position_ids" in batch and batch["position_ids"][row, column] == 0:
+                yield row, current
+                current = []
+            current.append(column)
+        if current:
+            yield row, current
+
+
+@dataclass
+class Expected:
+    loss: torch.Tensor
+    logits: torch.Tensor
+    logprobs: torch.Tensor
+    grads: dict
+    norm: float
+
+
+def run(model, batch, objective=None):
+    """The gradients are those of the mean loss, or of `objective(logprobs)`."""
+    ids = batch["input_ids"]
+    labels = batch.get("labels", ids)
+    logprobs, logits, routed, count = torch.zeros(ids.shape, dtype=torch.float64), None, [], 0
+    for row, columns in documents(batch):
+        output = model(input_ids=ids[row, columns][None], use_cache=False)
+        if logits is None:
+            logits = torch.zeros(*ids.shape, output.logits.shape[-1], dtype=output.logits.dtype)
+        logits[row, columns] = output.logits[0].detach()
+        targets = labels[row, columns[1:]]
+        logprobs[row, columns[1:]] = -torch.nn.functional.cross_entropy(
+            output.logits[0, :-1].double(), targets, reduction="none"
+        )
+        count += int((targets != -100).sum())
+        routed += getattr(output, "router_logits", None) or []
+    loss = -logprobs.sum() / max(count, 1)
+    if routed and getattr(model.config, "output_router_logits", False) and hasattr(model, "router_aux_loss_coef"):
+        balance = sys.modules[type(model).__module__].load_balancing_loss_func
+        loss = loss + model.router_aux_loss_coef * balance(tuple(routed), model.num_experts, model.num_experts_per_tok)
+    model.zero_grad()
+    (loss if objective is None else objective(logprobs)).backward()
+    grads = {name: p.grad for name, p in model.named_parameters(remove_duplicate=False)}
+    norm = sum(float(p.grad.double().square().sum()) for p in model.parameters() if p.grad is not None) ** 0.5
+    return Expected(loss.detach(), logits, logprobs.detach(), grads, norm)

@@ -1,0 +1,74 @@
+"""Long-lived ranks that run one function after another, since starting a rank costs seconds."""
+
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Client, Listener, wait
+
+import cloudpickle
+import psutil
+
+import shardwright as sw
+
+
+def _serve(address):
+    import torch.distributed as dist
+
+    with Client(address) as connection:
+        connection.send((dist.get_rank(), os.getpid()))
+        while message := connection.recv_bytes():
+            try:
+                fn, args, kwargs = pickle.loads(message)
+                answer = cloudpickle.dumps((True, fn(*args, **kwargs)))
+            except BaseException:
+                answer = cloudpickle.dumps((False, traceback.format_exc()))
+            connection.send_bytes(answer)
+
+
+class Pool:
+    def __init__(self, ranks):
+        self.ranks, self.alive = ranks, True
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket", backlog=ranks) as listener:
+            self._thread = threading.Thread(target=self._launch, args=(listener.address,), daemon=True)
+            self._thread.start()
+            greeted = sorted(((c := listener.accept()).recv(), c) for _ in range(ranks))
+        self._pids = [pid for (_, pid), _ in greeted]
+        self._connections = [connection for _, connection in greeted]
+
+    def _launch(self, address):
+        with suppress(RuntimeError):  # a pool that was killed
+            sw.launch(_serve, address, ranks=self.ranks, device="cpu", timeout=100)
+
+    def run(self, fn, *args, timeout=200, **kwargs):
+        """Every rank's result. A failure ends the pool, whose ranks may be out of step."""
+        module = sys.modules.get(fn.__module__)
+        if module is not None and "test_" in fn.__module__:
+            cloudpickle.register_pickle_by_value(module)
+        message = cloudpickle.dumps((fn, args, kwargs))
+        for connection in self._connections:
+            connection.send_bytes(message)
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            while len(results) < self.ranks:
+                ready = wait([c for c in self._connections if c not in results], max(0, deadline - time.monotonic()))
+                assert ready, f"the ranks hung for {timeout} seconds"
+                for connection in ready:
+                    passed, results[connection] = pickle.loads(connection.recv_bytes())
+                    assert passed, f"rank {self._connections.index(connection)} failed:\n{results[connection]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[connection] for connection in self._connections]
+
+    def close(self):
+        if self.alive:
+            self.alive = False
+            for pid in self._pids:
+                with suppress(psutil.Error):
+                    psutil.Process(pid).kill()
+            self._thread.join()
