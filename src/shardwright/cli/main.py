@@ -1,0 +1,39 @@
+"""The `shardwright` command. Nothing here imports torch: a command does so on its ranks."""
+
+from typing import Annotated
+
+import typer
+
+from shardwright.cli import running, train
+from shardwright.errors import JobError, ShardwrightError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command()(train.train)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("shardwright"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run stock Hugging Face models across many devices, with the numbers of one."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardwright")
+    except (ShardwrightError, JobError) as error:
+        running.fail(error)

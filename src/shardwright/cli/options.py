@@ -1,0 +1,25 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+Layout = Annotated[str, Option(help="Axes and degrees, such as fsdp=2,ulysses=2. A bare name takes the ranks left.")]
+Ranks = Annotated[int | None, Option(help="By default the layout's product, else one per GPU, else one.")]
+Length = Annotated[int | None, Option(help="Tokens in a sequence. By default 2048, or the model's limit.")]
+Column = Annotated[str | None, Option(help="The column of the data to read.")]
+Seed = Annotated[int, Option(help="Decides all that is random.")]
+Zero = Annotated[int, Option(help="3 gathers weights for each block, 2 keeps them for the backward, 0 replicates.")]
+GradCheckpoint = Annotated[
+    bool, Option("--grad-checkpoint", help="Keep only each block's input, and recompute the rest.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
+DType = Annotated[str | None, Option(help="The compute type: float32 or bfloat16.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, xpu or hpu. By default the accelerator, if there is one.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the code that comes with the model.")]
+Timeout = Annotated[float, Option(help="Seconds that a rank waits for the others.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+
+DATA_HELP = "A file, folder, pattern or hub data set (owner/name:split), or random."

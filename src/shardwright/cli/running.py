@@ -1,0 +1,148 @@
+"""Runs a job on its ranks, shows its progress, and prints its result."""
+
+import dataclasses
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from shardwright.errors import JobError, ShardwrightError
+from shardwright.parallel import layout as layouts
+from shardwright.runtime.launch import job_size, launch
+from shardwright.runtime.logs import printable
+from shardwright.runtime.progress import Progress, silent
+
+T = TypeVar("T")
+LINE_SECONDS = 5.0  # between progress lines, where there is no terminal
+
+
+def ranks_for(layout: str, ranks: int | None) -> int | None:
+    """The count to launch, or None for the default. A layout that cannot fit is refused here, before torch loads."""
+    known = job_size() or ranks
+    if known is not None and known > 0:
+        layouts.parse(layout, known)
+        return ranks
+    fewest = layouts.fewest_ranks(layout)
+    if known is None and fewest > 1 and layouts.ranks_asked(layout) is None:
+        from shardwright.runtime import devices
+
+        return max(fewest, devices.default_ranks(None))
+    return layouts.ranks_asked(layout) if known is None else ranks
+
+
+def run(work: Callable[[Progress], T], ranks: int | None, device: str | None, timeout: float) -> T | None:
+    """None on the other ranks of a job that we joined."""
+    with _stdout_to_stderr():
+        return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
+
+
+def _on_rank(work: Callable[[Progress], T]) -> T:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        with _progress() as progress:
+            return work(progress)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise JobError(
+                f"rank {os.environ.get('RANK', 0)} ran out of memory. To train, try --grad-checkpoint, "
+                "--micro-batch-size 1, "
+                "a shorter --length, or more ranks on ring or fsdp"
+            ) from None
+        raise
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Whatever libraries print, in any process of the job, stays out of the result."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    if os.environ.get("RANK", "0") != "0":
+        yield silent
+    elif sys.stderr.isatty():
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = bars.MofNCompleteColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
+        remaining = bars.TimeRemainingColumn(elapsed_when_finished=True)
+        bar = bars.Progress(
+            *columns, remaining, console=Console(stderr=True), refresh_per_second=2, speed_estimate_period=3600
+        )
+
+        def show(done: int, total: int, status: str) -> None:
+            if not bar.task_ids:
+                bar.start()
+                bar.console.show_cursor()  # a rank that is killed could not bring it back
+                bar.add_task("", completed=done)
+            bar.update(bar.task_ids[0], completed=done, total=total, description=printable(status))
+
+        try:
+            yield show
+        finally:
+            if bar.task_ids:
+                bar.stop()
+    else:
+        yield _Lines()
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._first: tuple[int, float] | None = None
+        self._shown = -math.inf
+
+    def __call__(self, done: int, total: int, status: str) -> None:
+        now = time.monotonic()
+        first, began = self._first = self._first or (done, now)
+        if done > first and (now - self._shown >= LINE_SECONDS or done == total or total <= 20):
+            self._shown, left = now, round((now - began) / (done - first) * (total - done))
+            print(f"[rank 0] {done}/{total}  {printable(status)}  {left // 60}:{left % 60:02} left", file=sys.stderr)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def show(report: Any, as_json: bool, text: Callable[[Any], str]) -> None:
+    if report is not None:
+        print(json.dumps(_finite(dataclasses.asdict(report))) if as_json else printable(text(report)))
+
+
+def fail(error: ShardwrightError | JobError) -> None:
+    refused = isinstance(error, ShardwrightError)
+    if refused and job_size() is not None and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(1)  # every rank has this error, and torchrun stops the one that is to say it as soon as we exit
+    else:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        if "--json" in sys.argv and os.environ.get("RANK", "0") == "0":
+            print(json.dumps({"error": str(error)}))
+    sys.exit(2 if refused else 1)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in (header, *rows)
+    )

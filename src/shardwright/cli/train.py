@@ -1,0 +1,77 @@
+"""`shardwright train`."""
+
+from dataclasses import fields
+from typing import Annotated, Any
+
+from typer import Option
+
+from shardwright.cli import options, running
+from shardwright.models.request import Request
+from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.progress import Progress, size_text
+from shardwright.train.settings import Settings
+
+
+def train(
+    model: options.Model,
+    data: Annotated[str, Option(help=options.DATA_HELP, show_default=False)],
+    out: Annotated[str | None, Option(help="The folder for the trained model.")] = None,
+    layout: options.Layout = Settings.layout,
+    ranks: options.Ranks = None,
+    length: options.Length = None,
+    batch_size: Annotated[
+        int | None, Option(help="Sequences a step, over all ranks. By default one a data rank.")
+    ] = None,
+    micro_batch_size: Annotated[
+        int | None, Option(help="Sequences that a rank runs at once. By default all its share.")
+    ] = None,
+    steps: Annotated[
+        int | None, Option(help="The whole run's total; data repeats to reach it. By default one epoch.")
+    ] = None,
+    epochs: Annotated[float | None, Option(help="Passes over the data, in place of --steps.")] = None,
+    learning_rate: Annotated[
+        float | None, Option(help="AdamW's peak rate. By default a thousandth of a typical weight.")
+    ] = None,
+    warmup: Annotated[float, Option(help="Steps of warm-up, or below 1, their share of the run.")] = Settings.warmup,
+    schedule: Annotated[str, Option(help="The decay after warm-up: cosine, linear or constant.")] = Settings.schedule,
+    weight_decay: Annotated[float, Option(help="On matrices; norms and biases have none.")] = Settings.weight_decay,
+    max_grad_norm: Annotated[
+        float, Option(help="The norm to clip the gradient to; 0 for none.")
+    ] = Settings.max_grad_norm,
+    seed: options.Seed = Settings.seed,
+    column: options.Column = None,
+    all_tokens: Annotated[bool, Option("--all-tokens", help="Train on prompts as well as answers.")] = False,
+    zero: options.Zero = Settings.zero,
+    grad_checkpoint: options.GradCheckpoint = False,
+    random_init: Annotated[bool, Option("--random-init", help="Start from the config alone.")] = False,
+    rope_theta: Annotated[
+        float | None, Option(help="A new base for the rotary embedding, to extend the context.")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    dtype: options.DType = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    as_json: options.Json = False,
+) -> None:
+    """Train or fine-tune a model."""
+    given = locals()
+    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+    request = Request(model, dtype, revision, trust_remote_code)
+
+    def work(progress: Progress) -> Any:
+        from shardwright.train.run import train
+
+        return train(request, settings, progress)
+
+    running.show(running.run(work, running.ranks_for(layout, ranks), device, timeout), as_json, _text)
+
+
+def _text(report: Any) -> str:
+    before, after = report.first_batch_loss
+    return (
+        f"The loss on the first batch went from {before:.4f} to {after:.4f} in {len(report.losses)} steps, at "
+        f"{report.tokens_per_second:,.0f} tokens/s and {size_text(report.peak_memory_bytes)} on the largest rank."
+        + (f" Saved to {report.out}." if report.out else "")
+    )

@@ -1,0 +1,45 @@
+"""Speed and memory of a run."""
+
+from torch import Tensor
+
+from shardwright.parallel.laid_out import LaidOut
+from shardwright.runtime import control, devices, memory
+from shardwright.runtime.progress import size_text
+
+WARM_UP_STEPS = 2
+
+
+class Meter:
+    def __init__(self, state: LaidOut) -> None:
+        self._state = state
+        self._count = 0
+        self._seconds = self._tokens = self._flops = 0.0
+        self.peak_memory = 0
+
+    def add(self, batch: dict[str, Tensor], seconds: float) -> None:
+        """All ranks call it."""
+        state, config = self._state, self._state.anatomy.config
+        tokens = int(batch["attention_mask"].sum())
+        pairs = int(batch["position_ids"].sum()) + tokens  # of a query and a key that it sees
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        flops = 6 * tokens * state.multiplying_weights + 12 * pairs * width * len(state.anatomy.blocks)
+        self._count += 1
+        if self._count <= WARM_UP_STEPS + 1:  # until a step follows the warm-up, the latest stands for all
+            self._seconds = self._tokens = self._flops = 0.0
+        self._seconds, self._tokens, self._flops = self._seconds + seconds, self._tokens + tokens, self._flops + flops
+        self.peak_memory = max(control.gather("a training step", memory.peak_bytes(state.mesh.device)))
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+    @property
+    def share_of_peak(self) -> float | None:
+        """Useful FLOPs over the devices' published rate. Recomputation is not counted."""
+        peak = devices.peak_flops(self._state.mesh.device, self._state.options.dtype)
+        return self._flops / self._seconds / peak / self._state.mesh.world.size if peak and self._seconds else None
+
+    def __str__(self) -> str:
+        share = "" if self.share_of_peak is None else f" ({self.share_of_peak:.0%} of peak)"
+        return f"{self.tokens_per_second:,.0f} tokens/s{share}  {size_text(self.peak_memory)}"

@@ -1,0 +1,55 @@
+"""What a training run is asked to do. It imports nothing heavy, so mistakes are refused before ranks start."""
+
+import math
+from dataclasses import dataclass
+
+from shardwright.errors import ShardwrightError, require_positive
+
+SCHEDULES = ("cosine", "linear", "constant")
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str
+    out: str | None = None
+    layout: str = "fsdp"
+    zero: int = 3
+    length: int | None = None
+    batch_size: int | None = None
+    micro_batch_size: int | None = None
+    steps: int | None = None
+    epochs: float | None = None
+    learning_rate: float | None = None
+    warmup: float = 0.03
+    schedule: str = "cosine"
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    seed: int = 0
+    column: str | None = None
+    all_tokens: bool = False
+    grad_checkpoint: bool = False
+    random_init: bool = False
+    rope_theta: float | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive(
+            length=self.length, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, steps=self.steps
+        )
+        for name in ("learning_rate", "warmup", "weight_decay", "max_grad_norm", "epochs", "seed"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < 2**63:
+                raise ShardwrightError(f"--{name.replace('_', '-')} is {value}; it must be finite, and not negative")
+        if self.schedule not in SCHEDULES:
+            raise ShardwrightError(f"--schedule is {self.schedule!r}; use one of {', '.join(SCHEDULES)}")
+        if self.steps is not None and self.epochs is not None:
+            raise ShardwrightError("--steps and --epochs both set the length of the run; give one")
+        if self.epochs is not None and (self.data == "random" or not self.epochs):
+            raise ShardwrightError("--epochs needs data that ends, and a number above zero; use --steps")
+
+    def rate_factor(self, step: int, steps: int) -> float:
+        """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
+        warmup = int(self.warmup if self.warmup >= 1 else self.warmup * steps)
+        if step < warmup:
+            return (step + 1) / warmup
+        done = (step - warmup) / (steps - warmup)
+        return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.schedule]
