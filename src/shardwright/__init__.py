@@ -8,6 +8,7 @@ from shardwright.runtime.launch import launch
 
 if TYPE_CHECKING:
     from shardwright.api import (
+        check,
         clip_grad_norm,
         data_rank,
         forward_backward,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ShardwrightError",
+    "check",
     "clip_grad_norm",
     "data_rank",
     "forward_backward",
@@ -30,6 +32,12 @@ __all__ = [
     "save",
     "token_logprobs",
 ]
+
+
+# The first import of a subpackage binds its name here, which would hide the call of the same name. So it happens now.
+for _name in ("check",):
+    import_module(f"shardwright.{_name}")
+    del globals()[_name]
 
 
 def __getattr__(name: str) -> Any:

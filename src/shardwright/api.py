@@ -1,5 +1,6 @@
 """The public calls. Each is made on all ranks, and works in a single plain process too."""
 
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shardwright.check.report import Report
 from shardwright.models import loading, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.laid_out import state_of
@@ -96,3 +98,32 @@ def save(model: nn.Module, path: str | PathLike[str], dtype: DType = None) -> No
     """
     job.join()
     saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype))
+
+
+def check(
+    model: str | PathLike[str] | nn.Module | None = None,
+    layout: str | Sequence[str] | None = None,
+    *,
+    mode: str = "all",
+    length: int | None = None,
+    dtype: DType = "float32",
+    transform: Callable[[Any], Any] | None = None,
+    data: Any = None,
+    layers: int | None = None,
+    bench_iters: int = 7,
+    seed: int = 0,
+    zero: int = 3,
+    grad_checkpoint: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Runs a model under a layout beside plain transformers. Every rank gets the report, which has `.passed`.
+
+    `transform(model)` returns the laid-out model with the user's own change. With no layout it gets a plain model,
+    and what it returns is run by its own forward.
+    """
+    from shardwright.check import run
+
+    layouts = [layout] if isinstance(layout, str) else list(layout or ())
+    values = mode, length, dtype, transform, data, layers, bench_iters, seed, zero, grad_checkpoint
+    return run.check(model, run.Settings(layouts, *values, revision, trust_remote_code))

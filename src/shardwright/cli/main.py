@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli import running, train
+from shardwright.cli import check, running, train
 from shardwright.errors import JobError, ShardwrightError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(train.train)
+app.command()(check.check)
 
 
 def _print_version(asked: bool) -> None:

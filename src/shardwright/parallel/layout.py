@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from shardwright.errors import ShardwrightError
@@ -97,3 +98,17 @@ def parse(text: str | Layout, ranks: int) -> Layout:
             "change the layout, or the rank count (--ranks, or ranks= in launch)"
         )
     return layout
+
+
+def every(ranks: int, most_axes: int = len(AXES)) -> list[Layout]:
+    """All the layouts of this many ranks, those with fewer axes first."""
+
+    def spread(left: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
+        if left == 1:
+            yield {}
+        for index, axis in enumerate(axes):
+            rest = tuple(other for other in axes[index + 1 :] if not (axis in TENSOR_AXES and other in TENSOR_AXES))
+            for degree in (degree for degree in range(2, left + 1) if left % degree == 0):
+                yield from ({axis: degree} | others for others in spread(left // degree, rest))
+
+    return [Layout(**degrees) for degrees in sorted(spread(ranks, AXES), key=len) if len(degrees) <= most_axes]

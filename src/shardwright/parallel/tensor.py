@@ -28,6 +28,7 @@ from shardwright.parallel.regions import Part, Region, features, plain
 from shardwright.runtime import differentiable
 from shardwright.runtime.collectives import Group
 
+NEEDS = "_shardwright_needs"  # on a column layer: the columns of its whole output that it gives on this rank
 Rules = dict[nn.Parameter, Rule]
 
 
@@ -88,6 +89,7 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
         held = [chunk(features(column)[1], group.size, index) for index in range(group.size)]
         if (route := regroup(held, [part.needs[name] for part in parts], group)) is not None:
             change_output(column, route, first=True)
+        setattr(column, NEEDS, tuple(mine.needs[name]))
         rules |= _split_outputs(column, len(held[group.index]))
     if region.whole:
         change_input(row, partial(pick, dim=-1, part=mine.held))

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # Bytes that this rank has sent, by kind of collective, as a ring algorithm sends them.
 bytes_sent: Counter[str] = Counter()
+calls: Counter[str] = Counter()
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -68,6 +69,11 @@ class Pending(Generic[T]):
         return self._finish()
 
 
+def _count(kind: str, size: int) -> None:
+    calls[kind] += 1
+    bytes_sent[kind] += size
+
+
 def _post(sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], group: Group) -> list[Any]:
     ops = [dist.P2POp(dist.irecv, x, group.ranks[peer], group.handle) for peer, x in receives]
     ops += [dist.P2POp(dist.isend, x, group.ranks[peer], group.handle) for peer, x in sends]
@@ -79,7 +85,8 @@ def send_receive(
 ) -> Pending[list[Tensor]]:
     """Sends and fills tensors, each given with its peer's index in the group."""
     sends = [(peer, x.contiguous()) for peer, x in sends]
-    bytes_sent["send"] += sum(x.nbytes for _, x in sends)
+    if sends:
+        _count("send", sum(x.nbytes for _, x in sends))
     return Pending(lambda: [x for _, x in receives], _post(sends, receives, group), sends)
 
 
@@ -88,7 +95,7 @@ def all_gather_rows(rows: Tensor, group: Group) -> Pending[Tensor]:
     if group.size == 1:
         return Pending(lambda: rows)
     mine = rows[group.index]
-    bytes_sent["all_gather"] += mine.nbytes * (group.size - 1)
+    _count("all_gather", mine.nbytes * (group.size - 1))
     if group.is_gloo:
         # gloo's own gather and scatter stage everything through temporaries, and take several times as long.
         peers = [i for i in range(group.size) if i != group.index]
@@ -108,7 +115,7 @@ def reduce_scatter(rows: Tensor, group: Group) -> Pending[Tensor]:
     if group.size == 1:
         return Pending(lambda: rows[0])
     rows = rows.contiguous()
-    bytes_sent["reduce_scatter"] += rows[0].nbytes * (group.size - 1)
+    _count("reduce_scatter", rows[0].nbytes * (group.size - 1))
     if not group.is_gloo:
         total = torch.empty_like(rows[0])
         return Pending(
@@ -129,13 +136,13 @@ def all_reduce(x: Tensor, group: Group) -> Pending[Tensor]:
     """Sums `x` in place."""
     if group.size == 1:
         return Pending(lambda: x)
-    bytes_sent["all_reduce"] += 2 * x.nbytes * (group.size - 1) // group.size
+    _count("all_reduce", 2 * x.nbytes * (group.size - 1) // group.size)
     return Pending(lambda: x, [dist.all_reduce(x, group=group.handle, async_op=True)])
 
 
 def all_to_all(flat: Tensor, sizes_out: list[int], sizes_in: list[int], group: Group) -> Tensor:
     """Sends consecutive pieces of `flat` to the ranks in turn, and joins the pieces that arrive."""
-    bytes_sent["all_to_all"] += (sum(sizes_out) - sizes_out[group.index]) * flat.element_size()
+    _count("all_to_all", (sum(sizes_out) - sizes_out[group.index]) * flat.element_size())
     arrived = flat.new_empty(sum(sizes_in))
     dist.all_to_all_single(arrived, flat.contiguous(), sizes_in, sizes_out, group.handle)
     return arrived
@@ -144,6 +151,6 @@ def all_to_all(flat: Tensor, sizes_out: list[int], sizes_in: list[int], group: G
 def broadcast(x: Tensor, source: int, group: Group) -> Tensor:
     """Overwrites `x` with that of the group's member `source`."""
     if group.size > 1:
-        bytes_sent["broadcast"] += x.nbytes * (group.index == source)
+        _count("broadcast", x.nbytes * (group.index == source))
         dist.broadcast(x, group.ranks[source], group.handle)
     return x

@@ -1,9 +1,13 @@
 """How much memory is in use."""
 
+import ctypes
+import gc
 import resource
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 
@@ -16,3 +20,48 @@ def peak_bytes(device: torch.device) -> int:
         # Unlike getrusage, this does not inherit the peak of the process that started us.
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reset_peak(device: torch.device) -> None:
+    """Returns what has been freed to the system, and starts the peak from what is left."""
+    gc.collect()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats(device)
+        return
+    trim()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def trim() -> None:
+    """glibc keeps freed memory for reuse. This hands it back."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What can still be had: on the host, within the limits of the container too."""
+    if device.type != "cpu":
+        return torch.accelerator.get_memory_info(device)[0]
+    return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def cgroup_room(mount: Path, membership: Path) -> list[int]:
+    """Room under each memory limit above this process, in cgroups 2 or 1. Cached files count as room."""
+    rooms = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        names = ("memory.limit_in_bytes", "memory.usage_in_bytes") if controllers else ("memory.max", "memory.current")
+        for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
+            folder = mount / ("memory" if controllers else "") / group
+            with suppress(OSError, ValueError):
+                limit, used = (int((folder / name).read_text()) for name in names)
+                stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(
+                    int(stats.get("total_" * bool(controllers) + key, 0)) for key in ("active_file", "inactive_file")
+                )
+                rooms.append(max(0, limit - used + cached))
+    return rooms

@@ -12,6 +12,8 @@ def silent(done: int, total: int, status: str) -> None:
 
 
 def size_text(count: float) -> str:
+    if count < 1e3:
+        return f"{count:.0f} B"
     unit, scale = next(
         ((unit, scale) for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= scale), ("kB", 1e3)
     )

@@ -1,0 +1,153 @@
+"""The model and the batches that a check runs on."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from shardwright.check.reference import Batch
+from shardwright.errors import ShardwrightError
+from shardwright.models import loading
+from shardwright.models.blueprint import Blueprint, override
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.laid_out import Options
+from shardwright.runtime import job, memory, seeds
+from shardwright.runtime.progress import size_text
+
+
+@dataclass(frozen=True)
+class Specimen:
+    name: str
+    blank: Any  # the model, whose weights are not used
+    plain: Callable[[torch.dtype], Any]  # by transformers alone, on this rank's device
+    laid_out: Callable[[Options], Any]
+
+    @classmethod
+    def of_files(cls, blueprint: Blueprint) -> "Specimen":
+        def plain(dtype: torch.dtype) -> Any:
+            blueprint.source.weight_files()
+            verbosity = transformers.logging.get_verbosity()
+            transformers.logging.set_verbosity_error()  # a cut model's unused layers are no news
+            try:
+                model = transformers.AutoModelForCausalLM.from_pretrained(
+                    blueprint.source.folder,
+                    config=copy.deepcopy(blueprint.config),
+                    dtype=dtype,
+                    trust_remote_code=blueprint.trust_remote_code,
+                )
+            finally:
+                transformers.logging.set_verbosity(verbosity)
+            return _ready(model)
+
+        return cls(
+            blueprint.source.name,
+            blueprint.build(torch.float32),
+            plain,
+            lambda options: loading.load(blueprint, options),
+        )
+
+    @classmethod
+    def of_model(cls, model: Any, name: str, layers: int | None) -> "Specimen":
+        """The user's model is copied, never changed."""
+        config = copy.deepcopy(model.config)
+        if layers is not None:
+            override(config, "num_hidden_layers", layers)
+
+        def copied(dtype: torch.dtype) -> Any:
+            made = copy.deepcopy(model)
+            if layers is not None:
+                with seeds.seeded(0, torch.device("cpu")):
+                    made = type(model)(copy.deepcopy(config))
+                made.load_state_dict(model.state_dict(), strict=False)
+            for parameter in made.parameters():  # buffers keep their type, as in from_pretrained
+                parameter.data = parameter.data.to(dtype)
+            return made.eval()
+
+        def laid_out(options: Options) -> Any:
+            loading.parallelize(made := copied(torch.float32), options)
+            return made
+
+        return cls(
+            name, model if layers is None else copied(torch.float32), lambda dtype: _ready(copied(dtype)), laid_out
+        )
+
+
+def _ready(model: Any) -> Any:
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # SDPA has no soft cap
+    return model.to(job.join().device).eval()
+
+
+def tiny_model() -> Any:
+    """For the self-test: nothing in it divides evenly, and it has a window, grouped heads, biases and a tie."""
+    sizes = {
+        "vocab_size": 509,
+        "hidden_size": 96,
+        "intermediate_size": 203,
+        "num_hidden_layers": max(4, min(job.size(), 16)),
+    }
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "tie_word_embeddings": True}
+    config = transformers.Qwen2Config(**sizes, **heads, use_sliding_window=True, sliding_window=24, max_window_layers=2)
+    with seeds.seeded(0, torch.device("cpu")), torch.no_grad():
+        model = transformers.Qwen2ForCausalLM(config)
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[str, Batch]:
+    """The plain batch has the full length. The others test borders, for which a quarter of it is enough."""
+    generator = torch.Generator().manual_seed(seed)
+    short = min(length, max(24, length // 4))
+
+    def ids(count: int, width: int) -> torch.Tensor:
+        return torch.randint(vocabulary, (count, width), generator=generator)
+
+    padded, mask = ids(rows + 2, short), torch.ones(rows + 2, short, dtype=torch.long)
+    mask[0, : short // 2] = 0
+    mask[1, short // 3 + 1 :] = 0
+    ignored = (torch.rand(padded.shape, generator=generator) < 0.25) | (mask == 0)
+    ignored[-1, -1] = False
+    cuts = [
+        torch.arange(short).tensor_split([short * (1 + row % 2) // 5, short * 2 // 3]) for row in range(max(2, rows))
+    ]
+    positions = torch.stack([torch.cat([torch.arange(len(part)) for part in parts]) for parts in cuts])
+    return {
+        "plain": {"input_ids": ids(rows, length)},
+        "padded": {"input_ids": padded, "attention_mask": mask, "labels": padded.masked_fill(ignored, -100)},
+        "packed": {"input_ids": ids(*positions.shape), "position_ids": positions},
+    }
+
+
+def verify_room(specimen: Specimen, tokens: int, copies: int) -> None:
+    """Foresees a reference that one device cannot hold. The host keeps `copies` of the weights, as the truth."""
+    anatomy, device = Anatomy.of(specimen.blank), job.join().device
+    layers, width = len(anatomy.blocks), anatomy.config.hidden_size
+    in_blocks = sum(p.numel() for block in anatomy.blocks.values() for p in block.parameters())
+    outside = sum(p.numel() for p in specimen.blank.parameters()) - in_blocks
+    vocabulary = len(anatomy.head.weight)
+    # A block keeps about two values for each output of its linear layers.
+    kept = 2 * (anatomy.multiplying_weights - anatomy.head.weight.numel()) / layers / width
+
+    def needs(depth: int) -> dict[torch.device, float]:
+        weights = 4 * (outside + in_blocks / layers * depth)
+        found = {torch.device("cpu"): copies * weights + 8 * tokens * vocabulary}
+        found[device] = found.get(device, 0) + 2 * weights + 4 * tokens * (kept * depth + 4 * vocabulary)
+        return found
+
+    free = {place: memory.free_bytes(place) for place in needs(layers)}
+    fitting = [
+        depth for depth in range(1, layers + 1) if all(need <= free[place] for place, need in needs(depth).items())
+    ]
+    if layers not in fitting:
+        place, need = next((place, need) for place, need in needs(layers).items() if need > free[place])
+        way_out = (
+            f"use --layers {fitting[-1]}, or a shorter --length" if fitting else "use --layers 1 and a shorter --length"
+        )
+        raise ShardwrightError(
+            f"the one-device reference needs about {size_text(need)} on {place}, "
+            f"and {size_text(free[place])} is free; {way_out}"
+        )

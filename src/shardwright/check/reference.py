@@ -1,0 +1,202 @@
+"""Plain transformers on one device, and its own rounding noise. It uses none of our attention, batch or loss code.
+
+The noise of a tensor is its distance from the same tensor in a rough run. For bfloat16, the truth is float32 and the
+rough run is bfloat16. For float32, the rough run has every weight moved by about one unit in the last place, which
+redraws all the rounding after it (as in TTrace, arXiv 2506.09280).
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+Batch = dict[str, Tensor]
+EPSILON = torch.finfo(torch.float32).eps
+LEARNING_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch with each document in a row of its own, padded on the right."""
+
+    ids: Tensor
+    mask: Tensor
+    labels: Tensor
+    places: Tensor  # of the real tokens, in the flattened batch
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Rows":
+        ids = batch["input_ids"]
+        documents: list[Tensor] = []
+        for row, real in enumerate(batch.get("attention_mask", torch.ones_like(ids))):
+            columns = real.nonzero()[:, 0]
+            restarts = (
+                (batch["position_ids"][row, columns] == 0).nonzero()[:, 0].tolist() if "position_ids" in batch else []
+            )
+            documents += [part + row * ids.shape[1] for part in columns.tensor_split(restarts) if len(part)]
+        index = torch.nn.utils.rnn.pad_sequence(documents, batch_first=True, padding_value=-1)
+        labels = batch.get("labels", ids).flatten()[index].masked_fill(index < 0, -100)
+        return cls(ids.flatten()[index], (index >= 0).long(), labels, index[index >= 0])
+
+
+@dataclass
+class Outcome:
+    loss: Tensor
+    token_losses: Tensor
+    logits: Tensor  # of the real tokens, in the batch's order
+
+
+def run(model: Any, rows: Rows, device: torch.device) -> Outcome:
+    mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
+    output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
+    logits = output if isinstance(output, Tensor) else output.logits
+    token_losses = cross_entropy(logits[:, :-1][targets != -100].float(), targets[targets != -100], reduction="none")
+    loss = token_losses.sum() / max(1, len(token_losses))
+    if isinstance(balance := getattr(output, "aux_loss", None), Tensor):
+        owner = next(module for module in model.modules() if hasattr(module, "config"))
+        loss = loss + owner.config.get_text_config().router_aux_loss_coef * balance
+    return Outcome(loss, token_losses.detach().cpu(), logits.detach()[mask.bool()].cpu())
+
+
+def size(x: Tensor) -> float:
+    """The Euclidean norm, summed by rows so that it keeps its digits."""
+    return float(torch.linalg.vector_norm(x.float(), dim=-1).cpu().double().square().sum().sqrt())
+
+
+@dataclass
+class Truth:
+    value: Tensor
+    noise: float
+
+    @classmethod
+    def of(cls, value: Tensor) -> "Truth":
+        """No result is held more finely than its type can."""
+        value = value.detach().to("cpu", torch.float32, copy=True)
+        return cls(value, EPSILON * size(value))
+
+    def widen(self, rough: Tensor) -> None:
+        self.noise = max(self.noise, size(rough.detach().cpu().float() - self.value))
+
+
+@dataclass
+class Expected:
+    scalars: dict[str, Truth]
+    logits: Truth | None
+    tensors: dict[str, Truth]  # by parameter; one with no gradient is absent
+
+
+class Reference:
+    def __init__(self, load: Callable[[torch.dtype], Any], dtype: torch.dtype, device: torch.device) -> None:
+        self._load, self._dtype, self.device = load, dtype, device
+
+    def models(self) -> Iterator[Any]:
+        """The true model, then the rough ones. Each is dropped before the next is loaded."""
+        model = self._load(torch.float32)
+        text = model.config.get_text_config()
+        # At a ReLU or a router, rounding can flip a choice. A wider push, both ways, flips it in one of two runs.
+        jumps = any(isinstance(m, torch.nn.ReLU) for m in model.modules()) or getattr(text, "num_experts_per_tok", None)
+        yield model
+        pushes: tuple[int, ...] = (32, -32) if jumps else (1,)
+        if self._dtype != torch.float32:
+            pushes = (0, 1, -1) if jumps else (0,)
+        for push in pushes:
+            del model
+            model, generator = self._load(self._dtype), torch.Generator().manual_seed(0)
+            with torch.no_grad():
+                for parameter in model.parameters() if push else ():
+                    signs = (
+                        torch.randint(2, parameter.shape, generator=generator, dtype=torch.int8).to(self.device) * 2 - 1
+                    )
+                    parameter.add_(parameter * signs, alpha=push * torch.finfo(self._dtype).eps)
+            yield model
+
+    def gradients(self, batches: dict[str, Batch]) -> dict[str, Expected]:
+        expected: dict[str, Expected] = {}
+        token_losses: dict[str, Tensor] = {}
+        for model in self.models():
+            for name, batch in batches.items():
+                outcome = run(model, Rows.of(batch), self.device)
+                outcome.loss.backward()
+                grads = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+                if name not in expected:
+                    norm = torch.tensor(math.hypot(*map(size, grads.values())))
+                    scalars = {"loss": Truth.of(outcome.loss), "gradient norm": Truth.of(norm)}
+                    expected[name] = Expected(
+                        scalars, Truth.of(outcome.logits), {key: Truth.of(g) for key, g in grads.items()}
+                    )
+                    token_losses[name] = outcome.token_losses
+                else:
+                    found = expected[name]
+                    assert found.logits is not None
+                    found.logits.widen(outcome.logits)
+                    for key, truth in found.tensors.items():
+                        truth.widen(grads.get(key, torch.zeros_like(truth.value)))
+                    _widen_mean(found.scalars["loss"], outcome, token_losses[name])
+                    # One number can agree by luck, so its noise is that of the values that it is made from.
+                    norm_truth = found.scalars["gradient norm"]
+                    norm_truth.noise = max(
+                        norm_truth.noise, math.hypot(*(truth.noise for truth in found.tensors.values()))
+                    )
+                model.zero_grad()
+                del grads, outcome
+            del model
+        return expected
+
+    def learning(self, batch: Batch) -> tuple[float, Expected]:
+        """Plain SGD, whose step is the gradient itself. Returns the rate, and the losses and last weights."""
+        rows, models = Rows.of(batch), self.models()
+        model = next(models)
+        start = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters()}
+        first = run(model, rows, self.device).loss
+        first.backward()
+        # To first order, this rate takes a twentieth off the loss in a step.
+        rate = (
+            0.05
+            * float(first.detach())
+            / max(sum(size(p.grad) ** 2 for p in model.parameters() if p.grad is not None), 1e-20)
+        )
+        for attempt in range(8, 0, -1):
+            outcomes, weights = self._descend(model, rows, rate, start)
+            if attempt == 1 or all(b.loss < a.loss for a, b in pairwise(outcomes)):
+                break
+            rate /= 4
+        scalars = {f"loss at step {step}": Truth.of(outcome.loss) for step, outcome in enumerate(outcomes, 1)}
+        expected = Expected(scalars, None, {name: Truth.of(weight) for name, weight in weights.items()})
+        del model
+        for model in models:
+            # In bfloat16 the sum of the steps is kept in float32, as ours is.
+            roughs, weights = self._descend(model, rows, rate, None if self._dtype == torch.float32 else start)
+            for truth, rough, outcome in zip(scalars.values(), roughs, outcomes, strict=True):
+                _widen_mean(truth, rough, outcome.token_losses)
+            for name, weight in weights.items():
+                expected.tensors[name].widen(weight)
+            del model
+        return rate, expected
+
+    def _descend(
+        self, model: Any, rows: Rows, rate: float, start: dict[str, Tensor] | None
+    ) -> tuple[list[Outcome], dict[str, Tensor]]:
+        parameters = dict(model.named_parameters())
+        weights = {name: x.detach().to("cpu", copy=True) for name, x in (start or parameters).items()}
+        outcomes = []
+        for _ in range(LEARNING_STEPS):
+            model.zero_grad()
+            for name, parameter in parameters.items():
+                parameter.detach().copy_(weights[name])
+            outcome = run(model, rows, self.device)
+            outcome.loss.backward()
+            outcomes.append(Outcome(outcome.loss.detach(), outcome.token_losses, torch.empty(0)))
+            for name, parameter in parameters.items():
+                if parameter.grad is not None:
+                    weights[name].sub_(parameter.grad.cpu(), alpha=rate)
+        return outcomes, weights
+
+
+def _widen_mean(truth: Truth, rough: Outcome, token_losses: Tensor) -> None:
+    truth.widen(rough.loss)
+    truth.noise = max(truth.noise, float((rough.token_losses - token_losses).abs().mean().nan_to_num()))

@@ -1,0 +1,76 @@
+"""What a check found."""
+
+from dataclasses import dataclass, field
+
+# An error may be this many times the reference's own rounding noise. A sound run is near 1.
+LIMIT = {"float32": 10.0, "bfloat16": 4.0}
+
+
+@dataclass
+class Comparison:
+    batch: str
+    what: str  # "loss", "logits", "gradient norm", or a parameter's name
+    error: float  # relative to the reference's size
+    multiple: float  # of the noise
+    passed: bool
+    ranks: list[int] = field(default_factory=list)  # where it fails
+    ratio: float | None = None  # ours over the reference, where that is one factor
+    note: str = ""
+
+
+@dataclass
+class Departure:
+    """The first place that is wrong."""
+
+    module: str
+    direction: str  # "forward" or "backward"
+    what: str
+    rank: int
+    ranks: list[int]
+    ratio: float | None = None
+
+    def __str__(self) -> str:
+        ranks = f"rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}"
+        factor = "" if self.ratio is None else f", by a constant factor of {self.ratio:.4g}"
+        return f"going {self.direction}, the first to depart is {self.module} ({self.what}) on {ranks}{factor}"
+
+
+@dataclass
+class Timing:
+    """Of the slowest rank in each iteration."""
+
+    median_seconds: float
+    min_seconds: float
+    max_seconds: float
+    tokens_per_second: float
+    peak_memory_bytes: list[int]  # by rank
+    bytes_sent: dict[str, int]  # in one iteration, by kind of collective, on the rank that sends most
+
+
+@dataclass
+class Result:
+    layout: str
+    mode: str
+    passed: bool = True
+    refused: str | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    departure: Departure | None = None
+    losses: list[float] = field(default_factory=list)
+    reference_losses: list[float] = field(default_factory=list)
+    forward: Timing | None = None
+    forward_backward: Timing | None = None
+
+
+@dataclass
+class Report:
+    passed: bool
+    results: list[Result]
+    model: str
+    dtype: str
+    length: int
+    limit: float
+    notes: list[str]
+    machine: dict[str, str]
+
+    def __bool__(self) -> bool:
+        return self.passed

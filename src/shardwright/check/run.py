@@ -1,0 +1,281 @@
+"""A check, from its refusals to its report."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright.check import material, timing, trace
+from shardwright.check.compare import compare
+from shardwright.check.material import Specimen
+from shardwright.check.reference import LEARNING_STEPS, Batch, Expected, Reference, Rows, Truth
+from shardwright.check.report import LIMIT, Comparison, Departure, Report, Result
+from shardwright.check.subjects import LaidOutSubject, PlainSubject, Subject, transformed
+from shardwright.data import corpus
+from shardwright.errors import ShardwrightError, require_positive
+from shardwright.models import loading
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel import layout as layouts
+from shardwright.parallel.anatomy import Anatomy, position_limit
+from shardwright.parallel.laid_out import Options, state_of, vet
+from shardwright.runtime import control, devices, job
+from shardwright.runtime.progress import Progress, silent
+from shardwright.weights.pieces import Piece
+
+T = TypeVar("T")
+MODES = ("benchmark", "correctness", "learning")  # the benchmark goes first, before the truth fills rank 0's memory
+NO_LAYOUT = "none"
+
+
+@dataclass(frozen=True)
+class Settings:
+    layouts: Sequence[str] = ()
+    mode: str = "all"
+    length: int | None = None
+    dtype: str | torch.dtype | None = None
+    transform: Callable[[Any], Any] | None = None
+    data: Any = None
+    layers: int | None = None
+    bench_iters: int = 7
+    seed: int = 0
+    zero: int = 3
+    grad_checkpoint: bool = False
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+def check(model: Any, settings: Settings, progress: Progress = silent) -> Report:
+    """`model` is a hub id, a folder, a model of transformers, or None for the self-test."""
+    require_positive(layers=settings.layers, bench_iters=settings.bench_iters, length=settings.length)
+    if settings.mode not in (*MODES, "all"):
+        raise ShardwrightError(f"mode is {settings.mode!r}; use correctness, learning, benchmark or all")
+    dtype = devices.dtype_name(devices.parse_dtype(settings.dtype) or torch.float32)
+    if dtype not in LIMIT:
+        raise ShardwrightError(f"a check runs in float32 or bfloat16, not {dtype}")
+    modes = [mode for mode in MODES if settings.mode in (mode, "all")]
+    job.join()
+    specimen, blueprint, length = _specimen(model, settings)
+    candidates, refused = _candidates(specimen, settings, dtype, self_test=model is None)
+    rows = max((max(o.layout.data, min(o.layout.pp, 2)) for o in candidates if o), default=1)
+    batches = _batches(specimen, blueprint, settings, rows, length)
+    copies = len(batches) * ("correctness" in modes) + 3 * ("learning" in modes)
+    control.from_first(
+        "sw.check",
+        lambda: material.verify_room(specimen, max(Rows.of(b).ids.numel() for b in batches.values()), copies),
+    )
+
+    checker = _Checker(specimen, settings, dtype, batches)
+    steps = [(mode, options) for mode in modes for options in candidates]
+    results = []
+    with _without_tf32():
+        for done, (mode, options) in enumerate(steps):
+            name = str(options.layout) if options else NO_LAYOUT
+            progress(done, len(steps), f"{mode} of {name}")
+            results.append(checker.run(mode, Result(name, mode), options))
+            if mode == "benchmark" and options is candidates[-1]:
+                results.append(control.from_first("sw.check", checker.time_one_device))
+        progress(len(steps), len(steps), "")
+    notes = ["Dropout is off on both sides, and so is TF32."]
+    if settings.layers is not None:
+        notes.append(f"The model is cut to {settings.layers} layers.")
+    return Report(
+        all(r.passed for r in results), results + refused, specimen.name, dtype, length, LIMIT[dtype], notes, _machine()
+    )
+
+
+def _specimen(model: Any, settings: Settings) -> tuple[Specimen, Blueprint | None, int]:
+    if model is None or isinstance(model, torch.nn.Module):
+        built = material.tiny_model() if model is None else model
+        limit = position_limit(Anatomy.of(built).config) or 1 << 62
+        length = settings.length or min(limit, 101 if model is None else 2048)
+        if not 2 <= length <= limit:
+            raise ShardwrightError(f"the length is {length}; use from 2 to the model's {limit} positions")
+        name = "the self-test's tiny model" if model is None else type(model).__name__
+        return Specimen.of_model(built, name, settings.layers), None, length
+    blueprint = Blueprint.read(model, settings.revision, settings.trust_remote_code)
+    if settings.layers is not None and settings.layers < blueprint.config.get_text_config().num_hidden_layers:
+        blueprint = Blueprint.read(
+            model, settings.revision, settings.trust_remote_code, {"num_hidden_layers": settings.layers}
+        )
+    return Specimen.of_files(blueprint), blueprint, blueprint.length(settings.length)
+
+
+def _candidates(
+    specimen: Specimen, settings: Settings, dtype: str, self_test: bool
+) -> tuple[list[Options | None], list[Result]]:
+    """A layout that the model refuses is an error if it was named, and a row of the report if it comes from `all`."""
+    names = [name.strip().lower() for name in settings.layouts] or ["all" if self_test else "fsdp"]
+    if not settings.layouts and settings.transform:
+        return [None], []
+    options = partial(loading.options, dtype=dtype, zero=settings.zero, grad_checkpoint=settings.grad_checkpoint)
+    named = [options(name) for name in names if name != "all"]
+    every = layouts.every(job.size(), 2 if self_test else len(layouts.AXES)) if "all" in names else []
+    candidates: list[Options | None] = []
+    refused = []
+    base = options("fsdp")
+    for one in dict.fromkeys(named + [replace(base, layout=layout) for layout in every]):
+        try:
+            control.together("sw.check", partial(vet, Anatomy.of(specimen.blank), one.layout))
+            candidates.append(one)
+        except ShardwrightError as error:
+            if one in named or one.layout == every[0]:
+                raise
+            refused.append(Result(str(one.layout), "all", refused=str(error)))
+    return candidates, refused
+
+
+def _batches(
+    specimen: Specimen, blueprint: Blueprint | None, settings: Settings, rows: int, length: int
+) -> dict[str, Batch]:
+    vocabulary = Anatomy.of(specimen.blank).config.vocab_size
+    if settings.data is None:
+        return material.made_up_batches(vocabulary, rows, length, settings.seed)
+
+    def tokenizer() -> Any:
+        if blueprint is None:
+            raise ShardwrightError("text needs a tokenizer; name the model's folder, or give rows of input_ids")
+        return blueprint.tokenizer()
+
+    data = corpus.read(settings.data, tokenizer, vocabulary, length, settings.seed)
+    return {"data": corpus.batch_of(data, range(min(rows, len(data))))}
+
+
+class _Checker:
+    def __init__(self, specimen: Specimen, settings: Settings, dtype: str, batches: dict[str, Batch]) -> None:
+        self.specimen, self.settings, self.batches, self.limit = specimen, settings, batches, LIMIT[dtype]
+        self.dtype = devices.DTYPES[dtype]
+        self.reference = Reference(specimen.plain, self.dtype, job.join().device)
+        self.longest = next(iter(batches.values()))
+        self.lesson = batches.get("packed", self.longest)
+
+    @cached_property
+    def gradients(self) -> dict[str, Expected] | None:
+        return _on_first(lambda: self.reference.gradients(self.batches))
+
+    @cached_property
+    def lessons(self) -> tuple[float, Expected] | None:
+        return _on_first(lambda: self.reference.learning(self.lesson))
+
+    def run(self, mode: str, result: Result, options: Options | None) -> Result:
+        # The reference is done before the subject is loaded, so that a device holds one of them at a time.
+        _ = self.gradients if mode == "correctness" else self.lessons if mode == "learning" else None
+        model = (
+            self.specimen.laid_out(options)
+            if options
+            else control.together("sw.check", lambda: self.specimen.plain(self.dtype))
+        )
+        subject = transformed(model, state_of(model) if options else None, self.settings.transform)
+        strangers = control.gather("sw.check", subject.state.strangers() if isinstance(subject, LaidOutSubject) else [])
+        if ranks := [rank for rank, names in enumerate(strangers) if names]:
+            what = "it was replaced or untied after the layout was applied, so its gradient is not summed"
+            result.departure = Departure(
+                strangers[ranks[0]][0].removesuffix(".weight"), "backward", what, ranks[0], ranks
+            )
+        else:
+            {"correctness": self._correctness, "learning": self._learning, "benchmark": self._benchmark}[mode](
+                subject, result
+            )
+        result.passed = result.departure is None and all(comparison.passed for comparison in result.comparisons)
+        return result
+
+    def _correctness(self, subject: Subject, result: Result) -> None:
+        for name, batch in self.batches.items():
+            subject.model.zero_grad()
+            loss = subject.forward_backward(batch)
+            ours = {
+                "logits": subject.logits(batch),
+                "loss": loss,
+                "gradient norm": torch.tensor(subject.gradient_norm()),
+            }
+            truths: dict[str, Any] = {}
+            if self.gradients:
+                expected = self.gradients[name]
+                truths = {"logits": expected.logits} | expected.scalars | expected.tensors
+            found = compare(
+                name, [Piece.whole(*item) for item in ours.items()] + subject.pieces(gradients=True), truths, self.limit
+            )
+            result.comparisons += found
+            if result.departure is None and (failures := [comparison for comparison in found if not comparison.passed]):
+                result.departure = trace.locate(subject, batch, self.reference, failures, self.limit)
+
+    def _learning(self, subject: Subject, result: Result) -> None:
+        rate = control.gather("sw.check", self.lessons[0] if self.lessons else 0.0)[0]
+        parameters = list(subject.model.parameters())
+        # A plain model in bfloat16 has no float32 weights to add small steps to, so it is lent some.
+        masters = [p.detach().float() for p in parameters]
+        for _ in range(LEARNING_STEPS):
+            subject.model.zero_grad()
+            result.losses.append(float(subject.forward_backward(self.lesson)))
+            for parameter, master in zip(parameters, masters, strict=True):
+                if parameter.grad is not None:
+                    parameter.detach().copy_(master.sub_(parameter.grad, alpha=rate))
+        for parameter, master in zip(parameters, masters, strict=True):
+            if parameter.dtype != master.dtype:
+                parameter.grad, parameter.data = None, master
+        truths: dict[str, Truth] = self.lessons[1].scalars | self.lessons[1].tensors if self.lessons else {}
+        losses = [Piece.whole(f"loss at step {step}", torch.tensor(loss)) for step, loss in enumerate(result.losses, 1)]
+        result.comparisons = compare("learning", losses + subject.pieces(gradients=False), truths, self.limit)
+        result.reference_losses = control.from_first(
+            "sw.check", lambda: [float(truths[loss.name].value) for loss in losses]
+        )
+        result.losses = control.gather("sw.check", result.losses)[0]
+        if not result.losses[-1] < result.losses[0]:
+            result.comparisons.append(Comparison("learning", "the loss", 0.0, 0.0, False, [0], note="it does not fall"))
+
+    def _benchmark(self, subject: Subject, result: Result, alone: bool = False) -> None:
+        def step() -> None:
+            subject.forward_backward(self.longest)
+            subject.model.zero_grad()
+
+        tokens, iterations = len(Rows.of(self.longest).places), self.settings.bench_iters
+        result.forward = timing.measure(lambda: subject.forward(self.longest), iterations, tokens, alone)
+        result.forward_backward = timing.measure(step, iterations, tokens, alone)
+
+    def time_one_device(self) -> Result:
+        model, result = self.specimen.plain(self.dtype), Result("one device", "benchmark")
+        self._benchmark(PlainSubject(model, model), result, alone=True)
+        return result
+
+
+def _on_first(work: Callable[[], T]) -> T | None:
+    """Rank 0 keeps the result. It borrows the cores of its host's other ranks, which are waiting."""
+    threads = torch.get_num_threads()
+
+    def borrowing() -> T:
+        torch.set_num_threads(min(threads * int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.cpu_count() or 1))
+        try:
+            return work()
+        finally:
+            torch.set_num_threads(threads)
+
+    return control.together("sw.check", borrowing if job.rank() == 0 else lambda: None)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+def _machine() -> dict[str, str]:
+    names = control.gather("sw.check", devices.device_name(job.join().device))
+    return {
+        "devices": ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)),
+        "backend": str(dist.get_backend()) if dist.is_initialized() else "none",
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    } | {package: version(package) for package in ("shardwright", "torch", "transformers")}

@@ -1,0 +1,56 @@
+import pytest
+
+import shardwright as sw
+from shardwright.runtime import memory
+from tests.support import cli, tiny
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
+def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
+    """Eight cases of eight layouts each."""
+    mode = "all" if seed == 0 else "correctness"
+    report = on_ranks(
+        2, sw.check, folder_of(family), "all", mode=mode, length=40, dtype=dtype, seed=seed, bench_iters=1
+    )[0]
+    assert [r.passed for r in report.results if r.mode == "correctness"] == [True] * 8
+    assert report.passed
+
+
+@pytest.mark.parametrize(("model", "dtype"), [(tiny.SMOL, "bfloat16"), (tiny.GPT2, "float32")])
+def test_the_real_models_pass_when_cut(on_ranks, model, dtype):
+    assert on_ranks(2, sw.check, model, "tpsp", mode="correctness", length=24, dtype=dtype, layers=2)[0].passed
+
+
+def test_the_self_test_needs_no_download_and_reports_the_benchmark():
+    report = cli.report("check", "--layout", "ddp=2", "--layout", "ring", "--bench-iters", 2)
+    assert report["passed"]
+    assert "Dropout is off" in report["notes"][0]
+    timed = {
+        result["layout"]: result["forward_backward"] for result in report["results"] if result["mode"] == "benchmark"
+    }
+    assert {layout: set(timing["bytes_sent"]) for layout, timing in timed.items()} == {
+        "ddp=2": {"all_reduce"},
+        "ring=2": {"all_gather", "reduce_scatter", "send", "all_reduce"},
+        "one device": set(),
+    }
+    assert [len(timing["peak_memory_bytes"]) for timing in timed.values()] == [2, 2, 1]
+
+
+def test_all_lists_what_a_model_refuses_and_checks_the_rest(on_ranks, folder_of):
+    report = on_ranks(2, sw.check, folder_of("bloom"), "all", mode="correctness", length=20)[0]
+    assert report.passed
+    assert {r.layout for r in report.results if r.refused} == {"ulysses=2", "ring=2", "tpsp=2", "odysseus=2"}
+
+
+def test_the_users_data_is_what_is_compared(folder_of):
+    report = sw.check(folder_of(), mode="correctness", data=[{"input_ids": [5, 6, 7]}, {"input_ids": [9, 8]}])
+    assert report.passed
+    assert {comparison.batch for comparison in report.results[0].comparisons} == {"data"}
+
+
+def test_a_reference_too_large_is_foreseen_from_the_config(tmp_path, monkeypatch):
+    tiny.config(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32).save_pretrained(tmp_path)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 24 * 10**9)
+    with pytest.raises(sw.ShardwrightError, match=r"24.0 GB is free; use --layers 3\b"):
+        sw.check(tmp_path, length=512)
