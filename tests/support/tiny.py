@@ -13,7 +13,7 @@ _LLAMA = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "hi
 _EXPERTS = {
     "num_experts_per_tok": 2,
     "output_router_logits": True,
-    "router_aux_loss_coef": 0.3,
+    "router_aux_loss_coef": 0.3, "hidden_size": 40,
     "intermediate_size": 24,
 }
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
@@ -53,7 +53,7 @@ def randomize(made, seed=0):
             if parameter.ndim > 1:
                 parameter.copy_(noise * min(0.2, parameter.shape[-1] ** -0.5))
             else:
-                parameter.copy_(noise * 0.2 + float("bias" not in name))
+                parameter.copy_(noise * 0.2 + float(name.endswith("weight")))
     return made
 
 

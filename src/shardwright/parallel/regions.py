@@ -41,13 +41,16 @@ class Region:
     row: str
     entry: str  # the module whose input is the region's
     attention: bool
-    # Something between the layers mixes heads or units, such as a norm over all of them. Each rank then gets all
-    # of the columns' output, and attends with just the heads that its part of the row layer reads.
-    whole: bool = False
     inside: frozenset[str] = frozenset()  # the parameters that act before the row layer
+    # Something between the layers mixes heads or units, such as a norm over all of them, so each rank gets all of
+    # the columns' output. It still attends with just the heads that its part of the row layer reads, unless they
+    # are mixed after attention too.
+    whole: bool = False
+    all_heads: bool = False
 
-    def made_whole(self) -> "Region":
-        return replace(self, whole=True)
+    def ways(self) -> list["Region"]:
+        """The ways to split it, cheapest first."""
+        return [self, replace(self, whole=True), replace(self, whole=True, all_heads=True)]
 
 
 def find(config: Any, block_name: str, block: nn.Module) -> list[Region]:
@@ -89,7 +92,7 @@ class Part:
         self.head_count = 0
         self.makes = range(width) if region.whole else self.held  # the inputs of the row layer that it computes
         if region.whole and region.attention:
-            self.attributes = {OWN_COLUMNS: (self.held, width)}
+            self.attributes = {} if region.all_heads else {OWN_COLUMNS: (self.held, width, 0.0)}
         elif region.attention:
             self._take_heads(width, ranks, index)
         self.needs = {column: self._needs(column) for column in region.columns}

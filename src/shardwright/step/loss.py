@@ -55,12 +55,15 @@ class Scorer:
             picked, peak = logits.gather(1, columns) * held, logits.amax(1, keepdim=True)
             # One fused pass over the logits gives the probabilities, and the largest of them gives the log-sum-exp.
             chances = torch.softmax(logits, 1, out=logits)
-            total = peak - chances.amax(1, keepdim=True).log()
+            # It is kept apart from the peak: GPT-2's logits are in the hundreds, and their sum would lose digits.
+            excess = -chances.amax(1, keepdim=True).log()
             if self.group.size > 1:
-                every = collectives.all_gather(torch.stack([total, picked]), self.group)
-                mine, total, picked = total, every[:, 0].logsumexp(0), every[:, 1].sum(0)
-                chances.mul_((mine - total).exp())
-            scores[part] = (picked - total)[:, 0]
+                peaks, excesses, picks = collectives.all_gather(torch.stack([peak, excess, picked]), self.group).unbind(1)
+                peak, picked = peaks.amax(0), picks.sum(0)
+                masses = peaks - peak + excesses
+                excess = masses.logsumexp(0)
+                chances.mul_((masses[self.group.index] - excess).exp())
+            scores[part] = (picked - peak - excess)[:, 0]
             if upstream is None:
                 continue
             errors = chances.scatter_add_(1, columns, -held.to(dtype))

@@ -21,7 +21,8 @@ from shardwright.runtime import seeds
 from shardwright.runtime.collectives import Group
 
 NAME = "shardwright"
-# On an attention module that holds all heads: (the output columns that this rank needs, the count of all columns).
+# On an attention module that holds all heads: the output columns that this rank needs, the count of all columns,
+# and what to put in the others.
 OWN_COLUMNS = "_shardwright_columns"
 
 
@@ -103,14 +104,14 @@ def _attention(
     q, k, v = (x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
     own = None
     if hasattr(module, OWN_COLUMNS):
-        columns, total = getattr(module, OWN_COLUMNS)
+        columns, total, blank = getattr(module, OWN_COLUMNS)
         own = range(columns.start * q.shape[1] // total, -(-columns.stop * q.shape[1] // total))
         heads = Heads(own, q.shape[1] // k.shape[1])
         q, k, v = pick(q, 1, own), heads.even_out(pick(k, 1, heads.kv)), heads.even_out(pick(v, 1, heads.kv))
         s_aux = None if s_aux is None else pick(s_aux, 0, own)
     out = _stream.get().attend(q, k, v, s_aux, attention_mask.window, softmax)
     if own is not None:
-        out = pad(out, (0, 0, own.start, query.shape[1] - own.stop))
+        out = pad(out, (0, 0, own.start, query.shape[1] - own.stop), value=blank)
     return (out if width == value.shape[-1] else out[..., : value.shape[-1]].contiguous())[None], None
 
 

@@ -19,7 +19,7 @@ from shardwright.parallel.anatomy import (
     swapped,
     with_hidden,
 )
-from shardwright.parallel.attention.interface import streaming
+from shardwright.parallel.attention.interface import OWN_COLUMNS, streaming
 from shardwright.parallel.head import Trunk
 from shardwright.parallel.heads import pick
 from shardwright.parallel.probe.trial import Failed, Trial, close, cut, sources
@@ -123,7 +123,7 @@ class Blocks:
         if not all(getattr(module, column).weight in inside for column in region.columns):
             return None
         region = replace(region, inside=frozenset(self.names[p] for p in inside if p in self.names))
-        for candidate in (region, region.made_whole()):
+        for candidate in region.ways():
             with suppress(RuntimeError, ValueError, IndexError, KeyError, StopIteration, ZeroDivisionError):
                 if self._second_rank_agrees(block, candidate, row_inputs[0].detach()):
                     return candidate
@@ -134,6 +134,8 @@ class Blocks:
         """Plays rank 1 of 2: given its columns alone, the module must produce its inputs to the row layer."""
         module = self.anatomy.model.get_submodule(region.name)
         part = Part(region, module, 2, int(expected.shape[-1] > 1))
+        if OWN_COLUMNS in part.attributes:  # any use of the other heads then shows, however slight
+            part.attributes[OWN_COLUMNS] = (*part.attributes[OWN_COLUMNS][:2], torch.nan)
         made: list[Tensor] = []
 
         def select(needs: list[range], x: Tensor) -> Tensor:

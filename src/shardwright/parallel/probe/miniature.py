@@ -74,7 +74,7 @@ def build(kind: type, config: Any, seed: int) -> Anatomy:
             if parameter not in made:
                 start = 16 * (len(made) % 256)
                 if parameter.ndim < 2:
-                    value = noise[start : start + parameter.numel()] / 4 + float("bias" not in name)
+                    value = noise[start : start + parameter.numel()] / 4 + float(name == "weight")
                 else:
                     # Powers of four keep the scaled copies of the buffer few.
                     fan = 0 if isinstance(module, nn.Embedding) else max(parameter.shape[-2:]).bit_length() // 2
