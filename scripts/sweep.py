@@ -34,7 +34,7 @@ SIZES = {
     r"num_(hidden_|decoder_)?layers|n_layers?|(de|en)coder_layers": 4,
     r"num_(local_)?experts|n_routed_experts|moe_num_experts|linear_num_(key|value)_heads|index_n_heads": 4,
     r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
-    r"n_group|topk_group|first_k_dense_replace|n_groups": 1,
+    r"n_group|topk_group|n_shared_experts|first_k_dense_replace|n_groups": 1,
     r"vocab_size(_per_layer_input)?": tiny.VOCABULARY,
     r"sliding_window(_size)?|attention_window_size|window_size|attention_chunk_size|floor_scale|index_topk": 5,
     r"(mamba_)?chunk_size": 8,
@@ -43,6 +43,8 @@ SIZES = {
     r"mamba_d_ssm": 128,
     r"num_kv_shared_layers": 0,
 }
+# Defaults that are None, and that a model needs or that should be tried.
+UNSET = ("sliding_window", "num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group")
 
 
 def shrunk(values, keep=()):
@@ -53,10 +55,8 @@ def shrunk(values, keep=()):
             small[name] = value
         elif isinstance(value, dict) and name.endswith("_config"):
             small[name] = shrunk(value, keep) | ({"depth": 1} if "depth" in value else {})
-        elif size is not None and type(value) is int:
+        elif (size is not None and type(value) is int) or (value is None and name in UNSET):
             small[name] = size
-        elif name == "sliding_window" and value is None:
-            small[name] = 5
         elif isinstance(value, list) and len(value) == layers and "token" not in name:
             kinds = list(dict.fromkeys(map(json.dumps, value)))
             small[name] = [json.loads(kind) for kind in (kinds * 4)[:4]]

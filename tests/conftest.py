@@ -31,8 +31,9 @@ def folder_of(tmp_path_factory):
     def make(family="llama", **overrides):
         key = repr((family, overrides))
         if key not in made:
-            made[key] = tmp_path_factory.mktemp(family)
-            tiny.model(family, **overrides).save_pretrained(made[key])
+            folder = tmp_path_factory.mktemp(family)
+            tiny.model(family, **overrides).save_pretrained(folder)
+            made[key] = folder
         return str(made[key])
 
     return make

@@ -1,6 +1,7 @@
 """The public calls. Each is made on all ranks, and works in a single plain process too."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.check.report import Report
-from shardwright.models import loading, saving
+from shardwright.models import foreign, loading, offloading, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.laid_out import state_of
 from shardwright.runtime import devices, job
 from shardwright.step import scoring, training
+from shardwright.weights.offload import Budget
 
 M = TypeVar("M", bound=nn.Module)
 DType = str | torch.dtype | None
@@ -32,17 +34,20 @@ def load(
     random_init: bool = False,
     broadcast: bool = False,
     trainable: bool = True,
+    offload: str | None = None,
+    max_memory: Budget = None,
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
 
     `dtype` is the compute type: by default bfloat16 where the hardware is fast at it, else float32. `config`
-    overrides entries of the model's config. With `broadcast`, only rank 0 needs the files.
+    overrides entries of the model's config. With `broadcast`, only rank 0 needs the files. `offload` ("cpu", "disk" or
+    "auto", within `max_memory`) keeps one frozen copy of the weights for each host, off the devices.
     """
-    options = loading.options(layout, dtype, zero=zero, grad_checkpoint=grad_checkpoint)
+    options = loading.options(layout, dtype, zero=zero, grad_checkpoint=grad_checkpoint, offload=offload)
     blueprint = Blueprint.read(
         model if isinstance(model, str) else Path(model), revision, trust_remote_code, config, broadcast
     )
-    return loading.load(blueprint, options, random_init, trainable)
+    return loading.load(blueprint, options, random_init, trainable, max_memory)
 
 
 def parallelize(
@@ -53,7 +58,7 @@ def parallelize(
     `dtype` is the compute type, by default the model's own.
     """
     own = getattr(model, "dtype", torch.float32)
-    checkpointing = grad_checkpoint or getattr(model, "is_gradient_checkpointing", False)
+    checkpointing = grad_checkpoint or any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
     loading.parallelize(model, loading.options(layout, dtype, own, zero=zero, grad_checkpoint=checkpointing))
     return model
 
@@ -98,6 +103,22 @@ def save(model: nn.Module, path: str | PathLike[str], dtype: DType = None) -> No
     """
     job.join()
     saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype))
+
+
+def load_checkpoint(
+    model: nn.Module, path: str | PathLike[str], strict: bool = True, broadcast: bool = False
+) -> foreign.Loaded:
+    """Fills a plain, DDP or FSDP2 model, on meta or not, from a file, an index, a folder or a hub id.
+
+    The result has `missing_keys`, `unexpected_keys` and `misshapen_keys`, any of which `strict` refuses. With
+    `broadcast`, only rank 0 needs the files.
+    """
+    return foreign.load_checkpoint(model, path if isinstance(path, str) else Path(path), strict, broadcast)
+
+
+def offloaded() -> AbstractContextManager[None]:
+    """Inside, `from_pretrained(..., device_map="cuda" | "cpu" | "disk" | "auto")` loads once for a host's ranks."""
+    return offloading.offloaded()
 
 
 def check(

@@ -84,7 +84,7 @@ def stale_weight_on_one_rank(model):
 
 
 def output_summed_twice(model):
-    model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda _, args, output: output * 2)
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, args, output: output * 2)
 
 
 def backward_cut_off(model):
@@ -120,7 +120,7 @@ FAULTS = [
     (tie_not_summed_across_stages, "pp", "model.embed_tokens", "backward", [0, 1], None, True),
     (dropped_soft_cap, "odysseus", "lm_head", "forward", [0, 1], None, True),
     (stale_weight_on_one_rank, "ddp", "model.layers.1.mlp.gate_proj", "forward", [1], 1.2, True),
-    (output_summed_twice, "tp", "model.layers.0.mlp.gate_proj", "forward", [0, 1], 2, True),
+    (output_summed_twice, "tp", "model.layers.0.self_attn.q_proj", "forward", [0, 1], 2, True),
     (backward_cut_off, "pp", "model.layers.1.mlp.act_fn", "backward", [0], 0, True),
     (ignored_labels_trained_on, "ring", "lm_head", "forward", [0], None, True),
 ]

@@ -50,7 +50,7 @@ def test_the_users_data_is_what_is_compared(folder_of):
 
 
 def test_a_reference_too_large_is_foreseen_from_the_config(tmp_path, monkeypatch):
-    tiny.config(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32).save_pretrained(tmp_path)
+    tiny.config(hidden_size=4095, intermediate_size=14336, num_hidden_layers=32).save_pretrained(tmp_path)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 24 * 10**9)
     with pytest.raises(sw.ShardwrightError, match=r"24.0 GB is free; use --layers 3\b"):
         sw.check(tmp_path, length=512)

@@ -27,7 +27,7 @@ ROPES = {
 @pytest.mark.parametrize("axis", ["ulysses", "tp", "tpsp", "odysseus"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (2, 2)])
 def test_one_kv_head_or_fewer_heads_than_ranks_is_equal(on_ranks, folder_of, axis, heads, kv_heads):
-    on_ranks(4, assert_equal, folder_of(num_attention_heads=heads, num_key_value_heads=kv_heads), axis)
+    on_ranks(4, assert_equal, folder_of("qwen3", num_attention_heads=heads, num_key_value_heads=kv_heads), axis)
 
 
 @pytest.mark.parametrize("axis", ["ulysses", "ring", "tpsp"])

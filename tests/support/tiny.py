@@ -13,7 +13,8 @@ _LLAMA = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "hi
 _EXPERTS = {
     "num_experts_per_tok": 2,
     "output_router_logits": True,
-    "router_aux_loss_coef": 0.3, "hidden_size": 40,
+    "router_aux_loss_coef": 0.3,
+    "hidden_size": 40,
     "intermediate_size": 24,
 }
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}

@@ -135,7 +135,7 @@ def verify_room(specimen: Specimen, tokens: int, copies: int) -> None:
     def needs(depth: int) -> dict[torch.device, float]:
         weights = 4 * (outside + in_blocks / layers * depth)
         found = {torch.device("cpu"): copies * weights + 8 * tokens * vocabulary}
-        found[device] = found.get(device, 0) + 2 * weights + 4 * tokens * (kept * depth + 4 * vocabulary)
+        found[device] = found.get(device, 0) + 2 * weights + 4 * tokens * (kept * depth + 7 * vocabulary)
         return found
 
     free = {place: memory.free_bytes(place) for place in needs(layers)}

@@ -51,11 +51,16 @@ class Outcome:
     logits: Tensor  # of the real tokens, in the batch's order
 
 
-def run(model: Any, rows: Rows, device: torch.device) -> Outcome:
+def run(model: Any, rows: Rows, device: torch.device, precise: bool = False) -> Outcome:
+    """A float32 softmax drops a vocabulary's small terms alike in every run, so the truth takes a `precise` one."""
     mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
     output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
     logits = output if isinstance(output, Tensor) else output.logits
-    token_losses = cross_entropy(logits[:, :-1][targets != -100].float(), targets[targets != -100], reduction="none")
+    token_losses = cross_entropy(
+        logits[:, :-1][targets != -100].to(torch.float64 if precise else torch.float32),
+        targets[targets != -100],
+        reduction="none",
+    )
     loss = token_losses.sum() / max(1, len(token_losses))
     if isinstance(balance := getattr(output, "aux_loss", None), Tensor):
         owner = next(module for module in model.modules() if hasattr(module, "config"))
@@ -120,7 +125,7 @@ class Reference:
         token_losses: dict[str, Tensor] = {}
         for model in self.models():
             for name, batch in batches.items():
-                outcome = run(model, Rows.of(batch), self.device)
+                outcome = run(model, Rows.of(batch), self.device, precise=name not in expected)
                 outcome.loss.backward()
                 grads = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
                 if name not in expected:
@@ -161,7 +166,7 @@ class Reference:
             / max(sum(size(p.grad) ** 2 for p in model.parameters() if p.grad is not None), 1e-20)
         )
         for attempt in range(8, 0, -1):
-            outcomes, weights = self._descend(model, rows, rate, start)
+            outcomes, weights = self._descend(model, rows, rate, start, precise=True)
             if attempt == 1 or all(b.loss < a.loss for a, b in pairwise(outcomes)):
                 break
             rate /= 4
@@ -179,7 +184,7 @@ class Reference:
         return rate, expected
 
     def _descend(
-        self, model: Any, rows: Rows, rate: float, start: dict[str, Tensor] | None
+        self, model: Any, rows: Rows, rate: float, start: dict[str, Tensor] | None, precise: bool = False
     ) -> tuple[list[Outcome], dict[str, Tensor]]:
         parameters = dict(model.named_parameters())
         weights = {name: x.detach().to("cpu", copy=True) for name, x in (start or parameters).items()}
@@ -188,7 +193,7 @@ class Reference:
             model.zero_grad()
             for name, parameter in parameters.items():
                 parameter.detach().copy_(weights[name])
-            outcome = run(model, rows, self.device)
+            outcome = run(model, rows, self.device, precise)
             outcome.loss.backward()
             outcomes.append(Outcome(outcome.loss.detach(), outcome.token_losses, torch.empty(0)))
             for name, parameter in parameters.items():

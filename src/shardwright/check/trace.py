@@ -206,7 +206,9 @@ def _first(
         for what in ("logits", "loss"):
             if what in failed:
                 ranks = found.ranks if found else failed[what].ranks
-                return Departure(head, "forward", f"the {what}", ranks[0], ranks, failed[what].ratio if what == "logits" else None)
+                return Departure(
+                    head, "forward", f"the {what}", ranks[0], ranks, failed[what].ratio if what == "logits" else None
+                )
     return found or of_comparison(next(iter(failed.values())))
 
 

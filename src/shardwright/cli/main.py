@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli import check, running, train
+from shardwright.cli import check, generate, running, train
+from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 
 app = typer.Typer(
@@ -16,6 +17,8 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(check.check)
+app.command("eval")(evaluate)
+app.command()(generate.generate)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,6 +14,8 @@ Zero = Annotated[int, Option(help="3 gathers weights for each block, 2 keeps the
 GradCheckpoint = Annotated[
     bool, Option("--grad-checkpoint", help="Keep only each block's input, and recompute the rest.")
 ]
+Offload = Annotated[str | None, Option(help="Keep the weights off the device: cpu, disk or auto.")]
+MaxMemory = Annotated[str | None, Option(help="The budget of --offload auto, such as 8GB or device=20GB,cpu=60GB.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
 DType = Annotated[str | None, Option(help="The compute type: float32 or bfloat16.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, xpu or hpu. By default the accelerator, if there is one.")]

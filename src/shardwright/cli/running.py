@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from shardwright.errors import JobError, ShardwrightError
@@ -34,9 +34,11 @@ def ranks_for(layout: str, ranks: int | None) -> int | None:
     return layouts.ranks_asked(layout) if known is None else ranks
 
 
-def run(work: Callable[[Progress], T], ranks: int | None, device: str | None, timeout: float) -> T | None:
-    """None on the other ranks of a job that we joined."""
-    with _stdout_to_stderr():
+def run(
+    work: Callable[[Progress], T], ranks: int | None, device: str | None, timeout: float, prints: bool = False
+) -> T | None:
+    """None on the other ranks of a job that we joined. Only work that `prints` reaches standard output."""
+    with nullcontext() if prints else _stdout_to_stderr():
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
 
 
@@ -53,7 +55,7 @@ def _on_rank(work: Callable[[Progress], T]) -> T:
             raise JobError(
                 f"rank {os.environ.get('RANK', 0)} ran out of memory. To train, try --grad-checkpoint, "
                 "--micro-batch-size 1, "
-                "a shorter --length, or more ranks on ring or fsdp"
+                "a shorter --length, or more ranks on ring or fsdp; to run a model, --offload auto"
             ) from None
         raise
 

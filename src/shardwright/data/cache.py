@@ -15,14 +15,10 @@ import numpy as np
 from shardwright.data import decoding, sources
 from shardwright.data.rows import Encoder, Tokens
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import scratch
 
 VERSION = 1  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])
-
-
-def root() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwright"
-    return Path(os.environ.get("SHARDWRIGHT_CACHE") or base)
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ def build(data: Any, encoder: Encoder, vocabulary: int, tokenizer_key: str) -> P
         else getattr(rows, "_fingerprint", None)
     )
     options = VERSION, encoder.column, encoder.answers_only, vocabulary, tokenizer_key
-    folder = root() / "tokens" / hashlib.sha256(repr((identity, options)).encode()).hexdigest()[:32]
+    folder = scratch.root() / "tokens" / hashlib.sha256(repr((identity, options)).encode()).hexdigest()[:32]
     with suppress(OSError, ValueError, KeyError):
         if identity is not None and Cached.open(folder):
             return folder
@@ -71,9 +67,7 @@ def build(data: Any, encoder: Encoder, vocabulary: int, tokenizer_key: str) -> P
             for name in ("tokens", "documents", "about.json"):  # each move is atomic, and twin jobs move the same bytes
                 Path(partial, name).replace(folder / name)
     except OSError as error:
-        raise ShardwrightError(
-            f"cannot write tokens to {root()}: {error.strerror}; make room, or set SHARDWRIGHT_CACHE"
-        ) from None
+        raise scratch.no_room("tokens", error) from None
     return folder
 
 

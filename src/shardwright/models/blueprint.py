@@ -14,7 +14,7 @@ from shardwright.errors import ShardwrightError, brief
 from shardwright.parallel.anatomy import position_limit
 from shardwright.runtime import control, job
 from shardwright.runtime.logs import log
-from shardwright.weights import hub
+from shardwright.weights import hub, packed
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Blueprint:
     generation: Any
     trust_remote_code: bool
     broadcast: bool  # only rank 0 has the files
+    quantized: bool = False
 
     @classmethod
     def read(
@@ -41,7 +42,11 @@ class Blueprint:
 
         def describe(source: hub.Source, alone: bool) -> Blueprint:
             config = _read_config(source, trust_remote_code, overrides or {})
-            return cls(source, config, _read_generation(source), trust_remote_code, alone)
+            if quantization := vars(config).pop("quantization_config", None):
+                packed.verify_readable(source.name, quantization)
+                log.info(f"{source.name} is quantized, and its weights are dequantized as they are read")
+                return cls(source, config, read_generation(source), trust_remote_code, alone, quantized=True)
+            return cls(source, config, read_generation(source), trust_remote_code, alone)
 
         if not broadcast:
             try:
@@ -165,7 +170,7 @@ def override(config: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
-def _read_generation(source: hub.Source) -> Any:
+def read_generation(source: hub.Source) -> Any:
     with suppress(OSError):
         return transformers.GenerationConfig.from_pretrained(source.folder)
     return None

@@ -1,6 +1,7 @@
 """Lays a model out and fills each rank's part of it, from files, from a seed or from the model itself."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.checkpoint import Checkpoint
 from shardwright.parallel import direct
 from shardwright.parallel.anatomy import Anatomy
 from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut, Options, vet
 from shardwright.parallel.layout import parse
 from shardwright.runtime import control, devices, job, private, seeds
 from shardwright.runtime.logs import log
-from shardwright.weights import files, hub, initial, keys, pieces
-from shardwright.weights.files import Readable
+from shardwright.weights import files, hub, initial, keys, offload, pieces
 from shardwright.weights.pieces import Piece
 
 ORIGIN = "_shardwright_origin"
@@ -33,35 +34,6 @@ class Origin:
     keys: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass
-class Checkpoint:
-    tensors: Mapping[str, Readable]  # by the model's names; on rank 0 alone if `broadcast`
-    verdict: keys.Verdict
-    broadcast: bool
-
-    @classmethod
-    def open(cls, call: str, model: nn.Module, find: Callable[[], list[Path]], broadcast: bool) -> "Checkpoint":
-        """Reads headers only. All ranks call it, and get the same verdict."""
-        share = control.from_first if broadcast else control.once_a_host
-        paths = share(call, find)
-        # A legacy .bin can only be read whole, which one rank should do and not each.
-        broadcast = broadcast or control.from_first(call, lambda: any(map(files.needs_reading_whole, paths)))
-        reads = job.rank() == 0 or not broadcast
-        found = control.together(call, lambda: keys.match(model, files.open_tensors(paths)) if reads else keys.Match())
-        verdict = control.from_first(call, lambda: keys.judge(model, found))
-        keys.share_tied(model, found)
-        keys.untie(model, verdict.untie)
-        if verdict.untie:
-            log.warning(f"{some(verdict.untie)} is tied in the config but has values of its own, so it stays untied")
-        if reads:
-            model._weight_conversions = found.conversions  # type: ignore[assignment]
-        return cls(found.tensors, verdict, broadcast)
-
-    def fill(self, call: str, targets: list[Piece]) -> None:
-        targets = [piece for piece in targets if piece.name in self.verdict.dtypes]
-        (pieces.fill_from_first if self.broadcast else pieces.fill)(call, targets, self.tensors)
-
-
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
     """The user's words, resolved for this job. All ranks call it, and must mean the same."""
     device = job.join().device
@@ -69,6 +41,8 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
     def resolve() -> Options:
         asked = devices.parse_dtype(dtype)
         chosen = asked or default or devices.fast_dtype(device)
+        if rest.get("offload") is not None:
+            rest["zero"] = 0  # there is one copy, and it is not on the devices
         return Options(parse(layout, job.size()), chosen, saves_float32=asked == torch.float32, **rest)
 
     first, *others = control.gather_results("sw.load", resolve, patient=True)
@@ -85,16 +59,20 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     checkpoint = Checkpoint.open("sw.load", model, blueprint.source.weight_files, blueprint.broadcast)
     if complaint := checkpoint.verdict.complaint(unexpected=False):
         raise ShardwrightError(f"the weights of {blueprint.source.name} do not fit its config: {complaint}")
+    checkpoint.untie(model)
     if checkpoint.verdict.unexpected:
         log.info(f"the model does not use {some(checkpoint.verdict.unexpected, 3)} of the checkpoint")
     return checkpoint
 
 
-def load(blueprint: Blueprint, options: Options, random_init: bool = False, trainable: bool = True) -> Any:
-    if getattr(blueprint.config, "quantization_config", None):
-        raise ShardwrightError(
-            f"{blueprint.source.name} is quantized, and cannot be laid out; use the unquantized model"
-        )
+def load(
+    blueprint: Blueprint,
+    options: Options,
+    random_init: bool = False,
+    trainable: bool = True,
+    budget: offload.Budget = None,
+) -> Any:
+    trainable = trainable and options.offload is None
     if trainable and options.dtype == torch.float16:
         raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
     model = blueprint.build(options.dtype)
@@ -102,15 +80,37 @@ def load(blueprint: Blueprint, options: Options, random_init: bool = False, trai
         model.requires_grad_(False)
     findings = control.together("sw.load", lambda: vet(Anatomy.of(model), options.layout))
     checkpoint = _random(blueprint) if random_init else open_checkpoint(blueprint, model)
-    absent = [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]
-    if absent:
+    if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
     setattr(model, ORIGIN, Origin(blueprint.source.folder, checkpoint.verdict.dtypes, checkpoint.verdict.keys))
+    tensors = (
+        {} if options.offload is None else offload_parameters("sw.load", model, checkpoint, options.offload, budget)
+    )
     state = LaidOut(Anatomy.of(model), options, findings)
-    checkpoint.fill("sw.load", _allocate(state) + saved_buffers(model))
+    for weight in state.weights if tensors else ():
+        weight.store(tensors[weight.name])
+    checkpoint.fill("sw.load", ([] if tensors else _allocate(state)) + saved_buffers(model))
     direct.install(state)
     return model
+
+
+def layer_of(name: str) -> str | None:
+    """The numbered layer that a tensor's name is in."""
+    found = re.match(r".*?\.\d+(?=\.)", name)
+    return found.group() if found else None
+
+
+def offload_parameters(
+    call: str, model: nn.Module, checkpoint: Checkpoint, where: str, budget: offload.Budget
+) -> dict[str, Tensor]:
+    """A layer's weights stay together. Those outside the layers, which the head needs for every token, come first."""
+    likes = {name: p.detach() for name, p in model.named_parameters()}
+    sizes: Counter[str] = Counter({"": 0})
+    for name, like in likes.items():
+        sizes[layer_of(name) or ""] += like.nbytes
+    places = offload.choose(call, where, +sizes, budget)
+    return checkpoint.offloaded(call, likes, {name: places.get(layer_of(name) or "", "device") for name in likes})
 
 
 def _random(blueprint: Blueprint) -> Checkpoint:

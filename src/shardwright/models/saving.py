@@ -1,7 +1,6 @@
 """Saves a model as an ordinary Hugging Face folder, one tensor at a time."""
 
 import copy
-import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable
@@ -16,7 +15,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
-from shardwright.models.loading import ORIGIN, Origin, saved_buffers
+from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
 from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut
 from shardwright.runtime import control, job, private
 from shardwright.weights import hub, writing
@@ -33,7 +32,12 @@ def first_copies(model: Any) -> list[Piece]:
             else []
         )
     state.verify_unchanged()
-    mine = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.weights if w.is_first_copy]
+    if state.options.offload:
+        mine = [
+            Piece.whole(w.name, w.parameter) for w in state.weights if w.is_first_copy and not state.mesh.tensor.index
+        ]
+    else:
+        mine = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.weights if w.is_first_copy]
     if state.mesh.group("ddp", "fsdp", "ring", "ulysses", "tensor").index == 0:
         stage = state.mesh.pipeline.index
         mine += [piece for piece in saved_buffers(model) if state.stages_of(piece.name)[0] == stage]
@@ -77,8 +81,8 @@ def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[
     groups = defaultdict(list)
     converts = _converts(model)
     for name in sorted(dtypes, key=lambda name: -dtypes[name].itemsize):
-        layer = re.match(r".*?\.\d+\.", name) if converts and name not in origin.keys else None
-        groups[layer.group() if layer else name].append(name)
+        layer = layer_of(name) if converts and name not in origin.keys else None
+        groups[layer or name].append(name)
     return list(groups.values())
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardwright.parallel.placement import Weight
-from shardwright.runtime import collectives, private
+from shardwright.runtime import collectives, private, transfer
 from shardwright.runtime.collectives import Pending
+from shardwright.runtime.lazy import brought
 
 
 class Bucket:
@@ -33,6 +34,9 @@ class Bucket:
 
     def fetch(self, into: list[Tensor] | None = None) -> Pending[list[Tensor]]:
         """The weights as the modules use them. `into` refills earlier results whose storage was released."""
+        if self.weights[0].offloaded:
+            parts = [(w.parameter, self.device, self.compute, w.box) for w in self.weights]
+            return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
         if self.gather.size == 1:
             return Pending(lambda: [private.local(w.parameter).to(self.device, self.compute) for w in self.weights])
         spans = self._spans(self.weights)

@@ -36,6 +36,7 @@ class Options:
     dtype: torch.dtype
     zero: int = 3
     grad_checkpoint: bool = False
+    offload: str | None = None
     saves_float32: bool = False  # float32 was asked for by name
 
     def __post_init__(self) -> None:
@@ -113,6 +114,7 @@ class LaidOut:
             stored = torch.promote_types(compute, torch.float32) if parameter.requires_grad else compute
             # Made on every stage, because making groups is a collective call.
             weight = Weight(names[0], list(dict.fromkeys(owners)), rules.get(parameter, Rule()), mesh, stored, compute)
+            weight.offloaded = self.options.offload is not None
             holders = sorted({stage for _, stage in uses})
             if len(holders) > 1:
                 weight.stages = mesh.stages(holders)
@@ -141,7 +143,7 @@ class LaidOut:
         members: list[list[Weight]] = [[] for _ in range(len(self.blocks) + 2)]
         for weight in self.weights:
             found = {0 if module in shared else homes.get(module, 0) for module, _ in weight.owners}
-            if self.mesh.world.size > 1 or weight.stored != weight.compute:
+            if self.mesh.world.size > 1 or weight.stored != weight.compute or weight.offloaded:
                 members[found.pop() if len(found) == 1 else 0].append(weight)
         inner = range(1, len(self.blocks) + 1)
         return [Unit(weights, self.options.zero == 3 and index in inner) for index, weights in enumerate(members)]
@@ -228,6 +230,8 @@ class LaidOut:
                 f"parameters were added or replaced after the layout was applied ({some(new, 3)}), and their gradients "
                 "would be wrong; change the model first, then call sw.parallelize"
             )
+        if self.options.offload and any(w.parameter.requires_grad for w in self.weights):
+            raise ShardwrightError("offloaded weights cannot be trained; load the model without offload")
         if thawed := [w.name for w in self.weights if w.parameter.requires_grad and w.stored.itemsize < 4]:
             raise ShardwrightError(
                 f"{some(thawed, 3)} were frozen when laid out, and are stored in low precision; "

@@ -37,6 +37,7 @@ class Weight:
         self.name, self.owners, self.rule, self.mesh = name, owners, rule, mesh
         self.shape, self.stored, self.compute = original.shape, stored, compute
         self.parameter: nn.Parameter = original
+        self.offloaded = False  # the parameter is then whole and plain, and `box` is cut from it at each use
         self.stages: Group | None = None  # the ranks of other pipeline stages that hold it too
 
         shard_axes = mesh.shard_axes if self.shape else ()
@@ -63,7 +64,7 @@ class Weight:
     def distributed(self, local: Tensor) -> Tensor:
         """`local` as the type that this layout's parameters and gradients have."""
         mesh = self.mesh.device_mesh
-        if mesh is None:
+        if mesh is None or self.offloaded:
             return local
         dims = {"replicate": None, "tensor": self.rule.split, "shard": 0 if self.shape else None}
         placements: list[Placement] = [

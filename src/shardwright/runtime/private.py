@@ -49,3 +49,20 @@ def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
     """Multiplies them in place, in a few kernels rather than one each."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_storage(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+def aliased_arguments(operator: Any) -> tuple[list[str], set[str]]:
+    """The names of an operator's arguments, and of those that it writes to or returns a view of."""
+    arguments = operator._schema.arguments
+    return [a.name for a in arguments], {a.name for a in arguments if a.alias_info is not None}
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import private
+from shardwright.runtime.lazy import brought
 
 Box = tuple[slice, ...]
 SLAB_BYTES = 1 << 22  # how much is in transit at once
@@ -92,14 +93,14 @@ class InMemory:
         return self.tensor.dtype
 
     def read_into(self, out: Tensor, box: Box) -> None:
-        out.copy_(self.tensor.detach()[box])
+        out.copy_(brought(self.tensor, self.tensor.device, self.dtype, box))
 
 
 class File:
     """Stays open while its tensors are in use, so that they survive the file being replaced."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path, descriptor: int | None = None) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY) if descriptor is None else descriptor
         weakref.finalize(self, os.close, self._descriptor)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:

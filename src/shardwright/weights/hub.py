@@ -3,8 +3,9 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -30,12 +31,20 @@ class Source:
     folder: Path
     on_hub: bool = False
     config_name: str = "config.json"
+    access: dict[str, Any] = field(default_factory=dict, repr=False)  # a token or a cache, for the hub
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
         for name in WEIGHT_FILES:
             if found := self._file(name):
                 return shards_of(found, self._file)
+        for pattern in () if self.on_hub else ("*.index.json", "*.safetensors"):  # under a name of the user's own
+            if (
+                len(only := list(self.folder.glob(pattern))) == 1
+                and "-of-" not in only[0].name
+                and "adapter" not in only[0].name
+            ):
+                return shards_of(only[0])
         raise ShardwrightError(
             f"{self.name} has none of {', '.join(WEIGHT_FILES)}; to start from the config alone, "
             "ask for random weights "
@@ -47,7 +56,7 @@ class Source:
             return self.folder / name
         if self.on_hub:
             with _explained(self.name), suppress(hub_errors.EntryNotFoundError):
-                return Path(hub.hf_hub_download(self.name, name, revision=self.folder.name))
+                return Path(hub.hf_hub_download(self.name, name, revision=self.folder.name, **self.access))
         return None
 
 
@@ -72,7 +81,9 @@ def shards_of(file: Path, fetch: Callable[[str], Path | None] | None = None) -> 
     return [file.parent / name for name in names]
 
 
-def locate(model: str | Path, revision: str | None = None, code: bool = False) -> Source:
+def locate(
+    model: str | Path, revision: str | None = None, code: bool = False, access: dict[str, Any] | None = None
+) -> Source:
     """A folder, a config file or a hub id. From the hub it fetches all but the weights."""
     name, path = str(model), Path(model).expanduser()
     if path.is_dir():
@@ -85,7 +96,22 @@ def locate(model: str | Path, revision: str | None = None, code: bool = False) -
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
     patterns = ["config.json", "generation_config.json", *COMPANIONS, *["*.py"] * code]
     with _explained(name):
-        return Source(name, Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns)), on_hub=True)
+        return Source(
+            name,
+            Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **(access or {}))),
+            on_hub=True,
+            access=access or {},
+        )
+
+
+def weights_at(path: str | Path) -> list[Path]:
+    """The weight files of a file, an index, a folder or a hub id."""
+    file = Path(path).expanduser()
+    if file.is_file():
+        return shards_of(file)
+    if file.suffix in (".safetensors", ".bin", ".json", ".pt", ".pth") and not file.is_dir():
+        raise ShardwrightError(f"the file {path} does not exist; give a weight file, an index, a folder or a hub id")
+    return locate(path).weight_files()
 
 
 def locate_cached(name: str) -> Path | None:

@@ -1,6 +1,6 @@
 """Values that no file holds: buffers such as rotary frequencies, and random weights."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +12,13 @@ from shardwright.errors import ShardwrightError
 from shardwright.runtime import private, seeds
 from shardwright.weights.files import Box
 
+_UNSET = 113  # what NaN is to a float: a whole tensor of it has not been set
 
-def compute(model: nn.Module, names: Iterable[str], device: torch.device) -> dict[str, Tensor]:
-    """What the model's own initialisation gives these tensors. The model is left as it was."""
+
+def compute(
+    model: nn.Module, names: Iterable[str], device: torch.device, optional: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """What the model's own initialisation gives these tensors, or those of them that are not `optional`."""
     wanted = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
     if not wanted:
         return {}
@@ -28,8 +32,10 @@ def compute(model: nn.Module, names: Iterable[str], device: torch.device) -> dic
                 chosen = f"{path}.{leaf}".lstrip(".") in wanted
                 if tensor is not None and (chosen or not tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter)):
                     kept.append((slots, leaf, tensor))
-                    unset = torch.nan if tensor.is_floating_point() else 0
-                    blank = torch.full(tensor.shape, unset, dtype=tensor.dtype, device=device if chosen else "meta")
+                    # A cast of the whole model must not round rotary frequencies: from_pretrained keeps them float32.
+                    dtype = torch.float32 if leaf.endswith("inv_freq") else tensor.dtype
+                    unset = torch.nan if tensor.is_floating_point() else False if dtype == torch.bool else _UNSET
+                    blank = torch.full(tensor.shape, unset, dtype=dtype, device=device if chosen else "meta")
                     slots[leaf] = nn.Parameter(blank, False) if isinstance(tensor, nn.Parameter) else blank
     try:
         with torch.no_grad(), guard_torch_init_functions():
@@ -38,8 +44,11 @@ def compute(model: nn.Module, names: Iterable[str], device: torch.device) -> dic
     finally:
         for slots, leaf, tensor in kept:
             slots[leaf] = tensor
-    for name, value in made.items():
-        if value.is_meta or value.isnan().any():
+    for name, value in list(made.items()):
+        blank_left = value.is_meta or (value.isnan().any() if value.is_floating_point() else (value == _UNSET).all())
+        if name in optional and (blank_left or not value.any()):
+            del made[name]
+        elif blank_left and value.numel():
             raise ShardwrightError(
                 f"{name} is not in the checkpoint, and the model has no rule that sets it; build the model with that "
                 "tensor off the meta device, and pass it to sw.parallelize or sw.load_checkpoint"
@@ -58,16 +67,24 @@ def _initialise(module: nn.Module, path: str, paths: set[str], owner: Any) -> No
         module.reset_parameters()  # type: ignore[operator]
 
 
-def fill_buffers(model: nn.Module, device: torch.device) -> None:
-    """Gives memory to the buffers that are on meta, and values to those that no checkpoint holds."""
-    empty = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta}
-    saved = model.state_dict().keys()
-    values = compute(model, [name for name in empty if name not in saved], torch.device("cpu"))
+def fill_buffers(model: nn.Module, device: torch.device, refresh: bool = False, saved: bool = True) -> None:
+    """Gives values to the buffers on meta that no checkpoint holds, and if `saved`, memory to those that one does.
+
+    With `refresh`, those that have memory are computed again where the model has a rule: `to_empty` leaves garbage.
+    """
+    in_state = model.state_dict().keys()
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    unsaved = [name for name, buffer in buffers.items() if name not in in_state and (buffer.is_meta or refresh)]
+    values = compute(
+        model, unsaved, torch.device("cpu"), optional=[name for name in unsaved if not buffers[name].is_meta]
+    )
     made: dict[Tensor, Tensor] = {}
-    for name, buffer in empty.items():
+    for name, buffer in buffers.items():
         path, _, leaf = name.rpartition(".")
-        value = values[name].to(device) if name in values else torch.zeros_like(buffer, device=device)
-        private.buffer_slots(model.get_submodule(path))[leaf] = made.setdefault(buffer, value)
+        if name in values or (saved and buffer.is_meta):
+            value = values[name] if name in values else torch.zeros_like(buffer, device=device)
+            value = made.setdefault(buffer, value.to(device if buffer.is_meta else buffer.device))
+            private.buffer_slots(model.get_submodule(path))[leaf] = value
 
 
 class Random:

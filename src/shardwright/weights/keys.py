@@ -109,12 +109,13 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
     return found
 
 
-def ties(model: nn.Module) -> list[list[str]]:
-    """Each tensor of the state dict, as the list of its names."""
+def ties(model: nn.Module, declared: bool = True) -> list[list[str]]:
+    """Each tensor of the state dict, as the list of its names. With `declared`, what the config ties is one tensor."""
+    state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    sources = getattr(model, "all_tied_weights_keys", {}) if declared else {}
     names: dict[int, list[str]] = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            names[id(tensor)].append(name)
+    for name, tensor in state.items():
+        names[id(state.get(sources.get(name, name), tensor))].append(name)
     return list(names.values())
 
 

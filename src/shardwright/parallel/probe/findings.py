@@ -79,7 +79,20 @@ class _Prober:
             raise Failed(f"it fails when we run it that way ({brief(error)})") from error
 
 
-def examine(anatomy: Anatomy, layout: Layout) -> Findings:
+_known: dict[tuple[object, ...], Findings] = {}
+
+
+def examine(anatomy: Anatomy, layout: Layout, chain: bool = False) -> Findings:
+    """With `chain`, the model's blocks must be separable whatever the layout."""
+    kinds = tuple(degree > 1 for degree in (layout.ranks, layout.sequence, layout.tp, layout.tpsp, layout.odysseus))
+    chain = chain or layout.pp * layout.tensor > 1
+    key = type(anatomy.model), anatomy.model.config.to_json_string(use_diff=False), kinds, chain
+    if key not in _known:
+        _known[key] = _examine(anatomy, layout, chain)
+    return _known[key]
+
+
+def _examine(anatomy: Anatomy, layout: Layout, chain: bool) -> Findings:
     prober, findings = _Prober(anatomy.model), Findings()
     text = anatomy.config
     if layout.ranks > 1 and any(getattr(text, name, None) for name in ("layerdrop", "decoder_layerdrop")):
@@ -107,7 +120,7 @@ def examine(anatomy: Anatomy, layout: Layout) -> Findings:
         with needed_for(f"have its sequence split by {layout}", "use ddp or fsdp"):
             if findings.unpackable and layout.sequence * layout.between_blocks > 1:
                 raise Failed(findings.unpackable)
-        if layout.pp * layout.tensor > 1:
+        if chain:
             way_out = "use ddp or fsdp" if findings.unpackable else "use fsdp, ulysses or ring"
             with needed_for(f"have its layers split by {layout}", way_out):
                 prober.run(

@@ -1,0 +1,50 @@
+"""`shardwright generate`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from shardwright.cli import options, running
+from shardwright.models.request import Request
+from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.logs import printable
+from shardwright.runtime.progress import Progress
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, Option(help="What to answer, or with no chat template, to continue.", show_default=False)],
+    max_new_tokens: Annotated[int, Option(help="Stop after so many.")] = 256,
+    temperature: Annotated[float, Option(help="0 takes the likeliest token; more samples.")] = 0.0,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
+    seed: options.Seed = 0,
+    layout: options.Layout = "tp",
+    ranks: options.Ranks = None,
+    offload: options.Offload = None,
+    max_memory: options.MaxMemory = None,
+    dtype: options.DType = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    as_json: options.Json = False,
+) -> None:
+    """Stream text from a prompt."""
+
+    def write(text: str) -> None:
+        if not as_json:
+            print(printable(text), end="", flush=True)
+
+    def work(_: Progress) -> Any:
+        from shardwright.infer.generate import generate
+        from shardwright.infer.model import Placing
+
+        request, placing = (
+            Request(model, dtype, revision, trust_remote_code),
+            Placing(layout, dtype, offload, max_memory),
+        )
+        return generate(request, placing, prompt, max_new_tokens, temperature, seed, raw, write)
+
+    running.show(
+        running.run(work, running.ranks_for(layout, ranks), device, timeout, prints=not as_json), as_json, lambda _: ""
+    )

@@ -1,0 +1,87 @@
+"""Perplexity, and distance from another model."""
+
+import math
+from dataclasses import dataclass
+
+from shardwright.data import corpus
+from shardwright.errors import ShardwrightError, require_positive
+from shardwright.infer.model import Placing
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.request import Request
+from shardwright.parallel.laid_out import state_of
+from shardwright.runtime import control, memory
+from shardwright.runtime.progress import Progress
+from shardwright.step import divergence, scoring
+from shardwright.step.divergence import Sums
+
+RANDOM_SAMPLES = 8
+TOKENS_AT_ONCE = {"cpu": 2048}  # on a data rank: enough to be worth fetching a block's weights for
+ACCELERATOR_TOKENS_AT_ONCE = 16384
+
+
+@dataclass(frozen=True)
+class Report:
+    perplexity: float
+    tokens: int  # that were predicted
+    kl: float | None
+    top_token_agreement: float | None
+    against_perplexity: float | None
+    peak_memory_bytes: int
+
+
+def evaluate(
+    request: Request,
+    placing: Placing,
+    data: str,
+    samples: int | None,
+    length: int | None,
+    against: str | None,
+    column: str | None,
+    all_tokens: bool,
+    progress: Progress,
+) -> Report:
+    require_positive(samples=samples, length=length)
+    blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
+    second = None if against is None else Blueprint.read(against, None, request.trust_remote_code)
+    length = blueprint.length(length)
+    if second and second.vocabulary != blueprint.vocabulary:
+        raise ShardwrightError(
+            f"the models have {blueprint.vocabulary} and {second.vocabulary} tokens; compare two with one tokenizer"
+        )
+    sequences = corpus.read(
+        data, blueprint.tokenizer, blueprint.vocabulary, length, None, column, not all_tokens, pack=False
+    )
+    count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
+    state, other = state_of(placing.load(blueprint)), state_of(placing.load(second)) if second else None
+    mesh = state.mesh
+    rows = (
+        mesh.data.size
+        * mesh.pipeline.size
+        * max(1, TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE) // length)
+    )
+    sums = Sums()
+    progress(0, count, "")
+    for start in range(0, count, rows):
+        batch = corpus.batch_of(sequences, range(start, min(start + rows, count)))
+        if other:
+            sums += divergence.compare(state, other, batch)
+        else:
+            total, labelled = scoring.summed_loss(state, batch)
+            sums += Sums(labelled, total)
+        progress(min(start + rows, count), count, f"perplexity {_perplexity(sums.loss, sums):.3f}")
+    peak, tokens = max(control.gather("eval", memory.peak_bytes(mesh.device))), int(sums.tokens)
+    if other is None:
+        return Report(_perplexity(sums.loss, sums), tokens, None, None, None, peak)
+    return Report(
+        _perplexity(sums.loss, sums),
+        tokens,
+        sums.kl / tokens,
+        sums.agreements / tokens,
+        _perplexity(sums.other_loss, sums),
+        peak,
+    )
+
+
+def _perplexity(loss: float, sums: Sums) -> float:
+    mean = loss / max(1, sums.tokens)
+    return math.inf if mean > 700 else math.exp(mean)

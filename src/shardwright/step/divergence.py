@@ -1,0 +1,75 @@
+"""How far one model's predictions are from another's, a chunk of tokens at a time."""
+
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from shardwright.parallel.direct import whole_vocabulary
+from shardwright.parallel.laid_out import LaidOut
+from shardwright.runtime import control
+from shardwright.step import loss, shares
+from shardwright.step.passes import Stage
+from shardwright.step.shares import MicroBatch
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Over labelled tokens."""
+
+    tokens: float = 0
+    loss: float = 0.0
+    other_loss: float = 0.0
+    kl: float = 0.0
+    agreements: float = 0
+
+    def __add__(self, more: "Sums") -> "Sums":
+        return Sums(*(a + b for a, b in zip(astuple(self), astuple(more), strict=True)))
+
+
+@dataclass(frozen=True)
+class _Predictions:
+    state: LaidOut
+    hidden: Tensor
+    targets: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def logprobs(self, part: slice) -> Tensor:
+        assert self.state.trunk.squash is not None
+        logits = whole_vocabulary(self.state, linear(self.hidden[part], self.weight, self.bias))
+        return self.state.trunk.squash(logits.float()).log_softmax(-1)
+
+
+def _predict(state: LaidOut, batch: Any) -> list[_Predictions]:
+    found: list[_Predictions] = []
+    head = state.anatomy.head
+
+    def keep(micro: MicroBatch, hidden: Tensor) -> Tensor:
+        slots, tokens = micro.slots(labelled=True)
+        chosen = hidden[micro.on_device(slots)].to(head.weight.dtype)
+        weight = found[0].weight if found else head.weight
+        found.append(_Predictions(state, chosen, micro.on_device(micro.batch.targets[tokens]), weight, head.bias))
+        return chosen
+
+    Stage(state, keep).forward_only(shares.divide("scoring", state, batch).micro_batches)
+    return found
+
+
+@torch.no_grad()
+def compare(state: LaidOut, other: LaidOut, batch: Any) -> Sums:
+    """KL(other || model), for two models under one layout."""
+    sums = Sums()
+    for ours, theirs in zip(_predict(state, batch), _predict(other, batch), strict=True):
+        for part in loss.chunks(len(ours.targets), 2 * state.vocabulary, state.mesh.device):
+            q, p, targets = ours.logprobs(part), theirs.logprobs(part), ours.targets[part, None]
+            values = (
+                -q.gather(1, targets),
+                -p.gather(1, targets),
+                (p.exp() * (p - q)).sum(1),
+                p.argmax(1) == q.argmax(1),
+            )
+            sums += Sums(len(targets), *(float(x.cpu().double().sum()) for x in values))
+    return sum(control.gather("scoring", Sums() if state.mesh.tensor.index else sums), Sums())
