@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: $(VENV)/installed
 
@@ -25,3 +25,7 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+# For example: make bench BENCH="quantizing --text wikitext-2-raw"
+bench: install
+	$(BIN)/python -m benchmarks $(BENCH)

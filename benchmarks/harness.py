@@ -1,0 +1,157 @@
+"""What the benchmarks share: peers' environments, whole-process measurement, and the page's notation."""
+
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEERS = Path(__file__).with_name("peers")
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path  # for scratch files
+    repeats: int
+    text: Path | None
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak: int  # summed PSS of the whole process tree
+    output: str
+
+    @property
+    def report(self) -> Any:
+        return json.loads([line for line in self.output.splitlines() if line.startswith("{")][-1])
+
+
+def summed_pss(pids: Iterable[int]) -> int:
+    """Memory that is shared counts once."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError, IndexError):
+            total += 1024 * int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0])
+    return total
+
+
+@contextmanager
+def watched(pids: Callable[[], Iterable[int]], interval: float) -> Iterator[list[int]]:
+    samples, done = [summed_pss(pids())], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(interval):
+            samples.append(summed_pss(pids()))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
+        samples.append(summed_pss(pids()))
+
+
+def run(command: Sequence[object], interval: float = 0.5, **environment: str) -> Run:
+    print("$", *command, file=sys.stderr, flush=True)
+    with tempfile.TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | environment
+        )
+
+        def tree() -> list[int]:
+            with suppress(psutil.Error):
+                return [process.pid, *(child.pid for child in psutil.Process(process.pid).children(recursive=True))]
+            return []
+
+        with watched(tree, interval) as samples:
+            output = process.communicate()[0]
+            seconds = time.perf_counter() - began
+        if process.returncode:
+            errors.seek(0)
+            raise RuntimeError(f"the command failed:\n{errors.read()[-6000:]}")
+    return Run(seconds, max(samples), output)
+
+
+def ours(*arguments: object) -> list[object]:
+    return [sys.executable, "-m", "shardwright", *arguments, "--json"]
+
+
+def torchrun(ranks: int, *script: object, python: object = sys.executable) -> list[object]:
+    return [
+        python,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        *script,
+    ]
+
+
+def peer_python(package: str, *others: str) -> tuple[Path, str]:
+    """The Python of a peer's own environment, which has our release of torch, and the peer's version."""
+    folder = Path(f".venv-{package}").absolute()
+    python = folder / "bin" / "python"
+    if not (folder / "installed").exists():
+        pinned = f"torch=={version('torch').partition('+')[0]}"
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for packages in ([pinned], [pinned, package, *others]):
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        (folder / "installed").touch()
+    asking = f"from importlib.metadata import version; print(version({package!r}))"
+    return python, subprocess.check_output([python, "-c", asking], text=True).strip()
+
+
+def random_model(folder: Path, dtype: torch.dtype = torch.float32, **sizes: Any) -> int:
+    """Saves a Llama with random weights, and returns their size."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**sizes)).to(dtype)
+    noise = (torch.randn(max(p.numel() for p in model.parameters())) * 0.02).to(dtype)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.copy_(noise[: parameter.numel()].view_as(parameter))
+    model.save_pretrained(folder)
+    return sum(p.nbytes for p in model.parameters())
+
+
+def spread(values: Sequence[float], form: str = ".3g") -> str:
+    middle = format(statistics.median(values), form)
+    return middle if len(values) == 1 else f"{middle} ({min(values):{form}} to {max(values):{form}})"
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> str:
+    """Turn by turn, so that a slow spell of the machine cancels."""
+    return spread([a / b for a, b in zip(above, below, strict=True)], ".2f")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def machine() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
+    return (
+        f"Measured on {len(os.sched_getaffinity(0))} cores of {found[1] if found else platform.machine()}, {gpus}; "
+        f"torch {torch.__version__}, transformers {version('transformers')}."
+    )
