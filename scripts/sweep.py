@@ -7,8 +7,10 @@ Each family ends equal to plain transformers (loss, logits, every gradient) or r
 
 import copy
 import json
+import logging
 import re
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -19,10 +21,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import shardwright as sw
 from shardwright.parallel.layout import AXES
+from shardwright.runtime import control
 from tests.support import equal, oracle, tiny
 from tests.support.pool import Pool
 
 PAGE, RESULTS = Path("docs/families.md"), Path("build/sweep.json")
+COLUMNS = (*AXES, "quantize")
 # Whichever of these a config has. Windows and thresholds are short, so that they bite.
 SIZES = {
     r"(num_attention|num|n|decoder_attention|encoder_attention|swa_num_attention)_heads?": 4,
@@ -35,7 +39,7 @@ SIZES = {
     r"num_(local_)?experts|n_routed_experts|moe_num_experts|linear_num_(key|value)_heads|index_n_heads": 4,
     r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
     r"n_group|topk_group|n_shared_experts|first_k_dense_replace|n_groups": 1,
-    r"vocab_size(_per_layer_input)?": tiny.VOCABULARY,
+    r"(decoder_)?vocab_size(_per_layer_input)?": tiny.VOCABULARY,
     r"sliding_window(_size)?|attention_window_size|window_size|attention_chunk_size|floor_scale|index_topk": 5,
     r"(mamba_)?chunk_size": 8,
     r"mamba_n_heads|mamba_num_heads": 8,
@@ -44,7 +48,15 @@ SIZES = {
     r"num_kv_shared_layers": 0,
 }
 # Defaults that are None, and that a model needs or that should be tried.
-UNSET = ("sliding_window", "num_experts_per_tok", "n_routed_experts", "n_shared_experts", "n_group", "topk_group")
+UNSET = (
+    "num_key_value_heads",
+    "sliding_window",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "n_shared_experts",
+    "n_group",
+    "topk_group",
+)
 
 
 def shrunk(values, keep=()):
@@ -93,10 +105,9 @@ def build(family):
                 config, attn_implementation="eager", dtype=torch.float32
             )
             model = tiny.randomize(model).eval()
-            expected = [oracle.run(model, batch) for batch in batches()]
+            expected = truths(model)
             if not all(e.loss.isfinite() and e.norm < float("inf") for e in expected):
                 raise FloatingPointError("it is not finite")
-            model.zero_grad()
             return model, expected
         except Exception as error:
             failure = failure or error
@@ -108,37 +119,67 @@ def batches():
     return [{key: value[:3] for key, value in padded.items()}, tiny.packed(((5, 8, 3), (14, 2)))]
 
 
-def verdicts(family):
-    """Runs on both ranks. A mismatch is noted and not raised, so that they stay in step."""
+def truths(model):
+    own = copy.deepcopy(model)
+    return [oracle.run(own, batch) for batch in batches()]
+
+
+def laid_out(reference, expected, axis):
+    """A mismatch is noted and not raised, so that the ranks stay in step."""
+    model = sw.parallelize(copy.deepcopy(reference), axis, grad_checkpoint=axis in ("ring", "tpsp"))
+    verdict = "equal"
+    for batch, truth in zip(batches(), expected, strict=True):
+        model.zero_grad()
+        loss, logits = sw.forward_backward(model, batch), sw.logits(model, batch)
+        grads = {name: None if p.grad is None else equal.whole(p.grad) for name, p in model.named_parameters()}
+        try:
+            equal.assert_close(loss, truth.loss, "loss")
+            equal.assert_close(logits, truth.logits, "logits")
+            for name, grad in grads.items():
+                ours, theirs = (
+                    torch.zeros(model.get_parameter(name).shape) if g is None else g for g in (grad, truth.grads[name])
+                )
+                equal.assert_close(ours, theirs, name, floor=1e-7 * truth.norm)
+        except AssertionError as error:
+            verdict = f"WRONG: {error}"
+    return next((theirs for theirs in control.gather("sweep", verdict) if theirs != "equal"), "equal")
+
+
+def quantized(reference, out):
+    """What plain transformers makes of the saved model must be as far from the original as the report says."""
+    rows = [{"input_ids": row.tolist()} for row in tiny.ids(5, 24)]
+    report = sw.quantize(reference, rows, out=out, samples=4, held_out=1, shuffle=False, dtype="float32")
+    try:
+        kl = oracle.divergence(copy.deepcopy(reference), oracle.load_whole(out), tiny.ids(5, 24)[4:])
+        equal.assert_close(report.kl, kl, "KL", floor=1e-6, tolerance=1e-3)
+    except Exception as error:
+        return f"WRONG: {type(error).__name__}: {str(error)[:300]}"
+    return "equal"
+
+
+def verdicts(family, scratch):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("shardwright").setLevel(logging.ERROR)
     try:
         reference, expected = build(family)
     except Exception as error:
         return {"build": f"{type(error).__name__}: {str(error)[:200]}"}
     found = {}
-    for axis in AXES:
+    for column in COLUMNS:
         try:
-            model = sw.parallelize(copy.deepcopy(reference), axis, grad_checkpoint=axis in ("ring", "tpsp"))
+            if column == "quantize":
+                found[column] = quantized(reference, scratch)
+            else:
+                found[column] = laid_out(reference, expected, column)
+            if column != "quantize" and found[column] != "equal":
+                precise = copy.deepcopy(reference).double()
+                precise.set_experts_implementation("eager")
+                if laid_out(precise, truths(precise), column) == "equal":
+                    found[column] = "equal in float64"
         except sw.ShardwrightError as error:
-            found[axis] = "refused: " + str(error)
-            continue
-        found[axis] = "equal"
-        for batch, truth in zip(batches(), expected, strict=True):
-            model.zero_grad()
-            loss, logits = sw.forward_backward(model, batch), sw.logits(model, batch)
-            grads = {name: None if p.grad is None else equal.whole(p.grad) for name, p in model.named_parameters()}
-            try:
-                equal.assert_close(loss, truth.loss, "loss")
-                equal.assert_close(logits, truth.logits, "logits")
-                for name, grad in grads.items():
-                    ours, theirs = (
-                        torch.zeros(model.get_parameter(name).shape) if g is None else g
-                        for g in (grad, truth.grads[name])
-                    )
-                    equal.assert_close(ours, theirs, name, floor=1e-7 * truth.norm)
-            except AssertionError as error:
-                found[axis] = f"WRONG: {error}"
+            found[column] = "refused: " + str(error)
     return found
 
 
@@ -154,9 +195,9 @@ def page(results):
         )
         return f"refused ({reasons.setdefault(because, len(reasons) + 1)})"
 
-    counts = [str(sum(row[axis] == "equal" for row in built.values())) for axis in AXES]
-    table = [["family", *AXES], ["---"] * (len(AXES) + 1), [f"**equal, of {len(built)}**", *counts]]
-    table += [[family, *(cell(row[axis]) for axis in AXES)] for family, row in built.items()]
+    counts = [str(sum(row[axis] == "equal" for row in built.values())) for axis in COLUMNS]
+    table = [["family", *COLUMNS], ["---"] * (len(COLUMNS) + 1), [f"**equal, of {len(built)}**", *counts]]
+    table += [[family, *(cell(row[axis]) for axis in COLUMNS)] for family, row in built.items()]
     lines = [
         "# Model families\n",
         f"Written by `python -m scripts.sweep` with transformers {transformers.__version__} and torch "
@@ -165,8 +206,11 @@ def page(results):
         "and run on a padded and a packed batch.",
         "*Equal* means that the loss, "
         "the logits and every gradient are within 1e-4 (relative) of plain transformers in",
-        "float32. A refusal comes from a [probe of your own config](design.md#probes), "
-        "so it can differ from this table.\n",
+        "float32. *Equal in float64* marks a random model that amplifies rounding past that bound, or in which "
+        "rounding",
+        "tips a choice of tokens, and that meets the bound in float64. Under *quantize*, equal means that plain",
+        "transformers loads the result whole, and finds the KL that we report.",
+        "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "\nA layout is refused because:\n",
         *(f"{number}. {reason}" for reason, number in reasons.items()),
@@ -184,10 +228,10 @@ def main():
     for family in named or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         pool = pool if pool.alive else Pool(2)
         try:
-            first, second = pool.run(verdicts, family, timeout=90)
-            results[family] = {key: second[key] if verdict == "equal" else verdict for key, verdict in first.items()}
+            with tempfile.TemporaryDirectory() as scratch:
+                results[family] = pool.run(verdicts, family, scratch, timeout=200)[0]
         except (AssertionError, EOFError) as error:
-            results[family] = dict.fromkeys(AXES, f"FAILED: {str(error)[-1500:]}")
+            results[family] = dict.fromkeys(COLUMNS, f"FAILED: {str(error)[-1500:]}")
         print(family, dict(Counter(verdict.partition(":")[0] for verdict in results[family].values())), flush=True)
         RESULTS.write_text(json.dumps(results, indent=1))
     pool.close()

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         logits,
         offloaded,
         parallelize,
+        quantize,
         save,
         token_logprobs,
     )
@@ -33,13 +34,14 @@ __all__ = [
     "logits",
     "offloaded",
     "parallelize",
+    "quantize",
     "save",
     "token_logprobs",
 ]
 
 
 # The first import of a subpackage binds its name here, which would hide the call of the same name. So it happens now.
-for _name in ("check",):
+for _name in ("check", "quantize"):
     import_module(f"shardwright.{_name}")
     del globals()[_name]
 

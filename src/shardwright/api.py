@@ -13,6 +13,7 @@ from shardwright.check.report import Report
 from shardwright.models import foreign, loading, offloading, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.laid_out import state_of
+from shardwright.quantize import settings as quantizing
 from shardwright.runtime import devices, job
 from shardwright.step import scoring, training
 from shardwright.weights.offload import Budget
@@ -148,3 +149,43 @@ def check(
     layouts = [layout] if isinstance(layout, str) else list(layout or ())
     values = mode, length, dtype, transform, data, layers, bench_iters, seed, zero, grad_checkpoint
     return run.check(model, run.Settings(layouts, *values, revision, trust_remote_code))
+
+
+def quantize(
+    model: str | PathLike[str] | nn.Module,
+    data: Any = None,
+    *,
+    out: str | PathLike[str],
+    samples: int = quantizing.Settings.samples,
+    length: int | None = None,
+    scheme: str | None = None,
+    group_size: int | str | None = None,
+    method: str | None = None,
+    recipe: str | PathLike[str] | None = None,
+    ignore: str | Sequence[str] = (),
+    held_out: int = 0,
+    shuffle: bool = True,
+    seed: int = 0,
+    column: str | None = None,
+    offload: str | None = None,
+    max_memory: int | str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    tokenizer: Any = None,
+    dtype: DType = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> quantizing.Report:
+    """Writes a quantized copy of a model to `out`, as the command does. Every rank passes the whole data set.
+
+    A model that is already loaded, as by `offloaded`, is read and not changed. `data` may be a `datasets.Dataset` or
+    a list of rows. `tokenizer` is for a model whose folder has none.
+    """
+    from shardwright.quantize import run
+    from shardwright.quantize.recipe import resolve
+
+    names = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
+    resolved = resolve(None if recipe is None else Path(recipe), method, scheme, group_size, names)
+    values = samples, length, shuffle, seed, column, held_out, offload or "auto", max_memory, resume, overwrite
+    settings = quantizing.Settings(str(out), resolved, names, *values)
+    return run.quantize(model, data, settings, dtype, revision, trust_remote_code, tokenizer)

@@ -59,3 +59,18 @@ def run(model, batch, objective=None):
     grads = {name: p.grad for name, p in model.named_parameters(remove_duplicate=False)}
     norm = sum(float(p.grad.double().square().sum()) for p in model.parameters() if p.grad is not None) ** 0.5
     return Expected(loss.detach(), logits, logprobs.detach(), grads, norm)
+
+
+def load_whole(folder):
+    """With no missing, unexpected or misshapen key."""
+    model, report = load(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def divergence(original, other, ids):
+    p, q = (
+        model(input_ids=ids, use_cache=False).logits[:, :-1].double().log_softmax(-1) for model in (original, other)
+    )
+    return float((p.exp() * (p - q)).sum(-1).mean())

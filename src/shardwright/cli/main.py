@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli import check, generate, running, train
+from shardwright.cli import check, generate, quantize, running, train
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(check.check)
+app.command()(quantize.quantize)
 app.command("eval")(evaluate)
 app.command()(generate.generate)
 

@@ -65,3 +65,7 @@ def cgroup_room(mount: Path, membership: Path) -> list[int]:
                 )
                 rooms.append(max(0, limit - used + cached))
     return rooms
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]

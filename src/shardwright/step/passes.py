@@ -67,7 +67,10 @@ class Stage:
 
     def _shape(self, micro: MicroBatch) -> tuple[int, ...]:
         rows, length = micro.tokens.shape
-        return rows, length // self.state.mesh.layout.between_blocks, self.state.anatomy.config.hidden_size
+        state = self.state
+        assert state.findings.chain is not None
+        width = state.anatomy.config.hidden_size * state.findings.chain.streams
+        return rows, length // state.mesh.layout.between_blocks, width
 
     def _swap(self, step: int, sent: Tensor | None, coming: MicroBatch | None) -> Tensor | None:
         """Sends to and receives from one neighbour at once: two ranks that both only sent would wait for ever."""

@@ -113,11 +113,7 @@ def _verify_out(settings: Settings) -> None:
         return
     out = Path(settings.out)
     writing.verify_writable(out)
-    if (
-        out.is_dir()
-        and not settings.overwrite
-        and any(writing.WEIGHT_FILE.fullmatch(file.name) for file in out.iterdir())
-    ):
+    if writing.holds_model(out) and not settings.overwrite:
         raise ShardwrightError(f"{out} already holds a model; choose another --out, or pass --overwrite")
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import private
 from shardwright.runtime.lazy import brought
+from shardwright.runtime.memory import as_bytes
 
 Box = tuple[slice, ...]
 SLAB_BYTES = 1 << 22  # how much is in transit at once
@@ -74,10 +75,6 @@ def slabs(shape: torch.Size, itemsize: int, rows: slice | None = None, size: int
     step = max(1, size // max(1, math.prod(shape[1:]) * itemsize))
     for start in range(rows.start, rows.stop, step):
         yield (slice(start, min(start + step, rows.stop)), *whole(shape[1:]))
-
-
-def as_bytes(tensor: Tensor) -> memoryview:
-    return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

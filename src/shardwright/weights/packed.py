@@ -53,10 +53,7 @@ class Packed:
     zeros: Readable | None
     shape: torch.Size
     bits: int
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.scales.dtype
+    dtype: torch.dtype = torch.float32  # in which the product is exact
 
     def read_into(self, out: Tensor, box: Box) -> None:
         zeros = None if self.zeros is None else _unpacked(files.read(self.zeros).T, self.bits).T

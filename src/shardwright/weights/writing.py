@@ -1,5 +1,6 @@
 """Writes a model folder: safetensors shards a tensor at a time, out of sight until all of it is there."""
 
+import hashlib
 import json
 import os
 import re
@@ -13,7 +14,8 @@ from typing import Any, BinaryIO
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.weights.files import SAFETENSORS_TYPES, as_bytes
+from shardwright.runtime.memory import as_bytes
+from shardwright.weights.files import SAFETENSORS_TYPES
 
 SHARD_BYTES = 5 * 10**9
 WEIGHT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -95,6 +97,23 @@ class Shards:
             }
             index_text = json.dumps({"metadata": {"total_size": self._total}, "weight_map": places}, indent=2)
             (self._folder / "model.safetensors.index.json").write_text(index_text)
+
+
+def holds_model(path: Path) -> bool:
+    return path.is_dir() and any(WEIGHT_FILE.fullmatch(file.name) for file in path.iterdir())
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, whenever this process dies."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text)
+    sync(partial)
+    partial.replace(path)
 
 
 def sync(path: Path) -> None:

@@ -33,6 +33,7 @@ class Chain:
     before: frozenset[str]  # the parameters outside the blocks that act before them
     after: frozenset[str]
     outputs: int | None  # the length of the tuple that a block returns
+    streams: int  # how many times the model's width the hidden states between blocks are
 
 
 class Blocks:
@@ -86,6 +87,7 @@ class Blocks:
                 name for name, p in every if p in after and not name.startswith(f"{self.anatomy.embedding_name}.")
             ),
             None if isinstance(self.left[0], Tensor) else len(self.left[0]),
+            max(1, self.entered[0].shape[-1] // self.anatomy.config.hidden_size),
         )
 
     def _run(self, name: str, hidden: Tensor | None = None) -> Tensor:

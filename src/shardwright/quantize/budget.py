@@ -1,0 +1,79 @@
+"""How much memory a quantization needs, and so where its activations wait and how many stay paused in a block."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.errors import ShardwrightError
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.quantize.settings import Settings
+from shardwright.quantize.targets import Targets, is_experts, weights_of
+from shardwright.runtime import memory
+from shardwright.runtime.progress import size_text
+from shardwright.weights.offload import USABLE, parse_size
+
+TOKENS_AT_ONCE = {"cpu": 1024}
+ACCELERATOR_TOKENS_AT_ONCE = 4096
+
+
+def tokens_at_once(device: torch.device) -> int:
+    return TOKENS_AT_ONCE.get(device.type, ACCELERATOR_TOKENS_AT_ONCE)
+
+
+@dataclass(frozen=True)
+class Budget:
+    place: str  # of the hidden states between blocks
+    paused: int  # tokens
+    peak: int  # bytes of tensors on a device
+
+
+def _free(device: torch.device) -> int:
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+    return int(USABLE * memory.free_bytes(device) / sharing)
+
+
+def make(
+    anatomy: Anatomy,
+    targets: Targets,
+    settings: Settings,
+    sizes: tuple[int, int],
+    tokens: tuple[int, int],
+    device: torch.device,
+    ranks: int,
+) -> Budget:
+    """`sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's."""
+    (stored, computed), (total, at_once), method = sizes, tokens, targets.recipe.method
+    sides = 2 if method == "gptaq" or settings.held_out else 1
+    width, model = anatomy.embedding.weight.shape[1], anatomy.model
+    width = max(width, getattr(anatomy.config, "hidden_size", width))
+    shapes = [model.get_parameter(w).shape[-2:] for name, m in targets.modules.items() for w in weights_of(name, m)]
+    inner = max(map(max, shapes))
+    block = max(sum(p.numel() for p in one.parameters()) for one in anatomy.blocks.values())
+    # The block as stored, as computed and as dequantized, and its codes.
+    weights = block * (stored + computed * (stored != computed) + computed + 1)
+    # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
+    hessians = 0 if method == "rtn" else 8
+    solving = max(
+        hessians * n * n + r * n * (4 * (2 + 2 * (method == "gptaq")) // ranks + 6) for r, n in map(sorted, shapes)
+    )
+    routed = getattr(anatomy.config, "num_experts_per_tok", 1) if any(map(is_experts, targets.modules.values())) else 1
+    running = at_once * sides * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
+    ends = anatomy.embedding.weight.numel() * (stored + computed * (stored != computed))
+    least = max(weights + max(solving, solving // 2 + running), (ends + running) * bool(total))
+
+    room = _free(device) if settings.max_memory is None else parse_size(settings.max_memory)
+    between = total * sides * width * computed
+    if least > room:
+        raise ShardwrightError(
+            f"one block and its solve need about {size_text(least)}, and a rank has {size_text(room)}; "
+            "raise --max-memory, free some memory, or use --method rtn"
+        )
+    place = settings.offload
+    if place == "auto":
+        on_host = device.type != "cpu" and between <= _free(torch.device("cpu"))
+        place = "device" if least + between <= room else "cpu" if on_host else "disk"
+    least += between * (place in ("device", device.type))
+    each = sides * (5 * width + inner) * computed
+    paused = 0 if method == "rtn" else max(0, min(total, (room - least) // each))
+    return Budget(place, paused, least + paused * each)

@@ -1,0 +1,154 @@
+"""The result on disk: a file for each block as it is finished, and a record from which a killed run goes on.
+
+Until all is done they are in `.quantizing` inside the output folder. Only rank 0 uses this.
+"""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shardwright.errors import ShardwrightError, brief
+from shardwright.models import saving
+from shardwright.quantize import recipe as recipes
+from shardwright.quantize.settings import LayerReport, Report, Settings
+from shardwright.quantize.targets import Targets, stored
+from shardwright.runtime.logs import log
+from shardwright.weights import writing
+from shardwright.weights.packed import Quantized
+
+VERSION = 1
+REPORT = "quantization_report.json"
+
+
+def verify(settings: Settings) -> bool:
+    """Whether there is a run to continue."""
+    out = Path(settings.out).expanduser()
+    writing.verify_writable(out)
+    begun = (out / ".quantizing" / "progress.json").exists()
+    if begun and settings.resume:
+        return True
+    if begun and not settings.overwrite:
+        raise ShardwrightError(f"{out} holds an unfinished run; pass --resume to go on with it, or --overwrite")
+    if writing.holds_model(out) and not settings.overwrite:
+        raise ShardwrightError(f"{out} already holds a model; choose another --out, or pass --overwrite")
+    if settings.resume:
+        log.info(f"{out} holds no unfinished run, so this one starts at the first block")
+    return False
+
+
+class Output:
+    def __init__(self, path: Path, blocks: int, identity: dict[str, Any]) -> None:
+        self.path, self._blocks, self._identity = path, blocks, json.loads(json.dumps(identity))
+        self._work = path / ".quantizing"
+
+    def file(self, index: int) -> Path:
+        """The one after the last block's holds all that is outside the blocks."""
+        return self._work / f"model-{index + 1:05}-of-{self._blocks + 1:05}.safetensors"
+
+    def finished(self) -> tuple[int, list[LayerReport]]:
+        """How many blocks an earlier run has done, and their reports."""
+        file = self._work / "progress.json"
+        try:
+            record = json.loads(file.read_bytes())
+            if record["version"] != VERSION:
+                raise ShardwrightError(
+                    f"{file} has format {record['version']}, from a later release; upgrade shardwright"
+                )
+            if changed := [key for key, value in self._identity.items() if record["run"][key] != value]:
+                raise ShardwrightError(
+                    f"the unfinished run in {self.path} has other {' and '.join(changed)}; repeat its options, "
+                    "or start again with --overwrite and no --resume"
+                )
+            done, layers = int(record["blocks"]), [LayerReport(**layer) for layer in record["layers"]]
+            for index in range(done):
+                file = self.file(index)
+                if writing.checksum(file) != record["checksums"][index]:
+                    raise ValueError("its checksum differs")
+        except (OSError, ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
+            raise ShardwrightError(f"{file} is damaged ({brief(error)}); start again with --overwrite") from None
+        self._checksums = record["checksums"]
+        return done, layers
+
+    def begin(self) -> None:
+        self._checksums = []
+        shutil.rmtree(self._work, ignore_errors=True)
+
+    def _write(self, index: int, tensors: dict[str, Tensor]) -> None:
+        self._work.mkdir(parents=True, exist_ok=True)
+        try:
+            save_file({key: x.cpu().contiguous() for key, x in tensors.items()}, self.file(index), {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(brief(error)) from None
+        self.file(index).chmod(self._work.stat().st_mode & 0o666)
+        writing.sync(self.file(index))
+
+    def add(self, index: int, tensors: dict[str, Tensor], layers: list[LayerReport]) -> None:
+        with writing.explained(self.path):
+            self._write(index, tensors)
+            self._checksums.append(writing.checksum(self.file(index)))
+            record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
+            writing.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
+
+    def add_rest(self, tensors: dict[str, Tensor]) -> int:
+        """Returns the size of all the files."""
+        with writing.explained(self.path):
+            self._write(self._blocks, tensors)
+            return sum(self.file(index).stat().st_size for index in range(self._blocks + 1))
+
+    def publish(
+        self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
+    ) -> None:
+        model.config.quantization_config = config(targets)
+        with writing.staged(self.path) as folder:
+            places: dict[str, str] = {}
+            for file in map(self.file, range(self._blocks + 1)):
+                try:
+                    os.link(file, folder / file.name)
+                except OSError:  # a file system with no hard links
+                    shutil.copyfile(file, folder / file.name)
+                with safe_open(file, "np") as opened:
+                    places |= dict.fromkeys(opened.keys(), file.name)
+            index = {"metadata": {"total_size": report.bytes_after}, "weight_map": places}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            (folder / "recipe.yaml").write_text(recipes.text(targets.recipe, targets.ignore))
+            (folder / REPORT).write_text(json.dumps({"version": VERSION} | asdict(report), indent=1))
+            saving.describe(model, source, folder, dtype)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+        shutil.rmtree(self._work)
+
+
+def config(targets: Targets) -> dict[str, Any]:
+    group = {"targets": ["Linear"], "weights": recipes.weight_arguments(targets.recipe)}
+    found = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group | {"input_activations": None, "output_activations": None}},
+        "ignore": targets.ignore,
+    }
+    # Without this, transformers loads a packed Conv1D with no error and with wrong weights.
+    return found | {"dequantize": True} if targets.transposed else found
+
+
+def packed(model: Any, results: dict[str, list[Quantized]]) -> dict[str, Tensor]:
+    """The checkpoint's tensors for these weights."""
+    tensors: dict[str, Tensor] = {}
+    for name, parts in results.items():
+        if model.get_parameter(name).ndim == 2:
+            (key,) = stored(model, {name: parts[0].codes})
+            tensors |= parts[0].tensors(key)
+            continue
+        codes = stored(model, {name: torch.stack([part.codes for part in parts])})
+        scales = stored(model, {name: torch.stack([part.scales for part in parts])})
+        for key in codes:
+            tensors |= Quantized(codes[key], scales[key].clone(), None, parts[0].bits).tensors(key)
+    return tensors

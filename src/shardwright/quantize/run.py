@@ -1,0 +1,225 @@
+"""A quantization, from its refusals to the saved model. Ranks divide the samples, and then each solve's rows."""
+
+import hashlib
+import time
+from collections import Counter
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.data import corpus
+from shardwright.errors import ShardwrightError, some
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.anatomy import swapped
+from shardwright.parallel.regions import features
+from shardwright.quantize import budget, output, solver
+from shardwright.quantize.block import Block, Flow
+from shardwright.quantize.settings import LayerReport, Report, Settings
+from shardwright.quantize.stack import Stack
+from shardwright.quantize.subject import CALL, Source, Subject
+from shardwright.quantize.targets import Targets, choose, stored, weights_of
+from shardwright.runtime import control, devices, job, memory
+from shardwright.runtime.logs import log
+from shardwright.runtime.progress import Progress, silent, size_text
+from shardwright.runtime.shelf import Shelf
+from shardwright.step import loss
+from shardwright.weights import files, keys, packed, pieces
+from shardwright.weights.pieces import Piece
+
+Documents = list[np.ndarray]
+
+
+@torch.no_grad()
+def quantize(
+    model: Any,
+    data: Any,
+    settings: Settings,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    tokenizer: Any = None,
+    progress: Progress = silent,
+) -> Report:
+    began, device = time.perf_counter(), job.join().device
+    if data is None and (settings.recipe.method != "rtn" or settings.held_out):
+        raise ShardwrightError("this needs samples; give --data, or use --method rtn with no --held-out")
+    resumes = control.from_first(CALL, lambda: output.verify(settings))
+    compute = devices.parse_dtype(dtype) or devices.fast_dtype(device)
+    if isinstance(model, torch.nn.Module):
+        subject = control.together(CALL, lambda: Subject.of_model(model, compute))
+    else:
+        subject = Subject.of_files(Blueprint.read(model, revision, trust_remote_code), compute)
+    anatomy = subject.anatomy
+    targets = choose(anatomy, settings.recipe, settings.strict_ignore)
+    stack, recipe = Stack(anatomy), targets.recipe
+    samples, held_out = _samples(subject.blueprint, data, settings, tokenizer)
+    digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
+    if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
+        raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
+
+    source = Source(subject)
+    identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
+    folder = output.Output(Path(settings.out).expanduser(), len(anatomy.blocks), identity)
+    done, layers = control.from_first(CALL, folder.finished) if resumes else (0, [])
+    stack.hollow_out()
+    sizes = Counter(
+        {kind: source.nbytes(n for n in source.names if source.dtypes[n] == kind) for kind in source.dtypes.values()}
+    )
+    main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
+    flows, trial, shelf = _start(
+        stack, source, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize)
+    )
+    if not resumes:
+        control.from_first(CALL, folder.begin)
+
+    loops: solver.Loops = {}
+    progress(done, len(anatomy.blocks), "")
+    for index, prefix in enumerate(anatomy.blocks):
+        tensors = source.read(name for name in source.names if name.startswith(f"{prefix}."))
+        block = Block(stack, targets, index, tensors, shelf)
+        if index < done:
+            block.restore(_written(stack, targets, prefix, folder.file(index)))
+        else:
+            block.quantize(flows, trial, loops)
+            layers += block.reports
+            control.from_first(CALL, partial(_write, folder, index, anatomy.model, block, tensors, layers))
+        last = index + 1 == len(anatomy.blocks)
+        flows = [flow for flow in flows if not (last and flow.calibrates)]
+        control.together(CALL, partial(block.advance, flows))
+        del block, tensors
+        progress(max(done, index + 1), len(anatomy.blocks), "blocks")
+    if rounded := [layer for layer in layers if layer.method != recipe.method]:
+        log.warning(f"rounded to nearest: {some((f'{layer.name} ({layer.note})' for layer in rounded), 3)}")
+
+    kl = _divergence(stack, source, flows) if held_out else None
+    after = control.from_first(CALL, lambda: folder.add_rest(stored(anatomy.model, _outside_blocks(stack, source))))
+    report = Report(
+        layers,
+        time.perf_counter() - began,
+        max(control.gather(CALL, memory.peak_bytes(device))),
+        recipe.method,
+        recipe.scheme,
+        recipe.group_size,
+        len(samples),
+        sum(map(len, samples)),
+        sizes.total(),
+        after,
+        kl,
+        settings.out,
+    )
+    origin = subject.blueprint.source.folder
+    control.from_first(CALL, lambda: folder.publish(anatomy.model, origin, main_dtype, targets, report, tokenizer))
+    return report
+
+
+def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any) -> tuple[Documents, Documents]:
+    """Those to calibrate on, and those that are held out. They depend on the seed, and not on the ranks."""
+    wanted = 0 if settings.recipe.method == "rtn" else settings.samples
+    if not wanted + settings.held_out:
+        return [], []
+    reader = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
+    length = blueprint.length(settings.length)
+    found = corpus.read(data, reader, blueprint.vocabulary, length, settings.seed, settings.column, False, pack=False)
+    if len(found) < settings.held_out + bool(wanted):
+        raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
+    if (count := min(wanted, len(found) - settings.held_out)) < wanted:
+        log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
+    order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
+    chosen = [corpus.batch_of(found, [order[i]])["input_ids"][0].numpy() for i in range(count + settings.held_out)]
+    return chosen[:count], chosen[count:]
+
+
+def _share(documents: Documents) -> Documents:
+    """The longest first, each to the rank that has the fewest tokens."""
+    loads, mine = np.zeros(job.size()), []
+    for ids in sorted(documents, key=len, reverse=True):
+        rank = int(loads.argmin())
+        loads[rank] += len(ids)
+        mine += [ids] * (rank == job.rank())
+    return mine
+
+
+def _start(
+    stack: Stack,
+    source: Source,
+    targets: Targets,
+    settings: Settings,
+    samples: Documents,
+    held_out: Documents,
+    sizes: tuple[int, int],
+) -> tuple[list[Flow], Flow, Shelf]:
+    """Says what memory it will take, and embeds this rank's samples."""
+    device, recipe = job.join().device, targets.recipe
+    calibrating, scored = (stack.batched(_share(some), budget.tokens_at_once(device)) for some in (samples, held_out))
+    counts = [one.tokens for one in calibrating + scored]
+    tokens = sum(counts), max(counts, default=0)
+    plan = control.together(
+        CALL, lambda: budget.make(stack.anatomy, targets, settings, sizes, tokens, device, job.size())
+    )
+    places = {"device": "on the device", "cpu": "in host memory", "disk": "on disk"}
+    log.info(
+        f"quantizing {len(targets.modules)} layers to {recipe.scheme} by {recipe.method}"
+        + (f" on {sum(map(len, samples)):,} tokens, which wait {places[plan.place]}" if samples else "")
+        + f"; a rank's tensors will take about {size_text(max(control.gather(CALL, plan.peak)))}"
+    )
+    weights = stack.slots(source.read(sorted(stack.chain.before))) if samples or held_out else {}
+
+    def embed() -> tuple[list[Flow], Flow, Shelf]:
+        shelf, flows, room = Shelf(plan.place), [], plan.paused
+        for index, one in enumerate(calibrating + scored):
+            kept, calibrates = shelf.put(stack.embed(one, weights)), index < len(calibrating)
+            room -= one.tokens
+            twin = kept if recipe.method == "gptaq" or not calibrates else None
+            flows.append(Flow(one, kept, twin, calibrates, pauses=room >= 0))
+        (few,) = stack.batched([np.arange(4)], 4)
+        return flows, Flow(few, shelf.put(stack.embed(few, weights)), None), shelf
+
+    return control.together(CALL, embed)
+
+
+def _write(
+    folder: output.Output, index: int, model: Any, block: Block, tensors: dict[str, Tensor], layers: list[LayerReport]
+) -> None:
+    untouched = {name: tensor for name, tensor in tensors.items() if name not in block.results}
+    folder.add(index, stored(model, untouched) | output.packed(model, block.results), layers)
+
+
+def _written(stack: Stack, targets: Targets, prefix: str, file: Path) -> dict[str, Tensor]:
+    """A finished block's quantized weights, from rank 0's file."""
+    model = stack.anatomy.model
+    names = [w for name, m in targets.modules.items() if name.startswith(f"{prefix}.") for w in weights_of(name, m)]
+    found = {name: torch.empty_like(model.get_parameter(name), memory_format=torch.contiguous_format) for name in names}
+    sources = control.together(
+        CALL,
+        lambda: {} if job.rank() else keys.match(model, packed.unpack(files.open_tensors([file]))).tensors,
+    )
+    pieces.fill_from_first(CALL, [Piece.whole(*item) for item in found.items()], sources)
+    return found
+
+
+def _outside_blocks(stack: Stack, source: Source) -> dict[str, Tensor]:
+    inside = tuple(f"{name}." for name in stack.anatomy.blocks)
+    return {name: files.read(source.checkpoint.tensors[name]) for name in source.names if not name.startswith(inside)}
+
+
+def _divergence(stack: Stack, source: Source, flows: list[Flow]) -> float:
+    """The mean KL(original || quantized) over the held-out tokens that predict another."""
+    weights, head = stack.slots(source.read(sorted(stack.chain.after))), stack.anatomy.head
+    total, count = 0.0, 0
+    for flow in flows:
+        assert flow.unquantized is not None
+        predicts = torch.from_numpy(np.concatenate([np.arange(len(ids))[::-1] > 0 for ids in flow.samples.documents]))
+        sides = [stack.head_input(flow.samples, kept(), weights)[predicts] for kept in (flow.unquantized, flow.hidden)]
+        assert stack.trunk.squash is not None
+        with swapped(weights):
+            for part in loss.chunks(len(sides[0]), 4 * features(head)[1], sides[0].device):
+                p, q = (stack.trunk.squash(head(x[part].to(head.weight.dtype)).float()).log_softmax(-1) for x in sides)
+                total += float((p.exp() * (p - q)).sum())
+        count += len(sides[0])
+    totals, counts = zip(*control.gather(CALL, (total, count), patient=True), strict=True)
+    return sum(totals) / max(1, sum(counts))

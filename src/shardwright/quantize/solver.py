@@ -1,0 +1,123 @@
+"""GPTQ (Frantar et al., 2022), in the equivalent form of LDLQ (Chee et al., 2023), which needs no inverse.
+
+With H = L L^T, columns are rounded from the last to the first, each after taking on the errors of those before it:
+
+    q_k = round(w_k + sum over j > k of (w_j - q_j) L_jk / L_kk)
+
+Rows are independent, so ranks divide them. It knows no model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.quantize.grid import Grid
+
+BLOCK = 64  # columns between two matrix products
+STRIP = 1024  # rows or columns that are permuted at once
+
+
+@dataclass(frozen=True)
+class Factor:
+    order: Tensor  # of the columns in `lower`; the last is rounded first
+    lower: Tensor
+    damping: float  # as a share of the mean diagonal
+    added: float  # to the diagonal
+
+    def divide(self, product: Tensor) -> Tensor:
+        """product @ H^-1."""
+        solved = torch.linalg.solve_triangular(self.lower.T, product[:, self.order], upper=True, left=False)
+        return torch.linalg.solve_triangular(self.lower, solved, upper=False, left=False)[:, self.order.argsort()]
+
+
+def factorize(hessian: Tensor, damping: float, ordered: bool) -> Factor | None:
+    """Overwrites `hessian`, which can be most of the device's memory. None if no damping makes it definite."""
+    size = len(hessian)
+    order = torch.arange(size, device=hessian.device)
+    if ordered:
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+    order = order.flip(0)
+    for strip in hessian.split(STRIP):
+        strip.copy_(strip.gather(1, order.expand_as(strip)))
+    for strip in hessian.split(STRIP, 1):
+        strip.copy_(strip.index_select(0, order))
+    diagonal = hessian.diagonal().clone()
+    mean = float(diagonal.mean())
+    for share in (damping, max(10 * damping, 0.01), max(100 * damping, 0.1)):
+        hessian.diagonal().copy_(diagonal + share * mean)
+        lower, failed = torch.linalg.cholesky_ex(hessian.T)
+        if not failed and lower.diagonal().isfinite().all():
+            return Factor(order, lower, share, share * mean)
+        del lower
+    return None
+
+
+class Columns:
+    """The column loop for one block, on buffers of its own, each (columns, rows).
+
+    On a GPU its five small kernels a column are bound by their launch, so the loop is recorded once as a graph.
+    """
+
+    def __init__(self, count: int, rows: int, limits: tuple[int, int], shifted: bool, device: torch.device) -> None:
+        buffers = torch.zeros(6, count, rows, dtype=torch.float32, device=device)
+        self.targets, self.errors, self.steps, self.scales, self.lows, self.highs = buffers
+        self.scales.fill_(1)
+        self.feedback = buffers.new_zeros(count, count)
+        self._views: list[Any] = [
+            (
+                self.errors[k + 1 :].T,
+                self.feedback[k, k + 1 :],
+                *buffers[:4, k],
+                buffers[4:, k].unbind() if shifted else limits,
+            )
+            for k in reversed(range(count))
+        ]
+        self.run = self._recorded() if device.type == "cuda" and count == BLOCK else self.loop
+
+    def loop(self) -> None:
+        for done, feedback, target, error, step, scale, limits in self._views:
+            torch.div(target.addmv_(done, feedback), scale, out=step).round_().clamp_(*limits)
+            error.addcmul_(step, scale, value=-1)
+
+    def _recorded(self) -> Callable[[], None]:
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            self.loop()  # cuBLAS sets itself up at its first call, which a graph cannot hold
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL's thread goes on
+            self.loop()
+        return graph.replay
+
+
+Loops = dict[tuple[object, ...], Columns]
+
+
+def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Tensor, Tensor]:
+    """Codes (R, N), and for each row the squared error of its outputs, (w - q) H (w - q)^T. `loops` is a cache."""
+    (rows, size), (height, width), order = weight.shape, grid.tile, factor.order
+    codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
+    errors = weight.T.index_select(0, order)  # until a column is rounded, the weight itself
+    scales, zeros = (x.T.repeat_interleave(height, 1) for x in (grid.scales, grid.zeros))
+    pivots, shifted = factor.lower.diagonal(), bool(grid.zeros.any())
+    for stop in range(size if rows else 0, 0, -BLOCK):
+        block = slice(max(0, stop - BLOCK), stop)
+        key = stop - block.start, rows, grid.limits, shifted, weight.device
+        loop = loops[key] = loops.get(key) or Columns(*key)
+        groups, feedback = order[block] // width, factor.lower[block.start :, block].T / pivots[block, None]
+        loop.feedback.copy_(feedback[:, : key[0]])
+        loop.errors.copy_(errors[block])
+        torch.addmm(errors[block], feedback[:, key[0] :], errors[stop:], out=loop.targets)
+        torch.index_select(scales, 0, groups, out=loop.scales)
+        if shifted:
+            loop.lows.copy_(grid.limits[0] - zeros[groups])
+            loop.highs.copy_(grid.limits[1] - zeros[groups])
+        loop.run()
+        errors[block] = loop.errors
+        codes[order[block]] = (loop.steps + zeros[groups] if shifted else loop.steps).to(torch.int8)
+        squares += pivots[block].square() @ loop.targets.addcmul_(loop.steps, loop.scales, value=-1).square_()
+        squares -= factor.added * loop.errors.square_().sum(0)
+    return codes.T, squares.clamp_(min=0)

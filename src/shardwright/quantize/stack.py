@@ -1,0 +1,139 @@
+"""Runs one part of a model at a time: its embedding, one block, or its head. The rest has no weights meanwhile.
+
+A block's other arguments (positions, masks) come from the model's own forward, in which every block is a stand-in.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.parallel.anatomy import Anatomy, Arguments, first_of, hidden_of, swapped, with_hidden
+from shardwright.parallel.attention.geometry import Zigzag
+from shardwright.parallel.attention.interface import Stream, streaming
+from shardwright.parallel.head import Trunk
+from shardwright.parallel.layout import Layout
+from shardwright.parallel.probe.findings import examine
+from shardwright.parallel.probe.trial import ALONE
+from shardwright.parallel.regions import features
+from shardwright.parallel.zero import Slots
+from shardwright.runtime import job, private
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A micro-batch. It has no padding: samples are packed in a row, or are rows of one length."""
+
+    documents: list[np.ndarray]
+    stream: Stream | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.documents))
+
+    def inputs(self) -> dict[str, Tensor]:
+        arrays = {"input_ids": np.concatenate(self.documents)[None] if self.stream else np.stack(self.documents)}
+        arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
+        if self.stream:
+            arrays["position_ids"] = np.concatenate([np.arange(len(ids)) for ids in self.documents])[None]
+        return {name: torch.from_numpy(array).to(job.join().device, torch.int64) for name, array in arrays.items()}
+
+
+class _Reached(Exception):
+    """Leaves the model's forward with a block's arguments."""
+
+
+class Stack:
+    def __init__(self, anatomy: Anatomy) -> None:
+        try:
+            self.findings = examine(anatomy, Layout(), chain=True)
+        except ShardwrightError as error:
+            raise ShardwrightError(
+                f"{anatomy.family} cannot be quantized block by block, because {error.__cause__}; use the model as it "
+                f"is"
+            ) from None
+        assert self.findings.chain is not None
+        self.anatomy, self.chain = anatomy, self.findings.chain
+        self.trunk = Trunk(anatomy, features(anatomy.head)[1])
+        self._forwards = [block.forward for block in anatomy.blocks.values()]
+        self._wanted: int | None = None
+        self._fed: Tensor | None = None
+
+    def hollow_out(self) -> None:
+        """Gives every parameter zeros that take no memory, and every block a stand-in."""
+        for module in self.anatomy.model.modules():
+            slots = private.parameter_slots(module)
+            for name, like in list(module.named_parameters(recurse=False)):
+                zero = torch.zeros((), dtype=like.dtype, device=job.join().device)
+                slots[name] = nn.Parameter(zero.expand(like.shape), requires_grad=False)
+        for index, block in enumerate(self.anatomy.blocks.values()):
+            block.forward = partial(self._stand_in, index)  # type: ignore[method-assign]
+
+    def _stand_in(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        if index == self._wanted:
+            raise _Reached(args, kwargs)
+        hidden = hidden_of(args, kwargs) if self._fed is None else self._fed
+        return hidden if self.chain.outputs is None else (hidden, *[None] * (self.chain.outputs - 1))
+
+    def slots(self, tensors: dict[str, Tensor]) -> Slots:
+        """Those that are parameters, each in the type that the model computes it in."""
+        found = {}
+        precise = getattr(self.anatomy.model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, tensor in tensors.items():
+            path, _, leaf = name.rpartition(".")
+            module = self.anatomy.model.get_submodule(path)
+            if (like := private.parameter_slots(module).get(leaf)) is not None:
+                found[module, leaf] = tensor.to(torch.float32 if any(part in name for part in precise) else like.dtype)
+        return found
+
+    def batched(self, documents: list[np.ndarray], tokens: int) -> list[Samples]:
+        """Micro-batches of about so many tokens."""
+        packs = not self.findings.unpackable
+        groups: list[list[np.ndarray]] = []
+        for ids in documents if packs else sorted(documents, key=len):
+            if (
+                not groups
+                or sum(map(len, groups[-1])) + len(ids) > tokens
+                or not (packs or len(groups[-1][0]) == len(ids))
+            ):
+                groups.append([])
+            groups[-1].append(ids)
+        return [Samples(g, Stream(Zigzag(list(map(len, g)), 1), ALONE, ALONE) if packs else None) for g in groups]
+
+    @contextmanager
+    def running(self, samples: Samples, weights: Slots) -> Iterator[None]:
+        with swapped(weights), streaming(self.anatomy.config, samples.stream):
+            yield
+
+    def _arguments(self, index: int, samples: Samples) -> Arguments:
+        self._wanted = index
+        try:
+            self.anatomy.model(**samples.inputs(), use_cache=False)
+        except _Reached as reached:
+            return reached.args[0], reached.args[1]
+        finally:
+            self._wanted = None
+        raise ShardwrightError(f"{self.anatomy.family} skipped its layer {index}; use the model as it is")
+
+    def embed(self, samples: Samples, weights: Slots) -> Tensor:
+        with self.running(samples, weights):
+            return hidden_of(*self._arguments(0, samples))
+
+    def block(self, index: int, samples: Samples, hidden: Tensor) -> Callable[[], Tensor]:
+        """What computes the block's output. Make it and call it while `running`."""
+        args, kwargs = with_hidden(*self._arguments(index, samples), hidden)
+        return lambda: first_of(self._forwards[index](*args, **kwargs))
+
+    def head_input(self, samples: Samples, hidden: Tensor, weights: Slots) -> Tensor:
+        self._fed = hidden
+        try:
+            with self.running(samples, weights):
+                return self.trunk(**samples.inputs()).flatten(0, -2)
+        finally:
+            self._fed = None

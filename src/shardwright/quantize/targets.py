@@ -1,0 +1,146 @@
+"""Chooses the weights to quantize, and refuses what plain transformers could not load afterwards."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from shardwright.errors import ShardwrightError, some
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.quantize.settings import CHANNEL, Recipe
+from shardwright.runtime.logs import log
+
+GROUP_SIZES = (128, 64, 32, 16, 8)  # servers' kernels take powers of two
+ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def is_experts(module: nn.Module) -> bool:
+    """A module that holds the matrices of all of a layer's experts, stacked."""
+    return "Expert" in type(module).__name__ and any(p.ndim == 3 for p in module.parameters(recurse=False))
+
+
+def weights_of(name: str, module: nn.Module) -> list[str]:
+    """In the order of their use."""
+    leaves = ["weight"]
+    if is_experts(module):
+        leaves = sorted((leaf for leaf, p in module.named_parameters(recurse=False) if p.ndim == 3), reverse=True)
+        leaves.sort(key=lambda leaf: leaf == "down_proj")
+    return [f"{name}.{leaf}" for leaf in leaves]
+
+
+def stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the keys of this family's published checkpoints, where each expert has matrices of its own."""
+    return revert_weight_conversion(model, tensors)
+
+
+@dataclass(frozen=True)
+class Targets:
+    recipe: Recipe  # with its group size settled
+    modules: dict[str, nn.Module]
+    ignore: list[str]  # every other layer that a loader might take for a target
+
+    @property
+    def transposed(self) -> bool:
+        return any(isinstance(module, Conv1D) for module in self.modules.values())
+
+
+def _matching(pattern: str, modules: dict[str, nn.Module], keys: dict[str, list[str]]) -> set[str]:
+    """A pattern is a class, a run of whole parts of a name, or `re:` and what the name starts with."""
+    try:
+        test = re.compile(pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{re.escape(pattern)}(\.|$)").match
+    except re.error as error:
+        raise ShardwrightError(f"{pattern} is not a regular expression ({error}); correct it") from None
+    return {
+        name
+        for name, module in modules.items()
+        if pattern in ("Linear", type(module).__name__) or any(map(test, [name, *keys[name]]))
+    }
+
+
+def choose(anatomy: Anatomy, recipe: Recipe, strict: Iterable[str]) -> Targets:
+    model, inside = anatomy.model, tuple(f"{name}." for name in anatomy.blocks)
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) or is_experts(module) or "Router" in type(module).__name__
+    }
+    keys = {name: _keys(model, name, module) for name, module in layers.items()}
+    wanted = {name for pattern in recipe.targets for name in _matching(pattern, layers, keys)}
+    if any(_matching(pattern, layers, keys) == {anatomy.head_name} for pattern in recipe.targets):
+        raise ShardwrightError(f"we lack the quantization of the head; remove {anatomy.head_name} from the targets")
+    for pattern in recipe.ignore:
+        wanted -= (found := _matching(pattern, layers, keys))
+        others = any(name == pattern or name.endswith(f".{pattern}") for name, _ in model.named_modules())
+        if not found and not others and pattern != "lm_head":
+            if pattern in strict:
+                raise ShardwrightError(
+                    f"--ignore {pattern} matches no layer; they have names such as {next(iter(layers))}"
+                )
+            log.warning(f"the recipe ignores {pattern}, which matches no layer")
+    experts = [name for name, module in layers.items() if is_experts(module) and name.startswith(inside)]
+    routers = {
+        name
+        for name, module in layers.items()
+        if "Router" in type(module).__name__ or (experts and set(name.split(".")) & set(ROUTERS))
+    }
+    modules = {name: m for name, m in layers.items() if name in wanted - routers and name.startswith(inside)}
+    if not modules:
+        raise ShardwrightError(f"no layer of {anatomy.family} is left to quantize; check --ignore and the targets")
+    _verify_loadable(anatomy, recipe, modules, experts, keys)
+    ignore = [key for name in layers if name not in modules for key in dict.fromkeys([name, *keys[name]])]
+    widths = {w: model.get_parameter(w).shape[-1] for name, module in modules.items() for w in weights_of(name, module)}
+    return Targets(replace(recipe, group_size=_group_size(recipe.group_size, widths)), modules, ignore)
+
+
+def _keys(model: Any, name: str, module: nn.Module) -> list[str]:
+    """The layers that stand for this module in a checkpoint; none unless each is a whole matrix of it."""
+    try:
+        tensors = {w: torch.empty_like(model.get_parameter(w), device="meta") for w in weights_of(name, module)}
+        count, shapes = sum(x.numel() for x in tensors.values()), {x.shape[-1] for x in tensors.values()}
+        found = stored(model, tensors)
+    except (AttributeError, RuntimeError, ValueError, IndexError, KeyError, TypeError):  # it needs its neighbours
+        return []
+    whole = all(key.endswith(".weight") and x.ndim == 2 and x.shape[1] in shapes for key, x in found.items())
+    if not whole or sum(x.numel() for x in found.values()) != count or (len(found) > 1 and not is_experts(module)):
+        return []
+    return [key.removesuffix(".weight") for key in found]
+
+
+def _verify_loadable(
+    anatomy: Anatomy, recipe: Recipe, modules: dict[str, nn.Module], experts: list[str], keys: dict[str, list[str]]
+) -> None:
+    cannot = f"plain transformers could not load a quantized {anatomy.family}"
+    for name, module in modules.items():
+        odd = is_experts(module) and (
+            not hasattr(module, "is_transposed")
+            or any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias"))
+        )
+        if odd or not keys[name]:
+            raise ShardwrightError(
+                f"{cannot}, because its checkpoints do not store {name} as plain matrices; use the model as it is"
+            )
+    if experts and not recipe.symmetric:
+        raise ShardwrightError(f"{cannot} whose experts have zero points; use W4A16 or W8A16")
+    if left := [name for name in experts if name not in modules]:
+        raise ShardwrightError(f"{cannot} whose experts are left out ({some(left, 2)}); do not ignore them")
+
+
+def _group_size(asked: int | str | None, widths: dict[str, int]) -> int | str:
+    if asked == CHANNEL:
+        return CHANNEL
+    size = int(asked or GROUP_SIZES[0])
+    misfit = next((name for name, width in widths.items() if width % size), None)
+    if misfit is None:
+        return size
+    fitting: list[int | str] = [*(size for size in GROUP_SIZES if math.gcd(*widths.values()) % size == 0), CHANNEL]
+    problem = f"group size {size} does not divide the {widths[misfit]} columns of {misfit.removesuffix('.weight')}"
+    if asked is not None:
+        raise ShardwrightError(f"{problem}; use {' or '.join(map(str, fitting[:2]))}")
+    log.info(f"{problem}, so we use {'one scale a channel' if fitting[0] == CHANNEL else fitting[0]}")
+    return fitting[0]
