@@ -6,13 +6,16 @@ Each family ends equal to plain transformers (loss, logits, every gradient) or r
 """
 
 import copy
+import io
 import json
 import logging
 import re
 import sys
 import tempfile
+import traceback
 import warnings
 from collections import Counter
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
@@ -157,7 +160,7 @@ def quantized(reference, out):
     return "equal"
 
 
-def verdicts(family, scratch):
+def verdicts(family, columns):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -167,13 +170,14 @@ def verdicts(family, scratch):
     except Exception as error:
         return {"build": f"{type(error).__name__}: {str(error)[:200]}"}
     found = {}
-    for column in COLUMNS:
+    for column in columns:
         try:
             if column == "quantize":
-                found[column] = quantized(reference, scratch)
-            else:
-                found[column] = laid_out(reference, expected, column)
-            if column != "quantize" and found[column] != "equal":
+                with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
+                    found[column] = quantized(reference, scratch)
+                continue
+            found[column] = laid_out(reference, expected, column)
+            if found[column] != "equal":
                 precise = copy.deepcopy(reference).double()
                 precise.set_experts_implementation("eager")
                 if laid_out(precise, truths(precise), column) == "equal":
@@ -225,13 +229,15 @@ def main():
     results = json.loads(RESULTS.read_text()) if named and RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
     pool = Pool(2)
+    torch.set_num_threads(1)
     for family in named or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         pool = pool if pool.alive else Pool(2)
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                results[family] = pool.run(verdicts, family, scratch, timeout=200)[0]
-        except (AssertionError, EOFError) as error:
-            results[family] = dict.fromkeys(COLUMNS, f"FAILED: {str(error)[-1500:]}")
+            results[family] = pool.run(verdicts, family, AXES, timeout=200)[0]
+            # Inside a job, compressed-tensors divides its loading among the ranks, so this column runs here.
+            results[family] |= verdicts(family, ["quantize"]) if "build" not in results[family] else {}
+        except Exception:
+            results[family] = dict.fromkeys(COLUMNS, f"FAILED: {traceback.format_exc()[-1500:]}")
         print(family, dict(Counter(verdict.partition(":")[0] for verdict in results[family].values())), flush=True)
         RESULTS.write_text(json.dumps(results, indent=1))
     pool.close()

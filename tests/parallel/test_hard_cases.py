@@ -165,3 +165,7 @@ def test_any_shape_mask_and_layout_is_equal(on_ranks, case):
         assert_step(model, tiny.model("mistral", **sizes), batch, micro_batch_size=micro_batch_size)
 
     on_ranks(ranks_of(case[2]), main, *case)
+
+
+def test_a_model_that_repeats_its_blocks_and_runs_some_without_gradients_is_equal(on_ranks, folder_of):
+    on_ranks(2, assert_equal, folder_of("hrm_text"), "fsdp=2", [tiny.plain()])

@@ -1,7 +1,9 @@
 """Tiny models in which nothing divides evenly, and batches for them."""
 
+from functools import cache
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 VOCABULARY = 131
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +40,7 @@ FAMILIES = {
     "granite": _LLAMA | {"logits_scaling": 3.0},
     "olmo2": {"num_key_value_heads": 5, "intermediate_size": 53},
     "mamba": {"state_size": 4},
+    "hrm_text": {"head_dim": 8, "intermediate_size": 53},
 }
 
 
@@ -85,3 +88,8 @@ def packed(rows=((5, 8, 3), (1, 13, 2)), seed=2):
 
 def batches():
     return [plain(), padded(), packed()]
+
+
+@cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOL)

@@ -117,7 +117,8 @@ class Use:
         self._started = False
         self._token: Tensor | None = None
         weights = [w for bucket in unit.buckets for w in bucket.weights]
-        trained = [w for w in weights if w.parameter.requires_grad] if torch.is_grad_enabled() else []
+        self.tracks = torch.is_grad_enabled()
+        trained = [w for w in weights if w.parameter.requires_grad and self.tracks]
         self._reduction = _Reduction(unit, schedule, trained)
         if trained:
             self._link(self._reduction.deliver, *(w.parameter for w in trained))
@@ -178,7 +179,11 @@ class Walk:
 
     def enter(self, index: int) -> tuple[Use, Slots]:
         units = self._schedule.units
-        use = self._ahead.pop(index, None) or Use(units[index], self._schedule)
+        use = self._ahead.pop(index, None)
+        if use is not None and use.tracks != torch.is_grad_enabled():  # the model runs some blocks without gradients
+            use.arrive()
+            use = None
+        use = use or Use(units[index], self._schedule)
         slots = use.take()
         for later in (index + 2, index + 1):
             if later < len(units) and later not in self._ahead:
