@@ -39,7 +39,8 @@ SIZES = {
     r"qk_(rope|nope)_head_dim|rotary_dim|mamba_d_state|state_size|ssm_state_size|linear_(key|value)_head_dim": 8,
     r".*intermediate_size(_mlp)?|.*ffn_dim|.*ffn_hidden_size|d_inner|n_inner|dff|dim_ff": 48,
     r"num_(hidden_|decoder_)?layers|n_layers?|(de|en)coder_layers": 4,
-    r"num_(local_)?experts|n_routed_experts|moe_num_experts|linear_num_(key|value)_heads|index_n_heads": 4,
+    r"num_(local_)?experts|n_routed_experts|moe_num_experts|linear_num_(key|value)_heads": 4,
+    r"index_n_heads": 32,  # with few, scores tie at zero, and the choice of tokens depends on the row's length
     r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
     r"n_group|topk_group|n_shared_experts|first_k_dense_replace|n_groups": 1,
     r"(decoder_)?vocab_size(_per_layer_input)?": tiny.VOCABULARY,
@@ -177,11 +178,8 @@ def verdicts(family, columns):
                     found[column] = quantized(reference, scratch)
                 continue
             found[column] = laid_out(reference, expected, column)
-            if found[column] != "equal":
-                precise = copy.deepcopy(reference).double()
-                precise.set_experts_implementation("eager")
-                if laid_out(precise, truths(precise), column) == "equal":
-                    found[column] = "equal in float64"
+            if found[column] != "equal" and sw.check(reference, column, mode="correctness", length=24).passed:
+                found[column] = "within its noise"
         except sw.ShardwrightError as error:
             found[column] = "refused: " + str(error)
     return found
@@ -210,9 +208,8 @@ def page(results):
         "and run on a padded and a packed batch.",
         "*Equal* means that the loss, "
         "the logits and every gradient are within 1e-4 (relative) of plain transformers in",
-        "float32. *Equal in float64* marks a random model that amplifies rounding past that bound, or in which "
-        "rounding",
-        "tips a choice of tokens, and that meets the bound in float64. Under *quantize*, equal means that plain",
+        "float32. *Within its noise* marks a random model that amplifies rounding past that bound, and that passes",
+        "[`check`](check.md#tolerances), which measures this. Under *quantize*, equal means that plain",
         "transformers loads the result whole, and finds the KL that we report.",
         "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
         *("| " + " | ".join(row) + " |" for row in table),

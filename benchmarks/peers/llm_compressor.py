@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -15,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 name, text, samples, length, out, dtype = sys.argv[1:]
 if int(os.environ["WORLD_SIZE"]) > 1:
     init_dist() if torch.cuda.is_available() else dist.init_process_group("gloo")
-with load_offloaded_model():
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="cpu")
+with load_offloaded_model() if torch.cuda.is_available() else nullcontext():  # it asks for an accelerator
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 tokenizer = AutoTokenizer.from_pretrained(name)
 ids = tokenizer(Path(text).read_text(), add_special_tokens=False, return_tensors="pt").input_ids[0]
 mine = ids[: int(samples) * int(length)].view(int(samples), -1)[

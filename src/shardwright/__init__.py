@@ -14,11 +14,13 @@ if TYPE_CHECKING:
         forward_backward,
         load,
         load_checkpoint,
+        load_state,
         logits,
         offloaded,
         parallelize,
         quantize,
         save,
+        save_state,
         token_logprobs,
     )
 
@@ -31,11 +33,13 @@ __all__ = [
     "launch",
     "load",
     "load_checkpoint",
+    "load_state",
     "logits",
     "offloaded",
     "parallelize",
     "quantize",
     "save",
+    "save_state",
     "token_logprobs",
 ]
 

@@ -14,7 +14,7 @@ from shardwright.models import foreign, loading, offloading, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.laid_out import state_of
 from shardwright.quantize import settings as quantizing
-from shardwright.runtime import devices, job
+from shardwright.runtime import control, devices, job
 from shardwright.step import scoring, training
 from shardwright.weights.offload import Budget
 
@@ -29,6 +29,7 @@ def load(
     *,
     zero: int = 3,
     grad_checkpoint: bool = False,
+    cpu_offload: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
     config: dict[str, Any] | None = None,
@@ -44,7 +45,9 @@ def load(
     overrides entries of the model's config. With `broadcast`, only rank 0 needs the files. `offload` ("cpu", "disk" or
     "auto", within `max_memory`) keeps one frozen copy of the weights for each host, off the devices.
     """
-    options = loading.options(layout, dtype, zero=zero, grad_checkpoint=grad_checkpoint, offload=offload)
+    options = loading.options(
+        layout, dtype, zero=zero, grad_checkpoint=grad_checkpoint, cpu_offload=cpu_offload, offload=offload
+    )
     blueprint = Blueprint.read(
         model if isinstance(model, str) else Path(model), revision, trust_remote_code, config, broadcast
     )
@@ -52,7 +55,13 @@ def load(
 
 
 def parallelize(
-    model: M, layout: str = "fsdp", dtype: DType = None, *, zero: int = 3, grad_checkpoint: bool = False
+    model: M,
+    layout: str = "fsdp",
+    dtype: DType = None,
+    *,
+    zero: int = 3,
+    grad_checkpoint: bool = False,
+    cpu_offload: bool = False,
 ) -> M:
     """Lays out a model in place, keeping rank 0's weights and the model's mode. Make the optimizer afterwards.
 
@@ -60,7 +69,9 @@ def parallelize(
     """
     own = getattr(model, "dtype", torch.float32)
     checkpointing = grad_checkpoint or any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
-    loading.parallelize(model, loading.options(layout, dtype, own, zero=zero, grad_checkpoint=checkpointing))
+    loading.parallelize(
+        model, loading.options(layout, dtype, own, zero=zero, grad_checkpoint=checkpointing, cpu_offload=cpu_offload)
+    )
     return model
 
 
@@ -97,13 +108,35 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
     return training.clip_grad_norm(state_of(model), max_norm)
 
 
-def save(model: nn.Module, path: str | PathLike[str], dtype: DType = None) -> None:
+def save(model: nn.Module, path: str | PathLike[str], dtype: DType = None, *, merge: bool = False) -> None:
     """Writes a folder that `from_pretrained` opens. If it fails, what was at `path` is still there.
 
-    Tensors keep the source's types, unless `dtype` is given or the model was loaded with `dtype="float32"`.
+    Tensors keep the source's types, unless `dtype` is given or the model was loaded with `dtype="float32"`. Of a peft
+    model it writes the adapter, or with `merge` the whole model with the adapter merged in.
     """
     job.join()
-    saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype))
+    saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype), merge)
+
+
+def save_state(
+    path: str | PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer, extra: Any = None
+) -> None:
+    """Writes a training checkpoint that any layout can resume: weights, optimizer, random state and rank 0's `extra`.
+
+    `extra` may hold tensors, numbers, strings, lists, tuples and dicts. If it fails, what was at `path` is still there.
+    """
+    from shardwright.step.state.saving import CALL, Saving
+
+    state = state_of(model)
+    control.roll_call(CALL)
+    Saving(Path(path).expanduser(), state, optimizer, extra, background=False).finish()
+
+
+def load_state(path: str | PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+    """Restores what `save_state` or `train` wrote, under any layout, and returns its `extra`."""
+    from shardwright.step.state.loading import load
+
+    return load(Path(path).expanduser(), state_of(model), optimizer)
 
 
 def load_checkpoint(

@@ -37,6 +37,7 @@ def test_a_tensor_loaded_on_meta_knows_its_place_in_the_file(tmp_path):
 def test_local_tensors_are_scaled_in_place_and_the_store_is_shared(on_ranks):
     def main():
         tensor = DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (2,)), [Shard(0)])
+        tensor = private.distributed_like(torch.ones(1), tensor)
         private.scale_all([private.local(tensor)], torch.tensor(3.0))
         return tensor.full_tensor().tolist(), private.default_store().add("pinned", 1)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli import check, generate, quantize, running, train
+from shardwright.cli import check, export, generate, quantize, running, train
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 
@@ -20,6 +20,7 @@ app.command()(check.check)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate)
 app.command()(generate.generate)
+app.command()(export.export)
 
 
 def _print_version(asked: bool) -> None:

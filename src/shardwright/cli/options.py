@@ -17,6 +17,10 @@ GradCheckpoint = Annotated[
 Offload = Annotated[str | None, Option(help="Keep the weights off the device: cpu, disk or auto.")]
 MaxMemory = Annotated[str | None, Option(help="The budget of --offload auto, such as 8GB or device=20GB,cpu=60GB.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
+Merge = Annotated[bool, Option("--merge", help="Save a whole model with the LoRA adapter merged in.")]
+CpuOffload = Annotated[
+    bool, Option("--cpu-offload", help="Keep weights, gradients and optimizer state in host memory.")
+]
 DType = Annotated[str | None, Option(help="The compute type: float32 or bfloat16.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, xpu or hpu. By default the accelerator, if there is one.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")]

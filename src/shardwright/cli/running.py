@@ -55,7 +55,8 @@ def _on_rank(work: Callable[[Progress], T]) -> T:
             raise JobError(
                 f"rank {os.environ.get('RANK', 0)} ran out of memory. To train, try --grad-checkpoint, "
                 "--micro-batch-size 1, "
-                "a shorter --length, or more ranks on ring or fsdp; to run a model, --offload auto"
+                "a shorter --length, --cpu-offload, --lora, or more ranks on ring or fsdp; to run a model, "
+                "--offload auto"
             ) from None
         raise
 

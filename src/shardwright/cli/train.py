@@ -1,11 +1,13 @@
 """`shardwright train`."""
 
+import signal
 from dataclasses import fields
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from shardwright.cli import options, running
+from shardwright.cli.config import Config
 from shardwright.models.request import Request
 from shardwright.runtime.launch import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress, size_text
@@ -47,7 +49,26 @@ def train(
     rope_theta: Annotated[
         float | None, Option(help="A new base for the rotary embedding, to extend the context.")
     ] = None,
+    cpu_offload: options.CpuOffload = False,
+    lora: Annotated[int | None, Option(metavar="RANK", help="Train LoRA adapters of this rank.")] = None,
+    lora_alpha: Annotated[float | None, Option(help="By default twice the rank.")] = None,
+    lora_targets: Annotated[
+        str | None, Option(help="Such as q_proj,v_proj. By default all the blocks' linear layers.")
+    ] = None,
+    merge: options.Merge = False,
+    eval_data: Annotated[str | None, Option(help="Held-out data, scored at the start and the end.")] = None,
+    eval_every: Annotated[int | None, Option(help="Also score it every so many steps.")] = None,
+    save_every: Annotated[int | None, Option(help="Write a checkpoint every so many steps, and at the end.")] = None,
+    keep: Annotated[int, Option(help="How many checkpoints to keep.")] = Settings.keep,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the newest checkpoint in --out, if it has one.")
+    ] = False,
+    resume_from: Annotated[str | None, Option(help="Go on from this checkpoint.")] = None,
     overwrite: options.Overwrite = False,
+    profile: Annotated[bool, Option("--profile", help="Write a trace of four steps to --out.")] = False,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also send metrics to TensorBoard.")] = False,
+    wandb: Annotated[bool, Option("--wandb", help="Also send metrics to Weights & Biases.")] = False,
+    config: Config = None,
     dtype: options.DType = None,
     device: options.Device = None,
     revision: options.Revision = None,
@@ -65,13 +86,18 @@ def train(
 
         return train(request, settings, progress)
 
-    running.show(running.run(work, running.ranks_for(layout, ranks), device, timeout), as_json, _text)
+    report = running.run(work, running.ranks_for(layout, ranks), device, timeout)
+    running.show(report, as_json, _text)
+    if report is not None and not report.finished:
+        raise Exit(128 + signal.SIGTERM)
 
 
 def _text(report: Any) -> str:
+    if not report.finished:
+        return f"Stopped after step {report.step}." + (" --resume goes on from there." if report.out else "")
     before, after = report.first_batch_loss
     return (
-        f"The loss on the first batch went from {before:.4f} to {after:.4f} in {len(report.losses)} steps, at "
+        f"The loss on the first batch went from {before:.4f} to {after:.4f} in {report.step} steps, at "
         f"{report.tokens_per_second:,.0f} tokens/s and {size_text(report.peak_memory_bytes)} on the largest rank."
         + (f" Saved to {report.out}." if report.out else "")
     )

@@ -125,6 +125,10 @@ class Blueprint:
 
 def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:
     file = source.folder / source.config_name
+    if not file.is_file() and (source.folder / "adapter_config.json").is_file():
+        raise ShardwrightError(
+            f"{source.name} is a LoRA adapter; make a model of it with train --merge or export --merge"
+        )
     if not file.is_file():
         raise ShardwrightError(f"{source.name} has no config.json; give the folder or hub id of a transformers model")
     try:

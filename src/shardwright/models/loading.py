@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError, some
+from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel import direct
+from shardwright.parallel import adapters, direct
 from shardwright.parallel.anatomy import Anatomy
 from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut, Options, vet
 from shardwright.parallel.layout import parse
@@ -71,7 +73,10 @@ def load(
     random_init: bool = False,
     trainable: bool = True,
     budget: offload.Budget = None,
+    adapter: Callable[[Any], Any] | None = None,
+    adapter_values: Mapping[str, files.Readable] | None = None,
 ) -> Any:
+    """`adapter` gives the LoRA config for the bare model."""
     trainable = trainable and options.offload is None
     if trainable and options.dtype == torch.float16:
         raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
@@ -79,11 +84,18 @@ def load(
     if not trainable:
         model.requires_grad_(False)
     findings = control.together("sw.load", lambda: vet(Anatomy.of(model), options.layout))
+    config = adapter(model) if adapter else None
     checkpoint = _random(blueprint) if random_init else open_checkpoint(blueprint, model)
     if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
     setattr(model, ORIGIN, Origin(blueprint.source.folder, checkpoint.verdict.dtypes, checkpoint.verdict.keys))
+    if config is not None:
+        source = blueprint.source
+        config.base_model_name_or_path = source.name if source.on_hub else str(source.folder)
+        lora.inject(model, config, checkpoint, adapter_values)
+        if not trainable:
+            model.requires_grad_(False)
     tensors = (
         {} if options.offload is None else offload_parameters("sw.load", model, checkpoint, options.offload, budget)
     )
@@ -123,6 +135,8 @@ def _random(blueprint: Blueprint) -> Checkpoint:
 
 def parallelize(model: Any, options: Options) -> None:
     """Rank 0's weights become everyone's."""
+    adapters.verify(model, options.layout.tensor > 1)
+    wrapper, model = model, adapters.unwrapped(model)
     anatomy = Anatomy.of(model)
 
     def verify() -> None:
@@ -136,7 +150,7 @@ def parallelize(model: Any, options: Options) -> None:
     control.together("sw.parallelize", verify)
     findings = control.together("sw.parallelize", lambda: vet(anatomy, options.layout))
     values = {name: files.InMemory(x) for name, x in model.state_dict().items()}
-    dtypes = {name: source.dtype for name, source in values.items()}
+    dtypes = {adapters.plain_name(name): x.dtype for name, x in values.items() if not adapters.adapter_of(name)}
     setattr(model, ORIGIN, Origin(hub.locate_cached(model.config.name_or_path), dtypes))
     device = job.join().device
     initial.fill_buffers(model, device)
@@ -146,6 +160,8 @@ def parallelize(model: Any, options: Options) -> None:
     state = LaidOut(anatomy, options, findings)
     pieces.fill_from_first("sw.parallelize", _allocate(state, reuse=True) + saved_buffers(model), values)
     direct.install(state)
+    if wrapper is not model:
+        direct.guard_peft(state, wrapper)
 
 
 def _allocate(state: LaidOut, reuse: bool = False) -> list[Piece]:
@@ -153,10 +169,9 @@ def _allocate(state: LaidOut, reuse: bool = False) -> list[Piece]:
     made = []
     for weight in state.weights:
         old = weight.parameter
-        if not (
-            reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.stored, state.mesh.device)
-        ):
-            weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device=state.mesh.device))
+        if not (reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.stored, weight.home)):
+            pinned = weight.on_host and state.mesh.device.type == "cuda"
+            weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device=weight.home, pin_memory=pinned))
         made.append(Piece(weight.name, weight.shape, weight.box, private.local(weight.parameter)))
     return made
 

@@ -15,7 +15,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
+from shardwright.models import lora
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
+from shardwright.parallel import adapters
 from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut
 from shardwright.runtime import control, job, private
 from shardwright.weights import hub, writing
@@ -44,31 +46,61 @@ def first_copies(model: Any) -> list[Piece]:
     return mine
 
 
-def save(model: Any, path: Path, dtype: torch.dtype | None) -> None:
+def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False) -> None:
     control.roll_call("sw.save")
+    model = adapters.unwrapped(model)
     origin = getattr(model, ORIGIN, None) or Origin(hub.locate_cached(model.config.name_or_path), {})
+    if adapters.configs(model) and not merge:
+        _save_adapters(model, path, dtype, origin)
+        return
+    lora.verify_mergeable(model)
     if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
         dtype = torch.float32
     collector = Collector("sw.save", first_copies(model))
+    held_as = {adapters.plain_name(name): name for name in collector.dtypes if not adapters.adapter_of(name)}
     dtypes = {
-        name: (dtype if held.is_floating_point else None) or origin.dtypes.get(name, held)
-        for name, held in collector.dtypes.items()
+        name: (dtype if collector.dtypes[key].is_floating_point else None)
+        or origin.dtypes.get(name, collector.dtypes[key])
+        for name, key in held_as.items()
     }
+
+    def collect(name: str) -> Tensor | None:
+        path = name.removesuffix(".weight")
+        if held_as[name] == name or path == name:
+            return collector.collect(held_as[name], dtypes[name])
+        layer, wide = model.get_submodule(path), partial(collector.collect, dtype=torch.float32)
+        active = [adapter for adapter in layer.active_adapters if adapter in layer.lora_A]
+        pairs: Any = {a: tuple(wide(f"{path}.lora_{side}.{a}.weight") for side in "AB") for a in active}
+        return None if (weight := wide(held_as[name])) is None else lora.merged(layer, weight, pairs).to(dtypes[name])
+
     groups = control.from_first("sw.save", lambda: _groups(model, origin, dtypes))
 
     def tensors() -> Iterable[dict[str, Tensor]]:
         for names in groups:
-            found = {name: tensor for name in names if (tensor := collector.collect(name, dtypes[name])) is not None}
+            found = {name: tensor for name in names if (tensor := collect(name)) is not None}
             if found and names[0] in origin.keys:
                 yield {origin.keys[name]: tensor for name, tensor in found.items()}
             else:
                 yield revert_weight_conversion(model, found) if found and _converts(model) else found
 
     sizes: Counter[torch.dtype] = Counter()
-    for name, shape in collector.shapes.items():
-        sizes[dtypes[name]] += shape.numel()
+    for name, key in held_as.items():
+        sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     write(path, tensors(), len(dtypes), lambda folder: describe(model, origin.folder, folder, main_dtype))
+
+
+def _save_adapters(model: Any, path: Path, dtype: torch.dtype | None, origin: Origin) -> None:
+    collector = Collector("sw.save", [piece for piece in first_copies(model) if lora.belongs(model, piece.name)])
+    tensors: Any = {name: collector.collect(name, dtype or held) for name, held in collector.dtypes.items()}
+
+    def write_all() -> None:
+        with writing.staged(path) as folder:
+            lora.write_configs(model, folder)
+            lora.write_weights(tensors, folder)
+            copy_companions(origin.folder, folder)
+
+    control.from_first("sw.save", write_all)
 
 
 def _converts(model: Any) -> bool:
@@ -115,7 +147,11 @@ def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) 
     if getattr(model, "generation_config", None) is not None:
         # Its `save_pretrained` rejects settings that many published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")
-    for pattern in (*hub.COMPANIONS, *["*.py"] * hasattr(config, "auto_map")) if source else ():
+    copy_companions(source, folder, *["*.py"] * hasattr(config, "auto_map"))
+
+
+def copy_companions(source: Path | None, folder: Path, *others: str) -> None:
+    for pattern in (*hub.COMPANIONS, *others) if source else ():
         assert source is not None
         for file in filter(Path.is_file, source.glob(pattern)):
             target = folder / file.relative_to(source)

@@ -24,6 +24,7 @@ class Bucket:
             first.compute,
             first.mesh.device,
         )
+        self.is_copied = self.gather.size > 1 or first.on_host  # into storage that can be released and refilled
         self._slots = {w: w.slot_rows() * math.prod(w.used_shape[1:]) for w in weights}
         self._orders = {w: w.row_order() for w in weights}
         self.held: Tensor | None = None  # gradients of earlier micro-batches, not yet summed over replicas
@@ -37,14 +38,14 @@ class Bucket:
         if self.weights[0].offloaded:
             parts = [(w.parameter, self.device, self.compute, w.box) for w in self.weights]
             return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
-        if self.gather.size == 1:
+        if not self.is_copied:
             return Pending(lambda: [private.local(w.parameter).to(self.device, self.compute) for w in self.weights])
         spans = self._spans(self.weights)
         rows = torch.empty(self.gather.size, spans[-1][1].stop, dtype=self.compute, device=self.device)
         mine = rows[self.gather.index]
         for weight, span in spans:
             local = private.local(weight.parameter)
-            mine[span.start : span.start + local.numel()].copy_(local.reshape(-1))
+            mine[span.start : span.start + local.numel()].copy_(local.reshape(-1), non_blocking=True)
         gathering = collectives.all_gather_rows(rows, self.gather)
 
         def unpack() -> list[Tensor]:

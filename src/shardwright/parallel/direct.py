@@ -71,6 +71,17 @@ def install(state: LaidOut) -> None:
                 part.register_forward_pre_hook(refuse_alone, prepend=True)
 
 
+def guard_peft(state: LaidOut, wrapper: Any) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(
+            f"peft cannot do that under {state.mesh.layout}; call sw.save(model, path) on every rank, "
+            f"with merge=True for a merged model"
+        )
+
+    for name in ("merge_and_unload", "unload", *("merge_adapter", "save_pretrained") * state.is_split):
+        setattr(wrapper, name, refuse)
+
+
 def _verify(state: LaidOut, inputs: list[Any]) -> None:
     if state.mesh.pipeline.size > 1:
         raise ShardwrightError(

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.parallel import rotary, stages, tensor
+from shardwright.parallel import adapters, rotary, stages, tensor
 from shardwright.parallel.anatomy import Anatomy, swapped
 from shardwright.parallel.attention.interface import Stream, streaming
 from shardwright.parallel.head import Trunk
@@ -36,6 +36,7 @@ class Options:
     dtype: torch.dtype
     zero: int = 3
     grad_checkpoint: bool = False
+    cpu_offload: bool = False
     offload: str | None = None
     saves_float32: bool = False  # float32 was asked for by name
 
@@ -58,6 +59,7 @@ class Call:
 
 def vet(anatomy: Anatomy, layout: Layout) -> Findings:
     """All the refusals of a layout. It changes nothing, and needs neither weights nor ranks."""
+    adapters.verify(anatomy.model, layout.tensor > 1)
     findings = examine(anatomy, layout)
     if layout.tensor > 1:
         tensor.refuse_narrow(anatomy, findings.regions, layout.tensor)
@@ -115,6 +117,7 @@ class LaidOut:
             # Made on every stage, because making groups is a collective call.
             weight = Weight(names[0], list(dict.fromkeys(owners)), rules.get(parameter, Rule()), mesh, stored, compute)
             weight.offloaded = self.options.offload is not None
+            weight.on_host = self.options.cpu_offload and not weight.offloaded
             holders = sorted({stage for _, stage in uses})
             if len(holders) > 1:
                 weight.stages = mesh.stages(holders)
@@ -131,6 +134,7 @@ class LaidOut:
         for index, block in enumerate(self.anatomy.blocks):
             if name.startswith(f"{block}."):
                 return [stage for stage, share in enumerate(self.shares) if index in share]
+        name = adapters.plain_name(name)
         after = name in chain.after or name.startswith(f"{self.anatomy.head_name}.")
         return [0] * (name in chain.before or not after) + [len(self.shares) - 1] * after
 
@@ -143,7 +147,7 @@ class LaidOut:
         members: list[list[Weight]] = [[] for _ in range(len(self.blocks) + 2)]
         for weight in self.weights:
             found = {0 if module in shared else homes.get(module, 0) for module, _ in weight.owners}
-            if self.mesh.world.size > 1 or weight.stored != weight.compute or weight.offloaded:
+            if self.mesh.world.size > 1 or weight.stored != weight.compute or weight.offloaded or weight.on_host:
                 members[found.pop() if len(found) == 1 else 0].append(weight)
         inner = range(1, len(self.blocks) + 1)
         return [Unit(weights, self.options.zero == 3 and index in inner) for index, weights in enumerate(members)]
@@ -239,6 +243,8 @@ class LaidOut:
             )
 
     def _report(self) -> None:
+        if self.options.cpu_offload and self.mesh.device.type == "cpu":
+            log.info("the device is the CPU, so offloading to it saves nothing")
         if self.findings.unpackable:
             log.info(f"{self.anatomy.family} runs its own attention on padded rows, because {self.findings.unpackable}")
         if self.mesh.layout.tp * self.mesh.layout.tpsp > 1:

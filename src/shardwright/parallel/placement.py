@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardwright.parallel.mesh import Mesh, chunk
+from shardwright.runtime import private
 from shardwright.runtime.collectives import Group
 
 
@@ -38,6 +39,8 @@ class Weight:
         self.shape, self.stored, self.compute = original.shape, stored, compute
         self.parameter: nn.Parameter = original
         self.offloaded = False  # the parameter is then whole and plain, and `box` is cut from it at each use
+        self.on_host = False  # its part, its gradient and so its optimizer state are in host memory
+        self._like: Tensor | None = None
         self.stages: Group | None = None  # the ranks of other pipeline stages that hold it too
 
         shard_axes = mesh.shard_axes if self.shape else ()
@@ -66,12 +69,21 @@ class Weight:
         mesh = self.mesh.device_mesh
         if mesh is None or self.offloaded:
             return local
+        if self._like is not None and self._like.dtype == local.dtype:
+            return private.distributed_like(local, self._like)
         dims = {"replicate": None, "tensor": self.rule.split, "shard": 0 if self.shape else None}
         placements: list[Placement] = [
             Replicate() if (dim := dims[axis]) is None else Shard(dim) for axis in mesh.mesh_dim_names or ()
         ]
         stride = torch.empty(self.shape, device="meta").stride()
-        return DTensor.from_local(local, mesh, placements, shape=self.shape, stride=stride)
+        self._like = DTensor.from_local(
+            torch.empty_like(local, device="meta"), mesh, placements, shape=self.shape, stride=stride
+        )
+        return private.distributed_like(local, self._like)
+
+    @property
+    def home(self) -> torch.device:
+        return torch.device("cpu") if self.on_host else self.mesh.device
 
     def store(self, local: Tensor) -> None:
         self.parameter = nn.Parameter(self.distributed(local), self.parameter.requires_grad)

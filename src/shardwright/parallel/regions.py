@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwright.parallel.adapters import plain
 from shardwright.parallel.attention.interface import OWN_COLUMNS
 from shardwright.parallel.heads import Heads
 from shardwright.parallel.mesh import chunk
@@ -21,11 +22,6 @@ ROWS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_t
 # What a column layer's output holds, in order: "q" is a part for each query head, "k" for each KV head, "m" for
 # each unit of the MLP. Any other layer has one "q" or "m" part.
 PARTS = {"k_proj": "k", "v_proj": "k", "qkv_proj": "qkk", "c_attn": "qkk", "gate_up_proj": "mm"}
-
-
-def plain(linear: nn.Module) -> Any:
-    """The layer itself, out of a peft adapter."""
-    return getattr(linear, "base_layer", linear)
 
 
 def features(linear: nn.Module) -> tuple[int, int]:

@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ShardwrightError
+from shardwright.parallel.adapters import factors, plain
 from shardwright.parallel.anatomy import Anatomy, change_input, change_output
 from shardwright.parallel.attention.interface import is_streaming
 from shardwright.parallel.heads import pick
 from shardwright.parallel.mesh import Mesh, chunk
 from shardwright.parallel.placement import Rule
-from shardwright.parallel.regions import Part, Region, features, plain
+from shardwright.parallel.regions import Part, Region, features
 from shardwright.runtime import differentiable
 from shardwright.runtime.collectives import Group
 
@@ -75,6 +76,8 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
     parts = [Part(region, module, group.size, index) for index in range(group.size)]
     mine, row = parts[group.index], getattr(module, region.row)
     rules = {model.get_parameter(name): Rule(partial=True) for name in region.inside}
+    for layer in (model.get_submodule(name.rpartition(".")[0]) for name in region.inside):
+        rules |= {p: Rule(partial=True) for p in layer.parameters() if factors(layer)}
     for name in mine.per_head():
         assert mine.heads is not None
         rules[getattr(module, name)] = Rule(partial=True, view=partial(pick, dim=0, part=mine.heads.queries))
@@ -107,14 +110,19 @@ def _split_outputs(linear: nn.Module, mine: int) -> Rules:
         rules[layer.bias] = Rule(split=0)
     if isinstance(layer, Conv1D):
         layer.nf = mine
+    for a, b in factors(linear):
+        rules |= {a.weight: Rule(partial=True)} | _split_outputs(b, mine)
     return rules
 
 
 def _split_inputs(linear: nn.Module, group: Group) -> Rules:
     layer = plain(linear)
     rules = {layer.weight: Rule(split=int(not isinstance(layer, Conv1D)))}
-    if layer.bias is not None:  # outputs are summed, so one rank adds it
-        rules[layer.bias] = Rule(partial=True, view=lambda bias: bias * float(group.index == 0))
+    for a, b in factors(linear):
+        rules |= {a.weight: Rule(split=1), b.weight: Rule(partial=True)}
+    for last in (layer, *(b for _, b in factors(linear))):
+        if last.bias is not None:  # outputs are summed, so one rank adds it
+            rules[last.bias] = Rule(partial=True, view=lambda bias: bias * float(group.index == 0))
     return rules
 
 

@@ -33,7 +33,7 @@ class Unit:
         for w in weights:
             alike[w.gather.ranks, w.reduce.ranks, w.stored, w.compute].append(w)
         self.buckets = [Bucket(members) for members in alike.values()]
-        self.releases = releases and any(bucket.gather.size > 1 for bucket in self.buckets)
+        self.releases = releases and any(bucket.is_copied for bucket in self.buckets)
         self.kept: list[list[Tensor]] | None = None  # fetched for an earlier micro-batch
 
 
@@ -104,7 +104,7 @@ class _Reduction:
         while self.moving:
             bucket, absent, pending = self.moving.pop()
             grads |= bucket.split(pending.wait(), absent)
-        return [None if (grad := grads.get(w)) is None else w.distributed(grad) for w in self.trained]
+        return [None if (grad := grads.get(w)) is None else w.distributed(grad.to(w.home)) for w in self.trained]
 
 
 class Use:
@@ -158,14 +158,14 @@ class Use:
 
     def release(self) -> None:
         for bucket, tensors in zip(self.unit.buckets, self._released or [], strict=False):
-            if bucket.gather.size > 1:
+            if bucket.is_copied:
                 for tensor in tensors:
                     tensor.untyped_storage().resize_(0)
 
     def refill(self) -> None:
         if self._released is not None:
             pairs = zip(self.unit.buckets, self._released, strict=True)
-            self._fetching = [bucket.fetch(into=tensors) for bucket, tensors in pairs if bucket.gather.size > 1]
+            self._fetching = [bucket.fetch(into=tensors) for bucket, tensors in pairs if bucket.is_copied]
             self._released = None  # from here on, the autograd graph decides how long they live
 
 

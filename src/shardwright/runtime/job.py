@@ -3,9 +3,11 @@
 import atexit
 import os
 import re
+import secrets
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,6 +15,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardwright.errors import JobError, brief, some
 from shardwright.runtime import devices, logs, private
 from shardwright.runtime.launch import DEFAULT_TIMEOUT, job_size
 
@@ -82,14 +85,40 @@ def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
     logs.set_up(own_process=False)
     if world is not None and device is None and dist.get_backend() == "gloo":
         device = "cpu"
-    claimed = _claim(device)
-    if world is None and job_size() is not None:
-        _init_group(claimed, timeout)
+    joins, claimed = world is None and job_size() is not None, _claim(device)
+    if joins:
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        _init_group(claimed, timeout, store=_fresh_store(rank, ranks, timeout), rank=rank, world_size=ranks)
         atexit.register(_leave)
     return _adopt(claimed, timeout)
 
 
+def _fresh_store(rank: int, ranks: int, timeout: float) -> dist.Store:
+    """torchrun's store outlives a restart, with the dead ranks' addresses in it. So each attempt agrees on a prefix."""
+    deadline, name = time.monotonic() + max(timeout, DEFAULT_TIMEOUT), secrets.token_hex(8)
+    try:
+        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, DEFAULT_TIMEOUT))))[0]
+        if rank:
+            store.set(f"asking {rank}", name)
+            name = store.get(f"answer {name}").decode()
+            store.set(f"{name} heard {rank}", "")
+        while not rank and (waiting := [r for r in range(1, ranks) if not store.check([f"{name} heard {r}"])]):
+            if time.monotonic() > deadline:
+                raise JobError(f"rank {some(map(str, waiting))} never joined the job")
+            for other in (r for r in waiting if store.check([f"asking {r}"])):
+                store.set(f"answer {store.get(f'asking {other}').decode()}", name)
+            time.sleep(0.02)
+    except dist.DistError as error:
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT')}"
+        raise JobError(
+            f"the ranks could not meet at {place} ({brief(error)}); check MASTER_ADDR and MASTER_PORT"
+        ) from None
+    return dist.PrefixStore(name, store)
+
+
 def _claim(device: str | None) -> torch.device:
+    if "SLURM_GPUS_PER_TASK" in os.environ and torch.accelerator.device_count() == 1:
+        return devices.claim(device, 0, 1)  # each task sees its own alone
     if "LOCAL_RANK" in os.environ:
         local_rank = int(os.environ["LOCAL_RANK"])
     else:
@@ -141,3 +170,21 @@ def is_lost_contact(error: BaseException) -> bool:
     return isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (
         isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
     )
+
+
+def absent() -> str:
+    """For a rank that has lost contact: the others that have too say so in the store, and the rest are the cause."""
+    found = ["rank 0, or its host,"]
+
+    def ask() -> None:
+        with suppress(dist.DistError):
+            store = private.default_store()
+            store.set(f"waiting {rank()}", "")
+            time.sleep(2)
+            silent = [str(other) for other in range(size()) if not store.check([f"waiting {other}"])]
+            found.append(f"rank {some(silent)}" if silent else "a link between ranks")
+
+    asking = threading.Thread(target=ask, daemon=True)  # the store may be on the rank that has stalled
+    asking.start()
+    asking.join(6)
+    return found[-1]

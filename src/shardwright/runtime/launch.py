@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardwright.errors import JobError, ShardwrightError, brief, require_positive
+from shardwright.runtime import cluster
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
@@ -40,6 +41,7 @@ def job_size() -> int | None:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_initialized():
         return int(dist.get_world_size())
+    cluster.adopt_slurm()
     if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return int(os.environ["WORLD_SIZE"])
     return None
@@ -70,7 +72,14 @@ def launch(
         from shardwright.runtime import job
 
         job.join(device, timeout)
-        result = fn(*args)
+        try:
+            result = fn(*args)
+        except RuntimeError as error:
+            if job.size() > 1 and job.is_lost_contact(error):
+                raise JobError(
+                    f"{job.absent()} stopped answering, and rank {job.rank()} gave up waiting: {brief(error)}"
+                ) from None
+            raise
         return result if job.rank() == 0 else None
     if ranks is None:
         from shardwright.runtime import devices
@@ -114,8 +123,18 @@ def _started(ranks: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
     # The ranks hold the reading end, and exit when it closes: that also covers this process being killed.
     lifeline, held = os.pipe()
     catches = threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM)
+    terminated: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        """Ranks may want to save first. A second signal does not wait for them."""
+        if terminated or len(processes) < ranks:
+            sys.exit(128 + number)
+        terminated.append(number)
+        for process in processes:
+            process.terminate()
+
     if catches:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        signal.signal(signal.SIGTERM, pass_on)
     try:
         # Rank 0 inherits the bound socket, so no other job can take the port in between.
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -131,6 +150,10 @@ def _started(ranks: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
                     )
                 )
         yield processes
+    except JobError as error:
+        if terminated and "SIGTERM" in str(error):
+            sys.exit(128 + signal.SIGTERM)
+        raise
     finally:
         _stop(processes)
         os.close(lifeline)

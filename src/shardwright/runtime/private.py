@@ -40,6 +40,11 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
+def distributed_like(local: Tensor, like: Any) -> Tensor:
+    """A DTensor placed as `like` is. Unlike `from_local`, it leaves a part in host memory where it is."""
+    return type(like)(local, like._spec, requires_grad=False)
+
+
 def offset_in_checkpoint(tensor: Tensor) -> int | None:
     """Where the storage of a tensor that `torch.load` put on meta begins in its zip file."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)

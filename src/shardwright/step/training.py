@@ -88,7 +88,7 @@ def _summed_across_stages(state: LaidOut) -> Iterator[None]:
     for weight, stages, earlier in tied:
         grad = weight.parameter.grad
         local = torch.zeros_like(private.local(weight.parameter)) if grad is None else private.local(grad)
-        collectives.all_reduce(local, stages).wait()
+        local = collectives.all_reduce(local.to(state.mesh.device), stages).wait().to(weight.home)
         weight.parameter.grad = weight.distributed(local if earlier is None else private.local(earlier).add_(local))
 
 
@@ -96,7 +96,7 @@ def gradient_norm(state: LaidOut) -> Tensor:
     device = state.mesh.device
     grads = [private.local(w.parameter.grad) for w in state.weights if w.is_first_copy and w.parameter.grad is not None]
     square = torch.zeros((), dtype=wide(state.options.dtype), device=device)
-    if device.type == "cpu":
+    if device.type == "cpu" or state.options.cpu_offload:
         # Row by row: the CPU's one long float32 sum loses four digits on an embedding.
         square += sum(torch.linalg.vector_norm(grad, dim=-1).double().square().sum() for grad in grads)
     elif grads:
@@ -109,6 +109,7 @@ def clip_grad_norm(state: LaidOut, max_norm: float) -> Tensor:
         raise ShardwrightError(f"max_norm is {max_norm}; give a number above zero, or float('inf') for the norm alone")
     control.gather("sw.clip_grad_norm", None)
     norm = gradient_norm(state)
+    norm = norm.cpu() if state.options.cpu_offload else norm
     # On the CPU the norm is at hand, and usually says that there is nothing to do.
     if max_norm != float("inf") and not (norm.is_cpu and norm + 1e-6 <= max_norm):
         grads = [private.local(w.parameter.grad) for w in state.weights if w.parameter.grad is not None]

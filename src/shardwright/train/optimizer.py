@@ -16,6 +16,8 @@ def peak_rate(state: LaidOut, settings: Settings) -> float:
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
+    if settings.lora:
+        return 2e-4
     if settings.random_init:
         return 5e-4
     inside = tuple(f"{name}." for name in state.anatomy.blocks)

@@ -2,34 +2,44 @@
 
 import math
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardwright.data import corpus
 from shardwright.errors import JobError, ShardwrightError
-from shardwright.models import loading, saving
+from shardwright.models import loading, lora, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
-from shardwright.parallel.laid_out import state_of
-from shardwright.runtime import control, devices
+from shardwright.parallel.laid_out import LaidOut, state_of
+from shardwright.runtime import control, devices, job
 from shardwright.runtime.logs import log
-from shardwright.runtime.progress import Progress
+from shardwright.runtime.progress import Progress, silent
+from shardwright.runtime.stopping import noting_sigterm
 from shardwright.step import scoring, training
+from shardwright.step.state import loading as resuming
+from shardwright.train import metrics
+from shardwright.train.course import Course
 from shardwright.train.meter import Meter
 from shardwright.train.optimizer import adamw, peak_rate
+from shardwright.train.output import Output
+from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
-from shardwright.weights import writing
 
-RANDOM_STEPS = 10
+RANDOM_EVAL_SEQUENCES = 8
 
 
 @dataclass(frozen=True)
 class Report:
     losses: list[float]
     first_batch_loss: tuple[float, float]  # before and after: unlike the steps' losses, these two are comparable
+    eval_losses: dict[int, float]  # by step
+    step: int  # the last that is done
+    finished: bool  # False after SIGTERM
     tokens_per_second: float
     peak_memory_bytes: int
     layout: str
@@ -37,84 +47,171 @@ class Report:
     out: str | None
 
 
-def train(request: Request, settings: Settings, progress: Progress) -> Report:
-    options = loading.options(
-        settings.layout, request.dtype, zero=settings.zero, grad_checkpoint=settings.grad_checkpoint
-    )
-    control.from_first("train", lambda: _verify_out(settings))
-    overrides = {} if settings.rope_theta is None else {"rope_theta": settings.rope_theta}
-    blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, overrides)
-    length = blueprint.length(settings.length)
-    data = corpus.read(
-        settings.data,
-        blueprint.tokenizer,
-        blueprint.vocabulary,
-        length,
-        settings.seed,
-        settings.column,
-        not settings.all_tokens,
-    )
-    batch_size = settings.batch_size or options.layout.data
-    if settings.steps or data.endless:
-        sequences = (settings.steps or RANDOM_STEPS) * batch_size
-    else:
-        sequences = math.ceil((settings.epochs or 1) * len(data))
-    steps = math.ceil(sequences / batch_size)
+def train(request: Request, settings: Settings, progress: Progress = silent) -> Report:
+    job.join()
+    control.from_first("train", lambda: metrics.verify(settings))
+    with closing(Output(settings, asdict(request) | asdict(settings))) as output:
+        return _Run(request, settings, output).run(progress)
 
-    torch.manual_seed(settings.seed)
-    model = loading.load(blueprint, options, settings.random_init).train()
-    state, optimizer, order = state_of(model), adamw(state_of(model), settings), corpus.Order(data, settings.seed)
-    dtype, device = devices.dtype_name(options.dtype), state.mesh.device
-    log.info(
-        f"training {steps:,} steps of {batch_size} x {length:,} tokens under {options.layout}, "
-        f"in {dtype} on {devices.device_name(device)}"
-    )
-    meter, losses, rate = Meter(state), [], peak_rate(state, settings)
-    progress(0, steps, "")
-    for step in range(steps):
-        began = time.perf_counter()
-        batch = corpus.batch_of(
-            data, [order[i] for i in range(step * batch_size, min((step + 1) * batch_size, sequences))]
+
+class _Run:
+    def __init__(self, request: Request, settings: Settings, output: Output) -> None:
+        resumes = output.resumes
+        self.course = course = control.from_first("train", lambda: Course.read(resumes) if resumes else Course())
+        settings = course.inherited(settings)
+        overrides = {} if settings.rope_theta is None else {"rope_theta": settings.rope_theta}
+        blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, overrides)
+        length = blueprint.length(settings.length)
+        options = loading.options(settings.layout, request.dtype, **settings.layout_options())
+        settings = replace(settings, length=length, batch_size=settings.batch_size or options.layout.data)
+        read = partial(corpus.read, tokenizer=blueprint.tokenizer, vocabulary=blueprint.vocabulary, length=length)
+        read = partial(read, column=settings.column, answers_only=not settings.all_tokens)
+        self.data = read(settings.data, seed=settings.seed)
+        self.held_out = None if settings.eval_data is None else read(settings.eval_data, seed=-1)
+        self.steps, self.end = course.ends(settings, self.data)
+
+        torch.manual_seed(settings.seed)
+        model = loading.load(blueprint, options, settings.random_init, adapter=_adapter(request, settings)).train()
+        if settings.merge:
+            lora.verify_mergeable(model)
+        _record_length(model, length)
+        self.state: LaidOut = state_of(model)
+        self.optimizer = adamw(self.state, settings)
+        self.settings = settings = replace(settings, learning_rate=peak_rate(self.state, settings))
+        if resumes:
+            resuming.load(resumes, self.state, self.optimizer)
+            self.optimizer.param_groups[0]["weight_decay"] = settings.weight_decay
+            log.info(f"resuming from {resumes}")
+        course.data, course.options = self.data.digest, settings.deciding()
+        self.dtype = devices.dtype_name(options.dtype)
+        self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
+        self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
+        self.output, self.order, self.meter = output, corpus.Order(self.data, settings.seed), Meter(self.state)
+        self.eval_losses: dict[int, float] = {}
+        self.metrics: metrics.Metrics | None = None
+
+    def run(self, progress: Progress) -> Report:
+        course, settings, output, mesh = self.course, self.settings, self.output, self.state.mesh
+        losses: list[float] = []
+        with ExitStack() as stack:
+            told_to_stop = stack.enter_context(noting_sigterm())
+            output.begin(self.resolved)
+            control.from_first("train", lambda: self._open_metrics(stack))
+            log.info(
+                f"training {self.steps:,} steps of {settings.batch_size} x {settings.length:,} tokens under "
+                f"{mesh.layout}, "
+                f"in {self.dtype} on {devices.device_name(mesh.device)}"
+            )
+            traces = output.path / "profile" if settings.profile and output.path else None
+            if not course.step and self.held_out is not None:
+                self._record(self._evaluate())
+            stepped = stack.enter_context(profiling(traces, self.steps - course.step))
+            progress(course.step, self.steps, "")
+            stopping = False
+            while course.step < self.steps and not stopping:
+                values = self._step()
+                stepped()
+                losses.append(values["loss"])
+                last = course.step == self.steps
+                if self.held_out is not None and (last or _is_due(course.step, settings.eval_every)):
+                    values |= self._evaluate()
+                self._record(values)
+                progress(course.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
+                stopping = self._checkpoint(told_to_stop(), last)
+            output.finish()
+        finished = course.step == self.steps
+        if finished and output.path is not None:
+            saving.save(self.state.anatomy.model, output.path, None, settings.merge)
+        first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
+        after = self._loss(self.data, first) if finished else math.nan
+        figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
+        return Report(
+            losses, (course.first_loss, after), self.eval_losses, course.step, finished, *figures, settings.out
         )
-        loss = training.forward_backward(state, batch, settings.micro_batch_size)
-        norm = training.clip_grad_norm(state, settings.max_grad_norm or math.inf)
+
+    def _open_metrics(self, stack: ExitStack) -> None:
+        if self.output.path is not None:
+            opened = metrics.Metrics(
+                self.output.path, self.settings, self.course.step, self.course.run_id, self.resolved
+            )
+            self.metrics = stack.enter_context(closing(opened))
+
+    def _record(self, values: dict[str, float]) -> None:
+        try:
+            if self.metrics:
+                self.metrics.add(self.course.step, values)
+        except ShardwrightError as error:
+            raise JobError(str(error)) from None
+
+    def _step(self) -> dict[str, float]:
+        began, course, settings = time.perf_counter(), self.course, self.settings
+        assert settings.batch_size is not None and settings.learning_rate is not None
+        stop = min(course.position + settings.batch_size, self.end)
+        batch = corpus.batch_of(self.data, [self.order[i] for i in range(course.position, stop)])
+        loss = training.forward_backward(self.state, batch, settings.micro_batch_size)
+        norm = training.clip_grad_norm(self.state, settings.max_grad_norm or math.inf)
         if not (loss + norm).isfinite():
+            self.output.finish()
             raise JobError(
-                f"step {step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, and was not applied; "
+                f"step {course.step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                f"and was not applied; "
                 "lower --learning-rate, or use --dtype float32"
             )
-        for group in optimizer.param_groups:
-            group["lr"] = rate * settings.rate_factor(step, steps)
-        optimizer.step()
-        optimizer.zero_grad()
-        devices.synchronize(device)
-        losses.append(float(loss))
-        meter.add(batch, time.perf_counter() - began)
-        progress(step + 1, steps, f"loss {losses[-1]:.4f}  {meter}")
-    if settings.out is not None:
-        _record_length(model, length)
-        saving.save(model, Path(settings.out), None)
-    first = corpus.batch_of(data, [order[i] for i in range(min(batch_size, sequences))])
-    total, count = scoring.summed_loss(state, first, settings.micro_batch_size)
-    return Report(
-        losses,
-        (losses[0], total / max(count, 1)),
-        meter.tokens_per_second,
-        meter.peak_memory,
-        str(options.layout),
-        dtype,
-        settings.out,
-    )
+        rate = settings.learning_rate * settings.rate_factor(course.step, self.steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        devices.synchronize(self.state.mesh.device)
+        course.first_loss = course.first_loss if course.step else float(loss)
+        course.step, course.position = course.step + 1, stop
+        seconds = time.perf_counter() - began
+        self.meter.add(batch, seconds)
+        speed = {
+            "tokens_per_second": int(batch["attention_mask"].sum()) / seconds,
+            "peak_memory_bytes": self.meter.peak_memory,
+        }
+        return {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | speed
+
+    def _checkpoint(self, told_to_stop: bool, last: bool) -> bool:
+        """Saves if it is time, and returns whether any rank was told to stop."""
+        flags = control.gather("a training step", (told_to_stop, self.output.is_writing))
+        stopping, writing = (any(column) for column in zip(*flags, strict=True))
+        every = self.settings.save_every
+        if self.output.path and (stopping or (every and last) or _is_due(self.course.step, every)):
+            self.output.save(self.course.step, self.state, self.optimizer, self.course.extra, not (stopping or last))
+        elif not writing:
+            self.output.finish()
+        return stopping
+
+    def _loss(self, data: corpus.Corpus, indices: list[int]) -> float:
+        model, size = self.state.anatomy.model.eval(), self.settings.batch_size or 1
+        batches = (corpus.batch_of(data, indices[at : at + size]) for at in range(0, len(indices), size))
+        sums = [scoring.summed_loss(self.state, batch, self.settings.micro_batch_size) for batch in batches]
+        model.train()
+        return sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
+
+    def _evaluate(self) -> dict[str, float]:
+        assert self.held_out is not None
+        count = RANDOM_EVAL_SEQUENCES if self.held_out.endless else len(self.held_out)
+        loss = self.eval_losses[self.course.step] = self._loss(self.held_out, list(range(count)))
+        log.info(f"step {self.course.step}: the held-out loss is {loss:.4f}")
+        return {"eval_loss": loss}
 
 
-def _verify_out(settings: Settings) -> None:
-    if settings.out is None:
-        log.info("there is no --out, so the result will not be saved")
-        return
-    out = Path(settings.out)
-    writing.verify_writable(out)
-    if writing.holds_model(out) and not settings.overwrite:
-        raise ShardwrightError(f"{out} already holds a model; choose another --out, or pass --overwrite")
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _adapter(request: Request, settings: Settings) -> Callable[[Any], Any] | None:
+    def config(model: Any) -> Any:
+        assert settings.lora is not None
+        targets = [name.strip() for name in (settings.lora_targets or "").split(",") if name.strip()]
+        made = lora.config(model, settings.lora, settings.lora_alpha, targets)
+        made.revision = request.revision
+        return made
+
+    return None if settings.lora is None else config
 
 
 def _record_length(model: Any, length: int) -> None:

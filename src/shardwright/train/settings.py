@@ -2,10 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from shardwright.errors import ShardwrightError, require_positive
 
 SCHEDULES = ("cosine", "linear", "constant")
+NEEDS = {
+    "out": ("save_every", "resume", "profile", "tensorboard", "wandb"),
+    "eval_data": ("eval_every",),
+    "lora": ("lora_alpha", "lora_targets", "merge"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,31 @@ class Settings:
     random_init: bool = False
     rope_theta: float | None = None
     overwrite: bool = False
+    cpu_offload: bool = False
+    lora: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: str | None = None
+    merge: bool = False
+    eval_data: str | None = None
+    eval_every: int | None = None
+    save_every: int | None = None
+    keep: int = 3
+    resume: bool = False
+    resume_from: str | None = None
+    profile: bool = False
+    tensorboard: bool = False
+    wandb: bool = False
 
     def __post_init__(self) -> None:
         require_positive(
             length=self.length, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, steps=self.steps
         )
-        for name in ("learning_rate", "warmup", "weight_decay", "max_grad_norm", "epochs", "seed"):
+        require_positive(lora=self.lora, eval_every=self.eval_every, save_every=self.save_every, keep=self.keep)
+        for needed, names in NEEDS.items():
+            for name in names if getattr(self, needed) is None else ():
+                if getattr(self, name) and not (needed == "lora" and (self.resume or self.resume_from)):
+                    raise ShardwrightError(f"--{name} needs --{needed}; give that too".replace("_", "-"))
+        for name in ("learning_rate", "warmup", "weight_decay", "max_grad_norm", "epochs", "seed", "lora_alpha"):
             if (value := getattr(self, name)) is not None and not 0 <= value < 2**63:
                 raise ShardwrightError(f"--{name.replace('_', '-')} is {value}; it must be finite, and not negative")
         if self.schedule not in SCHEDULES:
@@ -45,6 +70,15 @@ class Settings:
             raise ShardwrightError("--steps and --epochs both set the length of the run; give one")
         if self.epochs is not None and (self.data == "random" or not self.epochs):
             raise ShardwrightError("--epochs needs data that ends, and a number above zero; use --steps")
+
+    def deciding(self) -> dict[str, Any]:
+        """The options that decide the losses. The layout is not among them."""
+        names = "data length batch_size steps epochs learning_rate warmup schedule weight_decay max_grad_norm seed"
+        names += " column all_tokens rope_theta lora lora_alpha lora_targets"
+        return {name: getattr(self, name) for name in names.split()}
+
+    def layout_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("zero", "grad_checkpoint", "cpu_offload")}
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""

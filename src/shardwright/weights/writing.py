@@ -18,7 +18,9 @@ from shardwright.runtime.memory import as_bytes
 from shardwright.weights.files import SAFETENSORS_TYPES
 
 SHARD_BYTES = 5 * 10**9
-WEIGHT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+WEIGHT_FILE = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
+)
 _TYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_TYPES.items()}
 
 
@@ -146,6 +148,8 @@ def publish(folder: Path, path: Path) -> None:
     new = sorted(folder.iterdir(), key=lambda file: file.name == "config.json")
     names = {file.name for file in new}
     old = [file for file in path.iterdir() if file.name in names or WEIGHT_FILE.fullmatch(file.name)]
+    if "adapter_config.json" in names:  # the folder may hold the model that the adapter is for
+        old = [file for file in old if file.name in names or file.name.startswith("adapter_")]
     for file in new:
         sync(file)
     aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=path))

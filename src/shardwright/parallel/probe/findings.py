@@ -11,12 +11,13 @@ import transformers
 from torch import nn
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.parallel.adapters import plain
 from shardwright.parallel.anatomy import Anatomy
 from shardwright.parallel.layout import Layout
 from shardwright.parallel.probe import miniature, tokens
 from shardwright.parallel.probe.blocks import Blocks, Chain
 from shardwright.parallel.probe.trial import Failed, Trial
-from shardwright.parallel.regions import Region, features, plain
+from shardwright.parallel.regions import Region, features
 from shardwright.runtime import seeds
 
 T = TypeVar("T")

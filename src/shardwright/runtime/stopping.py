@@ -1,0 +1,22 @@
+"""Lets a job finish its step when it is told to stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def noting_sigterm() -> Iterator[Callable[[], bool]]:
+    """Yields what tells whether this rank has had the signal."""
+    heard: list[int] = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number)) if _may_catch() else None
+    try:
+        yield lambda: bool(heard)
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
+
+
+def _may_catch() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,138 @@
+"""A checkpoint's folder: its record, its checksums, and how it appears and goes at once."""
+
+import hashlib
+import io
+import json
+import pickle
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.errors import ShardwrightError, brief
+from shardwright.weights import writing
+
+VERSION = 1
+RECORD, VALUES = "state.json", "values.pt"
+
+
+def _hidden(path: Path, kind: str) -> Path:
+    return path.with_name(f".{path.name}.{kind}")
+
+
+def _digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _damaged(file: Path, reason: str) -> ShardwrightError:
+    return ShardwrightError(f"{file} is damaged ({reason}); use an earlier checkpoint, or a sound copy of this one")
+
+
+def pickled(values: Any) -> bytes:
+    """Only what torch's restricted reader takes."""
+    stream = io.BytesIO()
+    try:
+        torch.save(values, stream)
+        torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        raise ShardwrightError(
+            "`extra` or the optimizer holds an object that only code could restore; keep to tensors, numbers, "
+            "strings, lists, tuples and dicts"
+        ) from None
+    return stream.getvalue()
+
+
+def begin(path: Path) -> Path:
+    """The hidden folder to write in."""
+    writing.verify_writable(path.parent)
+    if path.exists() and not (path / RECORD).exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ShardwrightError(f"{path} holds something other than a training checkpoint; choose another path")
+    partial = _hidden(path, "partial")
+    with writing.explained(path):
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    return partial
+
+
+def commit(partial: Path, path: Path, record: dict[str, Any]) -> None:
+    """Every file that `record` does not yet list is added to it."""
+    with writing.explained(path):
+        for file in filter(Path.is_file, sorted(partial.rglob("*"))):
+            if (name := file.relative_to(partial).as_posix()) not in record["files"]:
+                writing.sync(file)
+                record["files"][name] = {"sha256": writing.checksum(file)}
+        record = {"version": VERSION} | record
+        writing.replace_text(partial / RECORD, json.dumps(record | {"sha256": _digest(record)}))
+        writing.sync(partial)
+        old = _hidden(path, "replaced")
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        partial.rename(path)
+        writing.sync(path.parent)
+        for file in old.glob("*"):  # what the user put beside our files stays
+            if not file.name.startswith("shard-") and not (path / file.name).exists():
+                file.rename(path / file.name)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    partial = _hidden(path, "partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(path.rename(partial), ignore_errors=True)
+
+
+def tidy(parent: Path, pattern: str) -> None:
+    """Clears up after a writer that was killed."""
+    for old in parent.glob(f".{pattern}.replaced"):
+        if not (path := parent / old.name[1:].removesuffix(".replaced")).exists():
+            old.rename(path)
+    for kind in ("partial", "replaced"):
+        for left in parent.glob(f".{pattern}.{kind}"):
+            shutil.rmtree(left, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Folder":
+        if not path.exists() and _hidden(path, "replaced").exists():
+            path = _hidden(path, "replaced")
+        file = path / RECORD
+        if not file.is_file():
+            inside = sorted(path.glob(f"*/{RECORD}"), key=lambda found: (len(str(found)), found))
+            example = f", such as {inside[-1].parent}" if inside else ""
+            raise ShardwrightError(f"{file} does not exist; give a training checkpoint's folder{example}")
+        try:
+            record = json.loads(file.read_bytes())
+            if record["version"] != VERSION:
+                raise ShardwrightError(
+                    f"{file} has format {record['version']}, from a later release; upgrade shardwright"
+                )
+            if record.pop("sha256") != _digest(record):
+                raise ValueError("its checksum differs")
+            if any(Path(name).is_absolute() or ".." in Path(name).parts for name in record["files"]):
+                raise ValueError("it names a file outside its folder")
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise _damaged(file, brief(error)) from None
+        return cls(path, record)
+
+    def verify(self, names: list[str]) -> None:
+        for name in names:
+            try:
+                if writing.checksum(self.path / name) != self.record["files"][name]["sha256"]:
+                    raise _damaged(self.path / name, "its checksum differs")
+            except OSError as error:
+                raise _damaged(self.path / name, str(error.strerror)) from None
+
+    def values(self) -> dict[str, Any]:
+        self.verify([VALUES])
+        try:
+            return torch.load(self.path / VALUES, "cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError):
+            raise _damaged(self.path / VALUES, "it holds more than data") from None
