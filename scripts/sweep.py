@@ -151,6 +151,8 @@ def laid_out(reference, expected, axis):
 
 def quantized(reference, out):
     """What plain transformers makes of the saved model must be as far from the original as the report says."""
+    if type(reference.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "untested"  # plain transformers cannot load its own copy of this tiny model
     rows = [{"input_ids": row.tolist()} for row in tiny.ids(5, 24)]
     report = sw.quantize(reference, rows, out=out, samples=4, held_out=1, shuffle=False, dtype="float32")
     try:

@@ -186,3 +186,8 @@ def test_the_real_model_is_equal_with_its_nine_heads_on_two_ranks(on_ranks):
         assert_step(model, oracle.load(tiny.SMOL), tiny.packed(((21, 12),)))
 
     on_ranks(2, main)
+
+
+def test_a_model_that_rescales_its_own_weights_is_refused(folder_of):
+    with pytest.raises(sw.ShardwrightError, match="changes its own weights"):
+        sw.load(folder_of("rwkv"))

@@ -25,6 +25,7 @@ SIZES = {
     "gpt2": {"hidden_size": 48, "n_inner": 80, "num_attention_heads": 6},
     "opt": {"hidden_size": 48, "ffn_dim": 80, "num_attention_heads": 6},
     "bloom": {"hidden_size": 48, "num_attention_heads": 6},
+    "falcon": {"hidden_size": 48, "num_attention_heads": 6},
 }
 
 
@@ -70,7 +71,7 @@ FAMILIES = [
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [(family, {}) for family in FAMILIES]
+    [(family, {}) for family in [*FAMILIES, "falcon"]]
     + [
         ("llama", {"scheme": scheme, "group_size": size})
         for scheme in ("W4A16_ASYM", "W8A16")

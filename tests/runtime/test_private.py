@@ -42,3 +42,7 @@ def test_local_tensors_are_scaled_in_place_and_the_store_is_shared(on_ranks):
         return tensor.full_tensor().tolist(), private.default_store().add("pinned", 1)
 
     assert sorted(on_ranks(2, main)) == [([3, 3], 1), ([3, 3], 2)]
+
+
+def test_writes_are_counted():
+    assert private.write_count(torch.ones(1).mul_(2)) == 1

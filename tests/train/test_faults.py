@@ -53,7 +53,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(folder_of, tmp_path):
 
 
 def test_running_out_of_memory_says_what_to_try(tmp_path):
-    tiny.config(hidden_size=8, intermediate_size=1 << 22, num_hidden_layers=1).save_pretrained(tmp_path)
+    tiny.config(hidden_size=9, intermediate_size=1 << 22, num_hidden_layers=1).save_pretrained(tmp_path)
     limited = ["sh", "-c", 'ulimit -d 8000000; exec "$@"', "sh"]
     with jobs.running(
         "-m", "shardwright", "train", tmp_path, "--random-init", "--data", "random", "--device", "cpu", before=limited

@@ -49,17 +49,20 @@ class Blueprint:
             return cls(source, config, read_generation(source), trust_remote_code, alone)
 
         if not broadcast:
+            hosts = len(control.host_ranks("sw.load")) < job.size()
             try:
                 source = control.once_a_host("sw.load", locate)
+                read = control.together("sw.load", lambda: describe(source, False))
+                if hosts and len(set(control.gather("sw.load", _has_weights(source)))) > 1:
+                    raise ShardwrightError(f"not every host has the weights of {model}")
+                return read
             except ShardwrightError as error:
-                if len(control.host_ranks("sw.load")) == job.size():
+                if not hosts:
                     raise
                 if broadcast is not None:
                     raise ShardwrightError(
                         f"{error}. If only rank 0's host has the files, pass broadcast=True"
                     ) from None
-            else:
-                return control.together("sw.load", lambda: describe(source, False))
         found = control.from_first("sw.load", lambda: describe(locate(), True))
         if broadcast is None:
             log.info(f"not every host has {model}, so rank 0 reads it for all")
@@ -121,6 +124,12 @@ class Blueprint:
         raise ShardwrightError(
             f"text needs the tokenizer of {self.source.name}, but {reason}; add them, or use --data random"
         )
+
+
+def _has_weights(source: hub.Source) -> bool:
+    with suppress(ShardwrightError):
+        return source.on_hub or bool(source.weight_files())
+    return False
 
 
 def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:

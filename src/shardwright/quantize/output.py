@@ -135,8 +135,7 @@ def config(targets: Targets) -> dict[str, Any]:
         "config_groups": {"group_0": group | {"input_activations": None, "output_activations": None}},
         "ignore": targets.ignore,
     }
-    # Without this, transformers loads a packed Conv1D with no error and with wrong weights.
-    return found | {"dequantize": True} if targets.transposed else found
+    return found | {"dequantize": True} if targets.dense else found
 
 
 def packed(model: Any, results: dict[str, list[Quantized]]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Chooses the weights to quantize, and refuses what plain transformers could not load afterwards."""
 
+import copy
 import math
 import re
 from collections.abc import Iterable
@@ -8,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ShardwrightError, some
@@ -44,10 +46,7 @@ class Targets:
     recipe: Recipe  # with its group size settled
     modules: dict[str, nn.Module]
     ignore: list[str]  # every other layer that a loader might take for a target
-
-    @property
-    def transposed(self) -> bool:
-        return any(isinstance(module, Conv1D) for module in self.modules.values())
+    dense: bool  # transformers must be told to dequantize as it loads
 
 
 def _matching(pattern: str, modules: dict[str, nn.Module], keys: dict[str, list[str]]) -> set[str]:
@@ -95,7 +94,26 @@ def choose(anatomy: Anatomy, recipe: Recipe, strict: Iterable[str]) -> Targets:
     _verify_loadable(anatomy, recipe, modules, experts, keys)
     ignore = [key for name in layers if name not in modules for key in dict.fromkeys([name, *keys[name]])]
     widths = {w: model.get_parameter(w).shape[-1] for name, module in modules.items() for w in weights_of(name, module)}
-    return Targets(replace(recipe, group_size=_group_size(recipe.group_size, widths)), modules, ignore)
+    return Targets(
+        replace(recipe, group_size=_group_size(recipe.group_size, widths)),
+        modules,
+        ignore,
+        _needs_dense(model, modules),
+    )
+
+
+def _needs_dense(model: Any, modules: dict[str, nn.Module]) -> bool:
+    """transformers loads a packed Conv1D with no error and wrong. It fails where a family's setup reads a weight."""
+    if any(isinstance(module, Conv1D) for module in modules.values()):
+        return True
+    blank = copy.deepcopy(model)
+    for layer in (blank.get_submodule(name) for name, module in modules.items() if not is_experts(module)):
+        del layer.weight
+    try:
+        blank.apply(blank._init_weights)
+    except AttributeError:
+        return True
+    return False
 
 
 def _keys(model: Any, name: str, module: nn.Module) -> list[str]:
@@ -125,6 +143,9 @@ def _verify_loadable(
             raise ShardwrightError(
                 f"{cannot}, because its checkpoints do not store {name} as plain matrices; use the model as it is"
             )
+    for rule in get_model_conversion_mapping(anatomy.model, add_legacy=False):
+        if isinstance(rule, WeightConverter) and "expert" not in (fused := rule.target_patterns[0]):
+            raise ShardwrightError(f"{cannot}, because its checkpoints cut or join {fused}; use the model as it is")
     if experts and not recipe.symmetric:
         raise ShardwrightError(f"{cannot} whose experts have zero points; use W4A16 or W8A16")
     if left := [name for name in experts if name not in modules]:

@@ -4,6 +4,7 @@ import atexit
 import os
 import re
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -172,6 +173,13 @@ def is_lost_contact(error: BaseException) -> bool:
     )
 
 
+def _abandon() -> None:
+    """An ordinary exit would wait for the collective that is still open."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
+
+
 def absent() -> str:
     """For a rank that has lost contact: the others that have too say so in the store, and the rest are the cause."""
     found = ["rank 0, or its host,"]
@@ -187,4 +195,5 @@ def absent() -> str:
     asking = threading.Thread(target=ask, daemon=True)  # the store may be on the rank that has stalled
     asking.start()
     asking.join(6)
+    atexit.register(_abandon)
     return found[-1]

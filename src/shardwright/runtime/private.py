@@ -29,6 +29,10 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

@@ -37,7 +37,11 @@ class Output:
         self._saving: Saving | None = None
         self._lock: int | None = None
         restarted = any(control.gather("train", cluster.was_restarted()))
-        self.resumes = control.from_first("train", lambda: self._starting_point(restarted))
+        try:
+            self.resumes = control.from_first("train", lambda: self._starting_point(restarted))
+        except ShardwrightError:
+            self.close()
+            raise
 
     def _starting_point(self, restarted: bool) -> Path | None:
         settings, out = self._settings, self.path

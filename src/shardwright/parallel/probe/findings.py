@@ -62,7 +62,11 @@ class _Prober:
             except Exception as error:  # whatever the model's own code makes of a config that we cut
                 failure = error
         if seed not in self._trials:
-            raise Failed(f"a narrow copy of it does not run ({brief(failure)})")
+            raise (
+                failure
+                if isinstance(failure, Failed)
+                else Failed(f"a narrow copy of it does not run ({brief(failure)})")
+            )
         return self._trials[seed]
 
     def run(self, probe: Callable[[Trial], T]) -> T:

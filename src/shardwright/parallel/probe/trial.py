@@ -11,6 +11,7 @@ from shardwright.parallel.anatomy import Anatomy
 from shardwright.parallel.attention.geometry import Zigzag
 from shardwright.parallel.attention.interface import Stream
 from shardwright.parallel.regions import features
+from shardwright.runtime import private
 from shardwright.runtime.collectives import Group
 
 LENGTH = 11
@@ -35,10 +36,13 @@ class Trial:
         ids = torch.randint(
             min(4, vocabulary - 1), vocabulary, (2, length), generator=torch.Generator().manual_seed(seed)
         )
+        writes = [private.write_count(p) for p in anatomy.model.parameters()]
         with torch.no_grad():
             output = anatomy.model(
                 input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False, return_dict=True
             )
+        if writes != [private.write_count(p) for p in anatomy.model.parameters()]:
+            raise Failed("it changes its own weights while it runs")
         if not output.logits.isfinite().all():
             raise Failed("its narrow copy gives logits that are not finite")
         return cls(anatomy, ids, output.logits, output.loss)
