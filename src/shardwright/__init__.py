@@ -8,9 +8,12 @@ from shardwright.runtime.launch import launch
 
 if TYPE_CHECKING:
     from shardwright.api import (
+        ShardingMap,
+        autoshard,
         check,
         clip_grad_norm,
         data_rank,
+        distribute,
         forward_backward,
         load,
         load_checkpoint,
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
         logits,
         offloaded,
         parallelize,
+        plan,
         quantize,
         save,
         save_state,
@@ -25,10 +29,13 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "ShardingMap",
     "ShardwrightError",
+    "autoshard",
     "check",
     "clip_grad_norm",
     "data_rank",
+    "distribute",
     "forward_backward",
     "launch",
     "load",
@@ -37,6 +44,7 @@ __all__ = [
     "logits",
     "offloaded",
     "parallelize",
+    "plan",
     "quantize",
     "save",
     "save_state",
@@ -45,7 +53,7 @@ __all__ = [
 
 
 # The first import of a subpackage binds its name here, which would hide the call of the same name. So it happens now.
-for _name in ("check", "quantize"):
+for _name in ("check", "plan", "quantize"):
     import_module(f"shardwright.{_name}")
     del globals()[_name]
 

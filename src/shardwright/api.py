@@ -10,9 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.check.report import Report
+from shardwright.errors import ShardwrightError, require_positive
 from shardwright.models import foreign, loading, offloading, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.laid_out import state_of
+from shardwright.parallel.layout import is_auto, ranks_asked
+from shardwright.parallel.maps.format import ShardingMap, grid_of
+from shardwright.plan import choices
 from shardwright.quantize import settings as quantizing
 from shardwright.runtime import control, devices, job
 from shardwright.step import scoring, training
@@ -20,6 +24,7 @@ from shardwright.weights.offload import Budget
 
 M = TypeVar("M", bound=nn.Module)
 DType = str | torch.dtype | None
+_CHOICES = ("zero", "grad_checkpoint", "keep_attention", "activation_offload", "cpu_offload")
 
 
 def load(
@@ -27,9 +32,14 @@ def load(
     layout: str = "fsdp",
     dtype: DType = None,
     *,
-    zero: int = 3,
+    zero: int | None = None,
     grad_checkpoint: bool = False,
+    keep_attention: bool = False,
+    activation_offload: str | None = None,
     cpu_offload: bool = False,
+    compile: bool = False,
+    length: int | None = None,
+    batch_size: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     config: dict[str, Any] | None = None,
@@ -41,16 +51,21 @@ def load(
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
 
-    `dtype` is the compute type: by default bfloat16 where the hardware is fast at it, else float32. `config`
-    overrides entries of the model's config. With `broadcast`, only rank 0 needs the files. `offload` ("cpu", "disk" or
-    "auto", within `max_memory`) keeps one frozen copy of the weights for each host, off the devices.
+    It takes `parallelize`'s options. `dtype` is the compute type: by default bfloat16 where the hardware is fast at
+    it, else float32. `config` overrides entries of the model's config. With `broadcast`, only rank 0 needs the files.
+    `offload` ("cpu", "disk" or "auto", within `max_memory`) keeps one frozen copy of the weights for each host, off
+    the devices.
     """
-    options = loading.options(
-        layout, dtype, zero=zero, grad_checkpoint=grad_checkpoint, cpu_offload=cpu_offload, offload=offload
-    )
+    job.join()
     blueprint = Blueprint.read(
         model if isinstance(model, str) else Path(model), revision, trust_remote_code, config, broadcast
     )
+    given = dict(zip(_CHOICES, (zero, grad_checkpoint, keep_attention, activation_offload, cpu_offload), strict=True))
+    if is_auto(layout):
+        layout, given = _automatic(
+            blueprint, dtype, length, batch_size, given, trainable and not offload, bool(offload)
+        )
+    options = loading.options(layout, dtype, **given, compile=compile, offload=offload)
     return loading.load(blueprint, options, random_init, trainable, max_memory)
 
 
@@ -59,20 +74,65 @@ def parallelize(
     layout: str = "fsdp",
     dtype: DType = None,
     *,
-    zero: int = 3,
+    zero: int | None = None,
     grad_checkpoint: bool = False,
+    keep_attention: bool = False,
+    activation_offload: str | None = None,
     cpu_offload: bool = False,
+    compile: bool = False,
+    length: int | None = None,
+    batch_size: int | None = None,
 ) -> M:
-    """Lays out a model in place, keeping rank 0's weights and the model's mode. Make the optimizer afterwards.
+    """Lays out a model or a peft model in place, with rank 0's weights and its mode. Make the optimizer afterwards.
 
-    `dtype` is the compute type, by default the model's own.
+    `dtype` is the compute type, by default the model's own. `zero` is 3 by default. `keep_attention` and
+    `activation_offload` ("cpu" or "disk") turn on `grad_checkpoint`. `length` and `batch_size` say what the layout
+    "auto" is to be planned for.
     """
     own = getattr(model, "dtype", torch.float32)
     checkpointing = grad_checkpoint or any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
-    loading.parallelize(
-        model, loading.options(layout, dtype, own, zero=zero, grad_checkpoint=checkpointing, cpu_offload=cpu_offload)
-    )
+    given = dict(zip(_CHOICES, (zero, checkpointing, keep_attention, activation_offload, cpu_offload), strict=True))
+    if is_auto(layout):
+        layout, given = _automatic(Blueprint.of_model(model), dtype or own, length, batch_size, given, True, False)
+    loading.parallelize(model, loading.options(layout, dtype, own, **given, compile=compile))
     return model
+
+
+def _automatic(
+    blueprint: Blueprint,
+    dtype: DType,
+    length: int | None,
+    batch_size: int | None,
+    given: dict[str, Any],
+    trains: bool,
+    offloads: bool,
+) -> tuple[str, dict[str, Any]]:
+    """The user's loop sets the micro-batches, so the plan is for a rank's whole share at once."""
+    from shardwright.plan.automatic import choose
+
+    fixed = given | {"micro_batch_size": batch_size or job.size(), "cpu_offload": given.get("cpu_offload") or offloads}
+    chosen = choose(blueprint, dtype, length, batch_size, fixed, frozen=not trains)
+    return chosen["layout"], {key: chosen[key] for key in _CHOICES} if trains else given
+
+
+def automatic_layout(
+    model: Any,
+    dtype: DType,
+    length: int | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    trains: bool = True,
+    offloads: bool = False,
+) -> str:
+    """For the jobs that take a layout alone."""
+    if model is None:
+        raise ShardwrightError("the layout auto is chosen for a model; name one")
+    blueprint = (
+        Blueprint.of_model(model)
+        if isinstance(model, nn.Module)
+        else Blueprint.read(model, revision, trust_remote_code)
+    )
+    return _automatic(blueprint, dtype, length, None, {}, trains, offloads)[0]
 
 
 def forward_backward(model: nn.Module, batch: Any, micro_batch_size: int | None = None, local: bool = False) -> Tensor:
@@ -155,6 +215,40 @@ def offloaded() -> AbstractContextManager[None]:
     return offloading.offloaded()
 
 
+def distribute(module: M, sharding_map: Any, mesh: Any = None) -> M:
+    """Applies a `ShardingMap`, its file, or a dict of parameters' placements to any module, in place.
+
+    `mesh` is a shape, nested ranks or a DeviceMesh; by default the map's own. Every rank then calls the module on the
+    same whole inputs, and gets whole outputs.
+    """
+    from shardwright.parallel.maps import apply
+
+    apply.distribute(module, sharding_map, mesh)
+    return module
+
+
+def autoshard(
+    module: nn.Module,
+    inputs: Any,
+    mesh: Any,
+    *,
+    hardware: Any = None,
+    memory: int | str | None = None,
+    time_limit: float = 30,
+    device: str | None = None,
+) -> ShardingMap:
+    """The map with the least predicted time for a forward and a backward on `inputs`. It needs no ranks or weights.
+
+    `hardware` is a preset, a file or a dict; by default this machine, measured. `memory` is a rank's. The map's
+    `prediction` has its time, memory, traffic and optimality gap.
+    """
+    from shardwright.plan import measure
+    from shardwright.plan.auto import search
+
+    found = measure.resolve(hardware, memory, grid_of(mesh).size, device)
+    return search.autoshard(module, inputs, mesh, found, time_limit)
+
+
 def check(
     model: str | PathLike[str] | nn.Module | None = None,
     layout: str | Sequence[str] | None = None,
@@ -171,17 +265,70 @@ def check(
     grad_checkpoint: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    sharding_map: Any = None,
+    mesh: Any = None,
+    inputs: Any = None,
 ) -> Report:
     """Runs a model under a layout beside plain transformers. Every rank gets the report, which has `.passed`.
 
     `transform(model)` returns the laid-out model with the user's own change. With no layout it gets a plain model,
-    and what it returns is run by its own forward.
+    and what it returns is run by its own forward. With `sharding_map`, any module is checked on `inputs`.
     """
     from shardwright.check import run
 
     layouts = [layout] if isinstance(layout, str) else list(layout or ())
+    layouts = [
+        automatic_layout(model, dtype, length, revision, trust_remote_code) if is_auto(name) else name
+        for name in layouts
+    ]
     values = mode, length, dtype, transform, data, layers, bench_iters, seed, zero, grad_checkpoint
-    return run.check(model, run.Settings(layouts, *values, revision, trust_remote_code))
+    return run.check(model, run.Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh, inputs))
+
+
+def plan(
+    model: str | PathLike[str] | nn.Module,
+    *,
+    ranks: int | None = None,
+    hardware: Any = None,
+    memory: int | str | None = None,
+    length: int | str | None = None,
+    batch_size: int | None = None,
+    layout: str | None = None,
+    top: int = 10,
+    plot: str | PathLike[str] | None = None,
+    dtype: DType = None,
+    device: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> choices.Report:
+    """Predicts what fits and what is fastest, as the command does. It needs no ranks and no weights."""
+    from shardwright.plan import measure, run
+
+    longest = str(length).strip().lower() == "max"
+    if not (longest or length is None or str(length).isdecimal()):
+        raise ShardwrightError(f"the length is {length!r}; give a number of tokens, or max")
+    require_positive(ranks=ranks)
+    with job.alone():
+        blueprint = (
+            Blueprint.of_model(model)
+            if isinstance(model, nn.Module)
+            else Blueprint.read(model, revision, trust_remote_code)
+        )  # type: ignore[arg-type]
+    tokens, kind = blueprint.length(None if longest or length is None else int(length)), devices.parse_dtype(dtype)
+    only = None if layout is None or is_auto(layout) else layout
+    ranks = ranks or (ranks_asked(only) if only else None)
+    found = measure.resolve(hardware, memory, ranks, device)
+    ranks = ranks or (found.ranks_per_host if hardware else max(found.ranks_per_host, job.size()))
+    kind = kind or (torch.float32 if found.device == "cpu" and found.rate(4) == found.rate(2) else torch.bfloat16)
+    asked = choices.Job(
+        ranks, tokens, (1 if longest else ranks) if batch_size is None else batch_size, devices.dtype_name(kind)
+    )
+    report = run.plan(blueprint, found, asked, longest, only, top)
+    if plot is not None and job.rank() == 0:
+        from shardwright.plan.plot import draw
+
+        draw(report, Path(plot).expanduser())
+    return report
 
 
 def quantize(

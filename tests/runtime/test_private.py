@@ -46,3 +46,9 @@ def test_local_tensors_are_scaled_in_place_and_the_store_is_shared(on_ranks):
 
 def test_writes_are_counted():
     assert private.write_count(torch.ones(1).mul_(2)) == 1
+
+
+def test_nested_tensors_and_views_are_found():
+    nested = private.map_tensors(lambda x: x[0], {"a": (torch.ones(2), 3)})
+    assert private.leaves(nested) == [1, 3]
+    assert private.is_view(nested["a"][0])

@@ -45,7 +45,7 @@ class Pool:
             sw.launch(_serve, address, ranks=self.ranks, device="cpu", timeout=100)
 
     def run(self, fn, *args, timeout=200, **kwargs):
-        """Every rank's result. A failure ends the pool, whose ranks may be out of step."""
+        """Every rank's result. A failure that leaves some rank waiting ends the pool."""
         module = sys.modules.get(fn.__module__)
         if module is not None and "test_" in fn.__module__:
             cloudpickle.register_pickle_by_value(module)
@@ -54,16 +54,21 @@ class Pool:
             connection.send_bytes(message)
         results, deadline = {}, time.monotonic() + timeout
         try:
-            while len(results) < self.ranks:
-                ready = wait([c for c in self._connections if c not in results], max(0, deadline - time.monotonic()))
-                assert ready, f"the ranks hung for {timeout} seconds"
-                for connection in ready:
-                    passed, results[connection] = pickle.loads(connection.recv_bytes())
-                    assert passed, f"rank {self._connections.index(connection)} failed:\n{results[connection]}"
-        except BaseException:
-            self.close()
-            raise
-        return [results[connection] for connection in self._connections]
+            while ready := wait(
+                [c for c in self._connections if c not in results], max(0, deadline - time.monotonic())
+            ):
+                results |= {connection: pickle.loads(connection.recv_bytes()) for connection in ready}
+                if len(results) == self.ranks:
+                    break
+                if not all(passed for passed, _ in results.values()):
+                    deadline = min(deadline, time.monotonic() + 2)
+        finally:
+            if len(results) < self.ranks:
+                self.close()
+        for connection, (passed, result) in results.items():
+            assert passed, f"rank {self._connections.index(connection)} failed:\n{result}"
+        assert self.alive, f"the ranks hung for {timeout} seconds"
+        return [results[connection][1] for connection in self._connections]
 
     def close(self):
         if self.alive:

@@ -14,17 +14,19 @@ import torch.distributed as dist
 
 from shardwright.check import material, timing, trace
 from shardwright.check.compare import compare
+from shardwright.check.mapped import MapCheck
 from shardwright.check.material import Specimen
 from shardwright.check.reference import LEARNING_STEPS, Batch, Expected, Reference, Rows, Truth
 from shardwright.check.report import LIMIT, Comparison, Departure, Report, Result
 from shardwright.check.subjects import LaidOutSubject, PlainSubject, Subject, transformed
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, require_positive
-from shardwright.models import loading
+from shardwright.models import loading, sample
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel import layout as layouts
 from shardwright.parallel.anatomy import Anatomy, position_limit
 from shardwright.parallel.laid_out import Options, state_of, vet
+from shardwright.parallel.maps.format import ShardingMap, grid_of
 from shardwright.runtime import control, devices, job
 from shardwright.runtime.progress import Progress, silent
 from shardwright.weights.pieces import Piece
@@ -45,10 +47,13 @@ class Settings:
     layers: int | None = None
     bench_iters: int = 7
     seed: int = 0
-    zero: int = 3
+    zero: int | None = None
     grad_checkpoint: bool = False
     revision: str | None = None
     trust_remote_code: bool = False
+    sharding_map: Any = None
+    mesh: Any = None
+    inputs: Any = None
 
 
 def check(model: Any, settings: Settings, progress: Progress = silent) -> Report:
@@ -61,6 +66,10 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
         raise ShardwrightError(f"a check runs in float32 or bfloat16, not {dtype}")
     modes = [mode for mode in MODES if settings.mode in (mode, "all")]
     job.join()
+    if settings.sharding_map is not None:
+        return _check_map(model, settings, modes, dtype, progress)
+    if settings.mesh is not None or settings.inputs is not None:
+        raise ShardwrightError("a mesh and inputs belong to a sharding map; give that too")
     specimen, blueprint, length = _specimen(model, settings)
     candidates, refused = _candidates(specimen, settings, dtype, self_test=model is None)
     rows = max((max(o.layout.data, min(o.layout.pp, 2)) for o in candidates if o), default=1)
@@ -87,6 +96,34 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
         notes.append(f"The model is cut to {settings.layers} layers.")
     return Report(
         all(r.passed for r in results), results + refused, specimen.name, dtype, length, LIMIT[dtype], notes, _machine()
+    )
+
+
+def _check_map(model: Any, settings: Settings, modes: list[str], dtype: str, progress: Progress) -> Report:
+    """Named layouts, if there are any, join the same report."""
+    module, inputs, name, length = model, settings.inputs, type(model).__name__, settings.length or 0
+    if not isinstance(model, torch.nn.Module):
+        if model is None:
+            raise ShardwrightError("a sharding map is for a model; name it")
+        cut = {} if settings.layers is None else {"num_hidden_layers": settings.layers}
+        blueprint = Blueprint.read(model, settings.revision, settings.trust_remote_code, cut)
+        control.once_a_host("sw.check", blueprint.source.weight_files)
+        module = control.together("sw.check", lambda: sample.model(blueprint, torch.float32, weights=True))
+        name, length = blueprint.source.name, blueprint.length(settings.length, 512)
+        inputs = sample.inputs(module, job.size(), length, settings.seed) if inputs is None else inputs
+    found = settings.sharding_map
+    if found == "tp_plan":
+        found = ShardingMap.from_tp_plan(module, axes=grid_of(settings.mesh or job.size()).ndim)
+    mesh = settings.mesh if settings.mesh is not None or ShardingMap.load(found).mesh is not None else job.size()
+    checker = MapCheck(module, found, mesh, inputs, dtype, settings.transform)
+    with _without_tf32():
+        results = list(checker.results(modes, settings.bench_iters))
+    if settings.layouts:
+        named = replace(settings, sharding_map=None, mesh=None, inputs=None, length=length or None)
+        results = [r for r in results if r.layout != "one device"] + check(model, named, progress).results
+    notes = ["Dropout is off on both sides, and so is TF32."]
+    return Report(
+        all(r.passed for r in results), results, name, dtype, length or checker.tokens, LIMIT[dtype], notes, _machine()
     )
 
 

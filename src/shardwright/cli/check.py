@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 from shardwright.check.report import Report, Result, Timing
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
+from shardwright.parallel.layout import is_auto
 from shardwright.runtime.launch import DEFAULT_TIMEOUT, job_size
 from shardwright.runtime.progress import Progress, size_text
 
@@ -24,8 +25,12 @@ def check(
     data: Annotated[str | None, Option(help="Check on this data, in place of made-up batches.")] = None,
     layers: Annotated[int | None, Option(help="Cut the model to this depth.")] = None,
     bench_iters: Annotated[int, Option(help="Timed iterations, after two warm-ups.")] = 7,
+    sharding_map: Annotated[
+        str | None, Option(help="A sharding map's file to check, or tp_plan for the config's own.")
+    ] = None,
+    mesh: Annotated[str | None, Option(help=f"{options.MESH_HELP} By default the map's.")] = None,
     seed: options.Seed = 0,
-    zero: options.Zero = 3,
+    zero: options.Zero = None,
     grad_checkpoint: options.GradCheckpoint = False,
     dtype: options.DType = "float32",
     device: options.Device = None,
@@ -40,8 +45,19 @@ def check(
     def work(progress: Progress) -> Any:
         from shardwright.check.run import Settings, check
 
+        if any(map(is_auto, layouts)):
+            from shardwright.api import automatic_layout
+
+            best = automatic_layout(model, dtype, length, revision, trust_remote_code)
+            layouts[:] = [best if is_auto(name) else name for name in layouts]
         values = mode, length, dtype, None, data, layers, bench_iters, seed, zero, grad_checkpoint
-        return check(model, Settings(layouts, *values, revision, trust_remote_code), progress)
+        return check(model, Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh), progress)
+
+    if sharding_map is not None and ranks is None:
+        from shardwright.parallel.maps.format import ShardingMap, grid_of
+
+        shape = mesh or (None if sharding_map == "tp_plan" else ShardingMap.load(sharding_map).mesh)
+        ranks = None if shape is None else grid_of(shape).size
 
     report = running.run(work, _ranks(layouts, ranks, device, self_test=model is None), device, timeout)
     running.show(report, as_json, _text)
@@ -102,7 +118,7 @@ def _comparison_row(result: Result) -> list[str]:
     fall = f", loss {result.losses[0]:.3f} to {result.losses[-1]:.3f}" if result.losses else ""
     cells = [
         worst("loss"),
-        worst("logits"),
+        worst("output" if result.layout == "sharding map" else "logits"),
         worst("gradient norm"),
         f"{tensor.multiple:.2g} {tensor.what}" if tensor else "-",
     ]

@@ -6,6 +6,7 @@ from typer import Option
 
 from shardwright.cli import options, running
 from shardwright.models.request import Request
+from shardwright.parallel.layout import is_auto
 from shardwright.runtime.launch import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
@@ -37,9 +38,16 @@ def evaluate(
         from shardwright.infer.evaluate import evaluate
         from shardwright.infer.model import Placing
 
+        chosen = layout
+        if is_auto(layout):
+            from shardwright.api import automatic_layout
+
+            chosen = automatic_layout(
+                model, dtype, length, revision, trust_remote_code, trains=False, offloads=bool(offload)
+            )
         request, placing = (
             Request(model, dtype, revision, trust_remote_code),
-            Placing(layout, dtype, offload, max_memory),
+            Placing(chosen, dtype, offload, max_memory),
         )
         return evaluate(request, placing, data, samples, length, against, column, all_tokens, progress)
 

@@ -1,11 +1,13 @@
 """`shardwright generate`."""
 
+import sys
 from typing import Annotated, Any
 
 from typer import Option
 
 from shardwright.cli import options, running
 from shardwright.models.request import Request
+from shardwright.parallel.layout import is_auto
 from shardwright.runtime.launch import DEFAULT_TIMEOUT
 from shardwright.runtime.logs import printable
 from shardwright.runtime.progress import Progress
@@ -30,6 +32,10 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Stream text from a prompt."""
+
+    if is_auto(layout):
+        layout = "tp"
+        print("auto chose tp, the one axis that divides the work on a single token", file=sys.stderr)
 
     def write(text: str) -> None:
         if not as_json:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli import check, export, generate, quantize, running, train
+from shardwright.cli import autoshard, check, export, generate, plan, quantize, running, train
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 
@@ -20,6 +20,8 @@ app.command()(check.check)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate)
 app.command()(generate.generate)
+app.command()(plan.plan)
+app.command()(autoshard.autoshard)
 app.command()(export.export)
 
 

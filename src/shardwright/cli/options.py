@@ -5,15 +5,28 @@ from typing import Annotated
 from typer import Argument, Option
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
-Layout = Annotated[str, Option(help="Axes and degrees, such as fsdp=2,ulysses=2. A bare name takes the ranks left.")]
+Layout = Annotated[
+    str,
+    Option(help="Axes and degrees, such as fsdp=2,ulysses=2. A bare name takes the ranks left; auto asks the planner."),
+]
 Ranks = Annotated[int | None, Option(help="By default the layout's product, else one per GPU, else one.")]
 Length = Annotated[int | None, Option(help="Tokens in a sequence. By default 2048, or the model's limit.")]
 Column = Annotated[str | None, Option(help="The column of the data to read.")]
 Seed = Annotated[int, Option(help="Decides all that is random.")]
-Zero = Annotated[int, Option(help="3 gathers weights for each block, 2 keeps them for the backward, 0 replicates.")]
+Zero = Annotated[
+    int | None,
+    Option(help="3 (the default) gathers weights for each block, 2 keeps them for the backward, 0 replicates."),
+]
 GradCheckpoint = Annotated[
     bool, Option("--grad-checkpoint", help="Keep only each block's input, and recompute the rest.")
 ]
+KeepAttention = Annotated[
+    bool, Option("--keep-attention", help="As --grad-checkpoint, and also keep attention's output.")
+]
+ActivationOffload = Annotated[
+    str | None, Option(help="As --grad-checkpoint, and what is kept waits on the cpu or disk.")
+]
+Compile = Annotated[bool, Option("--compile", help="Run each block through torch.compile.")]
 Offload = Annotated[str | None, Option(help="Keep the weights off the device: cpu, disk or auto.")]
 MaxMemory = Annotated[str | None, Option(help="The budget of --offload auto, such as 8GB or device=20GB,cpu=60GB.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
@@ -28,4 +41,10 @@ TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the co
 Timeout = Annotated[float, Option(help="Seconds that a rank waits for the others.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
+Hardware = Annotated[
+    str | None, Option(help="A preset such as a100 or h100, or a file. By default this machine, measured.")
+]
+Memory = Annotated[str | None, Option(help="A rank's memory, such as 80GB. By default the hardware's.")]
+
+MESH_HELP = "A shape such as 2x2, or ranks such as [[0,1],[2,3]]."
 DATA_HELP = "A file, folder, pattern or hub data set (owner/name:split), or random."

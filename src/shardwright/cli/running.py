@@ -1,6 +1,7 @@
 """Runs a job on its ranks, shows its progress, and prints its result."""
 
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -22,6 +23,8 @@ LINE_SECONDS = 5.0  # between progress lines, where there is no terminal
 
 def ranks_for(layout: str, ranks: int | None) -> int | None:
     """The count to launch, or None for the default. A layout that cannot fit is refused here, before torch loads."""
+    if layouts.is_auto(layout):
+        return ranks
     known = job_size() or ranks
     if known is not None and known > 0:
         layouts.parse(layout, known)
@@ -42,10 +45,20 @@ def run(
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
 
 
-def _on_rank(work: Callable[[Progress], T]) -> T:
-    import torch
-    import transformers
+@contextmanager
+def here() -> Iterator[None]:
+    """For work that needs no ranks."""
+    with _stdout_to_stderr():
+        yield
 
+
+def _on_rank(work: Callable[[Progress], T]) -> T:
+    gc.disable()  # these imports make a million objects and no garbage
+    import torch
+    import transformers.modeling_utils
+
+    gc.freeze()
+    gc.enable()
     transformers.logging.disable_progress_bar()
     try:
         with _progress() as progress:

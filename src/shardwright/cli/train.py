@@ -45,11 +45,14 @@ def train(
     all_tokens: Annotated[bool, Option("--all-tokens", help="Train on prompts as well as answers.")] = False,
     zero: options.Zero = Settings.zero,
     grad_checkpoint: options.GradCheckpoint = False,
+    keep_attention: options.KeepAttention = False,
+    activation_offload: options.ActivationOffload = None,
+    cpu_offload: options.CpuOffload = False,
+    compile: options.Compile = False,
     random_init: Annotated[bool, Option("--random-init", help="Start from the config alone.")] = False,
     rope_theta: Annotated[
         float | None, Option(help="A new base for the rotary embedding, to extend the context.")
     ] = None,
-    cpu_offload: options.CpuOffload = False,
     lora: Annotated[int | None, Option(metavar="RANK", help="Train LoRA adapters of this rank.")] = None,
     lora_alpha: Annotated[float | None, Option(help="By default twice the rank.")] = None,
     lora_targets: Annotated[
@@ -84,7 +87,12 @@ def train(
     def work(progress: Progress) -> Any:
         from shardwright.train.run import train
 
-        return train(request, settings, progress)
+        def automatic(blueprint: Any, asked: Settings) -> dict[str, Any]:
+            from shardwright.plan.automatic import choose
+
+            return choose(blueprint, dtype, asked.length, asked.batch_size, vars(asked), frozen=bool(asked.lora))
+
+        return train(request, settings, progress, automatic)
 
     report = running.run(work, running.ranks_for(layout, ranks), device, timeout)
     running.show(report, as_json, _text)

@@ -1,6 +1,7 @@
 """A model's config and files, before any weights are read."""
 
 import copy
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.parallel.anatomy import position_limit
+from shardwright.parallel.adapters import unwrapped
+from shardwright.parallel.anatomy import Anatomy, position_limit
 from shardwright.runtime import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import hub, packed
@@ -67,6 +69,13 @@ class Blueprint:
         if broadcast is None:
             log.info(f"not every host has {model}, so rank 0 reads it for all")
         return found
+
+    @classmethod
+    def of_model(cls, model: Any) -> "Blueprint":
+        """For its config alone."""
+        config = Anatomy.of(unwrapped(model)).model.config
+        source = hub.Source(config.name_or_path or type(model).__name__, Path(os.devnull))
+        return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
 
     def build(self, dtype: torch.dtype) -> Any:
         """The model on meta."""

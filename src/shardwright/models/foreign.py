@@ -51,7 +51,7 @@ def load_checkpoint(wrapped: nn.Module, path: str | Path, strict: bool, broadcas
         if tensor.is_meta:
             _give_memory(tensor, device)
 
-    boxes = {name: _box(tensor) for name, tensor in tensors.items()}
+    boxes = {name: box_of(tensor) for name, tensor in tensors.items()}
     mine = {
         name: Piece(name, x.shape, box, private.local(x))
         for name, x in tensors.items()
@@ -105,7 +105,7 @@ def _give_memory(tensor: Tensor, device: torch.device) -> None:
     )
 
 
-def _box(tensor: Tensor) -> Box | None:
+def box_of(tensor: Tensor) -> Box | None:
     """The part that this rank holds, or None if that is not a plain block of the whole."""
     parts = [range(size) for size in tensor.shape]
     if isinstance(tensor, DTensor):

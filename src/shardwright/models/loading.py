@@ -43,6 +43,7 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
     def resolve() -> Options:
         asked = devices.parse_dtype(dtype)
         chosen = asked or default or devices.fast_dtype(device)
+        rest["zero"] = 3 if rest.get("zero") is None else rest["zero"]
         if rest.get("offload") is not None:
             rest["zero"] = 0  # there is one copy, and it is not on the devices
         return Options(parse(layout, job.size()), chosen, saves_float32=asked == torch.float32, **rest)

@@ -12,10 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
+from shardwright.errors import ShardwrightError
 from shardwright.models import lora
+from shardwright.models.foreign import box_of
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
 from shardwright.parallel import adapters
 from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut
@@ -24,9 +27,29 @@ from shardwright.weights import hub, writing
 from shardwright.weights.pieces import Collector, Piece
 
 
+def _is_first(x: Tensor) -> bool:
+    if not isinstance(x, DTensor):
+        return job.rank() == 0
+    if box_of(x) is None:
+        raise ShardwrightError(
+            "this model has strided or partial parameters; save it with torch.distributed.checkpoint"
+        )
+    return not any(
+        index for index, p in zip(x.device_mesh.get_coordinate() or (), x.placements, strict=True) if p.is_replicate()
+    )
+
+
 def first_copies(model: Any) -> list[Piece]:
     """The pieces that this rank answers for. Over all ranks they cover each tensor of the state dict once."""
     state: LaidOut | None = getattr(model, ATTRIBUTE, None)
+    if state is None and any(isinstance(p, DTensor) for p in model.parameters()):
+        pieces = [Piece.whole(name, p) for name, p in model.named_parameters()]
+        mine = [
+            Piece(p.name, p.shape, box, private.local(p.local))
+            for p in pieces
+            if _is_first(p.local) and (box := box_of(p.local)) is not None
+        ]
+        return mine + saved_buffers(model) * (job.rank() == 0)
     if state is None:
         return (
             [Piece.whole(name, p) for name, p in model.named_parameters()] + saved_buffers(model)

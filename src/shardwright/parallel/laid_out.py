@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.parallel import adapters, rotary, stages, tensor
+from shardwright.parallel import adapters, recompute, rotary, stages, tensor, tiles
 from shardwright.parallel.anatomy import Anatomy, swapped
 from shardwright.parallel.attention.interface import Stream, streaming
 from shardwright.parallel.head import Trunk
@@ -24,7 +23,10 @@ from shardwright.parallel.probe.findings import Findings, examine
 from shardwright.parallel.regions import features
 from shardwright.parallel.router import Routers, wants_router_loss
 from shardwright.parallel.zero import Schedule, Slots, Unit, Walk
+from shardwright.runtime import devices, matmul
 from shardwright.runtime.logs import log
+from shardwright.runtime.shelf import Shelf
+from shardwright.runtime.spill import Spill
 
 ATTRIBUTE = "_shardwright"
 Owners = list[tuple[nn.Module, str]]
@@ -36,11 +38,18 @@ class Options:
     dtype: torch.dtype
     zero: int = 3
     grad_checkpoint: bool = False
+    keep_attention: bool = False
+    activation_offload: str | None = None
     cpu_offload: bool = False
+    compile: bool = False
     offload: str | None = None
     saves_float32: bool = False  # float32 was asked for by name
 
     def __post_init__(self) -> None:
+        if self.activation_offload not in (None, "cpu", "disk"):
+            raise ShardwrightError(f"activation offload is {self.activation_offload!r}; use cpu or disk")
+        if self.keep_attention or self.activation_offload:  # both say what a checkpoint keeps, and where
+            object.__setattr__(self, "grad_checkpoint", True)
         if self.zero not in (0, 2, 3):
             raise ShardwrightError(
                 f"zero is {self.zero!r}; use 3 (gather for each block), 2 (keep for the backward) or 0 (replicate)"
@@ -55,6 +64,7 @@ class Call:
     stream: Stream | None
     largest: int | None  # position in the whole batch
     outer: Slots  # the weights outside the blocks
+    spill: Spill | None
 
 
 def vet(anatomy: Anatomy, layout: Layout) -> Findings:
@@ -63,13 +73,14 @@ def vet(anatomy: Anatomy, layout: Layout) -> Findings:
     findings = examine(anatomy, layout)
     if layout.tensor > 1:
         tensor.refuse_narrow(anatomy, findings.regions, layout.tensor)
-    if layout.pp > 1:
-        stages.balance(anatomy, layout.pp)
+    stages.balance(anatomy, layout.pp)
     return findings
 
 
 class LaidOut:
-    def __init__(self, anatomy: Anatomy, options: Options, findings: Findings) -> None:
+    def __init__(
+        self, anatomy: Anatomy, options: Options, findings: Findings, shares: list[range] | None = None
+    ) -> None:
         """Afterwards the model's parameters are still the old ones, until each of `weights` is stored."""
         model, layout = anatomy.model, options.layout
         self.anatomy, self.options, self.findings = anatomy, options, findings
@@ -81,7 +92,7 @@ class LaidOut:
         self.routers = Routers.of(anatomy) if wants_router_loss(anatomy) else None
         self.call: Call | None = None
         self.multiplying_weights = anatomy.multiplying_weights
-        self.shares = stages.balance(anatomy, layout.pp) if layout.pp > 1 else [range(len(anatomy.blocks))]
+        self.shares = shares or stages.balance(anatomy, layout.pp)
         own = self.shares[mesh.pipeline.index]
         self.blocks = list(anatomy.blocks.values())[own.start : own.stop]
         self._rotary = rotary.by_unit(model, self.blocks)
@@ -91,6 +102,8 @@ class LaidOut:
         # so that a recomputation fetches nothing.
         rules = tensor.apply(anatomy, findings.regions, mesh) if layout.tensor > 1 else {}
         self.weights = self._place(rules)
+        place = options.activation_offload
+        self._shelf = None if place in (None, devices.kind(mesh.device)) else Shelf(str(place))
         self.schedule = Schedule(self._units())
         self._wrap_blocks()
         setattr(model, ATTRIBUTE, self)
@@ -153,9 +166,18 @@ class LaidOut:
         return [Unit(weights, self.options.zero == 3 and index in inner) for index, weights in enumerate(members)]
 
     def _wrap_blocks(self) -> None:
+        options, layout = self.options, self.mesh.layout
+        prepare: Any = torch.compile if options.compile else lambda forward: forward
+        # Tiles would cut up the tensor axis's collectives, and what it splits is narrow already.
+        split = [self.anatomy.model.get_submodule(r.name) for r in self.findings.regions if layout.tp * layout.tpsp > 1]
         for block in self.anatomy.blocks.values():
             if block in self.blocks:
-                run = partial(self._run_block, self.blocks.index(block) + 1, block.forward)
+                for layer in block.modules() if self.mesh.device.type == "cpu" and matmul.prefers_onednn() else ():
+                    if type(layer) is nn.Linear and "forward" not in vars(layer):
+                        layer.forward = partial(matmul.linear, layer)  # type: ignore[method-assign]
+                if options.grad_checkpoint and not self.findings.unpackable:
+                    tiles.install(block, split, prepare)
+                run = partial(self._run_block, self.blocks.index(block) + 1, prepare(block.forward))
                 block.forward = wraps(block.forward)(run)  # type: ignore[method-assign]
                 block.gradient_checkpointing = False  # type: ignore[assignment]
             else:
@@ -179,7 +201,7 @@ class LaidOut:
 
         cached = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
         if self.options.grad_checkpoint and torch.is_grad_enabled() and not cached:
-            output = checkpoint(run, *args, use_reentrant=False)
+            output = recompute.checkpointed(run, args, self.options.keep_attention, call.spill)
         else:
             output = run(*args)
         call.walk.leave(
@@ -191,7 +213,7 @@ class LaidOut:
     def calling(self, stream: Stream | None = None, largest: int | None = None) -> Iterator[Call]:
         """Inside, the model can be run, except for a head with weights of its own."""
         walk = Walk(self.schedule)
-        self.call = Call(walk, stream, largest, walk.enter(0)[1])
+        self.call = Call(walk, stream, largest, walk.enter(0)[1], self._shelf and Spill(self._shelf))
         try:
             with (
                 swapped(self.call.outer),
@@ -243,8 +265,12 @@ class LaidOut:
             )
 
     def _report(self) -> None:
-        if self.options.cpu_offload and self.mesh.device.type == "cpu":
+        if (self.options.cpu_offload or self.options.activation_offload == "cpu") and self.mesh.device.type == "cpu":
             log.info("the device is the CPU, so offloading to it saves nothing")
+        if self.findings.unpackable and self.options.keep_attention:
+            log.warning(
+                f"{self.anatomy.family} runs its own attention, whose output cannot be kept; it is computed again"
+            )
         if self.findings.unpackable:
             log.info(f"{self.anatomy.family} runs its own attention on padded rows, because {self.findings.unpackable}")
         if self.mesh.layout.tp * self.mesh.layout.tpsp > 1:

@@ -75,6 +75,10 @@ def _read(text: str) -> tuple[dict[str, int], str | None]:
     return degrees, bare
 
 
+def is_auto(text: object) -> bool:
+    return str(text).strip().lower() == "auto"
+
+
 def ranks_asked(text: str) -> int | None:
     """The rank count of a layout that fixes it."""
     degrees, bare = _read(text)

@@ -32,6 +32,7 @@ class Mesh:
     def __init__(self, layout: Layout, zero: int) -> None:
         self.layout, self.zero, self.device = layout, zero, job.join().device
         self._grid = np.arange(layout.ranks).reshape([getattr(layout, axis) for axis in ORDER])
+        self._groups: dict[object, Group] = {}
         # Ranks that see different tokens either shard a weight among them or replicate it.
         self.shard_axes = ("fsdp", "ring", "ulysses") if zero else ()
         self.replica_axes = ("ddp",) if zero else ("ddp", "fsdp", "ring", "ulysses")
@@ -47,9 +48,12 @@ class Mesh:
 
     def group(self, *axes: str, purpose: str = "") -> Group:
         """The ranks that differ from this one along `axes` only."""
-        dims = [dim for dim, axis in enumerate(ORDER) if axis in axes]
-        size = math.prod(self._grid.shape[dim] for dim in dims)
-        return new_group(np.moveaxis(self._grid, dims, range(-len(dims), 0)).reshape(-1, size).tolist(), purpose)
+        if (axes, purpose) not in self._groups:
+            dims = [dim for dim, axis in enumerate(ORDER) if axis in axes]
+            size = math.prod(self._grid.shape[dim] for dim in dims)
+            lines = np.moveaxis(self._grid, dims, range(-len(dims), 0)).reshape(-1, size)
+            self._groups[axes, purpose] = new_group(lines.tolist(), purpose)
+        return self._groups[axes, purpose]
 
     def stages(self, indices: Sequence[int]) -> Group:
         """This rank and its twins on the pipeline stages `indices`; this rank alone if it is on another."""
@@ -62,7 +66,7 @@ class Mesh:
 
         The tensor axis comes before the shard axis, so two plain `Shard` placements nest in the order that we cut.
         """
-        if self.shard.size * self.tensor.size == 1:
+        if self.shard.size * self.tensor.size == 1 or job.pretence.get():
             return None
         stage = self._grid[self.pipeline.index].reshape(self.replica.size, self.shard.size, self.tensor.size)
         axes = {"replicate": self.replica, "tensor": self.tensor, "shard": self.shard}

@@ -83,7 +83,7 @@ class Weight:
 
     @property
     def home(self) -> torch.device:
-        return torch.device("cpu") if self.on_host else self.mesh.device
+        return torch.device("cpu") if self.on_host and self.mesh.device.type != "meta" else self.mesh.device
 
     def store(self, local: Tensor) -> None:
         self.parameter = nn.Parameter(self.distributed(local), self.parameter.requires_grad)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.parallel import recompute
 from shardwright.parallel.attention.choice import choose
 from shardwright.parallel.attention.geometry import Blocks, Rows, Zigzag
 from shardwright.parallel.attention.kernels import Softmax, wide
@@ -65,31 +66,34 @@ def _nothing_seen(q: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], torch.finfo(dtype).min, dtype=dtype)
 
 
+def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> recompute.Attended:
+    merged: tuple[Tensor, Tensor] | None = None
+    states = []
+    with seeds.seeded(ring.seed, q.device):
+        for keys, values, work in ring.visits(k, v):
+            for blocks in work:
+                inputs = *_take(blocks.queries, q), *_take(blocks.keys, keys, values)
+                part, part_lse, state = choose(q, blocks, ring.softmax).forward(*inputs, blocks, ring.softmax)  # type: ignore[call-arg, arg-type]
+                states.append(state)
+                if merged is None and len(part) == len(q):
+                    merged = part, part_lse
+                    continue
+                out, lse = merged or _nothing_seen(q)
+                out, rows = out.to(lse.dtype), blocks.queries.selector(q.device)
+                out[rows] = torch.lerp(out[rows], part.to(lse.dtype), torch.sigmoid(part_lse - lse[rows])[..., None])
+                lse[rows] = torch.logaddexp(lse[rows], part_lse)
+                merged = out, lse
+    out, lse = merged or _nothing_seen(q)
+    if sinks is not None:  # one more key for each head, whose value is zero
+        out, lse = out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks.to(lse.dtype))
+    return out.to(q.dtype).contiguous(), lse, states
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> Tensor:
-        merged: tuple[Tensor, Tensor] | None = None
-        ctx.ring, ctx.states = ring, []
-        with seeds.seeded(ring.seed, q.device):
-            for keys, values, work in ring.visits(k, v):
-                for blocks in work:
-                    inputs = *_take(blocks.queries, q), *_take(blocks.keys, keys, values)
-                    part, part_lse, state = choose(q, blocks, ring.softmax).forward(*inputs, blocks, ring.softmax)  # type: ignore[call-arg, arg-type]
-                    ctx.states.append(state)
-                    if merged is None and len(part) == len(q):
-                        merged = part, part_lse
-                        continue
-                    out, lse = merged or _nothing_seen(q)
-                    out, rows = out.to(lse.dtype), blocks.queries.selector(q.device)
-                    out[rows] = torch.lerp(
-                        out[rows], part.to(lse.dtype), torch.sigmoid(part_lse - lse[rows])[..., None]
-                    )
-                    lse[rows] = torch.logaddexp(lse[rows], part_lse)
-                    merged = out, lse
-        out, lse = merged or _nothing_seen(q)
-        if sinks is not None:  # one more key for each head, whose value is zero
-            out, lse = out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks.to(lse.dtype))
-        out = out.to(q.dtype).contiguous()
+        out, lse, ctx.states = recompute.remembered(lambda: _forward(q, k, v, sinks, ring))
+        ctx.ring = ring
         ctx.save_for_backward(q, k, v, sinks, out, lse)
         return out.detach()
 

@@ -22,6 +22,8 @@ from shardwright.runtime import private
 def balance(anatomy: Anatomy, stages: int) -> list[range]:
     """Blocks for each stage, so that the slowest does the least. Work is counted in weights that multiply a token."""
     blocks = list(anatomy.blocks.values())
+    if stages == 1:
+        return [range(len(blocks))]
     if len(blocks) < stages:
         raise ShardwrightError(
             f"pp={stages} needs a layer for each stage, and the model has {len(blocks)}; use fewer stages"

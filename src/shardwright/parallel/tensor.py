@@ -68,7 +68,9 @@ def _while_streaming(
     move: Callable[[Tensor, Group], Tensor], group: Group, otherwise: Callable[[Tensor, Group], Tensor] | None = None
 ) -> Callable[[Tensor], Tensor]:
     """Tokens are split only in our own steps. In `generate`, every tensor layout runs as plain `tp`."""
-    return lambda x: move(x, group) if is_streaming() else otherwise(x, group) if otherwise else x
+    return torch.compiler.disable(
+        lambda x: move(x, group) if is_streaming() else otherwise(x, group) if otherwise else x
+    )
 
 
 def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool) -> Rules:

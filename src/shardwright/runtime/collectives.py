@@ -33,7 +33,8 @@ class Group:
 
     @property
     def is_gloo(self) -> bool:
-        return dist.get_backend(self.handle) == "gloo"
+        pretended = job.pretence.get()
+        return pretended.kind == "cpu" if pretended else dist.get_backend(self.handle) == "gloo"
 
 
 def new_group(partition: Sequence[Sequence[int]], purpose: str = "") -> Group:
@@ -43,8 +44,8 @@ def new_group(partition: Sequence[Sequence[int]], purpose: str = "") -> Group:
     """
     parts = tuple(tuple(sorted(part)) for part in partition)
     mine = next(part for part in parts if job.rank() in part)
-    if len(mine) == 1:
-        return Group(mine, 0)
+    if len(mine) == 1 or job.pretence.get():
+        return Group(mine, mine.index(job.rank()))
     current = job.join()
     key = (purpose, parts)
     if key not in current.groups:
@@ -69,12 +70,18 @@ class Pending(Generic[T]):
         return self._finish()
 
 
-def _count(kind: str, size: int) -> None:
+def count(kind: str, size: int) -> None:
     calls[kind] += 1
     bytes_sent[kind] += size
 
 
+def _start(collective: Any, *args: Any, group: Group) -> list[Any]:
+    return [] if job.pretence.get() else [collective(*args, group=group.handle, async_op=True)]
+
+
 def _post(sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], group: Group) -> list[Any]:
+    if job.pretence.get():
+        return []
     ops = [dist.P2POp(dist.irecv, x, group.ranks[peer], group.handle) for peer, x in receives]
     ops += [dist.P2POp(dist.isend, x, group.ranks[peer], group.handle) for peer, x in sends]
     return dist.batch_isend_irecv(ops) if ops else []
@@ -86,7 +93,7 @@ def send_receive(
     """Sends and fills tensors, each given with its peer's index in the group."""
     sends = [(peer, x.contiguous()) for peer, x in sends]
     if sends:
-        _count("send", sum(x.nbytes for _, x in sends))
+        count("send", sum(x.nbytes for _, x in sends))
     return Pending(lambda: [x for _, x in receives], _post(sends, receives, group), sends)
 
 
@@ -95,12 +102,12 @@ def all_gather_rows(rows: Tensor, group: Group) -> Pending[Tensor]:
     if group.size == 1:
         return Pending(lambda: rows)
     mine = rows[group.index]
-    _count("all_gather", mine.nbytes * (group.size - 1))
+    count("all_gather", mine.nbytes * (group.size - 1))
     if group.is_gloo:
         # gloo's own gather and scatter stage everything through temporaries, and take several times as long.
         peers = [i for i in range(group.size) if i != group.index]
         return Pending(lambda: rows, _post([(i, mine) for i in peers], [(i, rows[i]) for i in peers], group))
-    return Pending(lambda: rows, [_all_gather(rows.view(-1), mine.view(-1), group.handle, async_op=True)])
+    return Pending(lambda: rows, _start(_all_gather, rows.view(-1), mine.view(-1), group=group))
 
 
 def all_gather(x: Tensor, group: Group) -> Tensor:
@@ -115,12 +122,10 @@ def reduce_scatter(rows: Tensor, group: Group) -> Pending[Tensor]:
     if group.size == 1:
         return Pending(lambda: rows[0])
     rows = rows.contiguous()
-    _count("reduce_scatter", rows[0].nbytes * (group.size - 1))
+    count("reduce_scatter", rows[0].nbytes * (group.size - 1))
     if not group.is_gloo:
         total = torch.empty_like(rows[0])
-        return Pending(
-            lambda: total, [_reduce_scatter(total.view(-1), rows.view(-1), group=group.handle, async_op=True)], rows
-        )
+        return Pending(lambda: total, _start(_reduce_scatter, total.view(-1), rows.view(-1), group=group), rows)
     parts = [(i, torch.empty_like(rows[0])) for i in range(group.size) if i != group.index]
 
     def add_up() -> Tensor:
@@ -136,21 +141,22 @@ def all_reduce(x: Tensor, group: Group) -> Pending[Tensor]:
     """Sums `x` in place."""
     if group.size == 1:
         return Pending(lambda: x)
-    _count("all_reduce", 2 * x.nbytes * (group.size - 1) // group.size)
-    return Pending(lambda: x, [dist.all_reduce(x, group=group.handle, async_op=True)])
+    count("all_reduce", 2 * x.nbytes * (group.size - 1) // group.size)
+    return Pending(lambda: x, _start(dist.all_reduce, x, group=group))
 
 
 def all_to_all(flat: Tensor, sizes_out: list[int], sizes_in: list[int], group: Group) -> Tensor:
     """Sends consecutive pieces of `flat` to the ranks in turn, and joins the pieces that arrive."""
-    _count("all_to_all", (sum(sizes_out) - sizes_out[group.index]) * flat.element_size())
+    count("all_to_all", (sum(sizes_out) - sizes_out[group.index]) * flat.element_size())
     arrived = flat.new_empty(sum(sizes_in))
-    dist.all_to_all_single(arrived, flat.contiguous(), sizes_in, sizes_out, group.handle)
-    return arrived
+    return Pending(
+        lambda: arrived, _start(dist.all_to_all_single, arrived, flat.contiguous(), sizes_in, sizes_out, group=group)
+    ).wait()
 
 
 def broadcast(x: Tensor, source: int, group: Group) -> Tensor:
     """Overwrites `x` with that of the group's member `source`."""
     if group.size > 1:
-        _count("broadcast", x.nbytes * (group.index == source))
+        count("broadcast", x.nbytes * (group.index == source))
         dist.broadcast(x, group.ranks[source], group.handle)
     return x

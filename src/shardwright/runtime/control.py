@@ -23,8 +23,8 @@ def gather(call: str, value: T, patient: bool = False) -> list[T]:
 
     A `patient` call outwaits the job's timeout, for work that only some ranks do, such as a download.
     """
-    if job.size() == 1:
-        return [value]
+    if job.size() == 1 or job.pretence.get():
+        return [value] * job.size()
     message = pickle.dumps((call, value))
     heads = _gather_bytes(len(message).to_bytes(8, "little") + message[:SHORT_MESSAGE], 8 + SHORT_MESSAGE, patient)
     longest = max(int.from_bytes(head[:8], "little") for head in heads)

@@ -1,5 +1,7 @@
 """Which device a rank uses, and what it is good at."""
 
+from contextvars import ContextVar
+
 import torch
 
 from shardwright.errors import ShardwrightError
@@ -20,6 +22,14 @@ PEAK_TFLOPS = {
 }
 
 
+meta_stands_for: ContextVar[str] = ContextVar("meta_stands_for", default="meta")
+
+
+def kind(device: torch.device) -> str:
+    """What decides kernels and tile sizes."""
+    return meta_stands_for.get() if device.type == "meta" else device.type
+
+
 def device_type(asked: str | None) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     # Apple's MPS is an accelerator too, but has no collectives.
@@ -37,17 +47,17 @@ def default_ranks(asked: str | None) -> int:
 
 
 def claim(asked: str | None, local_rank: int, local_ranks: int) -> torch.device:
-    kind = device_type(asked)
-    if kind == "cpu":
+    found = device_type(asked)
+    if found == "cpu":
         return torch.device("cpu")
     count = torch.accelerator.device_count()
     if local_ranks > count:
         raise ShardwrightError(
-            f"{local_ranks} ranks need {local_ranks} {kind} devices, and this host has {count}; "
+            f"{local_ranks} ranks need {local_ranks} {found} devices, and this host has {count}; "
             f"use at most {count} ranks, or the device cpu"
         )
     torch.accelerator.set_device_index(local_rank)
-    return torch.device(kind, local_rank)
+    return torch.device(found, local_rank)
 
 
 def synchronize(device: torch.device) -> None:

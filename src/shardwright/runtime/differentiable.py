@@ -28,6 +28,7 @@ class _Paired(torch.autograd.Function):
         return ctx.back(grad), None, None
 
 
+@torch.compiler.disable
 def _paired(
     x: Tensor, group: Group, there: Callable[[Tensor, Group], Tensor], back: Callable[[Tensor, Group], Tensor]
 ) -> Tensor:
@@ -86,6 +87,7 @@ def join_tokens(x: Tensor, group: Group) -> Tensor:
     return _paired(x, group, _join, _piece)
 
 
+@torch.compiler.disable
 def exchange(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: Group) -> list[Tensor]:
     """Sends `pieces[i]` to rank i, and returns what arrives, which from rank i has `shapes[i]`. Sizes may differ."""
     out, back = [piece.numel() for piece in pieces], [math.prod(shape) for shape in shapes]

@@ -50,11 +50,36 @@ def alone() -> Iterator[None]:
         _alone.reset(token)
 
 
+@dataclass(frozen=True)
+class Pretence:
+    rank: int
+    size: int
+    kind: str  # of device
+
+
+pretence: ContextVar[Pretence | None] = ContextVar("pretence", default=None)
+
+
+@contextmanager
+def pretending(rank: int, size: int, kind: str) -> Iterator[None]:
+    """Inside, this is one rank of a job whose device is meta and whose collectives move nothing."""
+    tokens = pretence.set(Pretence(rank, size, kind)), devices.meta_stands_for.set(kind)
+    try:
+        yield
+    finally:
+        pretence.reset(tokens[0])
+        devices.meta_stands_for.reset(tokens[1])
+
+
 def rank() -> int:
+    if pretended := pretence.get():
+        return pretended.rank
     return dist.get_rank() if dist.is_initialized() and not _alone.get() else 0
 
 
 def size() -> int:
+    if pretended := pretence.get():
+        return pretended.size
     return dist.get_world_size() if dist.is_initialized() and not _alone.get() else 1
 
 
@@ -80,6 +105,8 @@ def start(device: str | None, timeout: float, server: int | None) -> None:
 
 def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
     """The current job. The first call adopts the user's process group, or starts the one that torchrun describes."""
+    if pretence.get():
+        return Job(None, torch.device("meta"), timedelta(seconds=timeout))
     world = dist.group.WORLD if dist.is_initialized() else None
     if _job is not None and _job.world is world and (world is not None or job_size() is None):
         return _job

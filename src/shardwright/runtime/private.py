@@ -1,10 +1,12 @@
 """Every private torch name that we rely on. tests/runtime/test_private.py pins each."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
 
 aten = torch.ops.aten
 
@@ -14,6 +16,13 @@ flash_attention = aten._flash_attention_forward
 flash_attention_backward = aten._flash_attention_backward
 efficient_attention = aten._efficient_attention_forward
 efficient_attention_backward = aten._efficient_attention_backward
+
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def default_store() -> dist.Store:
@@ -27,6 +36,17 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+leaves = _pytree.tree_leaves
+
+
+def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, change, nested)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def write_count(tensor: Tensor) -> int:

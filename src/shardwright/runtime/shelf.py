@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwright.runtime import scratch
+from shardwright.runtime import job, scratch
 from shardwright.runtime.memory import as_bytes
 
 Kept = Callable[[], Tensor]  # brings the tensor back, as often as it is called. Dropping it frees the room
@@ -21,7 +21,7 @@ class Shelf:
         self._end = 0
         self._vacant: dict[int, list[int]] = defaultdict(list)  # offsets, by size
         self._lock = threading.Lock()
-        if place == "disk":
+        if place == "disk" and not job.pretence.get():
             try:
                 self._file = scratch.private_file()
             except OSError as error:
@@ -30,6 +30,8 @@ class Shelf:
 
     def put(self, tensor: Tensor) -> Kept:
         device, shape, dtype = tensor.device, tensor.shape, tensor.dtype
+        if tensor.is_meta:  # a rehearsal, in which it only has to leave the device
+            return lambda: torch.empty(shape, dtype=dtype, device=device)
         if self.place != "disk" or not tensor.numel():
             held = tensor.cpu() if self.place == "cpu" else tensor
             return lambda: held.to(device)

@@ -1,5 +1,6 @@
 """The program of a rank that `launch` started: `worker.py FOLDER LIFELINE [SERVER]`, the last two descriptors."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -39,11 +40,14 @@ def main() -> None:
     threading.Thread(target=_exit_with_launcher, args=(lifeline, folder), daemon=True).start()
     sys.path[:], sys.argv[:], device, timeout, work = pickle.loads((folder / "work").read_bytes())
 
+    gc.disable()  # importing torch makes a million objects and no garbage
     import cloudpickle
 
     from shardwright.runtime import job, logs
     from shardwright.runtime.launch import Outcome
 
+    gc.freeze()
+    gc.enable()
     logs.set_up(own_process=True)
     failed = False
     try:

@@ -11,7 +11,7 @@ from shardwright.parallel.anatomy import swapped
 from shardwright.parallel.attention.kernels import wide
 from shardwright.parallel.head import Squash
 from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import collectives, differentiable, private
+from shardwright.runtime import collectives, devices, differentiable, matmul, private
 from shardwright.runtime.collectives import Group
 
 # (most logits, most tokens) in a chunk. Each chunk rereads the head and its gradient, so chunks must not be small.
@@ -19,10 +19,14 @@ CHUNK_LIMITS = {"cpu": (1 << 24, 1024)}
 ACCELERATOR_CHUNK_LIMITS = (1 << 28, 8192)
 
 
+def chunk_tokens(vocabulary: int, kind: str) -> int:
+    logits, most = CHUNK_LIMITS.get(kind, ACCELERATOR_CHUNK_LIMITS)
+    return max(64, min(most, logits // vocabulary))
+
+
 def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
     """At least one, so that a rank with no labels still takes part in the backward."""
-    logits, most = CHUNK_LIMITS.get(device.type, ACCELERATOR_CHUNK_LIMITS)
-    count = max(1, -(-tokens // max(64, min(most, logits // vocabulary))))
+    count = max(1, -(-tokens // chunk_tokens(vocabulary, devices.kind(device))))
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
@@ -49,7 +53,7 @@ class Scorer:
         dweight: Tensor | None = None
         dbias = hidden.new_zeros(len(weight), dtype=dtype) if needs[2] else None
         for part in self.parts:
-            logits = self.squash(nn.functional.linear(hidden[part], weight, bias).to(dtype))
+            logits = self.squash(matmul.product(hidden[part], weight.T, bias).to(dtype))
             slope = None if upstream is None or self.squash.cap is None else 1 - (logits / self.squash.cap).square_()
             columns, held = self.columns(part)
             picked, peak = logits.gather(1, columns) * held, logits.amax(1, keepdim=True)
@@ -72,15 +76,10 @@ class Scorer:
             errors = (errors if slope is None else errors.mul_(slope)).to(hidden.dtype)
             factor = upstream[part, None] * -self.squash.scale  # applied on the narrow side of each product
             if dhidden is not None:
-                dhidden[part] = (errors @ weight) * factor
+                dhidden[part] = matmul.product(errors, weight) * factor
             if needs[1]:
                 scaled = (hidden[part] * factor).to(hidden.dtype)
-                if dweight is None:
-                    dweight = (errors.T @ scaled).to(dtype)
-                elif dtype == hidden.dtype:
-                    dweight.addmm_(errors.T, scaled)
-                else:
-                    dweight.add_(errors.T @ scaled)
+                dweight = matmul.over_rows(errors, scaled, dweight).to(dtype).contiguous()
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)
         return scores, [dhidden, None if dweight is None else dweight.to(weight.dtype), dbias]

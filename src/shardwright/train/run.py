@@ -16,6 +16,7 @@ from shardwright.models import loading, lora, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.laid_out import LaidOut, state_of
+from shardwright.parallel.layout import is_auto
 from shardwright.runtime import control, devices, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, silent
@@ -31,6 +32,7 @@ from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
 
 RANDOM_EVAL_SEQUENCES = 8
+Automatic = Callable[[Blueprint, Settings], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -47,21 +49,26 @@ class Report:
     out: str | None
 
 
-def train(request: Request, settings: Settings, progress: Progress = silent) -> Report:
+def train(
+    request: Request, settings: Settings, progress: Progress = silent, automatic: Automatic | None = None
+) -> Report:
+    """`automatic` gives the settings that the layout auto stands for."""
     job.join()
     control.from_first("train", lambda: metrics.verify(settings))
     with closing(Output(settings, asdict(request) | asdict(settings))) as output:
-        return _Run(request, settings, output).run(progress)
+        return _Run(request, settings, output, automatic).run(progress)
 
 
 class _Run:
-    def __init__(self, request: Request, settings: Settings, output: Output) -> None:
+    def __init__(self, request: Request, settings: Settings, output: Output, automatic: Automatic | None) -> None:
         resumes = output.resumes
         self.course = course = control.from_first("train", lambda: Course.read(resumes) if resumes else Course())
         settings = course.inherited(settings)
         overrides = {} if settings.rope_theta is None else {"rope_theta": settings.rope_theta}
         blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, overrides)
         length = blueprint.length(settings.length)
+        if automatic and is_auto(settings.layout):
+            settings = replace(settings, batch_size=settings.batch_size or job.size(), **automatic(blueprint, settings))
         options = loading.options(settings.layout, request.dtype, **settings.layout_options())
         settings = replace(settings, length=length, batch_size=settings.batch_size or options.layout.data)
         read = partial(corpus.read, tokenizer=blueprint.tokenizer, vocabulary=blueprint.vocabulary, length=length)

@@ -19,7 +19,7 @@ class Settings:
     data: str
     out: str | None = None
     layout: str = "fsdp"
-    zero: int = 3
+    zero: int | None = None
     length: int | None = None
     batch_size: int | None = None
     micro_batch_size: int | None = None
@@ -37,7 +37,10 @@ class Settings:
     random_init: bool = False
     rope_theta: float | None = None
     overwrite: bool = False
+    keep_attention: bool = False
+    activation_offload: str | None = None
     cpu_offload: bool = False
+    compile: bool = False
     lora: int | None = None
     lora_alpha: float | None = None
     lora_targets: str | None = None
@@ -78,7 +81,10 @@ class Settings:
         return {name: getattr(self, name) for name in names.split()}
 
     def layout_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("zero", "grad_checkpoint", "cpu_offload")}
+        return {
+            name: getattr(self, name)
+            for name in ("zero", "grad_checkpoint", "keep_attention", "activation_offload", "cpu_offload", "compile")
+        }
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""

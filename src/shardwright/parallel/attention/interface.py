@@ -115,5 +115,5 @@ def _attention(
     return (out if width == value.shape[-1] else out[..., : value.shape[-1]].contiguous())[None], None
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(NAME, torch.compiler.disable(_attention))
 AttentionMaskInterface.register(NAME, _mask)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.parallel.attention.geometry import Blocks
-from shardwright.runtime import private, seeds
+from shardwright.runtime import devices, private, seeds
 
 Triple = tuple[Tensor, Tensor, Tensor]
 TILE_SCORES = {"cpu": 1 << 21}  # scores that a tile may hold; an accelerator needs more to stay busy
@@ -81,7 +81,7 @@ class Tiled:
         span = blocks.keys.longest
         if blocks.causal and blocks.reach is not None:
             span = min(span, blocks.reach + WINDOW_TILE_ROWS)
-        budget = TILE_SCORES.get(q.device.type, ACCELERATOR_TILE_SCORES)
+        budget = TILE_SCORES.get(devices.kind(q.device), ACCELERATOR_TILE_SCORES)
         height = max(16, budget // (q.shape[1] * span))
         for tile in tiles(blocks, height if blocks.reach is None else min(height, WINDOW_TILE_ROWS)):
             scores = torch.einsum("qghd,kgd->ghqk", _grouped(q[tile.queries], k), k[tile.keys].to(wide(q.dtype)))

@@ -1,0 +1,1 @@
+"""Sharding maps: any module, on any mesh, with DTensor parameters."""

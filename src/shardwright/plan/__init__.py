@@ -1,0 +1,1 @@
+"""Predicts what fits and what is fastest, and finds sharding maps."""

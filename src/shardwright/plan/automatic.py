@@ -1,0 +1,53 @@
+"""What `layout="auto"` stands for, in the job that is running."""
+
+from typing import Any
+
+import torch
+
+from shardwright.errors import ShardwrightError
+from shardwright.models.blueprint import Blueprint
+from shardwright.plan import measure
+from shardwright.plan.choices import Choice, Job
+from shardwright.plan.run import Planner
+from shardwright.runtime import control, devices, job
+from shardwright.runtime.logs import log
+from shardwright.runtime.progress import size_text
+
+
+def choose(
+    blueprint: Blueprint,
+    dtype: str | torch.dtype | None,
+    length: int | None,
+    batch_size: int | None,
+    given: dict[str, Any],
+    frozen: bool = False,
+) -> dict[str, Any]:
+    """The layout, and a value for each field of a Choice. Those of `given` that are set stay. All ranks call it."""
+    compute = devices.parse_dtype(dtype) or devices.fast_dtype(job.join().device)
+    fixed = {
+        key: value
+        for key, value in given.items()
+        if key in Choice.__annotations__ and value is not None and value is not False
+    }
+    asked = Job(
+        job.size(), blueprint.length(length), batch_size or job.size(), devices.dtype_name(compute), frozen, fixed
+    )
+    hardware = measure.in_job()
+    best = control.from_first(
+        "the layout auto", lambda: Planner(blueprint, hardware).candidates(asked, 1, confirmed=1)[0]
+    )
+    if not best.fits:
+        raise ShardwrightError(
+            f"no layout is predicted to fit {size_text(hardware.memory)} a rank, "
+            f"and the smallest needs {size_text(best.peak_memory_bytes)}; "
+            "`shardwright plan` says what would, or name a layout to try it anyway"
+        )
+    chosen = {key: getattr(best, key) for key in Choice.__annotations__}
+    said = ", ".join(
+        key if value is True else f"{key} {value}" for key, value in chosen.items() if value or key == "zero"
+    )
+    log.info(
+        f"auto chose {best.layout} ({said.replace('_', ' ')}) for {asked.batch_size} x {asked.length:,} tokens; "
+        f"predicted: {size_text(best.peak_memory_bytes)} of tensors, and {best.seconds_per_step:.3g} s a training step"
+    )
+    return chosen | {"layout": best.layout}

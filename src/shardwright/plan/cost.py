@@ -1,0 +1,175 @@
+"""The cost model: memory, traffic and time of a training step, for all layouts and choices at once.
+
+Every figure is an array of (layouts, choices), for one rank. Letters are as in `parallel`; e is a value's bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwright.parallel.layout import Layout
+from shardwright.plan.choices import Choice, Job
+from shardwright.plan.hardware import Hardware
+from shardwright.plan.shape import Shape
+from shardwright.step.loss import chunk_tokens
+
+OPERATORS = 60  # that a layer's forward issues
+PASSES = 3  # over memory, for each byte that a layer keeps
+HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
+Array = Any
+
+
+class Costs:
+    def __init__(
+        self, shape: Shape, job: Job, hardware: Hardware, layouts: Sequence[Layout], choices: Sequence[Choice]
+    ) -> None:
+        self.shape, self.job, self.hardware, self.e = shape, job, hardware, 4 if job.dtype == "float32" else 2
+        axes = "ddp fsdp ring ulysses tensor between_blocks odysseus pp data sequence".split()
+        columns = np.array([[getattr(layout, axis) for axis in axes] for layout in layouts], float).T[..., None]
+        self.ddp, self.fsdp, self.ring, self.ulysses, self.t, self.between, ody, self.pp, self.data, self.seq = columns
+        values = [
+            (c.zero, c.grad_checkpoint, c.keep_attention, bool(c.activation_offload), c.cpu_offload, c.micro_batch_size)
+            for c in choices
+        ]
+        self.zero, self.again, self.keeps, self.spills, self.on_host, micro = np.array(values, float).T[:, None]
+        share = np.ceil(job.batch_size / self.data)
+        self.rows, self.ody = np.minimum(micro, share), ody > 1
+        self.count = np.ceil(share / self.rows)  # micro-batches
+        self.tokens = self.rows * job.length / self.seq
+        self.shard = np.where(self.zero > 0, self.fsdp * self.seq, 1)
+        self.layers = np.ceil(shape.layers / self.pp)
+        self.used = shape.attention / self.t + shape.mlp / np.where(self.ody, 1, self.t) + shape.other
+        self.stored = (
+            np.where(self.ody & (self.zero > 0), self.used - shape.mlp * (1 - 1 / self.t), self.used) / self.shard
+        )
+        self.head = shape.vocabulary * shape.width / self.t
+        self.outer = np.where(self.pp > 1, self.head, shape.outer / self.t)
+        self.parameters = self.layers * self.stored + self.outer / self.shard
+        self._memory()
+        # Without a shard axis, the stages differ only in name; and a choice that changes nothing is listed once.
+        idle = (self.zero != 3) & (self.fsdp * self.seq * np.where(self.ody, 2, 1) == 1)
+        self.valid = ~(idle & ("zero" not in job.fixed)) & ((micro < 2 * share) | ("micro_batch_size" in job.fixed))
+
+    def _memory(self) -> None:
+        s, e, tokens, trains = self.shape, self.e, self.tokens, not self.job.frozen
+        own = tokens / self.between
+        attended = tokens / self.t * s.heads * s.head_width * e
+        mlp = (tokens / self.t * s.mlp + own * s.other_used) / s.width * 4 / 3 * e
+        inputs = tokens * s.width * e * np.where(self.ody, 1 + 1 / self.t, 2)
+        self.layer_bytes = (
+            2 * own * s.width * (4 + e) + inputs + 2 * attended * (1 + s.kv_heads / max(1, s.heads)) + mlp
+        )
+        checkpoints = own * s.width * e + attended * self.keeps
+        flying = np.minimum(self.count, self.pp) * self.layers
+        kept = np.where(self.again, checkpoints * (1 - self.spills), self.layer_bytes) * flying
+        working = (
+            np.where(self.again, self.layer_bytes - mlp * 0.5 + 4 * attended, mlp / 2) + 2 * checkpoints * self.spills
+        )
+        logits = (
+            np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + 2 * e)
+        )
+        state = self.parameters * (1 - self.on_host)
+        copied = (self.shard > 1) | (self.on_host > 0) | self.ody
+        held = np.where(copied & (self.zero == 3), 3, self.layers * (copied | (e < 4 and trains)))
+        buffers = e * (held * self.used + self.outer * (copied | (e < 4))) + trains * (
+            self.head * (4 + e) + 8 * self.used * copied
+        )
+        gradients = 4 * state * trains
+        self.memory = {
+            "weights": state * (4 if trains else e),
+            # With one micro-batch, gradients arrive as activations leave.
+            "gradients": np.where(self.count > 1, gradients, np.maximum(0, gradients - kept)),
+            "optimizer": 8 * state * trains,
+            "activations": kept + np.maximum(working, logits + 4 * tokens * s.width * e) + buffers,
+        }
+        self.peak = sum(self.memory.values())
+        self.host = self.parameters * self.on_host * (16 if trains else e) + checkpoints * flying * self.spills * (
+            self.hardware.device != "cpu"
+        )
+        self.fits = (self.peak <= HEADROOM * self.hardware.memory) & (self.host <= self.hardware.host_memory)
+
+    def _sending(self, size: Array, ranks: Array, stride: Array, calls: Array, pools: bool = True) -> Array:
+        """Seconds for `size` bytes among ranks that are `stride` apart."""
+        h = self.hardware
+        together = np.clip(h.ranks_per_host // stride, 1, ranks) if pools else 1
+        inside = stride * ranks <= h.ranks_per_host
+        outer = np.where(
+            together > 1, np.minimum(h.bandwidth_within, together * h.bandwidth_between), h.bandwidth_between
+        )
+        hops = np.minimum(ranks - 1, 4 * np.log2(ranks)) if pools else ranks > 1
+        latency = calls * hops * np.where(inside, h.latency_within, h.latency_between)
+        return size / np.where(inside, h.bandwidth_within, outer) / h.link_share + latency
+
+    def speed(self) -> tuple[Array, Array]:
+        """Seconds and bytes sent, for a step."""
+        s, h, e, tokens, t, trains = self.shape, self.hardware, self.e, self.tokens, self.t, not self.job.frozen
+        rate, attends = h.rate(e), self.again * (1 - self.keeps)
+        # On a CPU the cores that compute also move the data, so nothing hides behind anything.
+        overlapped = np.add if h.device == "cpu" else np.maximum
+        weights = (s.attention + s.mlp) / t + s.other_used / self.between
+        multiplying = 2 * tokens * weights * (2 + trains + self.again) / (rate * h.matmul_share)
+        heads, kv_heads = (np.ceil(count / (self.ulysses * t)) for count in (s.heads, s.kv_heads))
+        attending = (
+            4
+            * self.rows
+            * s.pairs(self.job.length)
+            / self.ring
+            * heads
+            * s.head_width
+            * (3.5 + attends)
+            / (rate * h.attention_share)
+        )
+        streaming = self.layer_bytes * PASSES * (3 + self.again) / h.memory_bandwidth
+
+        def share(ranks: Array) -> Array:
+            return 1 - 1 / ranks
+
+        ring = (self.ring - 1) * tokens * self.ulysses * 2 * kv_heads * s.head_width * (e * (2 + attends) + 4)
+        ulysses = (
+            share(self.ulysses) * tokens * self.ulysses * 2 * (heads + kv_heads) * s.head_width * e * (2 + self.again)
+        )
+        reductions = np.where(self.ody, 1, 2) * (2 + self.again)
+        tensor = 2 * share(t) * tokens * s.width * e * reductions
+        regrouping = bool(s.heads) * ((s.heads % t > 0) | (s.kv_heads % t > 0))
+        tensor = tensor + regrouping * tokens * s.head_width * e * 4 * (2 + self.again) * share(t)
+        moving = e * np.where(self.zero == 3, 2, 1 / self.count) + 4 * trains
+        zero = (self.used - self.stored) * moving
+        spread = np.where(self.ody & (self.zero > 0), self.shard * t, self.shard)
+        replicas = self.data * self.seq / self.shard
+        summed = 8 * trains * share(replicas) * self.parameters
+        outer = share(self.shard) * self.outer * (e / self.count + 4 * trains) + 4 * share(t) * tokens * s.width * e
+        stage = (self.pp > 1) * tokens / self.between * s.width * e * np.minimum(2, self.pp - 1)
+
+        ringing = self._sending(ring, self.ring, t * self.ulysses, 3 * (self.ring - 1), pools=False)
+        compute = overlapped(
+            multiplying + overlapped(attending, ringing) + streaming, OPERATORS * (3 + self.again) * h.operator_seconds
+        )
+        blocking = self._sending(ulysses, self.ulysses, t, 4 + 2 * self.again, pools=False) + self._sending(
+            tensor, t, 1, 2 * reductions + 8 * regrouping
+        )
+        background = self._sending(zero, spread, np.where(self.ody, 1, t), 2 + (self.zero == 3))
+        background = overlapped(
+            background, self._sending(summed / self.layers / self.count, replicas, t * self.shard, 2 / self.count)
+        )
+        offloading = (
+            self.on_host * self.stored * 8 + self.spills * 2 * tokens / self.between * s.width * e
+        ) / h.host_bandwidth
+        copying = (
+            self.used
+            * (3 * moving * (spread > 1) + (12 * (e < 4) + 12 * (self.count > 1)) * trains / self.shard)
+            / h.memory_bandwidth
+        )
+        layer = overlapped(compute + blocking + copying, background) + offloading
+        head = (
+            2 * tokens * self.head * (2 + trains) / (rate * h.matmul_share)
+            + tokens * s.vocabulary / t * 40 / h.memory_bandwidth
+        )
+        ends = head + self._sending(outer, np.maximum(self.shard, t), 1, 4)
+        # Stages are balanced to the nearest layer, with the head on the last.
+        last = np.maximum(1, np.round((s.layers + ends / layer) / self.pp - ends / layer))
+        slowest = np.maximum(last * layer + ends, np.ceil((s.layers - last) / np.maximum(1, self.pp - 1)) * layer)
+        slowest = slowest + self._sending(stage, self.pp, self.job.ranks / self.pp, 2, pools=False)
+        updating = self.parameters * 32 * trains / np.where(self.on_host, h.host_bandwidth, h.memory_bandwidth)
+        seconds = (self.count + self.pp - 1) * slowest + updating
+        return seconds, self.count * (self.layers * (ring + ulysses + tensor + zero) + outer + stage) + summed

@@ -1,0 +1,137 @@
+"""Runs the real training step as one rank of a pretended job, on meta tensors, and counts its memory and traffic.
+
+A deep model is run at two small depths, and a step of many micro-batches with a few. Both costs are linear in each.
+"""
+
+import copy
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from shardwright.models.blueprint import Blueprint, override
+from shardwright.parallel import stages
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.laid_out import LaidOut, Options, vet
+from shardwright.parallel.layout import Layout
+from shardwright.plan.choices import Choice, Job
+from shardwright.plan.tracker import Tracker
+from shardwright.runtime import collectives, devices, job
+from shardwright.runtime.logs import log
+from shardwright.step import training
+
+DEPTHS = (3, 4)  # weights are fetched a layer ahead, and gradients leave two behind
+
+
+@dataclass(frozen=True)
+class Figures:
+    memory: dict[str, int]
+    bytes_sent: int
+
+
+def cut(blueprint: Blueprint, layers: int) -> Blueprint:
+    config = copy.deepcopy(blueprint.config)
+    override(config, "num_hidden_layers", layers)
+    return replace(blueprint, config=config)
+
+
+def rehearse(
+    blueprint: Blueprint, anatomy: Anatomy, asked: Job, layout: Layout, choice: Choice, device: str
+) -> Figures:
+    """Of the stage that needs most. The first has the most micro-batches in flight, the last the head."""
+    shares = stages.balance(anatomy, layout.pp)
+    level, counted = log.level, (collectives.bytes_sent.copy(), collectives.calls.copy())
+    log.setLevel(logging.ERROR)
+    try:
+        chosen = {0, min(1, layout.pp - 1), layout.pp - 1}
+        found = [
+            _Stage(blueprint, asked, layout, choice, device, stage).figures(len(shares[stage])) for stage in chosen
+        ]
+    finally:
+        log.setLevel(level)
+        for counter, before in zip((collectives.bytes_sent, collectives.calls), counted, strict=True):
+            counter.clear()
+            counter.update(before)
+    return Figures(
+        max((f.memory for f in found), key=lambda memory: sum(memory.values())), max(f.bytes_sent for f in found)
+    )
+
+
+@dataclass(frozen=True)
+class _Stage:
+    blueprint: Blueprint
+    asked: Job
+    layout: Layout
+    choice: Choice
+    device: str
+    stage: int
+
+    def figures(self, layers: int) -> Figures:
+        with job.pretending(self.stage * self.layout.ranks // self.layout.pp, self.layout.ranks, self.device):
+            runs = [self._at_depth(depth) for depth in (DEPTHS if layers > DEPTHS[1] else [layers])]
+        stored, sent, *peaks = runs[-1] + (runs[-1] - runs[0]) * (layers - DEPTHS[1])
+        resident = stored * (not self.choice.cpu_offload or self.device == "cpu")
+        # Gradients are all there at the end of a backward, and from then on.
+        several = self.choice.micro_batch_size * self.layout.data < self.asked.batch_size
+        gradients = min(max(peaks), resident) * (several or peaks[1] > peaks[0])
+        memory = {
+            "weights": resident,
+            "gradients": gradients,
+            "optimizer": 2 * resident,
+            "activations": max(peaks) - gradients,
+        }
+        return Figures({kind: int(size) for kind, size in memory.items()}, int(sent))
+
+    def _at_depth(self, depth: int) -> np.ndarray:
+        """Bytes of weights, bytes sent, and the peak above the weights before and in the first layer's backward."""
+        state, size = self._laid_out(depth), self.choice.micro_batch_size
+        rows = -(-self.asked.batch_size // self.layout.data)
+        # One more than are ever in flight, so that the peak has the gradients of an earlier one.
+        few = (max(2, self.layout.pp - self.stage + 1) - 1) * size + (rows - 1) % size + 1
+        sent, *peaks = self._step(state, min(rows, few + size if rows <= few + size else few))
+        if rows > few + size:
+            sent += (self._step(state, few + size)[0] - sent) * (rows - few) // size
+        return np.array([sum(w.parameter.nbytes for w in state.weights), sent, *peaks])
+
+    def _laid_out(self, depth: int) -> LaidOut:
+        layout, choice, dtype = self.layout, self.choice, devices.DTYPES[self.asked.dtype]
+        blueprint = cut(self.blueprint, depth + layout.pp - 1)
+        findings = vet(Anatomy.of(blueprint.build(dtype)), layout)
+        rope = getattr(blueprint.config.get_text_config(), "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("dynamic", "longrope"):  # they read the positions' values
+            rope["rope_type"] = "default"
+        counts = [depth if stage == self.stage else 1 for stage in range(layout.pp)]
+        shares = [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(layout.pp)]
+        values = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
+        state = LaidOut(Anatomy.of(blueprint.build(dtype)), Options(layout, dtype, **values), findings, shares)
+        for weight in state.weights:
+            weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device="meta"))
+        return state
+
+    def _step(self, state: LaidOut, rows: int) -> tuple[int, int, int]:
+        tracker, model = Tracker(), state.anatomy.model
+        for tensor in (*model.parameters(), *model.buffers()):
+            tracker.ignore(tensor)
+
+        def before_first_layer(_: object, args: object, output: object) -> None:
+            tracker.phase = 0
+            hidden = output[0] if isinstance(output, tuple) else output
+            hidden.register_hook(lambda _: setattr(tracker, "phase", 1))  # type: ignore[attr-defined]
+
+        def to_host(parameter: torch.Tensor) -> None:
+            tracker.ignore(parameter.grad)  # type: ignore[arg-type]
+
+        hooks = [state.blocks[0].register_forward_hook(before_first_layer)]
+        if self.choice.cpu_offload and self.device != "cpu":
+            hooks += [p.register_post_accumulate_grad_hook(to_host) for p in model.parameters() if p.requires_grad]
+        batch, before = (
+            {"input_ids": torch.zeros(rows, self.asked.length, dtype=torch.long)},
+            collectives.bytes_sent.total(),
+        )
+        with tracker.watching(), torch.enable_grad():
+            training.forward_backward(state, batch, self.choice.micro_batch_size, local=True)
+        model.zero_grad()
+        for hook in hooks:
+            hook.remove()
+        return collectives.bytes_sent.total() - before, tracker.peaks.get(0, 0), tracker.peaks.get(1, 0)

@@ -1,0 +1,206 @@
+"""Ranks layouts by the cost model, and confirms the best by rehearsing them."""
+
+import shlex
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import numpy as np
+import torch
+
+from shardwright.errors import ShardwrightError, brief, require_positive
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel import layout as layouts
+from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.laid_out import vet
+from shardwright.parallel.layout import Layout
+from shardwright.parallel.probe.findings import examine
+from shardwright.plan import rehearsal
+from shardwright.plan.choices import Candidate, Choice, Job, Report
+from shardwright.plan.cost import HEADROOM, Costs
+from shardwright.plan.hardware import Hardware
+from shardwright.plan.shape import Shape
+
+CONFIRMED = 3
+MOST_REHEARSALS = 6
+MOST_RANKS = 1 << 14
+LONGEST = 1 << 24
+
+
+class Planner:
+    def __init__(self, blueprint: Blueprint, hardware: Hardware, only: str | None = None) -> None:
+        """`only` is a layout, for which just the other choices are made."""
+        self.blueprint, self.hardware, self._only = blueprint, hardware, only
+        self.anatomy = Anatomy.of(blueprint.build(torch.float32))
+        self.shape = Shape.of(self.anatomy)
+        self._shallow = Anatomy.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
+        self.notes: list[str] = []
+        self._allows, self._every = cache(self._is_allowed), cache(layouts.every)
+        examine(self._shallow, Layout())
+
+    def _is_allowed(self, axis: str, degree: int) -> bool:
+        try:
+            (examine if axis == "pp" else vet)(self._shallow, Layout(**{axis: degree}))
+        except ShardwrightError as error:
+            self.notes += [f"Left out: {error}."] * (degree == 2)
+            return False
+        return axis != "pp" or degree <= self.shape.layers
+
+    def _layouts(self, job: Job) -> list[Layout]:
+        """Those in which every rank has work, if there are any."""
+        if self._only is not None:
+            vet(self.anatomy, only := layouts.parse(self._only, job.ranks))
+            return [only]
+        allowed = [
+            one for one in self._every(job.ranks) if all(self._allows(a, d) for a, d in vars(one).items() if d > 1)
+        ]
+        busy = [
+            one
+            for one in allowed
+            if one.data <= job.batch_size and one.ulysses * one.tensor <= max(1, self.shape.heads)
+        ]
+        return busy or allowed
+
+    def _choices(self, job: Job, frugal: bool) -> list[Choice]:
+        """The `frugal` ones are enough to tell whether anything fits."""
+        on_cpu, fixed = self.hardware.device == "cpu", job.fixed
+        shelf = fixed.get("activation_offload") or ("disk" if on_cpu else "cpu")
+        modes = [
+            (False, False, None),
+            (True, True, None),
+            (True, False, None),
+            (True, True, shelf),
+            (True, False, shelf),
+        ]
+        sizes = [1] if frugal else [1 << power for power in range((job.batch_size - 1).bit_length() + 1)]
+        every = product((3, 2, 0), modes, [False] if on_cpu else [False, True], sizes)
+        made = (Choice(zero, *mode, on_host, size) for zero, mode, on_host, size in every)
+        found = (replace(choice, **fixed) for choice in made)
+        return [c for c in dict.fromkeys(found) if c.grad_checkpoint or not (c.keep_attention or c.activation_offload)]
+
+    def _fits(self, job: Job) -> bool:
+        return bool(Costs(self.shape, job, self.hardware, self._layouts(job), self._choices(job, True)).fits.any())
+
+    def longest(self, job: Job) -> int | None:
+        low, high = 1, self.anatomy.position_limit or LONGEST
+        if self._fits(replace(job, length=high)):
+            return high
+        while high - low > max(1, low // 100):
+            middle = max(low + 1, int((low * high) ** 0.5))
+            low, high = (middle, high) if self._fits(replace(job, length=middle)) else (low, middle)
+        return None if low == 1 else _round(low)
+
+    def fewest_ranks(self, job: Job) -> int | None:
+        """Among the doublings of the count that was asked for."""
+        counts = [job.ranks << power for power in range(1, 15) if job.ranks << power <= MOST_RANKS and not self._only]
+        return next((ranks for ranks in counts if self._fits(replace(job, ranks=ranks))), None)
+
+    def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
+        """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
+        found, choices = self._layouts(job), self._choices(job, False)
+        costs = Costs(self.shape, job, self.hardware, found, choices)
+        (seconds, sent), fits = costs.speed(), costs.fits & costs.valid
+        # Among equals, the first choice is the plainest.
+        score = np.where(
+            fits,
+            seconds * (1 + 1e-6 * np.arange(len(choices))),
+            1e12 + np.where(costs.valid, costs.peak + costs.host / 1e3, np.inf),
+        )
+        known: dict[tuple[int, int], Candidate] = {}
+
+        def candidate(at: tuple[int, int]) -> Candidate:
+            layout = found[at[0]]
+            choice = replace(choices[at[1]], micro_batch_size=int(costs.rows[at]))
+            memory = {kind: int(np.broadcast_to(sizes, score.shape)[at]) for kind, sizes in costs.memory.items()}
+            speed = float(seconds[at]), job.batch_size * job.length / float(seconds[at])
+            figures = bool(fits[at]), sum(memory.values()), memory, int(costs.host[at]), int(sent[at]), *speed
+            return known.get(at) or Candidate(
+                *vars(choice).values(), str(layout), *figures, False, self._command(job, layout, choice)
+            )  # type: ignore[call-arg, arg-type]
+
+        def ranked() -> list[tuple[int, int]]:
+            return [(int(row), int(score[row].argmin())) for row in score.min(1).argsort(kind="stable")[:top]]
+
+        for _ in range(MOST_REHEARSALS * (not job.frozen)):
+            at = next((at for at in ranked()[: confirmed if fits.any() else 1] if at not in known), None)
+            if at is None:
+                break
+            known[at] = self._confirm(job, found[at[0]], candidate(at))
+            if known[at].fits != fits[at]:
+                fits[at], score[at] = (
+                    known[at].fits,
+                    seconds[at] if known[at].fits else 1e12 + known[at].peak_memory_bytes,
+                )
+        return [candidate(at) for at in ranked()]
+
+    def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
+        choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
+        try:
+            figures = rehearsal.rehearse(self.blueprint, self.anatomy, job, layout, choice, self.hardware.device)
+        except (
+            RuntimeError,
+            NotImplementedError,
+            ShardwrightError,
+        ) as error:  # the model's code needs its tensors' values
+            self.notes.append(
+                f"The step cannot be rehearsed without data ({brief(error)}), so the cost model stands alone."
+            )
+            return guess
+        peak = sum(figures.memory.values())
+        fits = peak <= HEADROOM * self.hardware.memory and guess.host_memory_bytes <= self.hardware.host_memory
+        return replace(
+            guess,
+            fits=fits,
+            peak_memory_bytes=peak,
+            memory=figures.memory,
+            bytes_sent=figures.bytes_sent,
+            confirmed=True,
+        )
+
+    def _command(self, job: Job, layout: Layout, choice: Choice) -> str:
+        words = ["shardwright", "train", self.blueprint.source.name, "--data", "DATA", "--layout", str(layout)]
+        words += ["--length", str(job.length), "--batch-size", str(job.batch_size), "--dtype", job.dtype]
+        for key, value in vars(choice).items():
+            words += [f"--{key.replace('_', '-')}", str(value)][
+                : 1 if value is True else 0 if value is False or value is None else 2
+            ]
+        per_host = self.hardware.ranks_per_host
+        if job.ranks > per_host:
+            words = ["srun", f"--ntasks={job.ranks}", f"--ntasks-per-node={per_host}", *words]
+        return shlex.join(words)
+
+
+def _round(length: int) -> int:
+    """Down, to five binary digits."""
+    return length >> (shift := max(0, length.bit_length() - 5)) << shift
+
+
+def plan(blueprint: Blueprint, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
+    """With `longest`, the job's length is the longest that fits."""
+    require_positive(ranks=job.ranks, batch_size=job.batch_size, top=top)
+    if job.ranks > MOST_RANKS or job.length > LONGEST:
+        raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
+    planner = Planner(blueprint, hardware, only)
+    if longest:
+        job = replace(job, length=planner.longest(job) or 2)
+    found = planner.candidates(job, top, 1 if longest else CONFIRMED)
+    for _ in range(4 * longest):  # the rehearsal has the last word
+        if (found[0].fits and (found[0].confirmed or planner.notes)) or job.length == 2:
+            break
+        job = replace(job, length=max(2, _round(int(job.length * 0.88))))
+        found = planner.candidates(job, top, 1)
+    length = ranks = None
+    if not found[0].fits:
+        length, ranks = planner.longest(job), planner.fewest_ranks(job)
+        length = length and min(length, _round(int(job.length * 0.88)))
+    sizes = job.ranks, int(hardware.memory), job.length, job.batch_size
+    return Report(
+        found,
+        blueprint.source.name,
+        hardware.name,
+        *sizes,
+        job.dtype,
+        length,
+        ranks,
+        list(dict.fromkeys(planner.notes)),
+    )

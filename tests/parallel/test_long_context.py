@@ -1,0 +1,100 @@
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.parallel import tiles
+from shardwright.parallel.attention.kernels import Cpu
+from shardwright.runtime import matmul
+from tests.support import oracle, tiny
+from tests.support.equal import assert_close, assert_equal, assert_step, ranks_of
+from tests.support.memory import tensor_peak
+
+
+def small_tiles(tokens=4):
+    return patch.dict(tiles.TILE_LIMITS, cpu=(1, tokens))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "options"),
+    [(family, "ring=2", {"grad_checkpoint": True}) for family in ("llama", "gemma2", "gpt2", "gpt_neox", "gpt_oss")]
+    + [("qwen2", f"{axis}=2", {"keep_attention": True}) for axis in ("ulysses", "tp", "odysseus")]
+    + [("llama", f"{axis}=2", {"activation_offload": "disk"}) for axis in ("fsdp", "tpsp", "pp")]
+    + [
+        ("gpt_oss", "ring=2,pp=2", {"keep_attention": True, "activation_offload": "disk"}),
+        ("bloom", "fsdp=2", {"activation_offload": "disk"}),
+    ],
+)
+def test_tiles_kept_attention_and_offloaded_activations_are_equal(on_ranks, folder_of, family, layout, options):
+    def main(folder):
+        with small_tiles():
+            assert_equal(folder, layout, [tiny.packed()], 1, **options)
+
+    on_ranks(ranks_of(layout), main, folder_of(family))
+
+
+def test_tiles_repeat_their_dropout_in_the_backward(folder_of):
+    model = sw.load(folder_of("gpt2", resid_pdrop=0.3, attn_pdrop=0.2), dtype="float64", keep_attention=True).train()
+    weight = model.transformer.h[0].mlp.c_fc.weight
+
+    def loss():
+        torch.manual_seed(0)
+        return sw.forward_backward(model, tiny.plain())
+
+    with small_tiles():
+        before, slope = loss(), weight.grad.clone()
+        weight.data.add_(slope, alpha=1e-5)
+        assert_close((loss() - before) / 1e-5, slope.square().sum(), "the slope", tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("options", "attention"), [({"grad_checkpoint": True}, 2), ({"keep_attention": True}, 1)])
+def test_tiles_run_the_mlp_twice_and_kept_attention_runs_once(folder_of, options, attention):
+    model, tokens = sw.load(folder_of(), dtype="float32", **options), []
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, args, out: tokens.append(out.shape[1]))
+    with small_tiles(), patch.object(Cpu, "forward", autospec=True, side_effect=Cpu.forward) as kernel:
+        sw.forward_backward(model, tiny.plain(1, 16))
+    assert tokens == [4] * 8
+    assert kernel.call_count == 3 * attention
+
+
+def test_a_token_costs_its_blocks_inputs_and_with_offload_nothing_for_each_block(folder_of):
+    def slope(layers, **options):
+        model = sw.load(folder_of(num_hidden_layers=layers, intermediate_size=900), dtype="float32", **options)
+        peaks = []
+        for length in (1024, 2048):
+            with small_tiles(256):
+                peaks.append(tensor_peak(lambda length=length: sw.forward_backward(model, tiny.plain(1, length))))
+        return (peaks[1] - peaks[0]) / 1024 / 4
+
+    kept, shallow = slope(8, grad_checkpoint=True), slope(2, grad_checkpoint=True)
+    assert shallow < 900
+    assert kept - shallow == pytest.approx(6 * 36, rel=0.25)
+    assert slope(8, activation_offload="disk") < shallow + 3 * 36
+
+
+def test_onednns_products_are_equal(folder_of, monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(matmul, "SMALLEST", 1)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    with patch.object(matmul.private, "onednn_linear", side_effect=matmul.private.onednn_linear) as product:
+        assert_equal(folder_of(intermediate_size=200), "fsdp")
+    assert product.called or torch.accelerator.is_available()
+
+
+def test_compiled_blocks_are_equal_and_are_compiled_once(on_ranks, folder_of):
+    def main(folder):
+        from torch._dynamo.utils import counters
+
+        graphs, reference = [], oracle.load(folder)
+        # The tracing is what meets our hooks. Generating code as well would take minutes.
+        with patch("torch.compile", lambda forward, compile=torch.compile: compile(forward, backend="aot_eager")):
+            for layout in ("ring", "ring", "tpsp"):
+                assert_step(
+                    sw.load(folder, layout, "float32", compile=True, grad_checkpoint=True), reference, tiny.packed()
+                )
+                graphs.append(counters["stats"]["unique_graphs"])
+        assert 0 < graphs[0] == graphs[1]
+
+    on_ranks(2, main, folder_of())

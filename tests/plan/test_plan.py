@@ -1,0 +1,113 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.layout import AXES, parse
+from shardwright.plan import hardware, rehearsal
+from shardwright.plan.choices import Choice, Job
+from shardwright.plan.run import Planner
+from tests.support import cli, oracle, tiny
+from tests.support.allocations import measured
+from tests.support.equal import assert_step, ranks_of
+
+STORED = Path(__file__).parents[1] / "stored"
+DEEP = {"num_hidden_layers": 10, "hidden_size": 144, "head_dim": 16, "intermediate_size": 400}
+SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 32}
+SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
+
+
+@pytest.mark.parametrize(
+    ("layout", "choice"),
+    [
+        (f"{axis}=2", Choice(3, axis in ("ring", "tp"), False, None, False, 1 if axis in ("pp", "ddp") else 7))
+        for axis in AXES
+    ]
+    + [("fsdp=2,ring=2", Choice(2, True, True, None, False, 1))],
+)
+def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
+    def main(folder):
+        options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
+        return measured(sw.load(folder, layout, "float32", **options), tiny.plain(7, 160), choice.micro_batch_size)
+
+    folder, ranks = folder_of(**DEEP), ranks_of(layout)
+    peak, sent = map(max, zip(*on_ranks(ranks, main, folder), strict=True))
+    planner = Planner(Blueprint.read(folder), hardware.read("a100"))
+    guess = rehearsal.rehearse(
+        planner.blueprint, planner.anatomy, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
+    )
+    assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.1)
+    assert guess.bytes_sent == pytest.approx(sent, rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def seven(tmp_path_factory):
+    tiny.config(**SEVEN_B).save_pretrained(folder := tmp_path_factory.mktemp("seven"))
+    return folder
+
+
+def test_a_config_alone_is_ranked_confirmed_and_plotted(seven, tmp_path):
+    report = cli.report(
+        "plan", seven, *"--ranks 64 --hardware h100 --length 131072 --batch-size 4 --plot".split(), tmp_path / "p.png"
+    )
+    best, seconds = report["candidates"][0], [one["seconds_per_step"] for one in report["candidates"]]
+    assert best["fits"] and best["confirmed"]
+    assert best["peak_memory_bytes"] == sum(best["memory"].values()) < 80e9
+    assert seconds == sorted(seconds)
+    assert parse(best["layout"], 64).data <= 4
+    assert f"--layout {best['layout']}" in best["command"]
+    assert (tmp_path / "p.png").stat().st_size
+
+
+def test_when_nothing_fits_it_says_what_would_and_that_is_so(seven):
+    def best(**options):
+        report = sw.plan(seven, **{"hardware": "a100-40gb", "ranks": 4, "batch_size": 1, "top": 1} | options)
+        return report, report.candidates[0].fits
+
+    report, fits = best(length=1 << 20)
+    assert not fits
+    assert best(length=report.longest_length)[1]
+    assert best(length=1 << 20, ranks=report.fewest_ranks)[1]
+    longest, fits = best(length="max")
+    assert fits
+    assert not best(length=2 * longest.length)[1]
+
+
+def test_a_layout_that_the_model_refuses_is_left_out_and_the_command_runs(folder_of):
+    report = sw.plan(folder_of("bloom"), ranks=2, hardware=STORED / "hardware-1.yaml", length=16, dtype="float32")
+    assert {one.layout for one in report.candidates} <= {"ddp=2", "fsdp=2", "pp=2", "tp=2"}
+    assert any("cannot have its sequence split" in note for note in report.notes)
+    assert cli.report(*shlex.split(report.candidates[0].command.replace("DATA", "random"))[1:], "--steps", 1)["losses"]
+
+
+def test_auto_says_what_it_chose_and_is_equal(on_ranks, folder_of):
+    def main(folder):
+        assert_step(sw.load(folder, "auto", "float32", length=17, batch_size=3), oracle.load(folder), tiny.plain())
+
+    on_ranks(2, main, folder_of())
+    done = cli.run(
+        "train",
+        folder_of(),
+        *"--data random --layout auto --ranks 2 --length 32 --batch-size 1 --steps 1 --json".split(),
+    )
+    assert f"auto chose {json.loads(done.stdout)['layout']}" in done.stderr
+    assert sw.parallelize(tiny.model(), "auto")(tiny.ids(1, 3)).logits.dtype == torch.float32
+
+
+def test_a_hardware_file_takes_units_and_names_its_mistakes(tmp_path):
+    found = hardware.read(STORED / "hardware-1.yaml")
+    assert (found.memory, found.flops, found.bandwidth_between, found.latency_within) == pytest.approx(
+        (24 * 2**30, 165e12, 1.25e9, 8e-6)
+    )
+    for text, message in [
+        ("memory: 1GB", "lacks ranks_per_host"),
+        ("like: h100\nmemroy: 1", "unknown memroy"),
+        ("like: h100\nflops: -1", "flops in"),
+    ]:
+        (tmp_path / "cluster.yaml").write_text(text)
+        with pytest.raises(sw.ShardwrightError, match=message):
+            hardware.read(tmp_path / "cluster.yaml")

@@ -1,0 +1,19 @@
+from itertools import accumulate
+
+import torch
+
+import shardwright as sw
+from shardwright.runtime import collectives, private
+
+
+def measured(model, batch, micro_batch_size):
+    """The peak of a step's tensors by torch's own allocator, with AdamW's two moments, and the bytes that it sends."""
+    model.zero_grad()
+    before, weights = collectives.bytes_sent.total(), sum(private.local(p).nbytes for p in model.parameters())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        sw.forward_backward(model, batch, micro_batch_size)
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    model.zero_grad()
+    return 3 * weights + max(accumulate(size for _, size in events)), collectives.bytes_sent.total() - before
