@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import harness
 
 PAGE = Path("docs/performance.md")
-NAMES = ("quantizing", "loading")
+NAMES = ("training", "layouts", "context", "length", "quantizing", "loading", "planning")
 INTRODUCTION = """# Performance
 
 `make bench` writes this page; `python -m benchmarks NAME` rewrites one section. It uses GPUs where there are some.

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,15 @@ import psutil
 import torch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Llama-3-8B's proportions at a 32nd of its width.
+NARROW = {
+    "hidden_size": 128,
+    "intermediate_size": 448,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "vocab_size": 4008,
+}
+NARROW |= {"num_hidden_layers": 32, "max_position_embeddings": 65536}
 PEERS = Path(__file__).with_name("peers")
 
 
@@ -36,6 +46,7 @@ class Run:
     seconds: float
     peak: int  # summed PSS of the whole process tree
     output: str
+    began: float  # by the wall clock
 
     @property
     def report(self) -> Any:
@@ -72,7 +83,7 @@ def watched(pids: Callable[[], Iterable[int]], interval: float) -> Iterator[list
 def run(command: Sequence[object], interval: float = 0.5, **environment: str) -> Run:
     print("$", *command, file=sys.stderr, flush=True)
     with tempfile.TemporaryFile("w+") as errors:
-        began = time.perf_counter()
+        began = time.time()
         process = subprocess.Popen(
             list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | environment
         )
@@ -84,11 +95,11 @@ def run(command: Sequence[object], interval: float = 0.5, **environment: str) ->
 
         with watched(tree, interval) as samples:
             output = process.communicate()[0]
-            seconds = time.perf_counter() - began
+            seconds = time.time() - began
         if process.returncode:
             errors.seek(0)
             raise RuntimeError(f"the command failed:\n{errors.read()[-6000:]}")
-    return Run(seconds, max(samples), output)
+    return Run(seconds, max(samples), output, began)
 
 
 def ours(*arguments: object) -> list[object]:
@@ -119,6 +130,36 @@ def peer_python(package: str, *others: str) -> tuple[Path, str]:
         (folder / "installed").touch()
     asking = f"from importlib.metadata import version; print(version({package!r}))"
     return python, subprocess.check_output([python, "-c", asking], text=True).strip()
+
+
+def our_training(model: object, layout: str, length: int, steps: int, *more: object) -> list[object]:
+    return ours(
+        "train",
+        model,
+        "--data",
+        "random",
+        "--dtype",
+        "float32",
+        "--layout",
+        layout,
+        "--length",
+        length,
+        "--steps",
+        steps,
+        *more,
+    )
+
+
+def peer_training(way: str, model: object, length: int, steps: int, *more: object) -> list[object]:
+    python = deepspeed()[0] if way in ("zero3", "ulysses") else sys.executable
+    return torchrun(2, PEERS / "train.py", way, model, "--length", length, "--steps", steps, *more, python=python)
+
+
+@cache
+def deepspeed() -> tuple[Path, str]:
+    python, found = peer_python("deepspeed", "transformers", "accelerate", "ninja", "setuptools")
+    os.environ["PATH"] += f"{os.pathsep}{python.parent}"  # it builds its collectives with ninja
+    return python, f"DeepSpeed {found}"
 
 
 def random_model(folder: Path, dtype: torch.dtype = torch.float32, **sizes: Any) -> int:

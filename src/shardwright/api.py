@@ -57,10 +57,10 @@ def load(
     the devices.
     """
     job.join()
-    blueprint = Blueprint.read(
-        model if isinstance(model, str) else Path(model), revision, trust_remote_code, config, broadcast
+    blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast)
+    given: dict[str, Any] = dict(
+        zip(_CHOICES, (zero, grad_checkpoint, keep_attention, activation_offload, cpu_offload), strict=True)
     )
-    given = dict(zip(_CHOICES, (zero, grad_checkpoint, keep_attention, activation_offload, cpu_offload), strict=True))
     if is_auto(layout):
         layout, given = _automatic(
             blueprint, dtype, length, batch_size, given, trainable and not offload, bool(offload)
@@ -91,7 +91,9 @@ def parallelize(
     """
     own = getattr(model, "dtype", torch.float32)
     checkpointing = grad_checkpoint or any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
-    given = dict(zip(_CHOICES, (zero, checkpointing, keep_attention, activation_offload, cpu_offload), strict=True))
+    given: dict[str, Any] = dict(
+        zip(_CHOICES, (zero, checkpointing, keep_attention, activation_offload, cpu_offload), strict=True)
+    )
     if is_auto(layout):
         layout, given = _automatic(Blueprint.of_model(model), dtype or own, length, batch_size, given, True, False)
     loading.parallelize(model, loading.options(layout, dtype, own, **given, compile=compile))
@@ -313,7 +315,7 @@ def plan(
             Blueprint.of_model(model)
             if isinstance(model, nn.Module)
             else Blueprint.read(model, revision, trust_remote_code)
-        )  # type: ignore[arg-type]
+        )
     tokens, kind = blueprint.length(None if longest or length is None else int(length)), devices.parse_dtype(dtype)
     only = None if layout is None or is_auto(layout) else layout
     ranks = ranks or (ranks_asked(only) if only else None)

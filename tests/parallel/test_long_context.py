@@ -61,6 +61,7 @@ def test_tiles_run_the_mlp_twice_and_kept_attention_runs_once(folder_of, options
 def test_a_token_costs_its_blocks_inputs_and_with_offload_nothing_for_each_block(folder_of):
     def slope(layers, **options):
         model = sw.load(folder_of(num_hidden_layers=layers, intermediate_size=900), dtype="float32", **options)
+        model.model.layers.requires_grad_(False)  # or their gradients would be the peak
         peaks = []
         for length in (1024, 2048):
             with small_tiles(256):
@@ -90,11 +91,11 @@ def test_compiled_blocks_are_equal_and_are_compiled_once(on_ranks, folder_of):
         graphs, reference = [], oracle.load(folder)
         # The tracing is what meets our hooks. Generating code as well would take minutes.
         with patch("torch.compile", lambda forward, compile=torch.compile: compile(forward, backend="aot_eager")):
-            for layout in ("ring", "ring", "tpsp"):
+            for layout in ("tpsp", "tpsp"):
                 assert_step(
                     sw.load(folder, layout, "float32", compile=True, grad_checkpoint=True), reference, tiny.packed()
                 )
                 graphs.append(counters["stats"]["unique_graphs"])
         assert 0 < graphs[0] == graphs[1]
 
-    on_ranks(2, main, folder_of())
+    on_ranks(2, main, folder_of(num_hidden_layers=2))

@@ -65,13 +65,15 @@ def test_a_config_alone_is_ranked_confirmed_and_plotted(seven, tmp_path):
 
 def test_when_nothing_fits_it_says_what_would_and_that_is_so(seven):
     def best(**options):
-        report = sw.plan(seven, **{"hardware": "a100-40gb", "ranks": 4, "batch_size": 1, "top": 1} | options)
+        report = sw.plan(
+            seven, **{"hardware": "a100", "ranks": 2, "memory": "16GB", "batch_size": 1, "top": 1} | options
+        )
         return report, report.candidates[0].fits
 
-    report, fits = best(length=1 << 20)
+    report, fits = best(length=1 << 18)
     assert not fits
     assert best(length=report.longest_length)[1]
-    assert best(length=1 << 20, ranks=report.fewest_ranks)[1]
+    assert best(length=1 << 18, ranks=report.fewest_ranks)[1]
     longest, fits = best(length="max")
     assert fits
     assert not best(length=2 * longest.length)[1]

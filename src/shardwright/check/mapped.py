@@ -88,8 +88,9 @@ class MapCheck:
             loss = self._run(module)[0]
             loss.backward()
             losses.append(float(loss.detach()))
-            for p in (p for p in masters if p.grad is not None):
-                p.detach().copy_(masters[p].sub_(p.grad.float(), alpha=rate))
+            for p, master in masters.items():
+                if p.grad is not None:
+                    p.detach().copy_(master.sub_(p.grad.float(), alpha=rate))
         return {name: masters[p] for name, p in module.named_parameters() if p in masters}
 
     def _rate(self) -> tuple[float, list[float]]:
@@ -130,10 +131,12 @@ class MapCheck:
         return result
 
     def _timed(self, result: Result, module: nn.Module, iterations: int, alone: bool) -> Result:
+        def step() -> None:
+            self._gradients(module)
+            module.zero_grad()
+
         result.forward = timing.measure(torch.no_grad()(lambda: self._run(module)), iterations, self.tokens, alone)
-        result.forward_backward = timing.measure(
-            lambda: (self._gradients(module), module.zero_grad()), iterations, self.tokens, alone
-        )
+        result.forward_backward = timing.measure(step, iterations, self.tokens, alone)
         return result
 
     def _verify_inputs(self) -> None:

@@ -31,7 +31,7 @@ class Blueprint:
     @classmethod
     def read(
         cls,
-        model: str | Path,
+        model: str | os.PathLike[str],
         revision: str | None = None,
         trust_remote_code: bool = False,
         overrides: dict[str, Any] | None = None,
@@ -40,7 +40,7 @@ class Blueprint:
         """All ranks call it. By default it broadcasts if some host lacks the files."""
 
         def locate() -> hub.Source:
-            return hub.locate(model, revision, trust_remote_code)
+            return hub.locate(model if isinstance(model, str) else Path(model), revision, trust_remote_code)
 
         def describe(source: hub.Source, alone: bool) -> Blueprint:
             config = _read_config(source, trust_remote_code, overrides or {})

@@ -213,7 +213,7 @@ class LaidOut:
     def calling(self, stream: Stream | None = None, largest: int | None = None) -> Iterator[Call]:
         """Inside, the model can be run, except for a head with weights of its own."""
         walk = Walk(self.schedule)
-        self.call = Call(walk, stream, largest, walk.enter(0)[1], self._shelf and Spill(self._shelf))
+        self.call = Call(walk, stream, largest, walk.enter(0)[1], Spill(self._shelf) if self._shelf else None)
         try:
             with (
                 swapped(self.call.outer),

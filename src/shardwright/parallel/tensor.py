@@ -143,6 +143,7 @@ def regroup(held: list[range], needs: list[list[range]], group: Group) -> Callab
     incoming = [overlaps(have, needs[group.index]) for have in held]
     order = [run for wanted in needs[group.index] for have in held for run in overlaps(have, [wanted])]
 
+    @torch.compiler.disable
     def route(x: Tensor) -> Tensor:
         pieces = [
             torch.cat([x[..., run.start - mine.start : run.stop - mine.start] for run in runs], -1)

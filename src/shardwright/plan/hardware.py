@@ -127,4 +127,5 @@ def _of_values(given: Any, name: str) -> Hardware:
     read = base | {"name": name} | read
     if read["ranks_per_host"] % 1:
         raise ShardwrightError(f"ranks_per_host in {name} must be a whole number")
-    return Hardware(**read | {"ranks_per_host": int(read["ranks_per_host"])})
+    read["ranks_per_host"] = int(read["ranks_per_host"])
+    return Hardware(**read)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ def _seconds(work: Callable[[], object], device: torch.device, repeats: int = 4)
     return max(control.gather("measuring", best))
 
 
+def _exchange(rows: torch.Tensor, group: collectives.Group) -> None:
+    collectives.reduce_scatter(rows, group).wait()
+
+
 def _link(partition: list[list[int]], device: torch.device) -> tuple[float, float] | None:
     group = collectives.new_group(partition)
     if min(map(len, partition)) == 1:
@@ -36,9 +41,7 @@ def _link(partition: list[list[int]], device: torch.device) -> tuple[float, floa
         torch.zeros(group.size, count // group.size, device=device)
         for count in (256, 1 << (21 if device.type == "cpu" else 25))
     )
-    times = [
-        _seconds(lambda rows=rows: collectives.reduce_scatter(rows, group).wait(), device, 8) for rows in (small, large)
-    ]  # type: ignore[misc]
+    times = [_seconds(partial(_exchange, rows, group), device, 8) for rows in (small, large)]
     return large[0].nbytes * (group.size - 1) / max(times[1] - times[0], 1e-6), times[0] / (group.size - 1)
 
 

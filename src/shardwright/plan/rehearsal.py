@@ -6,6 +6,7 @@ A deep model is run at two small depths, and a step of many micro-batches with a
 import copy
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -114,10 +115,10 @@ class _Stage:
         for tensor in (*model.parameters(), *model.buffers()):
             tracker.ignore(tensor)
 
-        def before_first_layer(_: object, args: object, output: object) -> None:
+        def before_first_layer(_: object, args: object, output: Any) -> None:
             tracker.phase = 0
             hidden = output[0] if isinstance(output, tuple) else output
-            hidden.register_hook(lambda _: setattr(tracker, "phase", 1))  # type: ignore[attr-defined]
+            hidden.register_hook(lambda _: setattr(tracker, "phase", 1))
 
         def to_host(parameter: torch.Tensor) -> None:
             tracker.ignore(parameter.grad)  # type: ignore[arg-type]

@@ -74,7 +74,9 @@ class Planner:
         ]
         sizes = [1] if frugal else [1 << power for power in range((job.batch_size - 1).bit_length() + 1)]
         every = product((3, 2, 0), modes, [False] if on_cpu else [False, True], sizes)
-        made = (Choice(zero, *mode, on_host, size) for zero, mode, on_host, size in every)
+        made = (
+            Choice(zero, again, keeps, place, on_host, size) for zero, (again, keeps, place), on_host, size in every
+        )
         found = (replace(choice, **fixed) for choice in made)
         return [c for c in dict.fromkeys(found) if c.grad_checkpoint or not (c.keep_attention or c.activation_offload)]
 
@@ -121,16 +123,21 @@ class Planner:
         def ranked() -> list[tuple[int, int]]:
             return [(int(row), int(score[row].argmin())) for row in score.min(1).argsort(kind="stable")[:top]]
 
-        for _ in range(MOST_REHEARSALS * (not job.frozen)):
-            at = next((at for at in ranked()[: confirmed if fits.any() else 1] if at not in known), None)
+        for turn in range(MOST_REHEARSALS * (not job.frozen)):
+            at = next(
+                (at for at in ranked()[: confirmed if fits.any() and turn < confirmed else 1] if at not in known), None
+            )
             if at is None:
                 break
-            known[at] = self._confirm(job, found[at[0]], candidate(at))
-            if known[at].fits != fits[at]:
-                fits[at], score[at] = (
-                    known[at].fits,
-                    seconds[at] if known[at].fits else 1e12 + known[at].peak_memory_bytes,
-                )
+            known[at] = one = self._confirm(job, found[at[0]], candidate(at))
+            if fits[at] and not one.fits:
+                # The model fell short here, and so it will for the untried ones that keep their activations alike.
+                alike = (costs.again == costs.again[0, at[1]]) & (costs.spills == costs.spills[0, at[1]])
+                peaks = costs.peak * one.peak_memory_bytes / costs.peak[at]
+                doubted = fits & alike & (peaks > HEADROOM * self.hardware.memory)
+                fits[doubted], score[doubted] = False, 1e12 + peaks[doubted]
+            for where, tried in known.items():
+                fits[where], score[where] = tried.fits, seconds[where] if tried.fits else 1e12 + tried.peak_memory_bytes
         return [candidate(at) for at in ranked()]
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:

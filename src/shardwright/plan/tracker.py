@@ -10,9 +10,47 @@ import torch
 
 from shardwright.runtime import private
 
+_Like = tuple[torch.Size, tuple[int, ...], torch.dtype]
+_seen: dict[object, _Like | list[_Like] | None] = {}
+
+
+def _like(x: torch.Tensor) -> _Like:
+    return x.shape, x.stride(), x.dtype
+
+
+def _key(x: Any) -> object:
+    if isinstance(x, torch.Tensor):
+        return _like(x), x.is_meta
+    return tuple(map(_key, x)) if isinstance(x, list | tuple) else (type(x), x)
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Most meta kernels are slow Python, and a step repeats few calls. So the shapes that each gives are remembered."""
+    if not args or func.is_view or not any(isinstance(x, torch.Tensor) and x.is_meta for x in private.leaves(args[0])):
+        return func(*args, **kwargs)
+    if any(isinstance(x, torch.UntypedStorage) for x in args):  # a key would keep it alive
+        return func(*args, **kwargs)
+    key = func, _key(args), _key(list(kwargs.items()))
+    if key in _seen:
+        if (known := _seen[key]) is None:
+            return args[0]
+        made = [
+            torch.empty_strided(a, b, dtype=c, device="meta")
+            for a, b, c in (known if isinstance(known, list) else [known])
+        ]
+        return tuple(made) if isinstance(known, list) else made[0]
+    before = {id(x.untyped_storage()) for x in private.leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+    result = func(*args, **kwargs)
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if all(isinstance(x, torch.Tensor) and x.is_meta and id(x.untyped_storage()) not in before for x in outputs):
+        _seen[key] = list(map(_like, outputs)) if isinstance(result, tuple) else _like(result)
+    elif result is args[0] and torch.Tag.inplace_view not in func.tags:
+        _seen[key] = None
+    return result
+
 
 class Tracker(private.DispatchMode):
-    """Keeps the peak of each phase. A tensor that was there before is counted once it is `ignore`d or used."""
+    """Keeps the peak of each phase. `ignore` the tensors that were there before."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +74,7 @@ class Tracker(private.DispatchMode):
         self._note(tensor.untyped_storage(), counts=False)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = _run(func, args, kwargs or {})
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, torch.Tensor) and x.is_meta and id(storage := x.untyped_storage()) not in self._sizes:
                 self._note(storage)
@@ -50,5 +88,7 @@ class Tracker(private.DispatchMode):
             resize(storage, size)
             self._note(storage)
 
+        if len(_seen) > 1 << 16:
+            _seen.clear()
         with patch.object(torch.UntypedStorage, "resize_", resized), self:
             yield

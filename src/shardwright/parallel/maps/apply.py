@@ -159,7 +159,9 @@ class _Wrapper:
             key = next((k for k in (keys if argument else values) if isinstance(values.get(k), Tensor)), None)
             if key is None:
                 raise ShardwrightError(f"the map's {entry!r} names a tensor that this call does not have; correct it")
-            values[key] = self._operators.pin(values[key], _fitted(entry, placements, values[key]))
+            values[key] = self._operators.pin(
+                values[key], _fitted(entry, placements, values[key]), pins is self._inputs
+            )
 
     def _agreed_seed(self, values: dict[Any, Any]) -> int | None:
         plain = [x.detach() for x in private.leaves(values) if isinstance(x, Tensor) and not isinstance(x, DTensor)]
@@ -172,7 +174,8 @@ class _Wrapper:
         return every[0][1]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operators, values = self._operators, dict(enumerate(args)) | kwargs
+        operators = self._operators
+        values: dict[Any, Any] = dict(enumerate(args)) | kwargs
         outermost, device = not operators.depth, job.join().device
         seed = self._agreed_seed(values) if outermost and self._is_root else None
         returns_whole = outermost and (self._is_root or not any(isinstance(x, DTensor) for x in private.leaves(values)))
@@ -196,7 +199,7 @@ class _Wrapper:
             if isinstance(result, DTensor) and not returns_whole and not any(self._module.children()):
                 return move(result, result.device_mesh, settled(result.placements))
             return private.map_tensors(whole, result) if returns_whole else result
-        values = (
+        values: dict[Any, Any] = (
             dict(result)
             if isinstance(result, Mapping)
             else dict(enumerate(result if isinstance(result, tuple | list) else [result]))

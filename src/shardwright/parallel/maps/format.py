@@ -14,7 +14,6 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import documents
-from shardwright.weights import writing
 
 VERSION = 1
 SECTIONS = ("parameters", "inputs", "outputs")
@@ -140,9 +139,12 @@ class ShardingMap:
         text = re.sub(
             r"\[[^{}:]*]", lambda found: json.dumps(json.loads(found[0])), json.dumps(self.to_dict(), indent=2)
         )
-        with writing.explained(file):
+        try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            writing.replace_text(file, text + "\n")
+            (partial := file.with_name(f".{file.name}.partial")).write_text(text + "\n")
+            partial.replace(file)
+        except OSError as error:
+            raise ShardwrightError(f"cannot write to {file}: {error.strerror}; choose another path") from None
 
 
 def matching(pattern: str, names: Sequence[str]) -> list[str]:

@@ -109,9 +109,9 @@ class Operators(TorchFunctionMode):
             made[key] = make()
         return made[key]
 
-    def pin(self, x: Tensor, target: Placements) -> Tensor:
+    def pin(self, x: Tensor, target: Placements, is_input: bool) -> Tensor:
         moved = self._once(x, target, lambda: move(x, self.mesh, target))
-        if moved is not x:
+        if is_input and moved is not x:
             self._origins[moved] = x
         return moved
 
@@ -182,14 +182,16 @@ class Operators(TorchFunctionMode):
         ):
             if not all(p.is_replicate() or p.is_partial() for x in found for p in x.placements):
                 return None
-            return private.map_tensors(lambda x: x.full_tensor(), result)  # a mean, left as a partial average
+            return private.map_tensors(DTensor.full_tensor, result)  # type: ignore[arg-type]  # a mean, left as a partial average
         return private.map_tensors(lambda x: move(x, self.mesh, settled(placements_of(x, self.mesh))), result)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor:
         if weight.ndim != 2:
             return NotImplemented
         mesh, last, rows, columns = self.mesh, Shard(input.ndim - 1), Shard(int(transposed)), Shard(int(not transposed))
-        ways = []  # for each axis: the input and its gradient; the weight and its; the bias and its; the output
+        ways: list[
+            Placements
+        ] = []  # for each axis: the input and its gradient; the weight and its; the bias and its; the output
         for given, stored in zip(settled(placements_of(input, mesh)), placements_of(weight, mesh), strict=True):
             if given.is_shard() and given != last:
                 ways.append((given, given, R, P, R, P, given))
@@ -198,7 +200,7 @@ class Operators(TorchFunctionMode):
             else:
                 ways.append((last, last, columns, columns, R, R, P) if last == given or stored == columns else (R,) * 7)
         x, dx, w, dw, b, db, out = zip(*ways, strict=True)
-        # Straight from before a pin, a gather's backward is a reduce-scatter.
+        # Straight from before the layer's own pin, a gather's backward is a reduce-scatter.
         origin = self._origins.get(input) if placements_of(input, mesh) == x else None
         source, known = (input, None) if origin is None else (origin, input)
         local, matrix = self._once(input, (x, dx), lambda: part(source, mesh, x, dx, known)), part(weight, mesh, w, dw)
@@ -228,8 +230,8 @@ class Operators(TorchFunctionMode):
         for axis, (given, stored) in enumerate(
             zip(placements_of(input, mesh), placements_of(weight, mesh), strict=True)
         ):
-            out = P if stored == Shard(0) else Shard(input.ndim) if stored.is_shard() else R
-            ways.append((given, R, P, given) if given.is_shard() else (R, stored, stored, out))
+            made = P if stored == Shard(0) else Shard(input.ndim) if stored.is_shard() else R
+            ways.append((given, R, P, given) if given.is_shard() else (R, stored, stored, made))
             if ways[-1][3] == P:
                 mine = chunk(len(own), mesh.size(axis), self._coordinate[axis])
                 own = own[mine.start : mine.stop]

@@ -72,11 +72,11 @@ def of(node: Node) -> Iterator[Strategy]:
         return
     x = node.inputs[0]
     if kind == "linear":
-        x, weight, bias, rows = args["input"], args["weight"], args.get("bias"), int(args.get("transposed", False))
+        x, weight, rows = args["input"], args["weight"], int(args.get("transposed", False))
         if len(weight.shape) == 2:
-            yield from (Strategy({x: dim, weight: SHARED} | ({bias: SHARED} if bias else {}), dim) for dim in dims[:-1])
+            yield from (Strategy(dict.fromkeys(node.inputs, SHARED) | {x: dim}, dim) for dim in dims[:-1])
             yield Strategy({x: dims[-1], weight: 1 - rows}, PARTIAL)
-            yield Strategy({x: SHARED, weight: rows} | ({bias: 0} if bias else {}), dims[-1])
+            yield Strategy({**dict.fromkeys(node.inputs, 0), x: SHARED, weight: rows}, dims[-1])
     elif kind == "embedding":
         yield from (Strategy({args["indices"]: dim, args["weight"]: SHARED}, dim) for dim in dims[:-1])
         yield from (Strategy({args["weight"]: 0}, PARTIAL), Strategy({args["weight"]: 1}, dims[-1]))

@@ -1,0 +1,133 @@
+"""Under torchrun: trains with a peer on random tokens in float32, and prints its figures as JSON. None of our code is in it."""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+parser = argparse.ArgumentParser()
+parser.add_argument("way", choices=["fully_shard", "tp", "zero3", "ulysses"])
+parser.add_argument("model")
+parser.add_argument("--length", type=int)
+parser.add_argument("--steps", type=int)
+parser.add_argument("--checkpoint", action="store_true")
+parser.add_argument("--tiled", action="store_true")
+parser.add_argument("--reshard", action="store_true")
+asked = parser.parse_args()
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+if device.type == "cuda":
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+rank, ranks = dist.get_rank(), dist.get_world_size()
+
+
+def load(**options):
+    model = AutoModelForCausalLM.from_pretrained(
+        asked.model, dtype=torch.float32, attn_implementation="sdpa", use_cache=False, **options
+    )
+    if asked.checkpoint:
+        model.gradient_checkpointing_enable()
+    return model.train()
+
+
+def with_torch():
+    if asked.way == "tp":
+        from transformers.distributed import DistributedConfig
+
+        model = load(distributed_config=DistributedConfig(tp_size=ranks))
+    else:
+        from torch.distributed.fsdp import fully_shard
+
+        model = load()
+        for module in (*model.model.layers, model):
+            fully_shard(module, reshard_after_forward=asked.reshard and module is not model)
+    # Fused kernels take DTensors or plain tensors, and not a mix.
+    groups = [[p for p in model.parameters() if type(p) is kind] for kind in {type(p): 0 for p in model.parameters()}]
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups], lr=1e-5, fused=True)
+
+    def step(ids):
+        model(input_ids=ids, labels=ids).loss.backward()
+        for group in groups:
+            torch.nn.utils.clip_grad_norm_(group, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, model.config
+
+
+def with_deepspeed():
+    import deepspeed
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP, UlyssesSPAttentionHF
+    from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
+
+    deepspeed.init_distributed(dist.get_backend())
+    splits = asked.way == "ulysses"
+    mpu = (
+        UlyssesSPAttentionHF.register_with_transformers(asked.model, "sdpa", ranks, 1, asked.length, False)
+        if splits
+        else None
+    )
+    if asked.tiled:
+        plain = LlamaMLP.forward
+
+        def tiled_loss(self, input_ids, position_ids, shift_labels):
+            def loss(model, x, y):
+                return torch.nn.functional.cross_entropy(model.lm_head(x).flatten(0, -2), y.flatten(), reduction="sum")
+
+            hidden = self.model(input_ids=input_ids, position_ids=position_ids).last_hidden_state
+            tiles = -(-hidden.shape[1] // 512)
+            return (
+                TiledFusedLogitsLoss.apply(loss, self, hidden, shift_labels, None, tiles, [self.lm_head.weight], "sum")
+                / asked.length
+            )
+
+        LlamaMLP.forward = lambda self, x: TiledMLP.apply(
+            plain, self, x, -(-x.shape[1] // 512), list(self.parameters())
+        )
+        LlamaForCausalLM.forward = tiled_loss
+    model = load()
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, "zero_optimization": {"stage": 3}}
+    config |= {"zero_allow_untested_optimizer": True} | ({"sequence_parallel_size": ranks} if splits else {})
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)
+
+    def step(ids):
+        if splits:
+            whole = {
+                "input_ids": ids,
+                "position_ids": torch.arange(asked.length, device=device)[None],
+                "shift_labels": ids.roll(-1),
+            }
+            batch = {name: x.chunk(ranks, 1)[rank].contiguous() for name, x in whole.items()}
+            loss = engine(**batch) if asked.tiled else engine(**batch, labels=batch["shift_labels"]).loss
+        else:
+            loss = engine(input_ids=ids, labels=ids).loss
+        engine.backward(loss)
+        engine.step()
+
+    return step, model.config
+
+
+step, config = with_torch() if asked.way in ("fully_shard", "tp") else with_deepspeed()
+sequences = ranks if asked.way in ("fully_shard", "zero3") else 1
+generator, ends = torch.Generator().manual_seed(rank % sequences), [time.time()]
+for _ in range(asked.steps):
+    step(torch.randint(config.vocab_size, (1, asked.length), generator=generator).to(device))
+    dist.barrier()
+    ends.append(time.time())
+resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+peak = torch.tensor(torch.cuda.max_memory_allocated() if device.type == "cuda" else resident, device=device)
+dist.all_reduce(peak, dist.ReduceOp.MAX)
+if rank == 0:
+    timed = ends[min(2, asked.steps - 1) :]
+    speed = sequences * asked.length * (len(timed) - 1) / (timed[-1] - timed[0])
+    print(
+        json.dumps({"tokens_per_second": speed, "peak_memory_bytes": int(peak), "first_step_ended": ends[1]}),
+        flush=True,
+    )
+dist.destroy_process_group()
