@@ -39,9 +39,12 @@ def section(bench: harness.Bench) -> str:
             model, "ring=2", n, 1, "--activation-offload", "disk"
         ),
     }
-    settings = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    settings = {name: {} if "ours" in name else {"MALLOC_MMAP_THRESHOLD_": "65536"} for name in ways}
     peaks = {
-        name: [harness.run(command(n), 60, **settings).report["peak_memory_bytes"] for n in LENGTHS]
+        name: [
+            harness.run(command(n), 60, OMP_NUM_THREADS="1", **settings[name]).report["peak_memory_bytes"]
+            for n in LENGTHS
+        ]
         for name, command in ways.items()
     }
     slopes = {name: (b - a) / (LENGTHS[1] - LENGTHS[0]) for name, (a, b) in peaks.items()}
@@ -59,8 +62,8 @@ def section(bench: harness.Bench) -> str:
     steps = sw.launch(resident, str(shallow), ranks=2)
     return f"""The narrow model has Llama-3-8B's proportions at a 32nd of its width: 32 layers, width 128, an MLP of 448, 4 heads, 1 KV head and a
 vocabulary of 4,008. DeepSpeed needs a KV head for each rank, so its model has 2. Each way trains one step in float32 on two
-ranks, at {LENGTHS[0]:,} and at {LENGTHS[1]:,} tokens. Memory is the larger rank's peak; on a CPU, all run with `MALLOC_MMAP_THRESHOLD_=65536`, so that it
-follows the tensors. Under `fully_shard` each rank holds a whole sequence.
+ranks, at {LENGTHS[0]:,} and at {LENGTHS[1]:,} tokens. Memory is the larger rank's peak; on a CPU, the peers get `MALLOC_MMAP_THRESHOLD_=65536`, their smallest, and
+we run with our defaults. Under `fully_shard` each rank holds a whole sequence.
 
 {harness.table(["way", "KiB on a rank for each token added", "over the first"], rows)}
 

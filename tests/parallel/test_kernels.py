@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright.parallel.attention import choice, kernels
+from shardwright.parallel.attention import choice, kernels, products
 from shardwright.parallel.attention.cuda import Efficient, Flash
 from shardwright.parallel.attention.geometry import Blocks, Rows, Zigzag
 from shardwright.parallel.attention.kernels import Cpu, Softmax, Tiled
@@ -145,3 +145,11 @@ def test_a_kernel_that_is_wrong_fails_its_self_test_aloud(caplog):
     assert choice._proven(Cpu, torch.device("cpu"), torch.float32, 16, True, True)
     assert not choice._proven(Blind, torch.device("cpu"), torch.float32, 16, True, True)
     assert "Blind attention failed its self-test" in caplog.text
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causal):
+    monkeypatch.setattr(products, "QUERIES", 8)
+    monkeypatch.setattr(products, "KEYS", 16)
+    assert choice.disagreement(products.Products(), torch.device("cpu"), torch.float32, 16, causal, False) < 1e-5

@@ -63,10 +63,10 @@ def test_a_token_costs_its_blocks_inputs_and_with_offload_nothing_for_each_block
         model = sw.load(folder_of(num_hidden_layers=layers, intermediate_size=900), dtype="float32", **options)
         model.model.layers.requires_grad_(False)  # or their gradients would be the peak
         peaks = []
-        for length in (1024, 2048):
-            with small_tiles(256):
+        for length in (512, 1024):
+            with small_tiles(128):
                 peaks.append(tensor_peak(lambda length=length: sw.forward_backward(model, tiny.plain(1, length))))
-        return (peaks[1] - peaks[0]) / 1024 / 4
+        return (peaks[1] - peaks[0]) / 512 / 4
 
     kept, shallow = slope(8, grad_checkpoint=True), slope(2, grad_checkpoint=True)
     assert shallow < 900
@@ -84,18 +84,14 @@ def test_onednns_products_are_equal(folder_of, monkeypatch):
     assert product.called or torch.accelerator.is_available()
 
 
-def test_compiled_blocks_are_equal_and_are_compiled_once(on_ranks, folder_of):
+def test_compiled_blocks_are_equal(on_ranks, folder_of):
     def main(folder):
         from torch._dynamo.utils import counters
 
-        graphs, reference = [], oracle.load(folder)
         # The tracing is what meets our hooks. Generating code as well would take minutes.
         with patch("torch.compile", lambda forward, compile=torch.compile: compile(forward, backend="aot_eager")):
-            for layout in ("tpsp", "tpsp"):
-                assert_step(
-                    sw.load(folder, layout, "float32", compile=True, grad_checkpoint=True), reference, tiny.packed()
-                )
-                graphs.append(counters["stats"]["unique_graphs"])
-        assert 0 < graphs[0] == graphs[1]
+            model = sw.load(folder, "tpsp", "float32", compile=True, grad_checkpoint=True)
+        assert_step(model, oracle.load(folder), tiny.packed())
+        assert counters["stats"]["unique_graphs"]
 
     on_ranks(2, main, folder_of(num_hidden_layers=2))

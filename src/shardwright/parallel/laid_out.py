@@ -23,7 +23,7 @@ from shardwright.parallel.probe.findings import Findings, examine
 from shardwright.parallel.regions import features
 from shardwright.parallel.router import Routers, wants_router_loss
 from shardwright.parallel.zero import Schedule, Slots, Unit, Walk
-from shardwright.runtime import devices, matmul
+from shardwright.runtime import devices, matmul, memory
 from shardwright.runtime.logs import log
 from shardwright.runtime.shelf import Shelf
 from shardwright.runtime.spill import Spill
@@ -102,6 +102,8 @@ class LaidOut:
         # so that a recomputation fetches nothing.
         rules = tensor.apply(anatomy, findings.regions, mesh) if layout.tensor > 1 else {}
         self.weights = self._place(rules)
+        if options.grad_checkpoint and mesh.device.type == "cpu":
+            memory.favour_size()
         place = options.activation_offload
         self._shelf = None if place in (None, devices.kind(mesh.device)) else Shelf(str(place))
         self.schedule = Schedule(self._units())

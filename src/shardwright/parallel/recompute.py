@@ -40,6 +40,7 @@ def remembered(attend: Callable[[], Attended]) -> Attended:
 
 def checkpointed(run: Callable[..., Any], args: tuple[Any, ...], keep_attention: bool, spill: Spill | None) -> Any:
     memo = _Memo(spill) if keep_attention else None
+    hidden = id(args[0]) if args else None  # the hooks live until the backward, and must not hold it
 
     def again(*inputs: Any) -> Any:
         token = _memo.set(memo)
@@ -51,7 +52,7 @@ def checkpointed(run: Callable[..., Any], args: tuple[Any, ...], keep_attention:
                 memo.calls = 0
 
     def pack(x: Tensor) -> Kept:
-        return spill.put(x) if spill and args and x is args[0] else x.detach().detach
+        return spill.put(x) if spill and id(x) == hidden else x.detach().detach
 
     with saved_tensors_hooks(pack, lambda take: take()) if spill else nullcontext():
         return checkpoint(again, *args, use_reentrant=False)

@@ -10,6 +10,10 @@ from typing import Any
 
 import torch
 
+from shardwright.parallel.attention.geometry import Zigzag
+from shardwright.parallel.attention.kernels import Softmax
+from shardwright.parallel.probe.trial import ALONE
+from shardwright.parallel.ring import Ring, attend
 from shardwright.plan.hardware import Hardware, quantity, read
 from shardwright.runtime import collectives, control, devices, job, matmul, memory
 from shardwright.runtime.launch import job_size, launch
@@ -53,13 +57,11 @@ def in_job() -> Hardware:
     for dtype in dict.fromkeys((fast, torch.float32)):
         a = torch.ones(size, size, dtype=dtype, device=device)
         rates[dtype] = 2 * size**3 / _seconds(lambda a=a: matmul.product(a, a.T), device)  # type: ignore[misc]
-    q = torch.ones(1, 4, size, 64, dtype=fast, device=device)
-    attention = (
-        2
-        * q.numel()
-        * size
-        / _seconds(lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True), device)
+    q, around = (
+        torch.ones(size, 4, 64, dtype=fast, device=device),
+        Ring(ALONE, Zigzag([size], 1), None, Softmax(0.1), None),
     )
+    attention = 2 * q.numel() * size / _seconds(lambda: attend(q, q, q, None, around), device)
     stream, host = torch.ones(8 * size * size, device=device), torch.ones(4 * size * 1024)
     hosts = sorted(set(control.gather("measuring", tuple(control.host_ranks("measuring")))))
     across = [[ranks[i] for ranks in hosts if i < len(ranks)] for i in range(max(map(len, hosts)))]

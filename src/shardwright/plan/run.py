@@ -36,6 +36,7 @@ class Planner:
         self._shallow = Anatomy.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
         self.notes: list[str] = []
         self._allows, self._every = cache(self._is_allowed), cache(layouts.every)
+        self._rehearsed: dict[object, Candidate] = {}
         examine(self._shallow, Layout())
 
     def _is_allowed(self, axis: str, degree: int) -> bool:
@@ -83,19 +84,25 @@ class Planner:
     def _fits(self, job: Job) -> bool:
         return bool(Costs(self.shape, job, self.hardware, self._layouts(job), self._choices(job, True)).fits.any())
 
+    def _really_fits(self, job: Job) -> bool:
+        return self.candidates(job, 1, 1)[0].fits
+
     def longest(self, job: Job) -> int | None:
-        low, high = 1, self.anatomy.position_limit or LONGEST
-        if self._fits(replace(job, length=high)):
-            return high
+        """By the cost model, and then shorter until a rehearsal agrees."""
+        low, high = 1, (self.anatomy.position_limit or LONGEST) + 1
         while high - low > max(1, low // 100):
             middle = max(low + 1, int((low * high) ** 0.5))
             low, high = (middle, high) if self._fits(replace(job, length=middle)) else (low, middle)
-        return None if low == 1 else _round(low)
+        low = high - 1 if high - 1 == self.anatomy.position_limit else low
+        lengths = (_round(int(low * share)) for share in (1, 0.9, 0.8, 0.65, 0.5, 0.25))
+        return next((n for n in lengths if n > 1 and self._really_fits(replace(job, length=n))), None)
 
     def fewest_ranks(self, job: Job) -> int | None:
         """Among the doublings of the count that was asked for."""
-        counts = [job.ranks << power for power in range(1, 15) if job.ranks << power <= MOST_RANKS and not self._only]
-        return next((ranks for ranks in counts if self._fits(replace(job, ranks=ranks))), None)
+        jobs = (replace(job, ranks=job.ranks << power) for power in range(1, 15) if not self._only)
+        return next(
+            (one.ranks for one in jobs if one.ranks <= MOST_RANKS and self._fits(one) and self._really_fits(one)), None
+        )
 
     def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
         """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
@@ -129,7 +136,10 @@ class Planner:
             )
             if at is None:
                 break
-            known[at] = one = self._confirm(job, found[at[0]], candidate(at))
+            key = candidate(at).command
+            known[at] = one = self._rehearsed[key] = self._rehearsed.get(key) or self._confirm(
+                job, found[at[0]], candidate(at)
+            )
             if fits[at] and not one.fits:
                 # The model fell short here, and so it will for the untried ones that keep their activations alike.
                 alike = (costs.again == costs.again[0, at[1]]) & (costs.spills == costs.spills[0, at[1]])
@@ -188,18 +198,9 @@ def plan(blueprint: Blueprint, hardware: Hardware, job: Job, longest: bool, only
     if job.ranks > MOST_RANKS or job.length > LONGEST:
         raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
     planner = Planner(blueprint, hardware, only)
-    if longest:
-        job = replace(job, length=planner.longest(job) or 2)
+    job = replace(job, length=planner.longest(job) or 2) if longest else job
     found = planner.candidates(job, top, 1 if longest else CONFIRMED)
-    for _ in range(4 * longest):  # the rehearsal has the last word
-        if (found[0].fits and (found[0].confirmed or planner.notes)) or job.length == 2:
-            break
-        job = replace(job, length=max(2, _round(int(job.length * 0.88))))
-        found = planner.candidates(job, top, 1)
-    length = ranks = None
-    if not found[0].fits:
-        length, ranks = planner.longest(job), planner.fewest_ranks(job)
-        length = length and min(length, _round(int(job.length * 0.88)))
+    length, ranks = (None, None) if found[0].fits else (planner.longest(job), planner.fewest_ranks(job))
     sizes = job.ranks, int(hardware.memory), job.length, job.batch_size
     return Report(
         found,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shardwright.runtime import private
 
 SMALLEST = 1 << 22  # multiplications. Below that, preparing a kernel for each new shape costs more than it saves
+STRIP = 2000  # columns that are transposed at once: few enough for the cache, and not a power of two
 
 
 @cache
@@ -42,12 +43,15 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def over_rows(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
     if not _suits(a.T, b.T):
-        if onto is not None and onto.dtype == a.dtype:
-            return onto.addmm_(a.T, b)
-        found = a.T @ b
-    else:
-        found = product(a.T, b) if a.shape[1] <= 4 * b.shape[1] else product(b.T, a).T
-    return found if onto is None else onto.add_(found)
+        if onto is None:
+            return a.T @ b
+        return onto.addmm_(a.T, b) if onto.dtype == a.dtype else onto.add_(a.T @ b)
+    if onto is None and a.shape[1] <= STRIP:
+        return product(a.T, b)
+    onto = a.new_zeros(a.shape[1], b.shape[1]) if onto is None else onto
+    for columns, rows in zip(a.split(STRIP, 1), onto.split(STRIP), strict=True):
+        rows.add_(product(columns.contiguous().T, b))
+    return onto
 
 
 class _Linear(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import resource
 import sys
 from contextlib import suppress
@@ -9,6 +10,10 @@ from pathlib import Path
 
 import psutil
 import torch
+
+from shardwright.runtime.launch import ALLOCATOR
+
+M_MMAP_THRESHOLD, M_MMAP_MAX = -3, -4  # of glibc's malloc.h
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -38,6 +43,14 @@ def trim() -> None:
     """glibc keeps freed memory for reuse. This hands it back."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def favour_size() -> None:
+    """In a rank whose allocator we tuned: tensors larger than a tile are mapped, so that no holes are left by them."""
+    if all(os.environ.get(name) == value for name, value in ALLOCATOR.items()):
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).mallopt(M_MMAP_MAX, 1 << 16)
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2_200_000)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -79,7 +79,7 @@ class Scorer:
                 dhidden[part] = matmul.product(errors, weight) * factor
             if needs[1]:
                 scaled = (hidden[part] * factor).to(hidden.dtype)
-                dweight = matmul.over_rows(errors, scaled, dweight).to(dtype).contiguous()
+                dweight = matmul.over_rows(errors, scaled, dweight).to(dtype)
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)
         return scores, [dhidden, None if dweight is None else dweight.to(weight.dtype), dbias]

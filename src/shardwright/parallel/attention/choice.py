@@ -10,6 +10,7 @@ from shardwright.errors import brief
 from shardwright.parallel.attention.cuda import Efficient, Flash
 from shardwright.parallel.attention.geometry import Blocks, Rows
 from shardwright.parallel.attention.kernels import Cpu, Kernel, Softmax, Tiled
+from shardwright.parallel.attention.products import Products
 from shardwright.runtime import devices
 from shardwright.runtime.logs import log
 
@@ -20,7 +21,7 @@ def choose(q: Tensor, blocks: Blocks, softmax: Softmax) -> Kernel:
     if q.is_meta and devices.kind(q.device) != "cpu" and q.element_size() == 2:
         return Flash()
     if q.device.type in ("cpu", "meta"):
-        return Tiled() if softmax.dropout else Cpu()
+        return Tiled() if softmax.dropout else Products() if Products.suits(q, blocks) else Cpu()
     width = q.shape[-1]
     if q.device.type != "cuda" or width % 8:
         return Tiled()
