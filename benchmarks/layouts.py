@@ -26,9 +26,9 @@ def timed_steps(folder: str, axes: tuple[str, ...], repeats: int) -> dict[str, l
     for axis in axes:
         model, mine = sw.load(folder, axis, "float32"), []
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        for length in (1024, *[8192] * repeats):
+        for _ in range(1 + repeats):
             began = time.perf_counter(), time.thread_time()
-            float(sw.forward_backward(model, {"input_ids": torch.arange(length)[None] % 4000}))
+            float(sw.forward_backward(model, {"input_ids": torch.arange(8192)[None] % 4000}))
             optimizer.step()
             optimizer.zero_grad()
             mine.append((time.perf_counter() - began[0], time.thread_time() - began[1]))

@@ -23,6 +23,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwright as sw
+from shardwright.parallel import tiles
 from shardwright.parallel.layout import AXES
 from shardwright.runtime import control
 from tests.support import equal, oracle, tiny
@@ -168,6 +169,7 @@ def verdicts(family, columns):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     logging.getLogger("shardwright").setLevel(logging.ERROR)
+    tiles.TILE_LIMITS["cpu"] = 1, 4  # so that the layouts that checkpoint also run in tiles
     try:
         reference, expected = build(family)
     except Exception as error:

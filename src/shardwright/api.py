@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.check.report import Report
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
 from shardwright.models import foreign, loading, offloading, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.laid_out import state_of
-from shardwright.parallel.layout import is_auto, ranks_asked
+from shardwright.parallel.layout import is_auto
 from shardwright.parallel.maps.format import ShardingMap, grid_of
 from shardwright.plan import choices
 from shardwright.quantize import settings as quantizing
@@ -100,6 +100,12 @@ def parallelize(
     return model
 
 
+def _blueprint(model: Any, revision: str | None, trust_remote_code: bool) -> Blueprint:
+    if isinstance(model, nn.Module):
+        return Blueprint.of_model(model)
+    return Blueprint.read(model, revision, trust_remote_code)
+
+
 def _automatic(
     blueprint: Blueprint,
     dtype: DType,
@@ -129,11 +135,7 @@ def automatic_layout(
     """For the jobs that take a layout alone."""
     if model is None:
         raise ShardwrightError("the layout auto is chosen for a model; name one")
-    blueprint = (
-        Blueprint.of_model(model)
-        if isinstance(model, nn.Module)
-        else Blueprint.read(model, revision, trust_remote_code)
-    )
+    blueprint = _blueprint(model, revision, trust_remote_code)
     return _automatic(blueprint, dtype, length, None, {}, trains, offloads)[0]
 
 
@@ -304,33 +306,11 @@ def plan(
     trust_remote_code: bool = False,
 ) -> choices.Report:
     """Predicts what fits and what is fastest, as the command does. It needs no ranks and no weights."""
-    from shardwright.plan import measure, run
+    from shardwright.plan import request
 
-    longest = str(length).strip().lower() == "max"
-    if not (longest or length is None or str(length).isdecimal()):
-        raise ShardwrightError(f"the length is {length!r}; give a number of tokens, or max")
-    require_positive(ranks=ranks)
     with job.alone():
-        blueprint = (
-            Blueprint.of_model(model)
-            if isinstance(model, nn.Module)
-            else Blueprint.read(model, revision, trust_remote_code)
-        )
-    tokens, kind = blueprint.length(None if longest or length is None else int(length)), devices.parse_dtype(dtype)
-    only = None if layout is None or is_auto(layout) else layout
-    ranks = ranks or (ranks_asked(only) if only else None)
-    found = measure.resolve(hardware, memory, ranks, device)
-    ranks = ranks or (found.ranks_per_host if hardware else max(found.ranks_per_host, job.size()))
-    kind = kind or (torch.float32 if found.device == "cpu" and found.rate(4) == found.rate(2) else torch.bfloat16)
-    asked = choices.Job(
-        ranks, tokens, (1 if longest else ranks) if batch_size is None else batch_size, devices.dtype_name(kind)
-    )
-    report = run.plan(blueprint, found, asked, longest, only, top)
-    if plot is not None and job.rank() == 0:
-        from shardwright.plan.plot import draw
-
-        draw(report, Path(plot).expanduser())
-    return report
+        blueprint = _blueprint(model, revision, trust_remote_code)
+    return request.plan(blueprint, ranks, hardware, memory, length, batch_size, layout, top, plot, dtype, device)
 
 
 def quantize(

@@ -39,7 +39,7 @@ def autoshard(
     require_positive(batch_size=batch_size, length=length)
     if out is not None and Path(out).expanduser().exists() and not overwrite:
         raise ShardwrightError(f"{out} exists; choose another --out, or pass --overwrite")
-    with running.here():
+    with running.stdout_to_stderr():
         import torch
 
         from shardwright import api

@@ -34,7 +34,7 @@ def plan(
     """Predict what fits and what is fastest, from a config alone."""
     if plot is not None and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ShardwrightError(f"--plot is {plot}; name a file that ends in .png, .svg or .pdf")
-    with running.here():
+    with running.stdout_to_stderr():
         from shardwright import api
 
         shared = {"dtype": dtype, "device": device, "revision": revision, "trust_remote_code": trust_remote_code}

@@ -41,15 +41,8 @@ def run(
     work: Callable[[Progress], T], ranks: int | None, device: str | None, timeout: float, prints: bool = False
 ) -> T | None:
     """None on the other ranks of a job that we joined. Only work that `prints` reaches standard output."""
-    with nullcontext() if prints else _stdout_to_stderr():
+    with nullcontext() if prints else stdout_to_stderr():
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
-
-
-@contextmanager
-def here() -> Iterator[None]:
-    """For work that needs no ranks."""
-    with _stdout_to_stderr():
-        yield
 
 
 def _on_rank(work: Callable[[Progress], T]) -> T:
@@ -75,7 +68,7 @@ def _on_rank(work: Callable[[Progress], T]) -> T:
 
 
 @contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Whatever libraries print, in any process of the job, stays out of the result."""
     sys.stdout.flush()
     kept = os.dup(1)

@@ -6,6 +6,7 @@ recomputation, which stops at the last tensor that is saved: the MLP's input.
 
 from collections.abc import Callable
 from functools import partial, wraps
+from inspect import signature
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def install(block: nn.Module, untiled: list[nn.Module], prepare: Callable[[Any],
         dense = all(p.ndim < 3 for p in module.parameters()) and not any(
             "xpert" in type(m).__name__ for m in module.modules()
         )
-        if type(module).__name__.endswith(("MLP", "Norm")) and dense and module not in untiled:
+        single = "tuple" not in str(signature(module.forward).return_annotation).lower()
+        if type(module).__name__.endswith(("MLP", "Norm")) and dense and single and module not in untiled:
             run = torch.compiler.disable(partial(_run, module, prepare(module.forward), widest))
             module.forward = wraps(module.forward)(partial(_choose, module.forward, run, widest))  # type: ignore[method-assign]
 

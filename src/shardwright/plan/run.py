@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from shardwright.errors import ShardwrightError, brief, require_positive
+from shardwright.errors import ShardwrightError, brief
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel import layout as layouts
 from shardwright.parallel.anatomy import Anatomy
@@ -194,7 +194,6 @@ def _round(length: int) -> int:
 
 def plan(blueprint: Blueprint, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
     """With `longest`, the job's length is the longest that fits."""
-    require_positive(ranks=job.ranks, batch_size=job.batch_size, top=top)
     if job.ranks > MOST_RANKS or job.length > LONGEST:
         raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
     planner = Planner(blueprint, hardware, only)

@@ -124,13 +124,13 @@ def _started(ranks: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
     # The ranks hold the reading end, and exit when it closes: that also covers this process being killed.
     lifeline, held = os.pipe()
     catches = threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM)
-    terminated: list[int] = []
+    terminated: list[float] = []
 
     def pass_on(number: int, _: object) -> None:
-        """Ranks may want to save first. A second signal does not wait for them."""
-        if terminated or len(processes) < ranks:
+        """Ranks may want to save first. A later signal does not wait for them; `timeout` sends two at once."""
+        if len(processes) < ranks or (terminated and time.monotonic() > terminated[0] + 1):
             sys.exit(128 + number)
-        terminated.append(number)
+        terminated.append(time.monotonic())
         for process in processes:
             process.terminate()
 

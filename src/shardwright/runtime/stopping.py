@@ -10,13 +10,10 @@ from contextlib import contextmanager
 def noting_sigterm() -> Iterator[Callable[[], bool]]:
     """Yields what tells whether this rank has had the signal."""
     heard: list[int] = []
-    before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number)) if _may_catch() else None
+    catches = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number)) if catches else None
     try:
         yield lambda: bool(heard)
     finally:
         if before is not None:
             signal.signal(signal.SIGTERM, before)
-
-
-def _may_catch() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -126,9 +126,9 @@ class _Run:
                 progress(course.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
                 stopping = self._checkpoint(told_to_stop(), last)
             output.finish()
-        finished = course.step == self.steps
-        if finished and output.path is not None:
-            saving.save(self.state.anatomy.model, output.path, None, settings.merge)
+            finished = course.step == self.steps
+            if finished and output.path is not None:
+                saving.save(self.state.anatomy.model, output.path, None, settings.merge)
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
         after = self._loss(self.data, first) if finished else math.nan
         figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype

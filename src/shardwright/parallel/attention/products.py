@@ -16,7 +16,7 @@ from shardwright.parallel.attention.geometry import Blocks
 from shardwright.parallel.attention.kernels import Softmax, Triple
 from shardwright.runtime import matmul, private
 
-QUERIES, KEYS = 128, 512  # in a tile; the first divides the second
+QUERIES, KEYS = 128, 512  # in a tile. Twice the first divides the second
 SHORTEST = 400  # keys in a mean document, below which the fused kernel is faster
 LOG2E = 1 / math.log(2)
 
@@ -25,11 +25,15 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
     return private.onednn_linear(a, b.T, None)
 
 
-def _strips(blocks: Blocks) -> Iterator[tuple[slice, list[slice]]]:
+def _height(readers: int) -> int:
+    return QUERIES * (2 if readers < 3 else 1)
+
+
+def _strips(blocks: Blocks, height: int) -> Iterator[tuple[slice, list[slice]]]:
     q_borders, k_borders = blocks.queries.borders, blocks.keys.borders
     for q0, q1, k0, k1 in zip(q_borders, q_borders[1:], k_borders, k_borders[1:], strict=False):
-        for top in range(q0, q1, QUERIES):
-            rows = slice(top, min(top + QUERIES, q1))
+        for top in range(q0, q1, height):
+            rows = slice(top, min(top + height, q1))
             last = k0 + rows.stop - q0 if blocks.causal else k1
             yield rows, [slice(start, min(start + KEYS, last)) for start in range(k0, last, KEYS)]
 
@@ -57,14 +61,14 @@ class Products:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
         out, lse, readers = q.new_empty(q.shape), q.new_empty(q.shape[:2]), q.shape[1] // k.shape[1]
-        mask = q.new_full((QUERIES, QUERIES), -torch.inf).triu_(1)
+        mask = q.new_full((_height(readers),) * 2, -torch.inf).triu_(1)
         for group in range(k.shape[1]):
             heads, keys, values = (
                 slice(group * readers, (group + 1) * readers),
                 k[:, group].contiguous(),
                 v[:, group].contiguous(),
             )
-            for rows, tiles in _strips(blocks):
+            for rows, tiles in _strips(blocks, len(mask)):
                 queries, count = (q[rows, heads] * (softmax.scale * LOG2E)).flatten(0, 1), rows.stop - rows.start
                 peak, mass, total = (
                     q.new_full((len(queries), 1), -torch.inf),
@@ -88,12 +92,12 @@ class Products:
     ) -> Triple:
         q, k, v = qkv
         dq, dk, dv, readers = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), q.shape[1] // k.shape[1]
-        mask = q.new_full((QUERIES, QUERIES), -torch.inf).triu_(1)
+        mask = q.new_full((_height(readers),) * 2, -torch.inf).triu_(1)
         for group in range(k.shape[1]):
             heads, plain = slice(group * readers, (group + 1) * readers), k[:, group].contiguous()
             keys, values = _with(plain, 1.0), _with(v[:, group], 1.0)
             dkeys, dvalues = q.new_zeros(2, q.shape[2], len(k))
-            for rows, tiles in _strips(blocks):
+            for rows, tiles in _strips(blocks, len(mask)):
                 count, dout = rows.stop - rows.start, grad[rows, heads]
                 queries = _with(q[rows, heads] * (softmax.scale * LOG2E), lse[rows, heads] * -LOG2E)
                 douts = _with(dout, -(dout * out[rows, heads]).sum(-1))

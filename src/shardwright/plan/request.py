@@ -1,0 +1,46 @@
+"""From `plan`'s options, as a user gives them, to its report."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.errors import ShardwrightError, require_positive
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.layout import is_auto, ranks_asked
+from shardwright.plan import measure, run
+from shardwright.plan.choices import Job, Report
+from shardwright.runtime import devices, job
+
+
+def plan(
+    blueprint: Blueprint,
+    ranks: int | None,
+    hardware: Any,
+    memory: int | str | None,
+    length: int | str | None,
+    batch_size: int | None,
+    layout: str | None,
+    top: int,
+    plot: str | PathLike[str] | None,
+    dtype: str | torch.dtype | None,
+    device: str | None,
+) -> Report:
+    longest = str(length).strip().lower() == "max"
+    if not (longest or length is None or str(length).isdecimal()):
+        raise ShardwrightError(f"the length is {length!r}; give a number of tokens, or max")
+    require_positive(ranks=ranks, batch_size=batch_size, top=top)
+    tokens, kind = blueprint.length(None if longest or length is None else int(length)), devices.parse_dtype(dtype)
+    only = None if layout is None or is_auto(layout) else layout
+    ranks = ranks or (ranks_asked(only) if only else None)
+    found = measure.resolve(hardware, memory, ranks, device)
+    ranks = ranks or (found.ranks_per_host if hardware else max(found.ranks_per_host, job.size()))
+    kind = kind or (torch.float32 if found.device == "cpu" and found.rate(4) == found.rate(2) else torch.bfloat16)
+    asked = Job(ranks, tokens, batch_size or (1 if longest else ranks), devices.dtype_name(kind))
+    report = run.plan(blueprint, found, asked, longest, only, top)
+    if plot is not None and job.rank() == 0:
+        from shardwright.plan.plot import draw
+
+        draw(report, Path(plot).expanduser())
+    return report
