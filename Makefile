@@ -3,8 +3,9 @@ VENV ?= .venv
 # The release that the tests run on. The package itself allows a range.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-all lint bench
 
 install: $(VENV)/installed
 
@@ -24,7 +25,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-all: lint
+	$(PYTEST) --all
 
 # For example: make bench BENCH="quantizing --text wikitext-2-raw"
 bench: install

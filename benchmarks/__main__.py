@@ -14,7 +14,7 @@ INTRODUCTION = """# Performance
 
 `make bench` writes this page; `python -m benchmarks NAME` rewrites one section. It uses GPUs where there are some.
 We and the peers take turns on the same work, so trust the ratios more than the seconds. A figure such as
-`3.1 (2.9 to 3.4)` is the median of the repeats, with the least and the most.
+`3.1 (2.9 to 3.4)` is the median of the repeats, with the least and the most; a lone figure is of one run.
 """
 
 

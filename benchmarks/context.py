@@ -67,6 +67,9 @@ we run with our defaults. Under `fully_shard` each rank holds a whole sequence.
 
 {harness.table(["way", "KiB on a rank for each token added", "over the first"], rows)}
 
+Constant buffers and the allocator's slack hide part of each slope: the block inputs alone, kept on two ranks, are 8 KiB a
+token. A slope below zero means that the slack at the shorter length outweighs all the growth.
+
 ![Memory against length](context.png)
 
 With our allocator settings, on four of those layers at 2,048 tokens, a rank has {steps[2] / 1e6:.0f} MB resident after step 3, and at most

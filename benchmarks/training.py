@@ -75,7 +75,7 @@ def section(bench: harness.Bench) -> str:
         else " That is the rate of the library that we call; see [what is CPU-only](design.md#speed)."
     )
     return f"""SmolLM2-135M-Instruct in float32 on two ranks of one thread, with one sequence a rank, fused AdamW and clipping. The third step
-is timed, in {bench.repeats} runs. We use our defaults. `fully_shard` keeps its weights for the backward, its fastest setting.
+is timed, in {bench.repeats} run{"s" * (bench.repeats > 1)}. We use our defaults. `fully_shard` keeps its weights for the backward, its fastest setting.
 
 {harness.table(["tokens a rank", "way", "tokens/s", "we are so many times as fast", "GB on a rank"], rows)}
 

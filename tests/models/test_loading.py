@@ -180,6 +180,7 @@ def test_parallelize_keeps_rank_zeros_weights_and_the_mode(on_ranks, layout):
     on_ranks(ranks_of(layout), main)
 
 
+@pytest.mark.thorough
 def test_the_real_model_is_equal_with_its_nine_heads_on_two_ranks(on_ranks):
     def main():
         model = sw.load(tiny.SMOL, "ulysses", "float32")

@@ -92,6 +92,7 @@ def test_a_full_disk_is_named_when_an_offloaded_weight_is_written(folder_of):
 
 
 @pytest.mark.parametrize("device_map", ["cpu", "disk"])
+@pytest.mark.every(2)
 def test_two_thousand_tensors_take_a_few_descriptors_and_leave_no_file(on_ranks, folder_of, device_map):
     def main(folder):
         process, files = psutil.Process(), set(os.listdir("/dev/shm"))

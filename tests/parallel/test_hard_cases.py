@@ -26,6 +26,7 @@ ROPES = {
 
 @pytest.mark.parametrize("axis", ["ulysses", "tp", "tpsp", "odysseus"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (2, 2)])
+@pytest.mark.every(3)
 def test_one_kv_head_or_fewer_heads_than_ranks_is_equal(on_ranks, folder_of, axis, heads, kv_heads):
     on_ranks(4, assert_equal, folder_of("qwen3", num_attention_heads=heads, num_key_value_heads=kv_heads), axis)
 
@@ -40,6 +41,7 @@ def test_a_window_of_four_at_length_32_is_equal(on_ranks, folder_of, layout):
     on_ranks(4, assert_equal, folder_of("mistral"), layout, [tiny.plain(1, 32)])
 
 
+@pytest.mark.thorough
 def test_eight_ranks_on_three_axes_are_equal(folder_of):
     sw.launch(
         assert_equal, folder_of("qwen3"), "ring=2,tpsp=2,pp=2", [tiny.padded(), tiny.packed()], ranks=8, device="cpu"

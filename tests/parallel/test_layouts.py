@@ -14,12 +14,14 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("family", [*DENSE, *EXPERTS, "bloom", "mamba"])
+@pytest.mark.every(2)
 def test_one_plain_process_is_equal(folder_of, family):
     assert_equal(folder_of(family), "fsdp")
 
 
 @pytest.mark.parametrize("axis", SINGLE)
 @pytest.mark.parametrize("family", [*DENSE, *EXPERTS, "granite", "olmo2"])
+@pytest.mark.every(5)
 def test_every_family_is_equal_under_every_axis(on_ranks, folder_of, family, axis):
     on_ranks(2, assert_equal, folder_of(family), axis)
 
@@ -32,18 +34,21 @@ def test_a_model_with_its_own_attention_is_equal_under_batch_and_pipeline_axes(o
 
 @pytest.mark.parametrize("axis", SINGLE)
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gpt_oss"])
+@pytest.mark.every(3)
 def test_three_ranks_are_equal_with_checkpointing(on_ranks, folder_of, family, axis):
     on_ranks(3, assert_equal, folder_of(family), axis, grad_checkpoint=True)
 
 
 @pytest.mark.parametrize("layout", PAIRS)
 @pytest.mark.parametrize(("family", "checkpoint"), [("llama", False), ("gemma2", True)])
+@pytest.mark.every(5)
 def test_every_pair_of_axes_is_equal(on_ranks, folder_of, family, checkpoint, layout):
     on_ranks(4, assert_equal, folder_of(family), layout, grad_checkpoint=checkpoint)
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
 @pytest.mark.parametrize("layout", ["fsdp=2", "ulysses=2", "ddp=2,fsdp=2", "fsdp=2,odysseus=2", "ring=2,pp=2"])
+@pytest.mark.every(2)
 def test_every_zero_stage_is_equal_over_micro_batches(on_ranks, folder_of, layout, zero):
     on_ranks(ranks_of(layout), assert_equal, folder_of("qwen3"), layout, zero=zero, micro_batch_size=1)
 

@@ -84,6 +84,7 @@ def test_onednns_products_are_equal(folder_of, monkeypatch):
     assert product.called or torch.accelerator.is_available()
 
 
+@pytest.mark.thorough
 def test_compiled_blocks_are_equal(on_ranks, folder_of):
     def main(folder):
         from torch._dynamo.utils import counters

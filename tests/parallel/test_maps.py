@@ -47,6 +47,7 @@ def convolutional():
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "llama", "t5", "convolutional"])
+@pytest.mark.every(2)
 def test_any_placements_of_any_module_are_equal(on_ranks, family):
     mask = torch.ones(4, 6, dtype=torch.long).tril(3)
     inputs = {"input_ids": tiny.ids(4, 6), "attention_mask": mask}
@@ -136,6 +137,7 @@ def test_check_passes_and_times_a_map_and_finds_a_fault_in_one(on_ranks):
     assert (faulty.passed, faulty.results[0].departure.module) == (False, "layers.1.up")
 
 
+@pytest.mark.thorough
 def test_the_commands_find_a_map_for_an_encoder_and_check_it(tmp_path):
     modules.transformer("bert").save_pretrained(tmp_path)
     (tmp_path / "slow.yaml").write_text("like: h100\nflops_float32: 1GFLOP/s")

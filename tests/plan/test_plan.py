@@ -29,6 +29,7 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     ]
     + [("fsdp=2,ring=2", Choice(2, True, True, None, False, 1))],
 )
+@pytest.mark.every(2)
 def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
     def main(folder):
         options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
@@ -79,6 +80,7 @@ def test_when_nothing_fits_it_says_what_would_and_that_is_so(seven):
     assert not best(length=2 * longest.length)[1]
 
 
+@pytest.mark.thorough
 def test_a_layout_that_the_model_refuses_is_left_out_and_the_command_runs(folder_of):
     report = sw.plan(folder_of("bloom"), ranks=2, hardware=STORED / "hardware-1.yaml", length=16, dtype="float32")
     assert {one.layout for one in report.candidates} <= {"ddp=2", "fsdp=2", "pp=2", "tp=2"}

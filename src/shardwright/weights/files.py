@@ -77,7 +77,7 @@ def slabs(shape: torch.Size, itemsize: int, rows: slice | None = None, size: int
         yield (slice(start, min(start + step, rows.stop)), *whole(shape[1:]))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InMemory:
     tensor: Tensor
 
@@ -129,7 +129,7 @@ class OnDisk:
                 out[rows].copy_(read(self, slab)[(slice(None), *box[1:])])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Strided:
     """A tensor that was pickled as a view, such as a transposed one."""
 
