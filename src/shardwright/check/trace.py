@@ -189,16 +189,15 @@ def _first(
     points = {point for trace in traces for point in trace}
     events, *roughs = (_trace_reference(model, rows, points, truth.device) for model in truth.models())
     found = None
-    for event, value in events.items():
+    for event in events:
         if isinstance(event, str):
             found = of_comparison(failed[event]) if event in failed else None
         elif event.kind != OUTPUT and "logits" in failed:
             break
         else:
-            noise = Truth.of(value)
-            for rough in roughs:
-                noise.widen(rough.get(event, value))
-            found = _at_point(event, traces, noise, limit)
+            # Under a tensor axis each rank has its own columns of one tensor, and so its own point.
+            twins = [p for p in events if isinstance(p, Point) and (p.module, p.kind) == (event.module, event.kind)]
+            found = _at_points({p: _truth(p, events[p], roughs) for p in twins}, traces, limit)
         if found:
             break
     if found is None or found.direction == "backward":
@@ -212,20 +211,27 @@ def _first(
     return found or of_comparison(next(iter(failed.values())))
 
 
-def _at_point(
-    point: Point, traces: list[dict[Point, tuple[np.ndarray, Tensor]]], truth: Truth, limit: float
+def _truth(point: Point, value: Tensor, roughs: list[dict[Point | str, Tensor]]) -> Truth:
+    truth = Truth.of(value)
+    for rough in roughs:
+        truth.widen(rough.get(point, value))
+    return truth
+
+
+def _at_points(
+    truths: dict[Point, Truth], traces: list[dict[Point, tuple[np.ndarray, Tensor]]], limit: float
 ) -> Departure | None:
-    allowed = limit * truth.noise
-    distances = {
-        rank: Distance.of(trace[point][1], truth.value[trace[point][0]])
-        for rank, trace in enumerate(traces)
-        if point in trace
-    }
-    ranks = [rank for rank, distance in distances.items() if distance.error > allowed]
-    if not ranks:
+    factors = {}
+    for rank, trace in enumerate(traces):
+        for point, truth in truths.items():
+            if point in trace:
+                distance = Distance.of(trace[point][1], truth.value[trace[point][0]])
+                if distance.error > limit * truth.noise:
+                    factors[rank] = distance.factor(limit * truth.noise)
+    if not factors:
         return None
-    direction = "forward" if point.kind == OUTPUT else "backward"
-    return Departure(point.module, direction, point.kind, ranks[0], ranks, distances[ranks[0]].factor(allowed))
+    ranks, direction = list(factors), "forward" if point.kind == OUTPUT else "backward"
+    return Departure(point.module, direction, point.kind, ranks[0], ranks, factors[ranks[0]])
 
 
 def of_comparison(failure: Comparison) -> Departure:
