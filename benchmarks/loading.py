@@ -114,7 +114,7 @@ def section(bench: harness.Bench) -> str:
     options = ["--data", "random", "--samples", 2, "--length", 512, "--offload", "disk", "--device", "cpu"]
     disk = harness.run(harness.ours("eval", large, *options), 0.05)
     return f"""Four CPU ranks load two Llamas in float32, of {sizes[0] / 1e9:.2f} and {sizes[1] / 1e9:.2f} GB. Memory is the peak of the ranks' summed PSS,
-sampled every 10 ms, above that of the idle ranks.
+sampled every 10 ms, above that of the idle ranks. `DistributedConfig` only maps a float32 file, whose pages count once they are used.
 
 {harness.table(["way", "bytes for each byte added to the weights", "GB for the larger model"], slopes)}
 

@@ -102,7 +102,7 @@ class LaidOut:
         # so that a recomputation fetches nothing.
         rules = tensor.apply(anatomy, findings.regions, mesh) if layout.tensor > 1 else {}
         self.weights = self._place(rules)
-        if options.grad_checkpoint and mesh.device.type == "cpu":
+        if (options.grad_checkpoint or options.offload) and mesh.device.type == "cpu":
             memory.favour_size()
         place = options.activation_offload
         self._shelf = None if place in (None, devices.kind(mesh.device)) else Shelf(str(place))

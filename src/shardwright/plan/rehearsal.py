@@ -6,6 +6,7 @@ A deep model is run at two small depths, and a step of many micro-batches with a
 import copy
 import logging
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from shardwright.runtime import collectives, devices, job
 from shardwright.runtime.logs import log
 from shardwright.step import training
 
+MOST_NEIGHBOURS = 4
 DEPTHS = (3, 4)  # weights are fetched a layer ahead, and gradients leave two behind
 
 
@@ -45,9 +47,14 @@ def rehearse(
     level, counted = log.level, (collectives.bytes_sent.copy(), collectives.calls.copy())
     log.setLevel(logging.ERROR)
     try:
-        chosen = {0, min(1, layout.pp - 1), layout.pp - 1}
+        chosen, inner = {0, min(1, layout.pp - 1), layout.pp - 1}, layout.ulysses * layout.tensor
+        # Where heads do not divide, neighbours send different amounts.
+        heads = getattr(anatomy.config, "num_key_value_heads", None) or getattr(
+            anatomy.config, "num_attention_heads", inner
+        )
+        places = product(chosen, range(min(inner, MOST_NEIGHBOURS) if heads % inner and inner > 2 else 1))
         found = [
-            _Stage(blueprint, asked, layout, choice, device, stage).figures(len(shares[stage])) for stage in chosen
+            _Stage(blueprint, asked, layout, choice, device, *place).figures(len(shares[place[0]])) for place in places
         ]
     finally:
         log.setLevel(level)
@@ -67,9 +74,12 @@ class _Stage:
     choice: Choice
     device: str
     stage: int
+    neighbour: int
 
     def figures(self, layers: int) -> Figures:
-        with job.pretending(self.stage * self.layout.ranks // self.layout.pp, self.layout.ranks, self.device):
+        with job.pretending(
+            self.stage * self.layout.ranks // self.layout.pp + self.neighbour, self.layout.ranks, self.device
+        ):
             runs = [self._at_depth(depth) for depth in (DEPTHS if layers > DEPTHS[1] else [layers])]
         stored, sent, *peaks = runs[-1] + (runs[-1] - runs[0]) * (layers - DEPTHS[1])
         resident = stored * (not self.choice.cpu_offload or self.device == "cpu")

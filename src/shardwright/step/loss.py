@@ -58,7 +58,8 @@ class Scorer:
             columns, held = self.columns(part)
             picked, peak = logits.gather(1, columns) * held, logits.amax(1, keepdim=True)
             # One fused pass over the logits gives the probabilities, and the largest of them gives the log-sum-exp.
-            chances = torch.softmax(logits, 1, out=logits)
+            chances = torch.softmax(logits, 1)
+            del logits
             # It is kept apart from the peak: GPT-2's logits are in the hundreds, and their sum would lose digits.
             excess = -chances.amax(1, keepdim=True).log()
             if self.group.size > 1:
@@ -71,6 +72,7 @@ class Scorer:
                 chances.mul_((masses[self.group.index] - excess).exp())
             scores[part] = (picked - peak - excess)[:, 0]
             if upstream is None:
+                del chances
                 continue
             errors = chances.scatter_add_(1, columns, -held.to(dtype))
             errors = (errors if slope is None else errors.mul_(slope)).to(hidden.dtype)
@@ -82,6 +84,7 @@ class Scorer:
                 dweight = matmul.over_rows(errors, scaled, dweight).to(dtype)
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)
+            del chances, errors, slope  # or they would live on beside the next chunk's
         return scores, [dhidden, None if dweight is None else dweight.to(weight.dtype), dbias]
 
 
