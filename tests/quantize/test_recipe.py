@@ -45,6 +45,7 @@ def test_a_recipe_is_read_as_people_write_it_and_as_llm_compressor_saves_it(tmp_
     expected = Recipe(symmetric=False, ignore=("lm_head", "re:.*gate$"), damping=0.1)
     assert read(tmp_path, WRITTEN.replace("\n", "\r\n"), encoding) == expected
     assert read(tmp_path, SAVED, encoding) == Recipe(group_size=32)
+    assert read(tmp_path, SAVED.replace("bits: 4", "bits: '4'"), encoding) == Recipe(group_size=32)
 
 
 @pytest.mark.parametrize(

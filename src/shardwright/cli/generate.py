@@ -9,7 +9,6 @@ from shardwright.cli import options, running
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
 from shardwright.runtime.launch import DEFAULT_TIMEOUT
-from shardwright.runtime.logs import printable
 from shardwright.runtime.progress import Progress
 
 
@@ -39,7 +38,7 @@ def generate(
 
     def write(text: str) -> None:
         if not as_json:
-            print(printable(text), end="", flush=True)
+            running.write(text, end="")
 
     def work(_: Progress) -> Any:
         from shardwright.infer.generate import generate

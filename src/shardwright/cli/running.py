@@ -135,7 +135,7 @@ def _finite(value: Any) -> Any:
 
 def show(report: Any, as_json: bool, text: Callable[[Any], str]) -> None:
     if report is not None:
-        print(json.dumps(_finite(dataclasses.asdict(report))) if as_json else printable(text(report)))
+        write(json.dumps(_finite(dataclasses.asdict(report))) if as_json else text(report))
 
 
 def fail(error: ShardwrightError | JobError) -> None:

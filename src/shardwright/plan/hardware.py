@@ -110,7 +110,7 @@ def _of_values(given: Any, name: str) -> Hardware:
         if isinstance(given, Mapping)
         else {}
     )
-    if values.pop("version", VERSION) != VERSION:
+    if str(values.pop("version", VERSION)) != str(VERSION):
         raise ShardwrightError(f"{name} has a later version than {VERSION}; upgrade shardwright")
     like = str(values.pop("like", "")).lower()
     base = vars(PRESETS[like]) if like in PRESETS else {}

@@ -125,7 +125,7 @@ def _group(key: str, given: Any, targets: tuple[str, ...], method: str) -> Recip
         raise ShardwrightError(f"{key} has no weights, and we quantize nothing else; add them")
     size = weights.pop("group_size", None)
     chosen = {
-        "num_bits": (bits := weights.pop("num_bits", 8), (4, 8)),
+        "num_bits": (bits := str(weights.pop("num_bits", 8)), ("4", "8")),
         "type": (str(weights.pop("type", "int")).lower(), ("int",)),
         "symmetric": (symmetric := weights.pop("symmetric", True), (True, False)),
         "strategy": (

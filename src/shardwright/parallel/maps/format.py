@@ -94,7 +94,7 @@ class ShardingMap:
             raise ShardwrightError('a sharding map looks like {"parameters": {"layers.*.up.weight": ["Shard(0)"]}}')
         if not {"version", *SECTIONS} & set(source):
             return cls(dict(source))
-        if source.get("version", VERSION) != VERSION:
+        if str(source.get("version", VERSION)) != str(VERSION):
             raise ShardwrightError(
                 f"the map has version {source['version']!r}, and we read {VERSION}; upgrade shardwright"
             )
