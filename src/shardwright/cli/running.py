@@ -133,6 +133,12 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def write(text: str, end: str = "\n") -> None:
+    """What the terminal's encoding lacks is spelled out."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+
+
 def show(report: Any, as_json: bool, text: Callable[[Any], str]) -> None:
     if report is not None:
         write(json.dumps(_finite(dataclasses.asdict(report))) if as_json else text(report))
