@@ -83,7 +83,7 @@ class Costs:
             "optimizer": 8 * state * trains,
             "activations": kept + np.maximum(working, logits + 4 * tokens * s.width * e) + buffers,
         }
-        self.peak = sum(self.memory.values())
+        self.peak: Array = sum(self.memory.values())
         self.host = self.parameters * self.on_host * (16 if trains else e) + checkpoints * flying * self.spills * (
             self.hardware.device != "cpu"
         )

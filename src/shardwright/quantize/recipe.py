@@ -125,7 +125,7 @@ def _group(key: str, given: Any, targets: tuple[str, ...], method: str) -> Recip
         raise ShardwrightError(f"{key} has no weights, and we quantize nothing else; add them")
     size = weights.pop("group_size", None)
     chosen = {
-        "num_bits": (bits := str(weights.pop("num_bits", 8)), ("4", "8")),
+        "num_bits": (width := str(weights.pop("num_bits", 8)), ("4", "8")),
         "type": (str(weights.pop("type", "int")).lower(), ("int",)),
         "symmetric": (symmetric := weights.pop("symmetric", True), (True, False)),
         "strategy": (
@@ -142,7 +142,7 @@ def _group(key: str, given: Any, targets: tuple[str, ...], method: str) -> Recip
     size = CHANNEL if strategy == CHANNEL else parse_group_size(size)
     targets = _names(group.pop("targets", None), "targets") or targets
     _refuse_rest(weights | group)
-    return Recipe(method, int(bits), bool(symmetric), size, targets, searched=searched)
+    return Recipe(method, int(width), bool(symmetric), size, targets, searched=searched)
 
 
 def _is_ordered(value: Any) -> bool:
