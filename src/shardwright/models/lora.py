@@ -15,6 +15,7 @@ from shardwright.errors import ShardwrightError, brief
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.parallel import adapters
 from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.router import ROUTERS
 from shardwright.runtime import control, seeds
 from shardwright.weights import files
 
@@ -35,7 +36,7 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
         for name, module in block.named_modules(prefix=prefix)
         if isinstance(module, nn.Linear | Conv1D)
     }
-    known = sorted({name.rpartition(".")[2] for name in layers} - {"gate", "router", "shared_expert_gate"})
+    known = sorted({name.rpartition(".")[2] for name in layers} - set(ROUTERS))
     for target in targets:
         if target != "lm_head" and not any(f".{name}".endswith(f".{target}") for name in layers):
             raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {', '.join(known)}")

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from shardwright.parallel.anatomy import Anatomy
 
+ROUTERS = ("gate", "router", "shared_expert_gate")  # the names that families give them
+
 
 def wants_router_loss(anatomy: Anatomy) -> bool:
     """As in transformers, the config turns it on."""

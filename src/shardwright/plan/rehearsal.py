@@ -14,7 +14,7 @@ import torch
 
 from shardwright.models.blueprint import Blueprint, override
 from shardwright.parallel import stages
-from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.anatomy import Anatomy, first_of
 from shardwright.parallel.laid_out import LaidOut, Options, vet
 from shardwright.parallel.layout import Layout
 from shardwright.plan.choices import Choice, Job
@@ -127,8 +127,7 @@ class _Stage:
 
         def before_first_layer(_: object, args: object, output: Any) -> None:
             tracker.phase = 0
-            hidden = output[0] if isinstance(output, tuple) else output
-            hidden.register_hook(lambda _: setattr(tracker, "phase", 1))
+            first_of(output).register_hook(lambda _: setattr(tracker, "phase", 1))
 
         def to_host(parameter: torch.Tensor) -> None:
             tracker.ignore(parameter.grad)  # type: ignore[arg-type]

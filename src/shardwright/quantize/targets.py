@@ -15,11 +15,11 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel.router import ROUTERS
 from shardwright.quantize.settings import CHANNEL, Recipe
 from shardwright.runtime.logs import log
 
 GROUP_SIZES = (128, 64, 32, 16, 8)  # servers' kernels take powers of two
-ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def is_experts(module: nn.Module) -> bool:

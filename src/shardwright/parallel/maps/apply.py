@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.parallel.maps.format import Placements, ShardingMap, grid_of, matching
-from shardwright.parallel.maps.moves import move, settled, whole
+from shardwright.parallel.maps.moves import settled, summed, whole
 from shardwright.parallel.maps.operators import Operators
 from shardwright.runtime import collectives, control, job, private, seeds
 
@@ -197,7 +197,7 @@ class _Wrapper:
     def _finished(self, result: Any, returns_whole: bool) -> Any:
         if not self._outputs:
             if isinstance(result, DTensor) and not returns_whole and not any(self._module.children()):
-                return move(result, result.device_mesh, settled(result.placements))
+                return summed(result, result.device_mesh)
             return private.map_tensors(whole, result) if returns_whole else result
         values: dict[Any, Any] = (
             dict(result)

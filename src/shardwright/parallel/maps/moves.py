@@ -54,12 +54,16 @@ def placements_of(x: Tensor, mesh: DeviceMesh) -> Placements:
     return tuple(x.placements) if isinstance(x, DTensor) else (Replicate(),) * mesh.ndim
 
 
+def _from_local(local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> DTensor:
+    stride = torch.empty(tuple(shape), device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
 def assembled(local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> Tensor:
     """`local` must be contiguous."""
     if all(p.is_replicate() for p in placements):
         return local
-    stride = torch.empty(tuple(shape), device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+    return _from_local(local, mesh, placements, shape)
 
 
 def _moved(local: Tensor, mesh: DeviceMesh, source: Placements, target: Placements, shape: torch.Size) -> Tensor:
@@ -67,8 +71,7 @@ def _moved(local: Tensor, mesh: DeviceMesh, source: Placements, target: Placemen
         return local
     for _, kind, size in traffic(shape.numel() * local.element_size(), source, target, mesh.shape):
         collectives.count(kind, int(size))
-    stride, now = torch.empty(shape, device="meta").stride(), list(source)
-    x = DTensor.from_local(local.contiguous(), mesh, source, shape=shape, stride=stride)
+    x, now = _from_local(local.contiguous(), mesh, source, shape), list(source)
     for axis, _, now[axis] in steps(source, target):  # noqa: B007
         x = x.redistribute(mesh, tuple(now))
     return private.local(x).contiguous()
@@ -88,8 +91,7 @@ class _Part(torch.autograd.Function):
         mesh, arriving, source, shape, distributed = ctx.about
         local = _moved(grad, mesh, arriving, settled(source), shape).contiguous()
         if distributed:
-            stride = torch.empty(shape, device="meta").stride()
-            local = DTensor.from_local(local, mesh, settled(source), shape=shape, stride=stride)
+            local = _from_local(local, mesh, settled(source), shape)
         return local, None, None, None, None
 
 
@@ -109,6 +111,11 @@ def move(x: Tensor, mesh: DeviceMesh, target: Placements) -> Tensor:
         return x
     local = part(x, mesh, target)
     return local if local is x else assembled(local.contiguous(), mesh, target, x.shape)
+
+
+def summed(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """With no axis left as a partial sum."""
+    return move(x, mesh, settled(placements_of(x, mesh)))
 
 
 def whole(x: Any) -> Any:

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.maps.format import Placements
-from shardwright.parallel.maps.moves import assembled, move, part, placements_of, settled, whole
+from shardwright.parallel.maps.moves import assembled, move, part, placements_of, settled, summed, whole
 from shardwright.parallel.mesh import chunk
 from shardwright.runtime import private, seeds
 from shardwright.runtime.logs import log
@@ -28,19 +28,8 @@ POINTWISE = {
 }
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 REORDERS = {"transpose", "permute", "t"}
-ALONG_A_DIM = {
-    "softmax",
-    "log_softmax",
-    "sum",
-    "mean",
-    "cat",
-    "slice",
-    "select",
-    "narrow",
-    "split",
-    "split_with_sizes",
-    "chunk",
-}
+CUTS = {"slice", "select", "narrow", "split", "split_with_sizes", "chunk"}
+ALONG_A_DIM = CUTS | {"softmax", "log_softmax", "sum", "mean", "cat"}
 PROPAGATED = POINTWISE | RESHAPES | REORDERS | ALONG_A_DIM | {"expand", "matmul", "bmm", "getitem"}
 QUERIES = {
     "size",
@@ -130,9 +119,7 @@ class Operators(TorchFunctionMode):
         if func in self._local and (found := self._local[func](*args, **kwargs)) is not NotImplemented:
             return found
         first = args[0] if args else None
-        args, kwargs = private.map_tensors(
-            lambda x: move(x, self.mesh, settled(placements_of(x, self.mesh))), (args, kwargs)
-        )
+        args, kwargs = private.map_tensors(lambda x: summed(x, self.mesh), (args, kwargs))
         sharded = any(isinstance(x, DTensor) for x in private.leaves((args, kwargs)))
         if (
             sharded
@@ -183,7 +170,7 @@ class Operators(TorchFunctionMode):
             if not all(p.is_replicate() or p.is_partial() for x in found for p in x.placements):
                 return None
             return private.map_tensors(DTensor.full_tensor, result)  # type: ignore[arg-type]  # a mean, left as a partial average
-        return private.map_tensors(lambda x: move(x, self.mesh, settled(placements_of(x, self.mesh))), result)
+        return private.map_tensors(lambda x: summed(x, self.mesh), result)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor:
         if weight.ndim != 2:
@@ -300,9 +287,7 @@ class Operators(TorchFunctionMode):
         ):
             return NotImplemented
         if attn_mask is not None:
-            attn_mask = move(attn_mask, mesh, settled(placements_of(attn_mask, mesh)))[
-                (None,) * (query.ndim - attn_mask.ndim)
-            ]
+            attn_mask = summed(attn_mask, mesh)[(None,) * (query.ndim - attn_mask.ndim)]
             split = [isinstance(p, Shard) and attn_mask.shape[p.dim] > 1 for p in x]
             m = tuple(p if does else R for p, does in zip(x, split, strict=True))
             attn_mask = part(

@@ -22,25 +22,8 @@ class Strategy:
 
 
 LOCAL = {"linear", "embedding", "layer_norm", "scaled_dot_product_attention", "dropout"}
-VIEWS = (
-    operators.RESHAPES
-    | operators.REORDERS
-    | {
-        "expand",
-        "slice",
-        "select",
-        "narrow",
-        "split",
-        "split_with_sizes",
-        "chunk",
-        "item",
-        "alias",
-        "detach",
-        "to",
-        "dropout",
-        "contiguous",
-    }
-)
+VIEWS = operators.RESHAPES | operators.REORDERS | operators.CUTS
+VIEWS |= {"expand", "item", "alias", "detach", "to", "dropout", "contiguous"}
 
 
 def is_known(node: Node) -> bool:
