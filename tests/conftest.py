@@ -1,11 +1,12 @@
 import os
 from collections import Counter
+from contextlib import closing
 
 import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.pool import Pool
+from tests.support.pool import Pools
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Tiny models gain nothing from threads, whose spinning would starve the ranks of other tests.
@@ -15,6 +16,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the thorough tests, and every case of the large matrices")
+    parser.addoption("--device", default="sim", help="the accelerator for tests/accelerator, such as cuda")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -33,17 +35,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def on_ranks():
-    """on_ranks(n, fn, *args) runs fn on n ranks, and returns each one's result."""
-    pools = {}
-
-    def run(ranks, fn, *args, **kwargs):
-        if ranks not in pools or not pools[ranks].alive:
-            pools[ranks] = Pool(ranks)
-        return pools[ranks].run(fn, *args, **kwargs)
-
-    yield run
-    for pool in pools.values():
-        pool.close()
+    with closing(Pools()) as pools:
+        yield pools
 
 
 @pytest.fixture(scope="session")

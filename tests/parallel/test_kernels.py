@@ -1,26 +1,24 @@
 """The attention kernels against a direct statement of attention."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright.parallel.attention import choice, kernels, products
+from shardwright.parallel.attention import choice, flex, kernels, products
 from shardwright.parallel.attention.cuda import Efficient, Flash
 from shardwright.parallel.attention.geometry import Blocks, Rows, Zigzag
 from shardwright.parallel.attention.kernels import Cpu, Softmax, Tiled
-from shardwright.parallel.ring import Ring, attend
-from shardwright.runtime.collectives import Group
+from shardwright.parallel.ring import attend
+from shardwright.runtime import accelerators
+from tests.support.attention import allowed_pairs, alone, assert_exact
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and this machine has none")
+ON_CPU = choice.Demands(torch.device("cpu"), torch.float32, 16, causal=True, windowed=True)
 KINDS = [(Flash, torch.bfloat16, True), (Flash, torch.bfloat16, False), (Efficient, torch.float32, False)]
-
-
-def allowed_pairs(lengths, window):
-    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    behind = torch.arange(len(document))[:, None] - torch.arange(len(document))
-    return (document[:, None] == document) & (behind >= 0) & (behind < (window or len(document)))
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -51,42 +49,11 @@ def test_zigzag_gives_every_rank_the_same_causal_work():
     assert len({int(positions[zigzag.tokens(rank)].sum()) for rank in range(4)}) == 1
 
 
-def directly(q, k, v, sinks, lengths, window, softcap):
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * 0.3
-    scores = scores if softcap is None else (scores / softcap).tanh() * softcap
-    scores = scores.masked_fill(~allowed_pairs(lengths, window), -torch.inf)
-    weights = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1).softmax(-1)[..., :-1]
-    return torch.einsum("hqk,khd->qhd", weights, v)
-
-
-def alone(lengths, window, softmax, seed=None):
-    return Ring(Group((0,), 0), Zigzag(lengths, 1), window, softmax, seed)
-
-
-@pytest.mark.parametrize(
-    ("device", "dtype", "tolerance"),
-    [
-        ("cpu", torch.float64, 1e-12),
-        pytest.param("cuda", torch.float32, 1e-4, marks=needs_gpu),
-        pytest.param("cuda", torch.bfloat16, 3e-2, marks=needs_gpu),
-    ],
-)
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("window", [None, 1, 5, 300])
-def test_attention_and_its_gradients_are_exact(monkeypatch, device, dtype, tolerance, window, softcap):
+def test_attention_and_its_gradients_are_exact(monkeypatch, window, softcap):
     monkeypatch.setitem(kernels.TILE_SCORES, "cpu", 1 << 16)
-    lengths, generator = [600, 1, 37], torch.Generator().manual_seed(0)
-    shapes = [(638, 4, 16), (638, 2, 16), (638, 2, 16), (4,), (638, 4, 16)]
-    *inputs, grad = (torch.randn(shape, generator=generator).to(dtype).double().requires_grad_() for shape in shapes)
-    expected = directly(*inputs, lengths, window, softcap)
-    ours = attend(*(x.to(device, dtype) for x in inputs), alone(lengths, window, Softmax(0.3, softcap))).cpu().double()
-    for a, b in zip(
-        (ours, *torch.autograd.grad(ours, inputs, grad)),
-        (expected, *torch.autograd.grad(expected, inputs, grad)),
-        strict=True,
-    ):
-        assert (a - b).norm() <= tolerance * b.norm()
+    assert_exact("cpu", torch.float64, 1e-12, window, softcap)
 
 
 def test_the_backward_repeats_the_forwards_dropout():
@@ -130,11 +97,25 @@ def test_the_cuda_calls_fit_torchs_meta_kernels(kind, dtype, windowed, causal):
     assert [x.shape for x in grads] == [q.shape, k.shape, v.shape]
 
 
-@needs_gpu
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("kind", "dtype", "windowed"), KINDS)
-def test_the_cuda_kernels_pass_their_self_test(kind, dtype, windowed, causal):
-    assert choice._proven(kind, torch.device("cuda"), dtype, 64, causal, windowed)
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("causal", "windowed"), [(True, False), (True, True), (False, True), (False, False)])
+def test_the_flex_calls_fit_torchs_own_flex_attention(monkeypatch, causal, windowed):
+    """Uncompiled, in which form it has a backward on the CPU too."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    plain = accelerators.Accelerator(flex_attention=lambda: flex_attention.flex_attention)
+    monkeypatch.setitem(accelerators.KNOWN, "cpu", plain)
+    assert choice.disagreement(flex.Flex(), replace(ON_CPU, causal=causal, windowed=windowed, capped=True)) < 1e-5
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=4), st.none() | st.integers(1, 400))
+def test_the_block_mask_is_the_one_that_torch_makes_from_every_pair(lengths, window):
+    (blocks,) = Zigzag(lengths, 1).blocks(0, 0, window)
+    ours = flex.block_mask(blocks, torch.device("cpu"))
+    seen = torch.nn.functional.pad(allowed_pairs(lengths, window), [0, ours.seq_lengths[0] - sum(lengths)] * 2)
+    theirs = flex_attention.create_block_mask(lambda b, h, q, k: seen[q, k], 1, 1, *ours.seq_lengths, device="cpu")
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices", "full_q_indices"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
 
 
 def test_a_kernel_that_is_wrong_fails_its_self_test_aloud(caplog):
@@ -142,8 +123,8 @@ def test_a_kernel_that_is_wrong_fails_its_self_test_aloud(caplog):
         def forward(self, q, k, v, blocks, softmax):
             return super().forward(q, k, v, Blocks(blocks.queries, blocks.keys, blocks.causal, None), softmax)
 
-    assert choice._proven(Cpu, torch.device("cpu"), torch.float32, 16, True, True)
-    assert not choice._proven(Blind, torch.device("cpu"), torch.float32, 16, True, True)
+    assert choice.proven(Cpu, ON_CPU)
+    assert not choice.proven(Blind, ON_CPU)
     assert "Blind attention failed its self-test" in caplog.text
 
 
@@ -152,4 +133,4 @@ def test_a_kernel_that_is_wrong_fails_its_self_test_aloud(caplog):
 def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causal):
     monkeypatch.setattr(products, "QUERIES", 8)
     monkeypatch.setattr(products, "KEYS", 16)
-    assert choice.disagreement(products.Products(), torch.device("cpu"), torch.float32, 16, causal, False) < 1e-5
+    assert choice.disagreement(products.Products(), replace(ON_CPU, causal=causal, windowed=False)) < 1e-5

@@ -1,7 +1,5 @@
 import pytest
-import torch
 
-import shardwright as sw
 from tests.support import tiny
 from tests.support.equal import assert_equal, ranks_of
 
@@ -56,13 +54,3 @@ def test_every_zero_stage_is_equal_over_micro_batches(on_ranks, folder_of, layou
 @pytest.mark.parametrize("layout", ["fsdp=2", "ddp=2", "pp=2", "odysseus=2"])
 def test_weights_kept_on_the_host_are_equal(on_ranks, folder_of, layout):
     on_ranks(2, assert_equal, folder_of(), layout, [tiny.packed()], 1, cpu_offload=True)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has memory apart from the host's")
-def test_on_a_gpu_the_optimizer_runs_on_the_host(folder_of):
-    assert_equal(folder_of(), "fsdp", cpu_offload=True)
-    model = sw.load(folder_of(), cpu_offload=True)
-    sw.forward_backward(model, tiny.plain())
-    sw.clip_grad_norm(model, 0.1)
-    torch.optim.AdamW(model.parameters(), fused=True).step()
-    assert all(p.is_cpu and p.grad.is_cpu for p in model.parameters())

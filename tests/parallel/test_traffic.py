@@ -16,14 +16,15 @@ SIZES = {"num_hidden_layers": LAYERS, "hidden_size": C, "num_attention_heads": H
 SIZES |= {"intermediate_size": M, "vocab_size": V, "sliding_window": None}
 MLP = 3 * C * M
 BLOCK = 2 * C * (H + G) * D + MLP + 2 * C
-ALL, TENSORS = LAYERS * BLOCK + 2 * V * C + C, 9 * LAYERS + 3
+ALL, FLAGS = LAYERS * BLOCK + 2 * V * C + C, 12 * LAYERS + 4 + 4
 PART, LABELS, UNITS = (N - 1) / N, T - 2, LAYERS + 2
-# By kind: (calls, float32 values sent). The loss is one more all-reduce, of one value. A reduction has a flag a tensor.
+# By kind: (calls, float32 values sent). The loss is one more all-reduce, of one value.
+# A reduction has a flag a tensor, padded to a multiple of four.
 HEAD = {"all_gather": (1, 3 * LABELS * (N - 1)), "all_reduce": (2, 2 * PART * (T + LABELS) * C)}
-NORMS = {"all_reduce": (LAYERS, 2 * PART * LAYERS * (2 * C + 2))}
+NORMS = {"all_reduce": (LAYERS, 2 * PART * LAYERS * (2 * C + 4))}
 ENDS = {"all_gather": (2, 2 * PART * T * C)}
-DDP = {"all_reduce": (UNITS, 2 * PART * (ALL + TENSORS))}
-ZERO2 = {"all_gather": (UNITS, PART * ALL), "reduce_scatter": (UNITS, PART * ALL + (N - 1) * TENSORS)}
+DDP = {"all_reduce": (UNITS, 2 * PART * (ALL + FLAGS))}
+ZERO2 = {"all_gather": (UNITS, PART * ALL), "reduce_scatter": (UNITS, PART * ALL + (N - 1) * FLAGS)}
 
 
 def sequence_pairs(regions):
@@ -39,12 +40,12 @@ FORMULAS = {
     ("ring", 0): [DDP, {"send": (3 * LAYERS * (N - 1), 3 * LAYERS * (N - 1) * T / N * 2 * G * D)}],
     ("tp", 3): [HEAD, {"all_reduce": (4 * LAYERS, 4 * LAYERS * 2 * PART * T * C)}],
     ("tpsp", 3): [HEAD, NORMS, ENDS, sequence_pairs(2)],
-    ("odysseus", 0): [HEAD, NORMS, ENDS, sequence_pairs(1), {"all_reduce": (0, 2 * PART * LAYERS * (MLP + 3))}],
+    ("odysseus", 0): [HEAD, NORMS, ENDS, sequence_pairs(1), {"all_reduce": (0, 2 * PART * LAYERS * (MLP + 4))}],
     ("odysseus", 3): [
         *(HEAD, NORMS, ENDS, sequence_pairs(1)),
         {
             "all_gather": (2 * LAYERS, 2 * PART * LAYERS * MLP),
-            "reduce_scatter": (LAYERS, LAYERS * (PART * MLP + 3 * (N - 1))),
+            "reduce_scatter": (LAYERS, LAYERS * (PART * MLP + 4 * (N - 1))),
         },
     ],
     ("pp", 3): [{"send": (2, T * C)}],

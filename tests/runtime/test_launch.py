@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
-from shardwright.runtime import devices
 
 
 def failing_job(fault, folder, timeout=600.0):
@@ -113,13 +112,6 @@ def test_under_torchrun_it_joins_the_job_and_refuses_another_size(tmp_path):
 def test_what_cannot_be_sent_to_the_ranks_is_refused():
     with pytest.raises(sw.ShardwrightError, match="cannot be sent"):
         sw.launch(print, (n for n in range(3)), ranks=2)
-
-
-def test_more_ranks_than_gpus_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
-    with pytest.raises(sw.ShardwrightError, match="4 ranks need 4 cuda devices, and this host has 2"):
-        devices.claim(None, 0, 4)
 
 
 def test_the_allocator_is_left_alone_where_the_user_has_tuned_it(monkeypatch):

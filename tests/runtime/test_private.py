@@ -44,6 +44,19 @@ def test_local_tensors_are_scaled_in_place_and_the_store_is_shared(on_ranks):
     assert sorted(on_ranks(2, main)) == [([3, 3], 1), ([3, 3], 2)]
 
 
+def test_tensors_are_cast_and_packed_in_batches():
+    targets, rows = [torch.zeros(2, dtype=torch.bfloat16)], torch.empty(2, 3)
+    private.copy_all(targets, [torch.tensor([1.0, 2.0])])
+    private.chunk_cat([torch.tensor([3, 4, 5]).bfloat16(), *targets], rows)
+    assert rows.tolist() == [[3, 4, 1], [5, 0, 2]]
+
+
+def test_a_function_is_compiled_for_more_shapes_than_torch_allows():
+    doubled = torch.compile(lambda x: 2 * x, dynamic=False, fullgraph=True, backend="eager")
+    with private.compiling_up_to(12):
+        assert [int(doubled(torch.ones(size)).sum()) for size in range(12)] == list(range(0, 24, 2))
+
+
 def test_writes_are_counted():
     assert private.write_count(torch.ones(1).mul_(2)) == 1
 

@@ -8,7 +8,7 @@ def run(*args, status=0, **options):
         [sys.executable, "-m", "shardwright", *map(str, args)], capture_output=True, text=True, **options
     )
     assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done
 
 

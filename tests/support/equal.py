@@ -11,7 +11,7 @@ TOLERANCE = 1e-4
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_close(ours, theirs, what, floor=0.0, tolerance=TOLERANCE):

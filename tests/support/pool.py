@@ -9,6 +9,7 @@ import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener, wait
+from unittest.mock import patch
 
 import cloudpickle
 import psutil
@@ -30,10 +31,30 @@ def _serve(address):
             connection.send_bytes(answer)
 
 
+class Pools:
+    """pools(n, fn, *args) runs fn on n ranks, and returns each one's result."""
+
+    def __init__(self, *options):
+        self._options, self._pools = options, {}
+
+    def __call__(self, ranks, fn, *args, **kwargs):
+        if ranks not in self._pools or not self._pools[ranks].alive:
+            self._pools[ranks] = Pool(ranks, *self._options)
+        return self._pools[ranks].run(fn, *args, **kwargs)
+
+    def close(self):
+        for pool in self._pools.values():
+            pool.close()
+
+
 class Pool:
-    def __init__(self, ranks):
-        self.ranks, self.alive = ranks, True
-        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket", backlog=ranks) as listener:
+    def __init__(self, ranks, device="cpu", environment=()):
+        self.ranks, self.device, self.alive = ranks, device, True
+        with (
+            patch.dict(os.environ, environment),
+            tempfile.TemporaryDirectory() as folder,
+            Listener(f"{folder}/socket", backlog=ranks) as listener,
+        ):
             self._thread = threading.Thread(target=self._launch, args=(listener.address,), daemon=True)
             self._thread.start()
             greeted = sorted(((c := listener.accept()).recv(), c) for _ in range(ranks))
@@ -42,7 +63,7 @@ class Pool:
 
     def _launch(self, address):
         with suppress(RuntimeError):  # a pool that was killed
-            sw.launch(_serve, address, ranks=self.ranks, device="cpu", timeout=100)
+            sw.launch(_serve, address, ranks=self.ranks, device=self.device, timeout=100)
 
     def run(self, fn, *args, timeout=200, **kwargs):
         """Every rank's result. A failure that leaves some rank waiting ends the pool."""

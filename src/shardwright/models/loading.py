@@ -171,7 +171,7 @@ def _allocate(state: LaidOut, reuse: bool = False) -> list[Piece]:
     for weight in state.weights:
         old = weight.parameter
         if not (reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.stored, weight.home)):
-            pinned = weight.on_host and state.mesh.device.type == "cuda"
+            pinned = weight.on_host and devices.is_accelerator(state.mesh.device)
             weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device=weight.home, pin_memory=pinned))
         made.append(Piece(weight.name, weight.shape, weight.box, private.local(weight.parameter)))
     return made

@@ -19,8 +19,9 @@ from shardwright.models import saving
 from shardwright.models.blueprint import read_generation
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.loading import ORIGIN, Origin, offload_parameters, saved_buffers
+from shardwright.parallel import direct
 from shardwright.parallel.anatomy import swapped
-from shardwright.runtime import control, devices, job, private, seeds, transfer
+from shardwright.runtime import accelerators, control, devices, job, private, seeds, transfer
 from shardwright.runtime.collectives import Pending
 from shardwright.runtime.lazy import brought
 from shardwright.runtime.logs import log
@@ -58,7 +59,7 @@ def offloaded() -> Iterator[None]:
 
 def _place(device_map: Any) -> str:
     name = "cpu" if device_map is None else str(device_map)
-    place = "device" if name in ("cuda", "xpu", "hpu", str(job.join().device)) and name != "cpu" else name
+    place = "device" if name in (*accelerators.KNOWN, str(job.join().device)) and name != "cpu" else name
     if place not in ("device", "cpu", "disk", "auto"):
         raise ShardwrightError(f"device_map is {device_map!r}; under sw.offloaded() use cuda, cpu, disk or auto")
     return place
@@ -165,6 +166,7 @@ class _Courier:
             module.forward = wraps(module.forward)(partial(self._run, index, module.forward))  # type: ignore[method-assign]
         for module in self._model.modules():
             if isinstance(module, PreTrainedModel):
+                direct.report_device(module, self._device)
                 module.register_forward_pre_hook(
                     lambda _, args, kwargs: self._on_device((args, kwargs)), with_kwargs=True
                 )

@@ -1,6 +1,6 @@
 """The model's own `forward`, `generate` and `save_pretrained`: they give one device's result, or name what does."""
 
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -12,7 +12,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.parallel.anatomy import change_output
 from shardwright.parallel.laid_out import LaidOut
 from shardwright.parallel.mesh import chunk
-from shardwright.runtime import collectives, control, seeds
+from shardwright.runtime import collectives, control, devices, seeds
 
 
 def install(state: LaidOut) -> None:
@@ -63,12 +63,33 @@ def install(state: LaidOut) -> None:
                 "a part of a laid-out model cannot be called alone; use sw.logits or sw.forward_backward"
             )
 
+    if state.options.offload or state.options.cpu_offload:
+        report_device(model, mesh.device)
     model.forward, model.generate = laid_out_forward, laid_out_generate
     if state.is_split:
         model.save_pretrained = refuse_save
         for part in (model.base_model, state.anatomy.embedding):
             if part is not model:
                 part.register_forward_pre_hook(refuse_alone, prepend=True)
+
+
+def report_device(model: Any, device: torch.device) -> None:
+    """Makes `model.device` the one that it computes on, which is where `generate` and users put its inputs.
+
+    transformers takes it from the first parameter, in a property that only a subclass can override.
+    """
+    if devices.is_accelerator(device):
+        model.__class__, model._compute_device = _with_device(model.__class__), device
+
+
+@cache
+def _with_device(kind: Any) -> type:
+    def device(model: Any) -> torch.device:
+        return vars(model).get("_compute_device") or kind.device.fget(model)
+
+    # transformers looks a class up by these names, and writes them into saved configs.
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), names | {"device": property(device)})
 
 
 def guard_peft(state: LaidOut, wrapper: Any) -> None:

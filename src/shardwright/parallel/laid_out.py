@@ -1,6 +1,6 @@
 """A model with a layout applied: the order of the strategies, and the state that steps run on."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from shardwright.parallel.probe.findings import Findings, examine
 from shardwright.parallel.regions import features
 from shardwright.parallel.router import Routers, wants_router_loss
 from shardwright.parallel.zero import Schedule, Slots, Unit, Walk
-from shardwright.runtime import devices, matmul, memory
+from shardwright.runtime import devices, matmul, memory, transfer
 from shardwright.runtime.logs import log
 from shardwright.runtime.shelf import Shelf
 from shardwright.runtime.spill import Spill
@@ -91,6 +91,7 @@ class LaidOut:
         self.trunk = Trunk(anatomy, self.vocabulary)
         self.routers = Routers.of(anatomy) if wants_router_loss(anatomy) else None
         self.call: Call | None = None
+        self.recent_calls: deque[str] = deque(maxlen=2)  # that all ranks make together
         self.multiplying_weights = anatomy.multiplying_weights
         self.shares = shares or stages.balance(anatomy, layout.pp)
         own = self.shares[mesh.pipeline.index]
@@ -224,6 +225,8 @@ class LaidOut:
             ):
                 yield self.call
             walk.close()
+            if self.options.cpu_offload:
+                transfer.finish_uploads(self.mesh.device)  # the optimizer may be next
         finally:
             self.call = None
 

@@ -17,9 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.parallel.buckets import Bucket
+from shardwright.parallel.buckets import Bucket, cast
 from shardwright.parallel.placement import Weight
-from shardwright.runtime import collectives
 from shardwright.runtime.collectives import Pending
 
 Slots = dict[tuple[nn.Module, str], Tensor]
@@ -84,8 +83,9 @@ class _Reduction:
         found = dict(zip(self.trained, grads, strict=True))
         for bucket in self.unit.buckets:
             mine = {w: found[w] for w in bucket.weights if w in found}
-            if bucket.gather.size * bucket.reduce.size == 1:
-                self.ready |= {w: None if g is None else g.to(w.stored).contiguous() for w, g in mine.items()}
+            if not bucket.packs_gradients:
+                present = {w: g for w, g in mine.items() if g is not None}
+                self.ready.update(zip(present, cast(list(present.values()), bucket.stored), strict=True))
             elif mine:
                 self.moving.append((bucket, {w: g is None for w, g in mine.items()}, bucket.scatter(mine)))
         return [None]
@@ -96,7 +96,7 @@ class _Reduction:
             summed = pending.wait() if bucket.held is None else bucket.held.add_(pending.wait())
             bucket.held = summed if self.schedule.defers and bucket.reduce.size > 1 else None
             if bucket.held is None:
-                self.moving.append((bucket, absent, collectives.all_reduce(summed, bucket.reduce)))
+                self.moving.append((bucket, absent, bucket.sum_replicas(summed)))
         return [None]
 
     def deliver(self, _: None) -> list[Tensor | None]:
@@ -104,7 +104,7 @@ class _Reduction:
         while self.moving:
             bucket, absent, pending = self.moving.pop()
             grads |= bucket.split(pending.wait(), absent)
-        return [None if (grad := grads.get(w)) is None else w.distributed(grad.to(w.home)) for w in self.trained]
+        return [None if (grad := grads.get(w)) is None else w.distributed(grad) for w in self.trained]
 
 
 class Use:

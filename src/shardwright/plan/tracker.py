@@ -33,7 +33,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     key = func, _key(args), _key(list(kwargs.items()))
     if key in _seen:
         if (known := _seen[key]) is None:
-            return args[0]
+            return None if isinstance(args[0], list) else args[0]
         made = [
             torch.empty_strided(a, b, dtype=c, device="meta")
             for a, b, c in (known if isinstance(known, list) else [known])
@@ -44,7 +44,9 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     outputs = list(result) if isinstance(result, tuple) else [result]
     if all(isinstance(x, torch.Tensor) and x.is_meta and id(x.untyped_storage()) not in before for x in outputs):
         _seen[key] = list(map(_like, outputs)) if isinstance(result, tuple) else _like(result)
-    elif result is args[0] and torch.Tag.inplace_view not in func.tags:
+    elif (result is None and isinstance(args[0], list)) or (
+        result is args[0] and torch.Tag.inplace_view not in func.tags
+    ):
         _seen[key] = None
     return result
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwright.quantize.grid import Grid
+from shardwright.runtime import accelerators
 
 BLOCK = 64  # columns between two matrix products
 STRIP = 1024  # rows or columns that are permuted at once
@@ -75,20 +76,22 @@ class Columns:
             )
             for k in reversed(range(count))
         ]
-        self.run = self._recorded() if device.type == "cuda" and count == BLOCK else self.loop
+        self.run = self.loop
+        if accelerators.of(device.type).cuda_like and count == BLOCK:
+            self.run = self._recorded(torch.get_device_module(device))
 
     def loop(self) -> None:
         for done, feedback, target, error, step, scale, limits in self._views:
             torch.div(target.addmv_(done, feedback), scale, out=step).round_().clamp_(*limits)
             error.addcmul_(step, scale, value=-1)
 
-    def _recorded(self) -> Callable[[], None]:
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+    def _recorded(self, cuda: Any) -> Callable[[], None]:
+        side, graph = cuda.Stream(), cuda.CUDAGraph()
+        side.wait_stream(cuda.current_stream())
+        with cuda.stream(side):
             self.loop()  # cuBLAS sets itself up at its first call, which a graph cannot hold
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL's thread goes on
+        cuda.current_stream().wait_stream(side)
+        with cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL's thread goes on
             self.loop()
         return graph.replay
 

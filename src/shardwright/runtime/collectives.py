@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.runtime import job
+from shardwright.runtime import devices, job
 
 T = TypeVar("T")
 
@@ -44,12 +44,18 @@ def new_group(partition: Sequence[Sequence[int]], purpose: str = "") -> Group:
     """
     parts = tuple(tuple(sorted(part)) for part in partition)
     mine = next(part for part in parts if job.rank() in part)
-    if len(mine) == 1 or job.pretence.get():
+    shared = [list(part) for part in parts if len(part) > 1]
+    if not shared or job.pretence.get():
         return Group(mine, mine.index(job.rank()))
-    current = job.join()
-    key = (purpose, parts)
+    current, key = job.join(), (purpose, parts)
     if key not in current.groups:
-        current.groups[key], _ = dist.new_subgroups_by_enumeration([list(p) for p in parts], current.timeout)
+        # A rank that is in none of the groups takes part too: NCCL splits them off the world's communicator.
+        with job.waiting():
+            handle, _ = dist.new_subgroups_by_enumeration(shared, job.group_timeout(current.device, current.timeout))
+            if handle is not None and devices.is_accelerator(current.device):
+                # If it has not done so yet, it connects a group at its first call, which all members must make.
+                dist.all_reduce(torch.zeros(4, device=current.device), group=handle)
+        current.groups[key] = handle
     return Group(mine, mine.index(job.rank()), current.groups[key])
 
 
@@ -58,7 +64,7 @@ def everyone() -> Group:
 
 
 class Pending(Generic[T]):
-    """A result that is on its way. `keep` holds buffers that are still being read."""
+    """A result that is on its way. `works` each have a `wait`, and `keep` holds buffers that are still being read."""
 
     def __init__(self, finish: Callable[[], T], works: Sequence[Any] = (), keep: object = None) -> None:
         self._finish, self._works, self._keep = finish, works, keep
@@ -70,13 +76,25 @@ class Pending(Generic[T]):
         return self._finish()
 
 
+@dataclass(frozen=True)
+class _Watched:
+    work: Any
+
+    def wait(self) -> None:
+        with job.waiting():
+            self.work.wait()
+
+
 def count(kind: str, size: int) -> None:
     calls[kind] += 1
     bytes_sent[kind] += size
 
 
 def _start(collective: Any, *args: Any, group: Group) -> list[Any]:
-    return [] if job.pretence.get() else [collective(*args, group=group.handle, async_op=True)]
+    if job.pretence.get():
+        return []
+    with job.waiting():
+        return [_Watched(collective(*args, group=group.handle, async_op=True))]
 
 
 def _post(sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]], group: Group) -> list[Any]:
@@ -84,7 +102,10 @@ def _post(sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Ten
         return []
     ops = [dist.P2POp(dist.irecv, x, group.ranks[peer], group.handle) for peer, x in receives]
     ops += [dist.P2POp(dist.isend, x, group.ranks[peer], group.handle) for peer, x in sends]
-    return dist.batch_isend_irecv(ops) if ops else []
+    if not ops:
+        return []
+    with job.waiting():
+        return [_Watched(work) for work in dist.batch_isend_irecv(ops)]
 
 
 def send_receive(
@@ -158,5 +179,5 @@ def broadcast(x: Tensor, source: int, group: Group) -> Tensor:
     """Overwrites `x` with that of the group's member `source`."""
     if group.size > 1:
         count("broadcast", x.nbytes * (group.index == source))
-        dist.broadcast(x, group.ranks[source], group.handle)
+        Pending(lambda: x, _start(dist.broadcast, x, group.ranks[source], group=group)).wait()
     return x

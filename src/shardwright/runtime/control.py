@@ -43,7 +43,8 @@ def _gather_bytes(data: bytes, width: int, patient: bool) -> list[bytes]:
     mine = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.uint8)
     every = torch.empty(job.size(), width, dtype=torch.uint8, device="cpu")
     work = dist.all_gather(list(every), mine, group=current.control, async_op=True)
-    work.wait() if patient else work.wait(current.timeout)
+    with job.waiting(on_device=False):
+        work.wait() if patient else work.wait(current.timeout)
     return [row.tobytes() for row in every.numpy()]
 
 

@@ -1,10 +1,15 @@
 """Which device a rank uses, and what it is good at."""
 
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import torch
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import accelerators
+from shardwright.runtime.launch import SHARE_DEVICES
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
@@ -30,10 +35,13 @@ def kind(device: torch.device) -> str:
     return meta_stands_for.get() if device.type == "meta" else device.type
 
 
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
 def device_type(asked: str | None) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    # Apple's MPS is an accelerator too, but has no collectives.
-    found = accelerator.type if accelerator is not None and accelerator.type in ("cuda", "xpu", "hpu") else "cpu"
+    found = accelerator.type if accelerator is not None and accelerator.type in accelerators.KNOWN else "cpu"
     if asked in (None, "auto"):
         return found
     if asked not in (found, "cpu"):
@@ -46,18 +54,45 @@ def default_ranks(asked: str | None) -> int:
     return 1 if device_type(asked) == "cpu" else torch.accelerator.device_count()
 
 
-def claim(asked: str | None, local_rank: int, local_ranks: int) -> torch.device:
-    found = device_type(asked)
+def shortage(found: str, local_ranks: int) -> str | None:
+    """Why this host's ranks cannot each have a device, going by those that this rank sees."""
+    if found == "cpu" or local_ranks <= (count := torch.accelerator.device_count()) or are_shared():
+        return None
+    return (
+        f"{local_ranks} ranks need {local_ranks} {found} devices, and this host has {count}; "
+        f"use at most {count} ranks, or the device cpu"
+    )
+
+
+def are_shared() -> bool:
+    return os.environ.get(SHARE_DEVICES) == "1"
+
+
+def claim(found: str, local_rank: int, local_ranks: int) -> torch.device:
     if found == "cpu":
         return torch.device("cpu")
     count = torch.accelerator.device_count()
-    if local_ranks > count:
-        raise ShardwrightError(
-            f"{local_ranks} ranks need {local_ranks} {found} devices, and this host has {count}; "
-            f"use at most {count} ranks, or the device cpu"
-        )
-    torch.accelerator.set_device_index(local_rank)
-    return torch.device(found, local_rank)
+    if local_ranks > count and are_shared():
+        # NCCL refuses two ranks on one GPU of one host. Ranks that pass for separate hosts talk over sockets.
+        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{local_rank}"
+        os.environ.setdefault("NCCL_NET", "Socket")
+    torch.accelerator.set_device_index(local_rank % count)
+    return torch.device(found, local_rank % count)
+
+
+def identity(device: torch.device) -> str:
+    """Tells the hardware apart, which an index does not: that depends on which devices a process is shown."""
+    if not is_accelerator(device):
+        return f"{socket.gethostname()} {os.getpid()}"
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return f"{socket.gethostname()} {getattr(properties, 'uuid', device)}"
+
+
+def thread(device: torch.device, name: str) -> ThreadPoolExecutor:
+    """A new thread starts on device 0, and would open a context there at its first call."""
+    if not is_accelerator(device):
+        return ThreadPoolExecutor(1, name)
+    return ThreadPoolExecutor(1, name, torch.accelerator.set_device_index, (device.index,))
 
 
 def synchronize(device: torch.device) -> None:
@@ -67,8 +102,8 @@ def synchronize(device: torch.device) -> None:
 
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware multiplies it natively, else float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    if accelerators.of(device.type).cuda_like:
+        native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
     elif device.type == "cpu":
         features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
         native = bool(features.get("amx_bf16") or features.get("avx512_bf16"))

@@ -3,12 +3,9 @@
 import atexit
 import os
 import re
-import secrets
-import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -16,8 +13,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from shardwright.errors import JobError, brief, some
-from shardwright.runtime import devices, logs, private
+from shardwright.errors import JobError, ShardwrightError, brief
+from shardwright.runtime import devices, logs, private, rendezvous, watchdog
 from shardwright.runtime.launch import DEFAULT_TIMEOUT, job_size
 
 
@@ -32,6 +29,7 @@ class Job:
     control: dist.ProcessGroup | None = None
     groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
     roll_calls: int = 0
+    watchdog: "watchdog.Watchdog | None" = None
 
 
 _job: Job | None = None
@@ -83,9 +81,16 @@ def size() -> int:
     return dist.get_world_size() if dist.is_initialized() and not _alone.get() else 1
 
 
-def start(device: str | None, timeout: float, server: int | None) -> None:
+def waiting(on_device: bool = True) -> AbstractContextManager[None]:
+    """Goes around a call that needs other ranks, so that a stall is noticed and is not blamed on this one."""
+    return _job.watchdog.waiting(on_device) if _job and _job.watchdog else nullcontext()
+
+
+def start(device: str | None, timeout: float, server: int | None, give_up: Callable[[JobError], object]) -> None:
     """Brings up a rank of `launch`. Rank 0 serves the store on the socket `server`."""
-    claimed = _claim(device)
+    claimed, shortage = _claim(device)
+    if shortage:
+        raise ShardwrightError(shortage)
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
@@ -96,11 +101,9 @@ def start(device: str | None, timeout: float, server: int | None) -> None:
     )
     # Ranks finish importing at different times, which must not count against a short timeout.
     ranks = int(os.environ["WORLD_SIZE"])
-    if store.add("started", 1) == ranks:
-        store.set("all started", "")
-    store.wait(["all started"])
+    rendezvous.barrier(store, "started", ranks)
     _init_group(claimed, timeout, store=store, rank=int(os.environ["RANK"]), world_size=ranks)
-    _adopt(claimed, timeout)
+    _adopt(claimed, timeout, give_up)
 
 
 def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
@@ -113,67 +116,81 @@ def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
     logs.set_up(own_process=False)
     if world is not None and device is None and dist.get_backend() == "gloo":
         device = "cpu"
-    joins, claimed = world is None and job_size() is not None, _claim(device)
+    joins, (claimed, shortage) = world is None and job_size() is not None, _claim(device)
     if joins:
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        _init_group(claimed, timeout, store=_fresh_store(rank, ranks, timeout), rank=rank, world_size=ranks)
+        store = rendezvous.fresh_store(rank, ranks, max(timeout, DEFAULT_TIMEOUT))
+        rendezvous.refuse_shared_devices(store, ranks, devices.identity(claimed) if shortage else None, shortage or "")
+        rendezvous.choose_gloo_interface(store, ranks)
+        _init_group(claimed, timeout, store=store, rank=rank, world_size=ranks)
         atexit.register(_leave)
-    return _adopt(claimed, timeout)
+    elif world is not None and dist.get_backend() != "gloo":
+        rendezvous.choose_gloo_interface(private.default_store(), dist.get_world_size())
+    return _adopt(claimed, timeout, watchdog.abandon)
 
 
-def _fresh_store(rank: int, ranks: int, timeout: float) -> dist.Store:
-    """torchrun's store outlives a restart, with the dead ranks' addresses in it. So each attempt agrees on a prefix."""
-    deadline, name = time.monotonic() + max(timeout, DEFAULT_TIMEOUT), secrets.token_hex(8)
-    try:
-        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=max(timeout, DEFAULT_TIMEOUT))))[0]
-        if rank:
-            store.set(f"asking {rank}", name)
-            name = store.get(f"answer {name}").decode()
-            store.set(f"{name} heard {rank}", "")
-        while not rank and (waiting := [r for r in range(1, ranks) if not store.check([f"{name} heard {r}"])]):
-            if time.monotonic() > deadline:
-                raise JobError(f"rank {some(map(str, waiting))} never joined the job")
-            for other in (r for r in waiting if store.check([f"asking {r}"])):
-                store.set(f"answer {store.get(f'asking {other}').decode()}", name)
-            time.sleep(0.02)
-    except dist.DistError as error:
-        place = f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT')}"
-        raise JobError(
-            f"the ranks could not meet at {place} ({brief(error)}); check MASTER_ADDR and MASTER_PORT"
-        ) from None
-    return dist.PrefixStore(name, store)
-
-
-def _claim(device: str | None) -> torch.device:
-    if "SLURM_GPUS_PER_TASK" in os.environ and torch.accelerator.device_count() == 1:
-        return devices.claim(device, 0, 1)  # each task sees its own alone
+def _claim(device: str | None) -> tuple[torch.device, str | None]:
+    """This rank's device, and why it may not be this rank's alone."""
+    found = devices.device_type(device)
     if "LOCAL_RANK" in os.environ:
         local_rank = int(os.environ["LOCAL_RANK"])
     else:
-        local_rank = 0 if devices.device_type(device) == "cpu" else torch.accelerator.current_device_index()
-    return devices.claim(device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+        local_rank = 0 if found == "cpu" else torch.accelerator.current_device_index()
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    return devices.claim(found, local_rank, local_ranks), devices.shortage(found, local_ranks)
+
+
+def group_timeout(device: torch.device, timeout: timedelta) -> timedelta:
+    """On an accelerator, our watchdog must come first."""
+    return timeout + watchdog.GRACE if devices.is_accelerator(device) else timeout
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise JobError(
+            f"the ranks could not connect over gloo ({brief(error)}); set GLOO_SOCKET_IFNAME on each host to the "
+            "network interface that joins them, such as eth0"
+        ) from None
 
 
 def _init_group(device: torch.device, timeout: float, **where: object) -> None:
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device),
-        timeout=timedelta(seconds=timeout),
-        device_id=None if device.type == "cpu" else device,
-        **where,  # type: ignore[arg-type]
-    )
+    with _connecting():
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            timeout=group_timeout(device, timedelta(seconds=timeout)),
+            device_id=None if device.type == "cpu" else device,
+            **where,  # type: ignore[arg-type]
+        )
 
 
-def _adopt(device: torch.device, timeout: float) -> Job:
+def _adopt(device: torch.device, timeout: float, give_up: Callable[[JobError], object]) -> Job:
     global _job
+    _forget()
     _job = Job(dist.group.WORLD if dist.is_initialized() else None, device, timedelta(seconds=timeout))
     if size() > 1:
-        _job.control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+        # torch looks in each new group for a backend of the device that the job is bound to.
+        backend = "gloo" if device.type in ("cpu", "cuda") else f"cpu:gloo,{device.type}:gloo"
+        with _connecting():
+            _job.control = dist.new_group(backend=backend, timeout=timedelta(days=7))
+        if devices.is_accelerator(device):
+            _job.watchdog = watchdog.Watchdog(private.default_store(), device, timeout, give_up)
     return _job
 
 
-def _leave() -> None:
+def _forget() -> None:
     global _job
+    if _job is not None and _job.watchdog is not None:
+        _job.watchdog.stop()
     _job = None
+
+
+def _leave() -> None:
+    _forget()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -200,27 +217,7 @@ def is_lost_contact(error: BaseException) -> bool:
     )
 
 
-def _abandon() -> None:
-    """An ordinary exit would wait for the collective that is still open."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(1)
-
-
 def absent() -> str:
-    """For a rank that has lost contact: the others that have too say so in the store, and the rest are the cause."""
-    found = ["rank 0, or its host,"]
-
-    def ask() -> None:
-        with suppress(dist.DistError):
-            store = private.default_store()
-            store.set(f"waiting {rank()}", "")
-            time.sleep(2)
-            silent = [str(other) for other in range(size()) if not store.check([f"waiting {other}"])]
-            found.append(f"rank {some(silent)}" if silent else "a link between ranks")
-
-    asking = threading.Thread(target=ask, daemon=True)  # the store may be on the rank that has stalled
-    asking.start()
-    asking.join(6)
-    atexit.register(_abandon)
-    return found[-1]
+    """For a rank that has lost contact, and is about to end: the ranks that are the cause."""
+    atexit.register(watchdog.abandon)
+    return watchdog.stalled_ranks(private.default_store(), rank(), size())

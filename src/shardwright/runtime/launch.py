@@ -20,6 +20,7 @@ from shardwright.runtime import cluster
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
+SHARE_DEVICES = "SHARDWRIGHT_SHARE_DEVICES"  # set to 1, it lets several ranks use one accelerator
 
 # glibc otherwise maps and unmaps every large tensor, and the page faults cost up to a fifth of a CPU step.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
@@ -34,6 +35,7 @@ class Outcome:
     error: BaseException | None = None
     stack: str = ""
     echo: bool = False  # the error only says that another rank has gone
+    aborted: bool = False  # by a fault of its own, or by NCCL, for waiting too long
 
 
 def job_size() -> int | None:
@@ -186,7 +188,7 @@ def _watch(processes: list[subprocess.Popen[bytes]], folder: Path) -> Any:
                 outcomes[rank] = outcome
                 if outcome.error is not None:
                     # An echo can reach us just before its cause does.
-                    give_up = min(give_up, time.monotonic() + (2.0 if outcome.echo else 0.0))
+                    give_up = min(give_up, time.monotonic() + (2.0 if outcome.echo or outcome.aborted else 0.0))
     failures = [(o.echo, o.at, rank, o.error) for rank, o in outcomes.items() if o.error is not None]
     if not failures:
         return outcomes[0].value
@@ -195,8 +197,11 @@ def _watch(processes: list[subprocess.Popen[bytes]], folder: Path) -> Any:
         raise JobError(
             f"rank {early[0]} finished while rank {rank} still needed it; all ranks must make the same calls"
         )
-    if echo and (silent := [str(r) for r in range(len(processes)) if r not in outcomes]):
-        raise JobError(f"rank {', '.join(silent)} stopped answering, and rank {rank} gave up waiting: {brief(error)}")
+    silent = ", ".join(str(r) for r in range(len(processes)) if r not in outcomes)
+    if echo and silent:
+        raise JobError(f"rank {silent} stopped answering, and rank {rank} gave up waiting: {brief(error)}")
+    if outcomes[rank].aborted and silent:
+        raise JobError(f"{error}. If it wrote above that a collective timed out, then rank {silent} stopped answering")
     if outcomes[rank].stack and not isinstance(error, ShardwrightError | JobError):
         error.add_note(f"Raised on rank {rank}:\n{outcomes[rank].stack}")
     raise error
@@ -210,4 +215,4 @@ def _outcome(process: subprocess.Popen[bytes], rank: int, folder: Path) -> Outco
         return pickle.loads((folder / f"outcome-{rank}").read_bytes())
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited early with status {status}"
     hint = ", which is often the system running out of memory" if status == -signal.SIGKILL else ""
-    return Outcome(at=0.0, error=JobError(f"rank {rank} {how}{hint}"))
+    return Outcome(at=0.0, error=JobError(f"rank {rank} {how}{hint}"), aborted=status == -signal.SIGABRT)

@@ -1,6 +1,7 @@
 """Every private torch name that we rely on. tests/runtime/test_private.py pins each."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -78,6 +79,20 @@ def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
     """Multiplies them in place, in a few kernels rather than one each."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On CUDA it is one kernel, casts included, if all are contiguous and each side has one type."""
+    torch._foreach_copy_(targets, sources)
+
+
+def chunk_cat(tensors: list[Tensor], out: Tensor) -> None:
+    """Row i of `out` joins chunk i of each tensor's first dim, which is padded with zeros. One kernel, as in FSDP2."""
+    torch._chunk_cat(tensors, 0, len(out), out=out)
+
+
+def compiling_up_to(variants: int) -> AbstractContextManager[None]:
+    return torch._dynamo.config.patch(recompile_limit=variants, accumulated_recompile_limit=variants)
 
 
 no_torch_function = torch._C._disabled_torch_function_impl

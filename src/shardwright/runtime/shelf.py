@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwright.runtime import job, scratch
+from shardwright.runtime import job, scratch, transfer
 from shardwright.runtime.memory import as_bytes
 
 Kept = Callable[[], Tensor]  # brings the tensor back, as often as it is called. Dropping it frees the room
@@ -41,10 +41,13 @@ class Shelf:
                 self._vacant[size].append(self._end)
                 self._end += size
             offset = self._vacant[size].pop()
-        self._move(os.pwritev, tensor.detach().contiguous().cpu(), offset)
+        tensor = tensor.detach().contiguous()
+        self._move(
+            os.pwritev, tensor if tensor.is_cpu else transfer.host_buffer(shape, dtype, device).copy_(tensor), offset
+        )
 
         def take() -> Tensor:
-            return self._move(os.preadv, torch.empty(shape, dtype=dtype, device="cpu"), offset).to(device)
+            return self._move(os.preadv, transfer.host_buffer(shape, dtype, device), offset).to(device)
 
         weakref.finalize(take, self._vacant[size].append, offset)
         return take

@@ -1,14 +1,57 @@
-"""Moves a forward's kept tensors to a shelf behind the compute, and brings each back one ahead of its use."""
+"""Moves a forward's kept tensors off the device behind the compute, and brings each back one ahead of its use."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from shardwright.runtime import transfer
+from shardwright.runtime import devices, transfer
 from shardwright.runtime.collectives import Pending
 from shardwright.runtime.shelf import Kept, Shelf
+
+
+class _Copy(Protocol):
+    def release(self) -> None:
+        """Lets go of the tensor on the device, once it has left."""
+
+    def fetch(self) -> Pending[list[Tensor]]: ...
+
+
+class _Pinned:
+    """In host memory. Only streams wait for it, and never the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        tensor = tensor.contiguous()
+        self._device, self._host = tensor.device, transfer.host_buffer(tensor.shape, tensor.dtype, tensor.device)
+        self._leaving = transfer.SideCopy(tensor.device, "download", tensor)
+        with self._leaving.issuing():
+            self._host.copy_(tensor, non_blocking=True)
+
+    def release(self) -> None:
+        self._leaving.wait()
+
+    def fetch(self) -> Pending[list[Tensor]]:
+        self.release()
+        tensor = torch.empty_like(self._host, device=self._device)
+        arriving = transfer.SideCopy(self._device, "upload", tensor)
+        with arriving.issuing():
+            tensor.copy_(self._host, non_blocking=True)
+        return Pending(lambda: [tensor], [arriving])
+
+
+class _Shelved:
+    """Written and read by another thread."""
+
+    def __init__(self, tensor: Tensor, shelf: Shelf) -> None:
+        self._device, self._stored = tensor.device, transfer.on_thread(partial(shelf.put, tensor), tensor.device)
+
+    def release(self) -> None:
+        self._stored()
+
+    def fetch(self) -> Pending[list[Tensor]]:
+        kept = self._stored()
+        return transfer.in_background(lambda: [kept()], self._device)
 
 
 class Spill:
@@ -20,21 +63,20 @@ class Spill:
 
     def put(self, tensor: Tensor) -> Kept:
         if self._last is not None:
-            self._last.stored()  # or a slow disk would let the waiting tensors fill the device
-        self._last = _Spilled(
-            transfer.away(partial(self._shelf.put, tensor.detach()), tensor.device), tensor.device, self._last
-        )
+            self._last.copy.release()  # or a slow link would let the waiting tensors fill the device
+        pins = self._shelf.place == "cpu" and devices.is_accelerator(tensor.device)
+        copy = _Pinned(tensor.detach()) if pins else _Shelved(tensor.detach(), self._shelf)
+        self._last = _Spilled(copy, self._last)
         return self._last.take
 
 
 class _Spilled:
-    def __init__(self, stored: Callable[[], Kept], device: torch.device, before: "_Spilled | None") -> None:
-        self.stored, self._device, self._before = stored, device, before
+    def __init__(self, copy: _Copy, before: "_Spilled | None") -> None:
+        self.copy, self._before = copy, before
         self._coming: Pending[list[Tensor]] | None = None
 
     def _fetch(self) -> Pending[list[Tensor]]:
-        kept = self.stored()
-        self._coming = self._coming or transfer.in_background(lambda: [kept()], self._device)
+        self._coming = self._coming or self.copy.fetch()
         return self._coming
 
     def take(self) -> Tensor:

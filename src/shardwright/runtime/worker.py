@@ -43,33 +43,34 @@ def main() -> None:
     gc.disable()  # importing torch makes a million objects and no garbage
     import cloudpickle
 
-    from shardwright.runtime import job, logs
+    from shardwright.runtime import job, logs, watchdog
     from shardwright.runtime.launch import Outcome
 
     gc.freeze()
     gc.enable()
     logs.set_up(own_process=True)
-    failed = False
+
+    def leave(outcome: bytes) -> None:
+        partial = folder / f"partial-{rank}"
+        partial.write_bytes(outcome)
+        partial.rename(folder / f"outcome-{rank}")
+
+    def fail(error: BaseException) -> None:
+        stack = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        echo = job.is_lost_contact(error)
+        leave(cloudpickle.dumps(Outcome(time.monotonic(), error=_sendable(error, rank), stack=stack, echo=echo)))
+        watchdog.abandon()
+
     try:
-        job.start(device, timeout, server[0] if server else None)
+        job.start(device, timeout, server[0] if server else None, fail)
         fn, args = pickle.loads(work)
         value = fn(*args)
         outcome = cloudpickle.dumps(Outcome(time.monotonic(), value if rank == "0" else None))
         job.finish()
     except BaseException as error:
-        failed = True
-        stack = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
-        outcome = cloudpickle.dumps(
-            Outcome(time.monotonic(), error=_sendable(error, rank), stack=stack, echo=job.is_lost_contact(error))
-        )
-    partial = folder / f"partial-{rank}"
-    partial.write_bytes(outcome)
-    partial.rename(folder / f"outcome-{rank}")
-    if failed:
-        # An ordinary exit could wait for ever on a collective that is still open.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+        fail(error)
+    else:
+        leave(outcome)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from shardwright.parallel.attention.geometry import Zigzag
 from shardwright.parallel.attention.interface import Stream
 from shardwright.parallel.laid_out import LaidOut
 from shardwright.parallel.mesh import share
-from shardwright.runtime import control, seeds
+from shardwright.runtime import control, seeds, transfer
 from shardwright.step.batch import IGNORED, Batch
 
 FILLER = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
@@ -30,7 +30,7 @@ class MicroBatch:
     device: torch.device
 
     def on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device, non_blocking=True)
+        return transfer.upload(array, self.device)
 
     def _of_slots(self, values: np.ndarray, filler: int) -> np.ndarray:
         return np.append(values, filler)[self.tokens]
@@ -113,6 +113,7 @@ def divide(call: str, state: LaidOut, given: Any, micro_batch_size: int | None =
     """All ranks get equally many micro-batches, if need be of filler alone, so that their collectives pair up."""
     mesh = state.mesh
     batch, summaries = _agree(call, state, given, micro_batch_size, local)
+    state.recent_calls.append(call)
     batches = {theirs.owner: theirs for theirs in summaries}.values()
     largest, step_seed = max(theirs.largest for theirs in batches), summaries[0].seed
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)

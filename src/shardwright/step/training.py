@@ -88,7 +88,7 @@ def _summed_across_stages(state: LaidOut) -> Iterator[None]:
     for weight, stages, earlier in tied:
         grad = weight.parameter.grad
         local = torch.zeros_like(private.local(weight.parameter)) if grad is None else private.local(grad)
-        local = collectives.all_reduce(local.to(state.mesh.device), stages).wait().to(weight.home)
+        local.copy_(collectives.all_reduce(local.to(state.mesh.device), stages).wait())
         weight.parameter.grad = weight.distributed(local if earlier is None else private.local(earlier).add_(local))
 
 
@@ -107,7 +107,10 @@ def gradient_norm(state: LaidOut) -> Tensor:
 def clip_grad_norm(state: LaidOut, max_norm: float) -> Tensor:
     if not max_norm > 0:
         raise ShardwrightError(f"max_norm is {max_norm}; give a number above zero, or float('inf') for the norm alone")
-    control.gather("sw.clip_grad_norm", None)
+    # A loop that has settled into step, clip, step needs no message to tell that all ranks are here.
+    if list(state.recent_calls)[-2:] != ["sw.clip_grad_norm", "sw.forward_backward"]:
+        control.gather("sw.clip_grad_norm", None)
+    state.recent_calls.append("sw.clip_grad_norm")
     norm = gradient_norm(state)
     norm = norm.cpu() if state.options.cpu_offload else norm
     # On the CPU the norm is at hand, and usually says that there is nothing to do.

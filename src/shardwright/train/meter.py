@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import control, devices, memory
+from shardwright.runtime import devices
 from shardwright.runtime.progress import size_text
 
 WARM_UP_STEPS = 2
@@ -16,8 +16,7 @@ class Meter:
         self._seconds = self._tokens = self._flops = 0.0
         self.peak_memory = 0
 
-    def add(self, batch: dict[str, Tensor], seconds: float) -> None:
-        """All ranks call it."""
+    def add(self, batch: dict[str, Tensor], seconds: float, peak_memory: int) -> None:
         state, config = self._state, self._state.anatomy.config
         tokens = int(batch["attention_mask"].sum())
         pairs = int(batch["position_ids"].sum()) + tokens  # of a query and a key that it sees
@@ -28,7 +27,7 @@ class Meter:
         if self._count <= WARM_UP_STEPS + 1:  # until a step follows the warm-up, the latest stands for all
             self._seconds = self._tokens = self._flops = 0.0
         self._seconds, self._tokens, self._flops = self._seconds + seconds, self._tokens + tokens, self._flops + flops
-        self.peak_memory = max(control.gather("a training step", memory.peak_bytes(state.mesh.device)))
+        self.peak_memory = peak_memory
 
     @property
     def tokens_per_second(self) -> float:

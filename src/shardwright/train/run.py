@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwright.data import corpus
@@ -17,7 +18,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.laid_out import LaidOut, state_of
 from shardwright.parallel.layout import is_auto
-from shardwright.runtime import control, devices, job
+from shardwright.runtime import collectives, control, devices, job, memory, transfer
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, silent
 from shardwright.runtime.stopping import noting_sigterm
@@ -116,7 +117,7 @@ class _Run:
             progress(course.step, self.steps, "")
             stopping = False
             while course.step < self.steps and not stopping:
-                values = self._step()
+                values, stopping, writing = self._step(told_to_stop)
                 stepped()
                 losses.append(values["loss"])
                 last = course.step == self.steps
@@ -124,7 +125,7 @@ class _Run:
                     values |= self._evaluate()
                 self._record(values)
                 progress(course.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
-                stopping = self._checkpoint(told_to_stop(), last)
+                self._checkpoint(stopping, writing, last)
             output.finish()
             finished = course.step == self.steps
             if finished and output.path is not None:
@@ -150,7 +151,8 @@ class _Run:
         except ShardwrightError as error:
             raise JobError(str(error)) from None
 
-    def _step(self) -> dict[str, float]:
+    def _step(self, told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
+        """Its figures, whether any rank has been told to stop, and whether any is still writing a checkpoint."""
         began, course, settings = time.perf_counter(), self.course, self.settings
         assert settings.batch_size is not None and settings.learning_rate is not None
         stop = min(course.position + settings.batch_size, self.end)
@@ -169,27 +171,32 @@ class _Run:
             group["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        devices.synchronize(self.state.mesh.device)
+        mesh = self.state.mesh
+        # Reading these back also waits for the device, so the step's time is whole.
+        mine = np.array([memory.peak_bytes(mesh.device), told_to_stop(), self.output.is_writing])
+        peak, stopping, writing = (
+            collectives.all_gather(transfer.upload(mine, mesh.device), mesh.world).amax(0).tolist()
+        )
         course.first_loss = course.first_loss if course.step else float(loss)
         course.step, course.position = course.step + 1, stop
         seconds = time.perf_counter() - began
-        self.meter.add(batch, seconds)
+        self.meter.add(batch, seconds, peak)
         speed = {
             "tokens_per_second": int(batch["attention_mask"].sum()) / seconds,
             "peak_memory_bytes": self.meter.peak_memory,
         }
-        return {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | speed
+        return (
+            {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | speed,
+            bool(stopping),
+            bool(writing),
+        )
 
-    def _checkpoint(self, told_to_stop: bool, last: bool) -> bool:
-        """Saves if it is time, and returns whether any rank was told to stop."""
-        flags = control.gather("a training step", (told_to_stop, self.output.is_writing))
-        stopping, writing = (any(column) for column in zip(*flags, strict=True))
+    def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
         every = self.settings.save_every
         if self.output.path and (stopping or (every and last) or _is_due(self.course.step, every)):
             self.output.save(self.course.step, self.state, self.optimizer, self.course.extra, not (stopping or last))
         elif not writing:
             self.output.finish()
-        return stopping
 
     def _loss(self, data: corpus.Corpus, indices: list[int]) -> float:
         model, size = self.state.anatomy.model.eval(), self.settings.batch_size or 1

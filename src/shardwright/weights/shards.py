@@ -47,6 +47,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
     def __init__(self, folder: Path, number: int) -> None:
         super().__init__(str(folder), save_distributed=True)
         self._number = number
+        self.per_thread_copy_ahead = 0  # it would open a stream on an accelerator, for tensors that are on the host
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return [dataclasses.replace(plan, storage_data={"shard_index": self._number}) for plan in plans]

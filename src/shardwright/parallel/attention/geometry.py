@@ -7,10 +7,13 @@ has the same causal work in every document.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from shardwright.runtime.transfer import upload
 
 
 @dataclass
@@ -34,12 +37,12 @@ class Rows:
             return slice(self.runs[0].start, self.runs[-1].stop)
         if "index" not in self._tensors:
             index = np.concatenate([np.arange(run.start, run.stop) for run in self.runs])
-            self._tensors["index"] = torch.from_numpy(index).to(device, non_blocking=True)
+            self._tensors["index"] = upload(index, device)
         return self._tensors["index"]
 
     def device_borders(self, device: torch.device) -> Tensor:
         if "borders" not in self._tensors:
-            self._tensors["borders"] = torch.tensor(self.borders, dtype=torch.int32).to(device, non_blocking=True)
+            self._tensors["borders"] = upload(np.array(self.borders, np.int32), device)
         return self._tensors["borders"]
 
 
@@ -55,6 +58,7 @@ class Blocks:
     keys: Rows
     causal: bool
     reach: int | None
+    masks: dict[str, Any] = field(default_factory=dict)  # what a kernel has made of it, for all layers to share
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardwright.parallel.maps.format import Placements
-from shardwright.runtime import collectives, private
+from shardwright.runtime import collectives, job, private
 
 
 def settled(placements: Placements) -> Placements:
@@ -73,7 +73,8 @@ def _moved(local: Tensor, mesh: DeviceMesh, source: Placements, target: Placemen
         collectives.count(kind, int(size))
     x, now = _from_local(local.contiguous(), mesh, source, shape), list(source)
     for axis, _, now[axis] in steps(source, target):  # noqa: B007
-        x = x.redistribute(mesh, tuple(now))
+        with job.waiting():
+            x = x.redistribute(mesh, tuple(now))
     return private.local(x).contiguous()
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import hub_kernels
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.parallel.adapters import plain
@@ -46,6 +47,20 @@ def _apart() -> Iterator[None]:
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _without_gpu_kernels() -> Iterator[None]:
+    """Below 5.25, transformers calls `fla`, `causal_conv1d` or `mamba_ssm` wherever it is installed, even on the CPU.
+
+    Its one switch to the plain torch functions is the question of whether a model is being exported.
+    """
+    is_exporting = getattr(hub_kernels, "is_torchdynamo_exporting", None)
+    hub_kernels.is_torchdynamo_exporting = lambda: True
+    try:
+        yield
+    finally:
+        hub_kernels.is_torchdynamo_exporting = is_exporting
 
 
 class _Prober:
@@ -112,7 +127,7 @@ def _examine(anatomy: Anatomy, layout: Layout, chain: bool) -> Findings:
                 f"{anatomy.family} cannot {purpose} exactly, because {reason}; {way_out}"
             ) from reason
 
-    with _apart():
+    with _apart(), _without_gpu_kernels():
         with needed_for("be run", "use plain transformers for this model"):
             if not isinstance(plain(anatomy.head), nn.Linear):
                 raise Failed("its head is not a linear layer")

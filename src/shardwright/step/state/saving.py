@@ -4,7 +4,7 @@ import copy
 import os
 import secrets
 import shutil
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -105,7 +105,7 @@ class Saving:
             needs = sum(piece.local.nbytes for piece in pieces) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             background = all(control.gather(CALL, background and 2 * needs < memory.free_bytes(torch.device("cpu"))))
             pieces = [replace(p, local=p.local.to("cpu", copy=background)) if background else p for p in pieces]
-            writer = ThreadPoolExecutor(1, "shardwright-checkpoint")
+            writer = devices.thread(device, "shardwright-checkpoint")
             self._writing = writer.submit(self._write, pieces)
             writer.shutdown(wait=not background)
         if job.rank() == 0:
