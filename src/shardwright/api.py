@@ -278,6 +278,7 @@ def check(
     `transform(model)` returns the laid-out model with the user's own change. With no layout it gets a plain model,
     and what it returns is run by its own forward. With `sharding_map`, any module is checked on `inputs`.
     """
+    from shardwright import selftest
     from shardwright.check import run
 
     layouts = [layout] if isinstance(layout, str) else list(layout or ())
@@ -286,7 +287,9 @@ def check(
         for name in layouts
     ]
     values = mode, length, dtype, transform, data, layers, bench_iters, seed, zero, grad_checkpoint
-    return run.check(model, run.Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh, inputs))
+    return selftest.check(
+        model, run.Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh, inputs)
+    )
 
 
 def plan(

@@ -17,6 +17,8 @@ from shardwright.parallel.laid_out import Options
 from shardwright.runtime import job, memory, seeds
 from shardwright.runtime.progress import size_text
 
+VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
+
 
 @dataclass(frozen=True)
 class Specimen:
@@ -83,16 +85,21 @@ def _ready(model: Any) -> Any:
 
 def tiny_model() -> Any:
     """For the self-test: nothing in it divides evenly, and it has a window, grouped heads, biases and a tie."""
-    sizes = {
-        "vocab_size": 509,
-        "hidden_size": 96,
-        "intermediate_size": 203,
-        "num_hidden_layers": max(4, min(job.size(), 16)),
-    }
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "tie_word_embeddings": True}
-    config = transformers.Qwen2Config(**sizes, **heads, use_sliding_window=True, sliding_window=24, max_window_layers=2)
+    windows = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2}
+    return _tiny(transformers.Qwen2Config, num_hidden_layers=max(4, min(job.size(), MOST_LAYERS)), **windows)
+
+
+def capped_model() -> Any:
+    """Its attention has a soft cap, for which a GPU needs another kernel."""
+    caps = {"hidden_size": 90, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
+    return _tiny(transformers.Gemma2Config, num_hidden_layers=2, sliding_window=24, **caps)
+
+
+def _tiny(kind: Any, **more: Any) -> Any:
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 96, "intermediate_size": 203, "tie_word_embeddings": True}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}
     with seeds.seeded(0, torch.device("cpu")), torch.no_grad():
-        model = transformers.Qwen2ForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(kind(**sizes | heads | more))
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model

@@ -59,6 +59,7 @@ class Result:
     reference_losses: list[float] = field(default_factory=list)
     forward: Timing | None = None
     forward_backward: Timing | None = None
+    variant: str = ""  # in the self-test, the type or the options that set this row apart
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Report:
     limit: float
     notes: list[str]
     machine: dict[str, str]
+    kernels: list[str] = field(default_factory=list)  # the one that each kind of attention ran on
 
     def __bool__(self) -> bool:
         return self.passed

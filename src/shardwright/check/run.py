@@ -2,11 +2,11 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ from shardwright.models import loading, sample
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel import layout as layouts
 from shardwright.parallel.anatomy import Anatomy, position_limit
+from shardwright.parallel.attention import choice
 from shardwright.parallel.laid_out import Options, state_of, vet
 from shardwright.parallel.maps.format import ShardingMap, grid_of
 from shardwright.runtime import control, devices, job
@@ -54,6 +55,7 @@ class Settings:
     sharding_map: Any = None
     mesh: Any = None
     inputs: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # more of a layout's, such as an offload
 
 
 def check(model: Any, settings: Settings, progress: Progress = silent) -> Report:
@@ -83,6 +85,7 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
     checker = _Checker(specimen, settings, dtype, batches)
     steps = [(mode, options) for mode in modes for options in candidates]
     results = []
+    choice.used.clear()
     with _without_tf32():
         for done, (mode, options) in enumerate(steps):
             name = str(options.layout) if options else NO_LAYOUT
@@ -94,9 +97,10 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
     notes = ["Dropout is off on both sides, and so is TF32."]
     if settings.layers is not None:
         notes.append(f"The model is cut to {settings.layers} layers.")
-    return Report(
-        all(r.passed for r in results), results + refused, specimen.name, dtype, length, LIMIT[dtype], notes, _machine()
-    )
+    if len(set(control.gather("sw.check", devices.identity(job.join().device)))) < job.size():
+        notes.append("Ranks share a device, so their timings say nothing of a real job.")
+    passed = all(r.passed for r in results)
+    return Report(passed, results + refused, specimen.name, dtype, length, LIMIT[dtype], notes, _machine(), _kernels())
 
 
 def _check_map(model: Any, settings: Settings, modes: list[str], dtype: str, progress: Progress) -> Report:
@@ -151,7 +155,9 @@ def _candidates(
     names = [name.strip().lower() for name in settings.layouts] or ["all" if self_test else "fsdp"]
     if not settings.layouts and settings.transform:
         return [None], []
-    options = partial(loading.options, dtype=dtype, zero=settings.zero, grad_checkpoint=settings.grad_checkpoint)
+    options: Callable[[str], Options] = partial(
+        loading.options, dtype=dtype, zero=settings.zero, grad_checkpoint=settings.grad_checkpoint, **settings.options
+    )
     named = [options(name) for name in names if name != "all"]
     every = layouts.every(job.size(), 2 if self_test else len(layouts.AXES)) if "all" in names else []
     candidates: list[Options | None] = []
@@ -308,6 +314,18 @@ def _without_tf32() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
+def _kernels() -> list[str]:
+    mine = [f"{demands}: {name}" for demands, name in choice.used.items() if demands.device == job.join().device]
+    return sorted({line for lines in control.gather("sw.check", mine) for line in lines})
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "from source"
+
+
 def _machine() -> dict[str, str]:
     names = control.gather("sw.check", devices.device_name(job.join().device))
     return {
@@ -315,4 +333,4 @@ def _machine() -> dict[str, str]:
         "backend": str(dist.get_backend()) if dist.is_initialized() else "none",
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
-    } | {package: version(package) for package in ("shardwright", "torch", "transformers")}
+    } | {package: _version(package) for package in ("shardwright", "torch", "transformers")}

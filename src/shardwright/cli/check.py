@@ -1,14 +1,15 @@
 """`shardwright check`."""
 
+import os
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from shardwright.check.report import Report, Result, Timing
+from shardwright.check.report import LIMIT, Report, Result, Timing
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.layout import is_auto
-from shardwright.runtime.launch import DEFAULT_TIMEOUT, job_size
+from shardwright.runtime.launch import DEFAULT_TIMEOUT, SHARE_DEVICES, job_size
 from shardwright.runtime.progress import Progress, size_text
 
 
@@ -43,7 +44,8 @@ def check(
     layouts = layout or []
 
     def work(progress: Progress) -> Any:
-        from shardwright.check.run import Settings, check
+        from shardwright.check.run import Settings
+        from shardwright.selftest import check
 
         if any(map(is_auto, layouts)):
             from shardwright.api import automatic_layout
@@ -59,6 +61,8 @@ def check(
         shape = mesh or (None if sharding_map == "tp_plan" else ShardingMap.load(sharding_map).mesh)
         ranks = None if shape is None else grid_of(shape).size
 
+    if job_size() is None:
+        os.environ.setdefault(SHARE_DEVICES, "1")  # so that one GPU can try every layout
     report = running.run(work, _ranks(layouts, ranks, device, self_test=model is None), device, timeout)
     running.show(report, as_json, _text)
     if report is not None and not report.passed:
@@ -76,7 +80,7 @@ def _ranks(layouts: list[str], ranks: int | None, device: str | None, self_test:
         return counts.pop() if counts else ranks
     from shardwright.runtime import devices
 
-    return 2 if devices.device_type(device) == "cpu" else None  # one rank would have no layout to try
+    return max(2, devices.default_ranks(device))  # one rank would have no layout to try
 
 
 def _text(report: Report) -> str:
@@ -84,12 +88,24 @@ def _text(report: Report) -> str:
     parts = [f"{report.model} in {report.dtype}, {report.length:,} tokens\n{machine}"]
     if compared := [r for r in report.results if r.mode in ("correctness", "learning")]:
         header = ["layout", "mode", "loss", "logits", "norm", "worst tensor", "result"]
-        legend = f"Errors are multiples of the reference's own rounding noise, and pass up to {report.limit:g}."
+        limits = " and ".join(f"{limit:g} in {dtype}" for dtype, limit in LIMIT.items())
+        legend = f"Errors are multiples of the reference's own rounding noise, and pass up to {limits}."
         parts.append(
-            running.table(header, [_comparison_row(r) for r in sorted(compared, key=lambda r: r.layout)])
+            running.table(header, [_comparison_row(r) for r in sorted(compared, key=lambda r: (r.variant, r.layout))])
             + "\n"
             + legend
         )
+    jobs = [r for r in report.results if r.mode in ("resume", "generate", "quantize")]
+    if jobs:
+        header = ["layout", "job", "compared with plain transformers", "error", "result"]
+        rows = [
+            [_name(r), r.mode, c.what, f"{c.error:.2g}", "ok" if c.passed else "MISMATCH"]
+            for r in jobs
+            for c in r.comparisons
+        ]
+        parts.append(running.table(header, rows))
+    if report.kernels:
+        parts.append(running.table(["attention in", "kernel"], [line.split(": ") for line in report.kernels]))
     timed = [
         (r.layout, name, t)
         for r in report.results
@@ -100,8 +116,16 @@ def _text(report: Report) -> str:
         header = ["layout", "pass", "median (least to most) ms", "tokens/s", "peak by rank", "sent by a rank"]
         parts.append(running.table(header, [[layout, name, *_timing_cells(timing)] for layout, name, timing in timed]))
     lines = [f"{r.layout}: refused: {r.refused}" for r in report.results if r.refused]
-    lines += [f"{r.layout}, {r.mode}: {_reason(r)}" for r in report.results if not r.passed]
+    lines += [f"{_name(r)}, {r.mode}: {_reason(r)}" for r in report.results if not r.passed]
     return "\n\n".join([*parts, "\n".join([*report.notes, *lines, "PASSED" if report.passed else "FAILED"])])
+
+
+def _name(result: Result) -> str:
+    return f"{result.layout} {result.variant}".strip()
+
+
+def _verdict(passed: bool) -> str:
+    return "equal" if passed else "MISMATCH"
 
 
 def _comparison_row(result: Result) -> list[str]:
@@ -122,7 +146,7 @@ def _comparison_row(result: Result) -> list[str]:
         worst("gradient norm"),
         f"{tensor.multiple:.2g} {tensor.what}" if tensor else "-",
     ]
-    return [result.layout, result.mode, *cells, ("equal" if result.passed else "MISMATCH") + fall]
+    return [_name(result), result.mode, *cells, _verdict(result.passed) + fall]
 
 
 def _timing_cells(timing: Timing) -> list[str]:

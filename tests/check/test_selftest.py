@@ -1,0 +1,44 @@
+"""The self-test's trials of the jobs pass, and each fails on a seeded fault."""
+
+from contextlib import nullcontext
+from unittest.mock import patch
+
+import pytest
+
+from shardwright import selftest
+from shardwright.quantize import moments
+from shardwright.runtime import lazy
+from shardwright.step.state import loading
+
+
+def optimizer_state_is_not_restored():
+    load = loading.load
+    return patch.object(
+        loading, "load", lambda path, state, optimizer: (load(path, state, optimizer), optimizer.state.clear())
+    )
+
+
+def offloaded_weights_arrive_changed():
+    return patch("shardwright.parallel.buckets.brought", lambda *arguments: lazy.brought(*arguments) * 1.001)
+
+
+def the_hessian_is_of_other_inputs():
+    add = moments.Moments.add
+    return patch.object(moments.Moments, "add", lambda self, x, y: add(self, x.flip(-1), y))
+
+
+@pytest.mark.parametrize(
+    ("trial", "fault", "caught_by"),
+    [
+        (selftest._resume, optimizer_state_is_not_restored, "the losses after resuming"),
+        (selftest._generate, offloaded_weights_arrive_changed, "each new token's logits"),
+        (selftest._quantize, the_hessian_is_of_other_inputs, "GPTQ's KL over rounding's"),
+    ],
+)
+def test_a_trial_passes_when_sound_and_catches_a_fault(on_ranks, trial, fault, caught_by):
+    def failures(seeded):
+        with selftest._saved_model() as folder, seeded():
+            return {c.what for result in trial(folder) for c in result.comparisons if not c.passed}
+
+    assert on_ranks(2, failures, nullcontext) == [set()] * 2
+    assert all(caught_by in found for found in on_ranks(2, failures, fault))
