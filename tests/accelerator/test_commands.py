@@ -1,0 +1,117 @@
+"""Every command on the accelerator, against plain transformers on the CPU."""
+
+import io
+import json
+import math
+from contextlib import redirect_stdout
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from shardwright.cli.main import app
+from shardwright.data import corpus
+from tests.support import cli, oracle, tiny
+from tests.support.equal import assert_close
+
+ROWS = tiny.ids(8, 16)
+
+
+@pytest.fixture
+def command(on_accelerator):
+    """Runs one inside a job that is up already, as under torchrun, and gives its JSON."""
+
+    def main(arguments):
+        with redirect_stdout(io.StringIO()) as output:
+            assert not app([*map(str, arguments), "--json"], standalone_mode=False)
+        return output.getvalue()
+
+    return lambda *arguments: json.loads(on_accelerator(2, main, arguments)[0])
+
+
+@pytest.fixture
+def rows(tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([{"input_ids": row} for row in ROWS.tolist()]))
+    return tmp_path / "rows.json"
+
+
+def trained(folder, steps):
+    """The losses and the model that `train` must come to on random tokens."""
+    model, losses = oracle.load(folder), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
+    for step in range(steps):
+        batch = corpus.batch_of(corpus.RandomTokens(tiny.VOCABULARY, 16, 0), [2 * step, 2 * step + 1])
+        losses.append(float(oracle.run(model, batch).loss))
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    return losses, model
+
+
+TRAINING = (
+    "--data random --length 16 --batch-size 2 --dtype float32 --schedule constant --warmup 0 --learning-rate 1e-3"
+)
+
+
+def test_train_offloads_saves_in_the_background_and_resumes_and_export_opens(command, environment, folder_of, tmp_path):
+    folder, out = folder_of(), tmp_path / "out"
+    losses, expected = trained(folder, 5)
+    options = [folder, *TRAINING.split(), "--save-every", 2, "--out", out]
+    first = cli.report(
+        "train", *options, "--layout", "ring=2", "--activation-offload", "cpu", "--steps", 3, env=environment
+    )
+    rest = command("train", *options, "--layout", "tp=2", "--cpu-offload", "--steps", 5, "--resume")
+    assert first["losses"] + rest["losses"] == pytest.approx(losses, rel=1e-5)
+    command("export", out / "checkpoint-5", "--out", tmp_path / "exported")
+    for saved in (out, tmp_path / "exported"):
+        assert_close(oracle.load_whole(saved)(ROWS).logits, expected(ROWS).logits, "logits")
+
+
+def test_train_saves_an_adapter_that_peft_opens(command, folder_of, tmp_path):
+    report = command("train", folder_of(), *TRAINING.split(), "--lora", 4, "--steps", 3, "--out", tmp_path)
+    model = peft.PeftModel.from_pretrained(oracle.load(folder_of()), tmp_path)
+    ids = corpus.batch_of(corpus.RandomTokens(tiny.VOCABULARY, 16, 0), [0, 1])["input_ids"]
+    before, after = report["first_batch_loss"]
+    assert after != pytest.approx(before, rel=1e-4)
+    assert float(model(ids, labels=ids).loss) == pytest.approx(after, rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [("--layout", "tp"), ("--offload", "cpu"), ("--offload", "disk")])
+def test_eval_and_generate(command, folder_of, rows, tmp_path, options):
+    plain, other = oracle.load(folder_of()).requires_grad_(False), folder_of("mistral")
+    report = command("eval", folder_of(), "--data", rows, "--against", other, "--dtype", "float32", *options)
+    assert report["perplexity"] == pytest.approx(math.exp(plain(ROWS, labels=ROWS).loss), rel=1e-4)
+    assert report["kl"] == pytest.approx(oracle.divergence(oracle.load(other), plain, ROWS), rel=1e-4)
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny.VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    for part in (plain, transformers.PreTrainedTokenizerFast(tokenizer_object=words)):
+        part.save_pretrained(tmp_path)
+    report = command(
+        "generate", tmp_path, "--prompt", "w5 w6 w7", "--max-new-tokens", 5, "--dtype", "float32", *options
+    )
+    expected = plain.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=5, do_sample=False)[0, 3:]
+    assert report["text"].split() == [f"w{i}" for i in expected.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", ("--method", "gptaq", "--offload", "disk")), ("qwen3_moe", ("--offload", "cpu"))]
+)
+def test_quantize(command, on_ranks, folder_of, rows, tmp_path, family, options):
+    folder = folder_of(family, hidden_size=72, intermediate_size=136, output_router_logits=False)
+    options = *options, "--samples", 6, "--held-out", 2, "--no-shuffle", "--group-size", 8, "--dtype", "float32"
+    report = command("quantize", folder, "--data", rows, *options, "--out", tmp_path / "out")
+    kl = oracle.divergence(oracle.load(folder), oracle.load(tmp_path / "out"), ROWS[6:])
+    assert report["kl"] == pytest.approx(kl, rel=1e-3)
+    arguments = [*map(str, ("quantize", folder, "--data", rows, *options, "--out", tmp_path / "cpu"))]
+    on_ranks(2, lambda: app(arguments, standalone_mode=False))
+    assert kl == pytest.approx(oracle.divergence(oracle.load(folder), oracle.load(tmp_path / "cpu"), ROWS[6:]), rel=0.2)
+
+
+def test_plan_and_autoshard_give_what_then_runs_and_is_equal(command, folder_of, tmp_path):
+    folder, hardware = folder_of(), ("--hardware", "h100")
+    layout = command("plan", folder, "--ranks", 2, "--length", 16, *hardware)["candidates"][0]["layout"]
+    command("autoshard", folder, "--mesh", 2, "--length", 16, *hardware, "--out", tmp_path / "map.json")
+    options = "--layout", layout, "--sharding-map", tmp_path / "map.json", "--length", 16, "--mode", "correctness"
+    assert [result["passed"] for result in command("check", folder, *options)["results"]] == [True, True]
