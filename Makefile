@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all lint bench
+.PHONY: install demo test test-all test-versions lint bench gpu gpu-wheels
 
 install: $(VENV)/installed
 
@@ -29,6 +29,36 @@ test: lint
 
 test-all: lint
 	$(PYTEST) --all
+
+# The self-test and a short set of tests, on the oldest and on the newest releases that the package allows.
+RELEASES_oldest := torch==2.11.0 transformers==5.17.0
+RELEASES_newest := --upgrade torch transformers
+SHORT_SET := tests/accelerator/test_{rules,layouts,costs,commands,kernels}.py tests/runtime/test_private.py \
+	tests/parallel/test_{kernels,probes}.py tests/step/test_state.py tests/models/test_{loading,saving}.py
+
+test-versions: test-versions-oldest test-versions-newest
+
+test-versions-%: SHELL := bash
+test-versions-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet $(RELEASES_$*) --editable '.[dev]'
+	.venv-$*/bin/shardwright check
+	.venv-$*/bin/pytest --numprocesses 2 --dist loadfile $(SHORT_SET)
+
+# It uses $(PYTHON) as it is, and needs no network. For example: make gpu PARTS="check speed"
+gpu:
+	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu wheels/*.whl)
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(PARTS)
+
+# Run it where there is a network, for a GPU host whose Python has torch, transformers, peft and pytest but not these.
+HOST_PYTHON ?= 3.12
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(HOST_PYTHON) \
+	$(addprefix --platform manylinux,_2_28_x86_64 _2_24_x86_64 _2_17_x86_64 2014_x86_64)
+
+gpu-wheels:
+	rm -rf wheels
+	$(DOWNLOAD) greenlet pydantic loguru
+	$(DOWNLOAD) --no-deps compressed-tensors
 
 # For example: make bench BENCH="quantizing --text wikitext-2-raw"
 bench: install

@@ -80,7 +80,7 @@ def watched(pids: Callable[[], Iterable[int]], interval: float) -> Iterator[list
         samples.append(summed_pss(pids()))
 
 
-def run(command: Sequence[object], interval: float = 0.5, **environment: str) -> Run:
+def run(command: Sequence[object], interval: float = 0.5, limit: float | None = None, **environment: str) -> Run:
     print("$", *command, file=sys.stderr, flush=True)
     with tempfile.TemporaryFile("w+") as errors:
         began = time.time()
@@ -94,11 +94,18 @@ def run(command: Sequence[object], interval: float = 0.5, **environment: str) ->
             return []
 
         with watched(tree, interval) as samples:
-            output = process.communicate()[0]
+            try:
+                output = process.communicate(timeout=limit)[0]
+            except subprocess.TimeoutExpired:
+                for pid in tree():
+                    with suppress(psutil.Error):
+                        psutil.Process(pid).kill()
+                process.wait()
+                raise TimeoutError(f"the command was stopped after {limit:.0f} seconds") from None
             seconds = time.time() - began
         if process.returncode:
             errors.seek(0)
-            raise RuntimeError(f"the command failed:\n{errors.read()[-6000:]}")
+            raise RuntimeError(f"the command failed:\n{output[-6000:]}\n{errors.read()[-20000:]}")
     return Run(seconds, max(samples), output, began)
 
 
@@ -132,14 +139,16 @@ def peer_python(package: str, *others: str) -> tuple[Path, str]:
     return python, subprocess.check_output([python, "-c", asking], text=True).strip()
 
 
-def our_training(model: object, layout: str, length: int, steps: int, *more: object) -> list[object]:
+def our_training(
+    model: object, layout: str, length: int, steps: int, *more: object, dtype: str = "float32"
+) -> list[object]:
     return ours(
         "train",
         model,
         "--data",
         "random",
         "--dtype",
-        "float32",
+        dtype,
         "--layout",
         layout,
         "--length",
@@ -150,9 +159,9 @@ def our_training(model: object, layout: str, length: int, steps: int, *more: obj
     )
 
 
-def peer_training(way: str, model: object, length: int, steps: int, *more: object) -> list[object]:
+def peer_training(way: str, model: object, length: int, steps: int, *more: object, ranks: int = 2) -> list[object]:
     python = deepspeed()[0] if way in ("zero3", "ulysses") else sys.executable
-    return torchrun(2, PEERS / "train.py", way, model, "--length", length, "--steps", steps, *more, python=python)
+    return torchrun(ranks, PEERS / "train.py", way, model, "--length", length, "--steps", steps, *more, python=python)
 
 
 @cache
@@ -191,8 +200,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def machine() -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
+    wide, gpus = "" if torch.backends.cpu.get_cpu_capability() == "AVX512" else " without AVX-512", "no GPU"
+    if torch.accelerator.is_available():
+        gpus = f"{torch.accelerator.device_count()} x {torch.get_device_module().get_device_name()}"
     return (
-        f"Measured on {len(os.sched_getaffinity(0))} cores of {found[1] if found else platform.machine()}, {gpus}; "
+        f"Measured on {len(os.sched_getaffinity(0))} cores of {found[1] if found else platform.machine()}{wide}, {gpus}; "
         f"torch {torch.__version__}, transformers {version('transformers')}."
     )

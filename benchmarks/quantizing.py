@@ -72,11 +72,15 @@ def section(bench: harness.Bench) -> str:
             bench.folder / method,
         )
 
-    peer = f"llm-compressor {version}"
-    script = harness.PEERS / "llm_compressor.py", model, text, SAMPLES, LENGTH, bench.folder / "peer", dtype
+    def theirs(observer: str) -> list[object]:
+        arguments = model, text, SAMPLES, LENGTH, bench.folder / observer, dtype, observer
+        return harness.torchrun(2, harness.PEERS / "llm_compressor.py", *arguments, python=python)
+
+    default, peer = f"llm-compressor {version}", "the same with `imatrix_mse`: the peer"
     commands = {
         "alone": ours("gptq", 1),
-        peer: harness.torchrun(2, *script, python=python),
+        default: theirs("default"),
+        peer: theirs("imatrix_mse"),
         "`gptq`": ours("gptq"),
         "`gptaq`": ours("gptaq"),
     }
@@ -87,7 +91,8 @@ def section(bench: harness.Bench) -> str:
                 harness.run(command, OMP_NUM_THREADS="1", SHARDWRIGHT_CACHE=str(bench.folder / f"{turn}-{index}"))
             )
     harness.run(ours("rtn"))
-    folders = {"unquantized": model, "`rtn`": bench.folder / "rtn", peer: bench.folder / "peer"}
+    folders = {"unquantized": model, "`rtn`": bench.folder / "rtn"}
+    folders |= {default: bench.folder / "default", peer: bench.folder / "imatrix_mse"}
     quality = scores(
         model, folders | {f"`{m}`": bench.folder / m for m in ("gptq", "gptaq")}, bench.text / "wiki.test.raw"
     )
@@ -104,7 +109,7 @@ def section(bench: harness.Bench) -> str:
                 harness.ratios(peaks[name], peaks[peer]),
             ]
         rows.append([name, f"{perplexity:.2f}", f"{kl:.3f}", f"{kl / quality[peer][1]:.2f}", *timed])
-    header = ["method", "perplexity", "KL", "over the peer's", "seconds", "times as fast", "GB", "over the peer's"]
+    header = ["method", "perplexity", "KL", "ratio to the peer", "seconds", "speed-up", "GB", "ratio to the peer"]
     inner = [[run.report["seconds"] for run in runs[name]] for name in ("alone", "`gptq`")]
     return f"""SmolLM2-135M-Instruct to W4A16 in groups of 64, on two ranks of one thread that compute in {dtype}, calibrated on the first
 {SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. Plain transformers scores each result on the first {SCORED} windows of

@@ -1,4 +1,4 @@
-"""Under torchrun: llm_compressor.py MODEL TEXT SAMPLES LENGTH OUT DTYPE. W4A16 in groups of 64."""
+"""Under torchrun: llm_compressor.py MODEL TEXT SAMPLES LENGTH OUT DTYPE OBSERVER. W4A16 in groups of 64."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-name, text, samples, length, out, dtype = sys.argv[1:]
+name, text, samples, length, out, dtype, observer = sys.argv[1:]
 if int(os.environ["WORLD_SIZE"]) > 1:
     init_dist() if torch.cuda.is_available() else dist.init_process_group("gloo")
 with load_offloaded_model() if torch.cuda.is_available() else nullcontext():  # it asks for an accelerator
@@ -24,6 +24,8 @@ mine = ids[: int(samples) * int(length)].view(int(samples), -1)[
     int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])
 ]
 weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+if observer != "default":
+    weights["observer"] = observer
 oneshot(
     model=model,
     processor=tokenizer,

@@ -1,4 +1,4 @@
-"""Under torchrun: trains with a peer on random tokens in float32, and prints its figures as JSON. None of our code is in it."""
+"""Under torchrun: trains with a peer on random tokens with float32 weights, and prints its figures as JSON. None of our code is in it."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
 parser.add_argument("way", choices=["fully_shard", "tp", "zero3", "ulysses"])
@@ -18,18 +18,26 @@ parser.add_argument("--steps", type=int)
 parser.add_argument("--checkpoint", action="store_true")
 parser.add_argument("--tiled", action="store_true")
 parser.add_argument("--reshard", action="store_true")
+parser.add_argument("--random-init", action="store_true", help="for fully_shard")
+parser.add_argument("--bfloat16", action="store_true", help="for fully_shard")
 asked = parser.parse_args()
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
-if device.type == "cuda":
-    torch.cuda.set_device(device)
-dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+device = torch.device("cpu")
+if torch.accelerator.is_available():
+    device = torch.device(torch.accelerator.current_accelerator().type, int(os.environ["LOCAL_RANK"]))
+    torch.accelerator.set_device_index(device.index)
+dist.init_process_group(dist.get_default_backend_for_device(device))
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
 
 def load(**options):
-    model = AutoModelForCausalLM.from_pretrained(
-        asked.model, dtype=torch.float32, attn_implementation="sdpa", use_cache=False, **options
-    )
+    options |= {"dtype": torch.float32, "attn_implementation": "sdpa"}
+    if asked.random_init:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.from_pretrained(asked.model, use_cache=False), **options
+            )
+    else:
+        model = AutoModelForCausalLM.from_pretrained(asked.model, use_cache=False, **options)
     if asked.checkpoint:
         model.gradient_checkpointing_enable()
     return model.train()
@@ -41,11 +49,15 @@ def with_torch():
 
         model = load(distributed_config=DistributedConfig(tp_size=ranks))
     else:
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        model = load()
+        model, precision = load(), MixedPrecisionPolicy(torch.bfloat16 if asked.bfloat16 else None, torch.float32)
         for module in (*model.model.layers, model):
-            fully_shard(module, reshard_after_forward=asked.reshard and module is not model)
+            fully_shard(module, reshard_after_forward=asked.reshard and module is not model, mp_policy=precision)
+        if asked.random_init:
+            for parameter in model.to_empty(device=device).parameters():
+                parameter.detach().to_local().normal_(float(parameter.ndim == 1), 0.02)
+            model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     # Fused kernels take DTensors or plain tensors, and not a mix.
     groups = [[p for p in model.parameters() if type(p) is kind] for kind in {type(p): 0 for p in model.parameters()}]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], lr=1e-5, fused=True)
@@ -121,7 +133,7 @@ for _ in range(asked.steps):
     dist.barrier()
     ends.append(time.time())
 resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-peak = torch.tensor(torch.cuda.max_memory_allocated() if device.type == "cuda" else resident, device=device)
+peak = torch.tensor(resident if device.type == "cpu" else torch.accelerator.max_memory_allocated(), device=device)
 dist.all_reduce(peak, dist.ReduceOp.MAX)
 if rank == 0:
     timed = ends[min(2, asked.steps - 1) :]

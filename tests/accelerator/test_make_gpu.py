@@ -1,0 +1,61 @@
+"""Rehearses `make gpu` at a tiny size, on a host with one card."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import gpu
+from tests.simulated import build
+
+pytestmark = pytest.mark.simulated
+
+
+def rehearse(parts, folder):
+    page = folder / "performance.md"
+    page.write_text("## Training\n\nKept.\n\n## GPU\n\nNothing yet.\n")
+    environment = os.environ | build.environment(devices=1, memory=40 * 10**6) | {"SIMULATED_BFLOAT16": "1"}
+    command = ["make", "gpu", f"PYTHON={sys.executable}", f"PARTS={parts} --tiny --page {page}"]
+    done = subprocess.run(command, cwd=build.ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    text = page.read_text()
+    assert "Kept." in text and "Nothing yet" not in text
+    assert text.count("\n### ") == len(parts.split())
+    return text
+
+
+def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path):
+    text = rehearse("check", tmp_path)
+    assert "on 2 x simulated accelerator" in text
+    for kernel in ("bfloat16: flash attention", "with a soft cap: FlexAttention", "float32: memory-efficient"):
+        assert kernel in text
+
+
+def test_the_speed_is_set_beside_the_peers(tmp_path):
+    assert re.search(r"\| transformers with `fully_shard` \| [1-9]", rehearse("speed", tmp_path))
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_the_other_parts(tmp_path):
+    text = rehearse("tests context peer-context gptq", tmp_path)
+    ours, peers = (int(count.replace(",", "")) for count in re.findall(r"two steps of ([\d,]+) tokens", text))
+    assert 0 < peers < ours
+    assert "12 passed" in text and "One block of" in text
+
+
+@pytest.mark.parametrize("hidden_cost", [0, 3e-5])
+def test_the_search_ends_on_a_length_that_ran_and_is_near_the_limit(hidden_cost):
+    ran = []
+
+    def peak(length):
+        if 20_000 + length + hidden_cost * length**2 > 80_000:
+            raise RuntimeError("CUDA out of memory")
+        ran.append(length)
+        return 20_000 + length
+
+    assert gpu.longest(peak, 8192, 80_000, 1 << 20) == max(ran)
+    with pytest.raises(RuntimeError):
+        peak(int(1.15 * max(ran)))
