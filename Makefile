@@ -34,7 +34,7 @@ test-all: lint
 RELEASES_oldest := torch==2.11.0 transformers==5.17.0
 RELEASES_newest := --upgrade torch transformers
 SHORT_SET := tests/accelerator/test_{rules,layouts,costs,commands,kernels}.py tests/runtime/test_private.py \
-	tests/parallel/test_{kernels,probes}.py tests/step/test_state.py tests/models/test_{loading,saving}.py
+	tests/kernels tests/families tests/step/test_state.py tests/models/test_{loading,saving}.py
 
 test-versions: test-versions-oldest test-versions-newest
 
@@ -44,6 +44,7 @@ test-versions-%:
 	.venv-$*/bin/pip install --quiet $(RELEASES_$*) --editable '.[dev]'
 	.venv-$*/bin/shardwright check
 	.venv-$*/bin/pytest --numprocesses 2 --dist loadfile $(SHORT_SET)
+	.venv-$*/bin/pytest --all tests/families/test_probes.py
 
 # It uses $(PYTHON) as it is, and needs no network. For example: make gpu PARTS="check speed"
 gpu:

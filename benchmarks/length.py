@@ -7,7 +7,8 @@ import torch
 import shardwright as sw
 from benchmarks import harness
 from benchmarks.layouts import SEQUENCE
-from shardwright.runtime import control, job, memory
+from shardwright.runtime.comm import control, job
+from shardwright.runtime.memory import usage
 
 LENGTHS = (16384, 65536)
 
@@ -18,11 +19,11 @@ def steps(folder: str) -> dict[str, list[tuple[float, int, float]]]:
         model = sw.load(folder, axis, "float32", keep_attention=True)
         for length in (64, *LENGTHS):
             ids = torch.randint(4000, (1, length), generator=torch.Generator().manual_seed(0))
-            memory.reset_peak(device)
-            idle, began = memory.peak_bytes(device), time.perf_counter()
+            usage.reset_peak(device)
+            idle, began = usage.peak_bytes(device), time.perf_counter()
             loss = float(sw.forward_backward(model, {"input_ids": ids}))
             torch.optim.SGD(model.parameters(), 0.0).step()
-            peak = max(control.gather("length", memory.peak_bytes(device) - idle))
+            peak = max(control.gather("length", usage.peak_bytes(device) - idle))
             found.setdefault(axis, []).append((time.perf_counter() - began, peak, loss))
     return {axis: runs[1:] for axis, runs in found.items()}
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from benchmarks import harness
-from shardwright.runtime import memory
+from shardwright.runtime.memory import usage
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "vocab_size": 8192}
 LARGE = {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 16, "vocab_size": 32000}
@@ -58,7 +58,7 @@ def peaks(folders: list[str]) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     for name, load in WAYS.items():
         for folder in (folders[0], *folders):
-            memory.reset_peak(torch.device("cpu"))
+            usage.reset_peak(torch.device("cpu"))
             dist.barrier()
             with harness.watched(lambda: pids if dist.get_rank() == 0 else [], 0.01) as samples:
                 dist.barrier()

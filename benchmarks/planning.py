@@ -13,7 +13,7 @@ from shardwright.parallel import layout as layouts
 from shardwright.plan import hardware, measure
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
-from shardwright.runtime import control, job
+from shardwright.runtime.comm import control, job
 from tests.support.allocations import measured
 
 SHAPES = {

@@ -8,7 +8,7 @@ import torch
 import shardwright as sw
 from benchmarks import harness
 from shardwright.plan import measure
-from shardwright.runtime.launch import ALLOCATOR
+from shardwright.runtime.environment import ALLOCATOR
 
 STEPS = 3
 

@@ -23,82 +23,23 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwright as sw
-from shardwright.parallel import tiles
+from scripts import shrink
+from shardwright.parallel.activation import tiling
 from shardwright.parallel.layout import AXES
-from shardwright.runtime import control
+from shardwright.runtime.comm import control
 from tests.support import equal, oracle, tiny
 from tests.support.pool import Pool
 
 PAGE, RESULTS = Path("docs/families.md"), Path("build/sweep.json")
 COLUMNS = (*AXES, "quantize")
-# Whichever of these a config has. Windows and thresholds are short, so that they bite.
-SIZES = {
-    r"(num_attention|num|n|decoder_attention|encoder_attention|swa_num_attention)_heads?": 4,
-    r"num_key_value_heads|num_kv_heads": 2,
-    r"hidden_size|d_model|n_embd|emb_dim|embedding_size|word_embed_proj_dim|attention_hidden_size|lru_width": 64,
-    r"(global_)?head_dim|v_head_dim|d_head|kv_channels|(kv|q)_lora_rank|hidden_size_per_layer_input|index_head_dim": 16,
-    r"qk_(rope|nope)_head_dim|rotary_dim|mamba_d_state|state_size|ssm_state_size|linear_(key|value)_head_dim": 8,
-    r".*intermediate_size(_mlp)?|.*ffn_dim|.*ffn_hidden_size|d_inner|n_inner|dff|dim_ff": 48,
-    r"num_(hidden_|decoder_)?layers|n_layers?|(de|en)coder_layers": 4,
-    r"num_(local_)?experts|n_routed_experts|moe_num_experts|linear_num_(key|value)_heads": 4,
-    r"index_n_heads": 32,  # with few, scores tie at zero, and the choice of tokens depends on the row's length
-    r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
-    r"n_group|topk_group|n_shared_experts|first_k_dense_replace|n_groups": 1,
-    r"(decoder_)?vocab_size(_per_layer_input)?": tiny.VOCABULARY,
-    r"sliding_window(_size)?|attention_window_size|window_size|attention_chunk_size|floor_scale|index_topk": 5,
-    r"(mamba_)?chunk_size": 8,
-    r"mamba_n_heads|mamba_num_heads": 8,
-    r"mamba_d_head|mamba_head_dim": 16,
-    r"mamba_d_ssm": 128,
-    r"num_kv_shared_layers": 0,
-}
-# Defaults that are None, and that a model needs or that should be tried.
-UNSET = (
-    "num_key_value_heads",
-    "sliding_window",
-    "num_experts_per_tok",
-    "n_routed_experts",
-    "n_shared_experts",
-    "n_group",
-    "topk_group",
-)
-
-
-def shrunk(values, keep=()):
-    small, layers = {}, values.get("num_hidden_layers")
-    for name, value in values.items():
-        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
-        if name in keep:
-            small[name] = value
-        elif isinstance(value, dict) and name.endswith("_config"):
-            small[name] = shrunk(value, keep) | ({"depth": 1} if "depth" in value else {})
-        elif (size is not None and type(value) is int) or (value is None and name in UNSET):
-            small[name] = size
-        elif isinstance(value, list) and len(value) == layers and "token" not in name:
-            kinds = list(dict.fromkeys(map(json.dumps, value)))
-            small[name] = [json.loads(kind) for kind in (kinds * 4)[:4]]
-        elif name.endswith("_token_id") and type(value) is int and value >= tiny.VOCABULARY:
-            small[name] = 0 if "pad" in name else 2
-        else:
-            small[name] = True if name in ("is_decoder", "use_sliding_window") else value
-    if "kv_lora_rank" in small and "head_dim" not in keep:
-        small |= {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 16}
-    return small
 
 
 def build(family):
     """The first way of shrinking the default config that plain transformers can run."""
-    kind, failure = transformers.CONFIG_MAPPING[family], None
-    full = {"head_dim", "global_head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"}
-    for keep, extra in (
-        ((), {}),
-        ((), {"head_dim": 16}),
-        (full, {}),
-        ((), {"num_heads": 8}),
-        ({"num_hidden_layers", "layer_types"}, {}),
-    ):
+    failure = None
+    for unequal, values in shrink.configs(family):
         try:
-            config = kind.from_dict(shrunk(kind().to_dict(), keep) | extra)
+            config = transformers.CONFIG_MAPPING[family].from_dict(values)
             with torch.device("meta"):
                 count = sum(
                     p.numel() for p in transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).parameters()
@@ -113,7 +54,7 @@ def build(family):
             expected = truths(model)
             if not all(e.loss.isfinite() and e.norm < float("inf") for e in expected):
                 raise FloatingPointError("it is not finite")
-            return model, expected
+            return model, expected, unequal
         except Exception as error:
             failure = failure or error
     raise failure
@@ -169,12 +110,12 @@ def verdicts(family, columns):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     logging.getLogger("shardwright").setLevel(logging.ERROR)
-    tiles.TILE_LIMITS["cpu"] = 1, 4  # so that the layouts that checkpoint also run in tiles
+    tiling.TILE_LIMITS["cpu"] = 1, 4  # so that the layouts that checkpoint also run in tiles
     try:
-        reference, expected = build(family)
+        reference, expected, unequal = build(family)
     except Exception as error:
         return {"build": f"{type(error).__name__}: {str(error)[:200]}"}
-    found = {}
+    found = {"sizes": "unequal" if unequal else "equal"}
     for column in columns:
         try:
             if column == "quantize":
@@ -201,15 +142,16 @@ def page(results):
         )
         return f"refused ({reasons.setdefault(because, len(reasons) + 1)})"
 
-    counts = [str(sum(row[axis] == "equal" for row in built.values())) for axis in COLUMNS]
+    totals = {column: sum(row[column] == "equal" for row in built.values()) for column in COLUMNS}
+    counts = list(map(str, totals.values()))
     table = [["family", *COLUMNS], ["---"] * (len(COLUMNS) + 1), [f"**equal, of {len(built)}**", *counts]]
     table += [[family, *(cell(row[axis]) for axis in COLUMNS)] for family, row in built.items()]
     lines = [
         "# Model families\n",
         f"Written by `python -m scripts.sweep` with transformers {transformers.__version__} and torch "
         f"{torch.__version__}, on two CPU",
-        "ranks. Each family is built tiny with random weights and short windows, "
-        "and run on a padded and a packed batch.",
+        "ranks. Each family is built tiny with random weights and short windows, with each kind of layer that its",
+        "published models have and with unequal sizes kept unequal, and is run on a padded and a packed batch.",
         "*Equal* means that the loss, "
         "the logits and every gradient are within 1e-4 (relative) of plain transformers in",
         "float32. *Within its noise* marks a random model that amplifies rounding past that bound, and that passes",
@@ -219,6 +161,9 @@ def page(results):
         *("| " + " | ".join(row) + " |" for row in table),
         "\nA layout is refused because:\n",
         *(f"{number}. {reason}" for reason, number in reasons.items()),
+        "\nThese ran in plain transformers only with their unequal sizes made equal: "
+        + (", ".join(family for family, row in built.items() if row["sizes"] == "equal") or "none")
+        + ".",
         "\nThe script could not get plain transformers to run a tiny model of these families, so they are untested:",
         ", ".join(sorted(set(results) - set(built))) + ".",
     ]

@@ -1,5 +1,5 @@
 import os
-from collections import Counter
+from collections import defaultdict
 from contextlib import closing
 
 import pytest
@@ -7,6 +7,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.pool import Pools
+from tests.support.sampling import covering
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Tiny models gain nothing from threads, whose spinning would starve the ranks of other tests.
@@ -20,17 +21,21 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    seen = Counter()
-
-    def is_kept(item):
-        every = item.get_closest_marker("every")
-        seen[item.function] += 1
-        return not item.get_closest_marker("thorough") and not (every and (seen[item.function] - 1) % every.args[0])
-
-    if not config.getoption("--all"):
-        kept = set(filter(is_kept, items))
-        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-        items[:] = [item for item in items if item in kept]
+    if config.getoption("--all"):
+        return
+    matrices, dropped = defaultdict(list), {item for item in items if item.get_closest_marker("thorough")}
+    for item in items:
+        if item.get_closest_marker("sample") and item not in dropped:
+            matrices[item.function].append(item)
+    for cases in matrices.values():
+        marker = cases[0].get_closest_marker("sample")
+        kept = covering(
+            [[case.callspec.params[name] for name in marker.args or case.callspec.params] for case in cases]
+        )
+        kept = kept[: marker.kwargs.get("most")]
+        dropped |= {case for index, case in enumerate(cases) if index not in kept}
+    config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.launch import launch
+from shardwright.runtime.launch.launcher import launch
 
 if TYPE_CHECKING:
     from shardwright.api import (

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from shardwright.check.report import Report
 from shardwright.errors import ShardwrightError
+from shardwright.maps.format import ShardingMap, grid_of
 from shardwright.models import foreign, loading, offloading, saving
 from shardwright.models.blueprint import Blueprint
-from shardwright.parallel.laid_out import state_of
 from shardwright.parallel.layout import is_auto
-from shardwright.parallel.maps.format import ShardingMap, grid_of
+from shardwright.parallel.state import state_of
 from shardwright.plan import choices
 from shardwright.quantize import settings as quantizing
-from shardwright.runtime import control, devices, job
+from shardwright.runtime import devices
+from shardwright.runtime.comm import control, job
 from shardwright.step import scoring, training
 from shardwright.weights.offload import Budget
 
@@ -225,7 +226,7 @@ def distribute(module: M, sharding_map: Any, mesh: Any = None) -> M:
     `mesh` is a shape, nested ranks or a DeviceMesh; by default the map's own. Every rank then calls the module on the
     same whole inputs, and gets whole outputs.
     """
-    from shardwright.parallel.maps import apply
+    from shardwright.maps import apply
 
     apply.distribute(module, sharding_map, mesh)
     return module

@@ -30,7 +30,8 @@ from shardwright.parallel.layout import AXES
 from shardwright.quantize import recipe
 from shardwright.quantize import run as quantizing
 from shardwright.quantize import settings as quantize_settings
-from shardwright.runtime import control, devices, job
+from shardwright.runtime import devices
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, silent
 from shardwright.train import run as training

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from shardwright.runtime.launch import SHARE_DEVICES
+from shardwright.runtime.environment import SHARE_DEVICES
 from tests import simulated
 from tests.simulated import build
 from tests.support.pool import Pools

@@ -58,12 +58,10 @@ def test_train_offloads_saves_in_the_background_and_resumes_and_export_opens(com
     folder, out = folder_of(), tmp_path / "out"
     losses, expected = trained(folder, 5)
     options = [folder, *TRAINING.split(), "--save-every", 2, "--out", out]
-    first = cli.report(
-        "train", *options, "--layout", "ring=2", "--activation-offload", "cpu", "--steps", 3, env=environment
-    )
+    first = command("train", *options, "--layout", "ring=2", "--activation-offload", "cpu", "--steps", 3)
     rest = command("train", *options, "--layout", "tp=2", "--cpu-offload", "--steps", 5, "--resume")
     assert first["losses"] + rest["losses"] == pytest.approx(losses, rel=1e-5)
-    command("export", out / "checkpoint-5", "--out", tmp_path / "exported")
+    cli.run("export", out / "checkpoint-5", "--out", tmp_path / "exported", env=environment)
     for saved in (out, tmp_path / "exported"):
         assert_close(oracle.load_whole(saved)(ROWS).logits, expected(ROWS).logits, "logits")
 

@@ -6,7 +6,7 @@ import torch
 import shardwright as sw
 from shardwright.models.request import Request
 from shardwright.parallel.layout import AXES
-from shardwright.runtime import job
+from shardwright.runtime.comm import job
 from shardwright.train.run import train
 from shardwright.train.settings import Settings
 from tests.support import tiny

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwright.runtime import watchdog
+from shardwright.runtime.comm import watchdog
 from tests.simulated import build
 from tests.support import cli, jobs, oracle, tiny
 from tests.support.equal import assert_close
@@ -160,7 +160,9 @@ def test_hosts_whose_names_lead_to_loopback_find_each_other(environment):
     assert "['wire', 'wire']" in printed, said
 
 
-def test_one_gpu_is_refused_for_training_on_two_ranks(environment, folder_of):
+def test_two_ranks_share_one_gpu_for_a_check_and_not_for_training(environment, folder_of):
     environment |= build.environment(devices=1)
+    report = cli.report("check", "--layout", "ring=2", "--mode", "correctness", env=environment)
+    assert report["passed"] and "Ranks share a device" in report["notes"][-1]
     said = cli.run("train", folder_of(), "--data", "random", "--ranks", 2, status=2, env=environment).stderr
     assert "2 ranks need 2 sim devices, and this host has 1" in said

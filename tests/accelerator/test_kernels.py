@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from shardwright.parallel.attention import choice
-from shardwright.parallel.attention.kernels import Softmax
-from shardwright.parallel.ring import attend
-from shardwright.runtime import job
+from shardwright.kernels.attention import choice
+from shardwright.kernels.attention.tiled import Softmax
+from shardwright.parallel.sequence.ring import attend
+from shardwright.quantize import grid, solver
+from shardwright.quantize.settings import Recipe
+from shardwright.runtime.comm import job
 from shardwright.runtime.logs import log
 from tests.support.attention import alone, assert_exact
 
@@ -47,3 +49,19 @@ def test_the_slow_kernel_is_announced_once(on_accelerator):
 
     (said,) = on_accelerator(2, main)[0]
     assert "no fused attention here takes bfloat16 with a soft cap and dropout at a head size of 24" in said
+
+
+def test_the_solvers_recorded_loop_is_its_plain_loop(on_accelerator):
+    def main():
+        weight, x = (
+            torch.randn(rows, 160, generator=torch.Generator().manual_seed(0)).to(job.join().device)
+            for rows in (24, 400)
+        )
+        found, factor = grid.fit(weight, None, (1, 32), Recipe(), torch.float32), solver.factorize(x.T @ x, 0.01, True)
+        recorded, _ = solver.solve(weight, found, factor, loops := {})
+        assert any(loop.run != loop.loop for loop in loops.values())
+        for loop in loops.values():
+            loop.run = loop.loop
+        assert torch.equal(recorded, solver.solve(weight, found, factor, loops)[0])
+
+    on_accelerator(2, main)

@@ -6,7 +6,7 @@ import transformers
 
 import shardwright as sw
 from shardwright.parallel.layout import AXES
-from shardwright.runtime import job
+from shardwright.runtime.comm import job
 from tests.support import modules, oracle, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole
 

@@ -13,10 +13,10 @@ from tests.simulated import build
 pytestmark = pytest.mark.simulated
 
 
-def rehearse(parts, folder):
+def rehearse(parts, folder, memory=1 << 33):
     page = folder / "performance.md"
     page.write_text("## Training\n\nKept.\n\n## GPU\n\nNothing yet.\n")
-    environment = os.environ | build.environment(devices=1, memory=40 * 10**6) | {"SIMULATED_BFLOAT16": "1"}
+    environment = os.environ | build.environment(devices=1, memory=memory) | {"SIMULATED_BFLOAT16": "1"}
     command = ["make", "gpu", f"PYTHON={sys.executable}", f"PARTS={parts} --tiny --page {page}"]
     done = subprocess.run(command, cwd=build.ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -26,6 +26,7 @@ def rehearse(parts, folder):
     return text
 
 
+@pytest.mark.thorough
 def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path):
     text = rehearse("check", tmp_path)
     assert "on 2 x simulated accelerator" in text
@@ -33,17 +34,22 @@ def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path):
         assert kernel in text
 
 
-def test_the_speed_is_set_beside_the_peers(tmp_path):
-    assert re.search(r"\| transformers with `fully_shard` \| [1-9]", rehearse("speed", tmp_path))
+def test_a_part_rewrites_its_section_alone(tmp_path):
+    assert "One block of a tiny Llama" in rehearse("gptq", tmp_path)
+
+
+@pytest.mark.thorough
+def test_the_speed_and_the_tests(tmp_path):
+    assert "12 passed" in (text := rehearse("tests speed", tmp_path))
+    assert re.search(r"\| transformers with `fully_shard` \| [1-9]", text)
 
 
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
-def test_the_other_parts(tmp_path):
-    text = rehearse("tests context peer-context gptq", tmp_path)
+def test_the_longest_contexts(tmp_path):
+    text = rehearse("context peer-context", tmp_path, memory=40 * 10**6)
     ours, peers = (int(count.replace(",", "")) for count in re.findall(r"two steps of ([\d,]+) tokens", text))
     assert 0 < peers < ours
-    assert "12 passed" in text and "One block of" in text
 
 
 @pytest.mark.parametrize("hidden_cost", [0, 3e-5])

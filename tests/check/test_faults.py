@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 import shardwright as sw
-from shardwright.parallel.attention.geometry import Zigzag
-from shardwright.parallel.attention.interface import Mask
-from shardwright.parallel.head import Squash
-from shardwright.parallel.laid_out import state_of
+from shardwright.families.attention import Mask
+from shardwright.families.head import LogitTransform
+from shardwright.parallel.fsdp.shard import make_units
+from shardwright.parallel.sequence.zigzag import Zigzag
+from shardwright.parallel.state import state_of
 from shardwright.step.shares import MicroBatch
 
 
@@ -35,9 +36,9 @@ def one_percent_on_one_rank(model):
 
 def missing_reduction_on_one_norm(model):
     state = state_of(model)
-    (weight,) = [w for w in state.weights if w.name == "model.layers.1.post_attention_layernorm.weight"]
+    (weight,) = [w for w in state.params if w.name == "model.layers.1.post_attention_layernorm.weight"]
     weight.reduce = state.mesh.group()
-    state.schedule.units = state._units()
+    state.units = make_units(state)
 
 
 def label_lost_at_a_border(model):
@@ -59,9 +60,9 @@ def dropped_window(model):
 
 def documents_see_each_other(model):
     state = state_of(model)
-    calling = state.calling
-    state.calling = lambda stream, largest: calling(
-        replace(stream, zigzag=Zigzag([sum(stream.zigzag.lengths)], 1)), largest
+    forward = state.forward
+    state.forward = lambda attention, max_position: forward(
+        replace(attention, zigzag=Zigzag([sum(attention.zigzag.lengths)], 1)), max_position
     )
 
 
@@ -70,12 +71,12 @@ def broken_tie(model):
 
 
 def tie_not_summed_across_stages(model):
-    for weight in state_of(model).weights:
+    for weight in state_of(model).params:
         weight.stages = None
 
 
 def dropped_soft_cap(model):
-    state_of(model).trunk.squash = Squash()
+    state_of(model).trunk.transform = LogitTransform()
 
 
 def stale_weight_on_one_rank(model):
@@ -134,7 +135,6 @@ def checked(folder, layout, fault, dtype, mode="correctness"):
 
 
 @pytest.mark.parametrize(("fault", "layout", "module", "direction", "ranks", "ratio", "in_bfloat16"), FAULTS)
-@pytest.mark.every(2)
 def test_a_fault_is_caught_and_placed(on_ranks, folder_of, fault, layout, module, direction, ranks, ratio, in_bfloat16):
     for report in on_ranks(2, checked, folder_of("gemma2"), layout, fault, "float32"):
         assert not report.passed

@@ -5,9 +5,10 @@ from unittest.mock import patch
 
 import pytest
 
+import shardwright as sw
 from shardwright import selftest
 from shardwright.quantize import moments
-from shardwright.runtime import lazy
+from shardwright.runtime.memory import lazy
 from shardwright.step.state import loading
 
 
@@ -19,7 +20,7 @@ def optimizer_state_is_not_restored():
 
 
 def offloaded_weights_arrive_changed():
-    return patch("shardwright.parallel.buckets.brought", lambda *arguments: lazy.brought(*arguments) * 1.001)
+    return patch("shardwright.parallel.fsdp.bucket.brought", lambda *arguments: lazy.brought(*arguments) * 1.001)
 
 
 def the_hessian_is_of_other_inputs():
@@ -42,3 +43,11 @@ def test_a_trial_passes_when_sound_and_catches_a_fault(on_ranks, trial, fault, c
 
     assert on_ranks(2, failures, nullcontext) == [set()] * 2
     assert all(caught_by in found for found in on_ranks(2, failures, fault))
+
+
+def test_the_bare_check_covers_both_types_the_offloads_and_the_jobs():
+    report = sw.check(bench_iters=1)
+    assert report.passed
+    assert {result.mode for result in report.results} >= {"correctness", "resume", "generate", "quantize"}
+    assert {result.variant for result in report.results} >= {"bfloat16", "--cpu-offload", "--activation-offload disk"}
+    assert "bfloat16 with a soft cap: tiled attention (unfused)" in report.kernels

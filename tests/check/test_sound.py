@@ -1,13 +1,13 @@
 import pytest
 
 import shardwright as sw
-from shardwright.runtime import memory
+from shardwright.runtime.memory import usage
 from tests.support import cli, tiny
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
-@pytest.mark.every(3)
+@pytest.mark.sample("dtype")
 def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
     """Eight cases of eight layouts each."""
     mode = "all" if seed == 0 else "correctness"
@@ -19,11 +19,12 @@ def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
 
 
 @pytest.mark.parametrize(("model", "dtype"), [(tiny.SMOL, "bfloat16"), (tiny.GPT2, "float32")])
-@pytest.mark.every(2)
+@pytest.mark.thorough
 def test_the_real_models_pass_when_cut(on_ranks, model, dtype):
     assert on_ranks(2, sw.check, model, "tpsp", mode="correctness", length=24, dtype=dtype, layers=2)[0].passed
 
 
+@pytest.mark.thorough
 def test_the_self_test_needs_no_download_and_reports_the_benchmark():
     report = cli.report("check", "--layout", "ddp=2", "--layout", "ring", "--bench-iters", 2)
     assert report["passed"]
@@ -53,6 +54,6 @@ def test_the_users_data_is_what_is_compared(folder_of):
 
 def test_a_reference_too_large_is_foreseen_from_the_config(tmp_path, monkeypatch):
     tiny.config(hidden_size=4095, intermediate_size=14336, num_hidden_layers=32).save_pretrained(tmp_path)
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 24 * 10**9)
+    monkeypatch.setattr(usage, "free_bytes", lambda device: 24 * 10**9)
     with pytest.raises(sw.ShardwrightError, match=r"24.0 GB is free; use --layers 4\b"):  # of 5.8 GB each
         sw.check(tmp_path, length=512)

@@ -53,6 +53,7 @@ def test_the_eval_command_reports_json(folder_of):
     assert (report["tokens"], report["kl"], report["top_token_agreement"]) == (27, 0, 1)
 
 
+@pytest.mark.thorough
 def test_greedy_text_under_tp_is_transformers_with_the_chat_template():
     tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
     inputs = tokenizer.apply_chat_template(

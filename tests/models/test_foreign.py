@@ -90,7 +90,7 @@ def test_a_wrapped_model_is_filled_as_from_pretrained(on_ranks, folder_of, famil
         ("T5ForConditionalGeneration", "google-t5/t5-small", {}),
     ],
 )
-@pytest.mark.every(3)
+@pytest.mark.thorough
 def test_real_checkpoints_with_old_names_and_prefixes_fill_an_fsdp_model(on_ranks, kind, name, options):
     on_ranks(2, lambda: assert_filled(getattr(transformers, kind), name, "fsdp", **options))
 

@@ -12,8 +12,8 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import shardwright as sw
-from shardwright.runtime import memory
-from shardwright.runtime.lazy import LazyTensor
+from shardwright.runtime.memory import usage
+from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.weights import hub
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close
@@ -64,7 +64,7 @@ def test_auto_fills_the_budget_then_the_disk_and_says_so(folder_of, caplog):
 
 
 def test_too_little_host_memory_is_an_early_error(folder_of, monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(usage, "free_bytes", lambda device: 1000)
     with pytest.raises(sw.ShardwrightError, match="offload to disk or auto"):
         sw.load(folder_of(), offload="cpu")
 
@@ -79,7 +79,7 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
             "stat": "anon 400\ninactive_file 200\nactive_file 50",
         }.items():
             (tmp_path / folder / f"memory.{name}").write_text(text)
-    assert memory.cgroup_room(tmp_path, tmp_path / "cgroup") == [550]
+    assert usage.cgroup_room(tmp_path, tmp_path / "cgroup") == [550]
 
 
 def test_a_full_disk_is_named_when_an_offloaded_weight_is_written(folder_of):
@@ -92,7 +92,7 @@ def test_a_full_disk_is_named_when_an_offloaded_weight_is_written(folder_of):
 
 
 @pytest.mark.parametrize("device_map", ["cpu", "disk"])
-@pytest.mark.every(2)
+@pytest.mark.thorough
 def test_two_thousand_tensors_take_a_few_descriptors_and_leave_no_file(on_ranks, folder_of, device_map):
     def main(folder):
         process, files = psutil.Process(), set(os.listdir("/dev/shm"))

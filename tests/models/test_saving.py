@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwright as sw
-from shardwright.runtime import control
+from shardwright.runtime.comm import control
 from shardwright.weights import writing
 from tests.support import tiny
 from tests.support.equal import ranks_of

@@ -5,9 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shardwright as sw
+from shardwright.families.spec import ModelSpec
 from shardwright.parallel import layout as layouts
-from shardwright.parallel import stages
-from shardwright.parallel.anatomy import Anatomy
+from shardwright.parallel import pipeline
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole
 
@@ -26,7 +26,7 @@ ROPES = {
 
 @pytest.mark.parametrize("axis", ["ulysses", "tp", "tpsp", "odysseus"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (2, 2)])
-@pytest.mark.every(3)
+@pytest.mark.sample
 def test_one_kv_head_or_fewer_heads_than_ranks_is_equal(on_ranks, folder_of, axis, heads, kv_heads):
     on_ranks(4, assert_equal, folder_of("qwen3", num_attention_heads=heads, num_key_value_heads=kv_heads), axis)
 
@@ -124,7 +124,7 @@ def test_with_dropout_replicas_agree_data_ranks_differ_and_a_seed_repeats(on_ran
 
 @pytest.mark.parametrize(("vocabulary", "expected"), [(10, [3, 3, 2]), (1000, [4, 3, 1])])
 def test_stages_count_the_heads_cost(vocabulary, expected):
-    shares = stages.balance(Anatomy.of(tiny.model(num_hidden_layers=8, vocab_size=vocabulary)), 3)
+    shares = pipeline.balance(ModelSpec.of(tiny.model(num_hidden_layers=8, vocab_size=vocabulary)), 3)
     assert sorted(map(len, shares), reverse=True) == expected
     assert len(shares[-1]) == expected[-1]
 
@@ -149,6 +149,7 @@ def cases(draw):
 
 @settings(max_examples=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(cases())
+@pytest.mark.thorough
 def test_any_shape_mask_and_layout_is_equal(on_ranks, case):
     def main(sizes, options, layout, shape, seed, micro_batch_size):
         generator = torch.Generator().manual_seed(seed)

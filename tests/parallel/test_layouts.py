@@ -1,7 +1,10 @@
+from itertools import product
+
 import pytest
 
 from tests.support import tiny
 from tests.support.equal import assert_equal, ranks_of
+from tests.support.sampling import covering
 
 SINGLE = ["ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp"]
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox", "opt"]
@@ -12,14 +15,14 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("family", [*DENSE, *EXPERTS, "bloom", "mamba"])
-@pytest.mark.every(2)
+@pytest.mark.thorough
 def test_one_plain_process_is_equal(folder_of, family):
     assert_equal(folder_of(family), "fsdp")
 
 
 @pytest.mark.parametrize("axis", SINGLE)
 @pytest.mark.parametrize("family", [*DENSE, *EXPERTS, "granite", "olmo2"])
-@pytest.mark.every(5)
+@pytest.mark.sample
 def test_every_family_is_equal_under_every_axis(on_ranks, folder_of, family, axis):
     on_ranks(2, assert_equal, folder_of(family), axis)
 
@@ -32,21 +35,40 @@ def test_a_model_with_its_own_attention_is_equal_under_batch_and_pipeline_axes(o
 
 @pytest.mark.parametrize("axis", SINGLE)
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gpt_oss"])
-@pytest.mark.every(3)
+@pytest.mark.sample
 def test_three_ranks_are_equal_with_checkpointing(on_ranks, folder_of, family, axis):
     on_ranks(3, assert_equal, folder_of(family), axis, grad_checkpoint=True)
 
 
 @pytest.mark.parametrize("layout", PAIRS)
 @pytest.mark.parametrize(("family", "checkpoint"), [("llama", False), ("gemma2", True)])
-@pytest.mark.every(5)
+@pytest.mark.sample
 def test_every_pair_of_axes_is_equal(on_ranks, folder_of, family, checkpoint, layout):
-    on_ranks(4, assert_equal, folder_of(family), layout, grad_checkpoint=checkpoint)
+    on_ranks(4, assert_equal, folder_of(family), layout, [tiny.padded(), tiny.packed()], grad_checkpoint=checkpoint)
+
+
+FEATURES = {
+    "layout": SINGLE,
+    "family": ["llama", "gemma2", "gpt_oss"],  # tied; windows and soft caps; experts and sinks
+    "zero": [0, 2, 3],
+    "activations": [{}, {"grad_checkpoint": True}, {"keep_attention": True}, {"activation_offload": "disk"}],
+    "micro_batch_size": [None, 1],
+    "cpu_offload": [False, True],
+}
+EVERY_MIX = list(product(*FEATURES.values()))
+
+
+@pytest.mark.parametrize(list(FEATURES), [EVERY_MIX[index] for index in covering(EVERY_MIX, strength=2)])
+def test_every_pair_of_features_is_equal(
+    on_ranks, folder_of, layout, family, zero, activations, micro_batch_size, cpu_offload
+):
+    options = activations | {"zero": zero, "cpu_offload": cpu_offload}
+    on_ranks(2, assert_equal, folder_of(family), layout, [tiny.packed()], micro_batch_size, **options)
 
 
 @pytest.mark.parametrize("zero", [0, 2, 3])
 @pytest.mark.parametrize("layout", ["fsdp=2", "ulysses=2", "ddp=2,fsdp=2", "fsdp=2,odysseus=2", "ring=2,pp=2"])
-@pytest.mark.every(2)
+@pytest.mark.thorough
 def test_every_zero_stage_is_equal_over_micro_batches(on_ranks, folder_of, layout, zero):
     on_ranks(ranks_of(layout), assert_equal, folder_of("qwen3"), layout, zero=zero, micro_batch_size=1)
 

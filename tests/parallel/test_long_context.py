@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.parallel import tiles
-from shardwright.parallel.attention.kernels import Cpu
-from shardwright.runtime import matmul
+from shardwright.kernels import matmul
+from shardwright.kernels.attention.tiled import Cpu
+from shardwright.parallel.activation import tiling
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_equal, assert_step, ranks_of
 from tests.support.memory import tensor_peak
 
 
 def small_tiles(tokens=4):
-    return patch.dict(tiles.TILE_LIMITS, cpu=(1, tokens))
+    return patch.dict(tiling.TILE_LIMITS, cpu=(1, tokens))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright as sw
-from shardwright.runtime import collectives
+from shardwright.runtime.comm import collectives
 from tests.support import tiny
 
 N, LAYERS, T, C, H, G, D, M, V = 2, 4, 64, 32, 4, 2, 8, 48, 132
@@ -91,7 +91,6 @@ def test_collectives_and_bytes_follow_the_formula(on_ranks, folder_of, layout, z
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp"])
-@pytest.mark.every(3)
 def test_the_ranks_share_the_arithmetic_rather_than_repeat_it(on_ranks, folder_of, layout):
     def main(folder, layout):
         model = sw.load(folder, layout, "float32")

@@ -29,7 +29,6 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     ]
     + [("fsdp=2,ring=2", Choice(2, True, True, None, False, 1))],
 )
-@pytest.mark.every(2)
 def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
     def main(folder):
         options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
@@ -39,7 +38,7 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
     peak, sent = map(max, zip(*on_ranks(ranks, main, folder), strict=True))
     planner = Planner(Blueprint.read(folder), hardware.read("a100"))
     guess = rehearsal.rehearse(
-        planner.blueprint, planner.anatomy, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
+        planner.blueprint, planner.spec, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
     )
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.1)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.01)

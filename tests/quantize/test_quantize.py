@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
-from shardwright.parallel.anatomy import Anatomy
+from shardwright.families.spec import ModelSpec
 from shardwright.quantize import budget, run
 from shardwright.quantize.settings import Recipe, Settings
 from shardwright.quantize.targets import choose
@@ -80,7 +80,7 @@ FAMILIES = [
     + [(family, {"method": "gptaq"}) for family in ("gemma2", "gpt2", "mixtral")]
     + [("gpt2", {"scheme": "W4A16_ASYM"}), ("llama", {"ignore": ["re:.*down_proj", "layers.1"]})],
 )
-@pytest.mark.every(2)
+@pytest.mark.sample("options")
 def test_plain_transformers_loads_the_result_and_finds_our_logits(on_ranks, model_of, tmp_path, family, options):
     folder, ids = model_of(family), tiny.ids(9, 32)
     report = on_ranks(2, quantize, folder, tmp_path, samples=8, held_out=1, **options)[0]
@@ -247,12 +247,13 @@ def test_an_8b_model_is_planned_within_4_gb():
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     with torch.device("meta"):
         config = tiny.config(**sizes, head_dim=128, num_hidden_layers=32, vocab_size=128256)
-        anatomy = Anatomy.of(AutoModelForCausalLM.from_config(config))
+        spec = ModelSpec.of(AutoModelForCausalLM.from_config(config))
     settings, tokens = Settings("", Recipe(), offload="disk", max_memory="4GB"), (256 * 512, 4096)
-    plan = budget.make(anatomy, choose(anatomy, Recipe(), ()), settings, (2, 2), tokens, torch.device("cuda"), 1)
+    plan = budget.make(spec, choose(spec, Recipe(), ()), settings, (2, 2), tokens, torch.device("cuda"), 1)
     assert plan.peak <= 4e9
 
 
+@pytest.mark.thorough
 def test_the_command_quantizes_the_real_model_on_chat_for_a_process_without_our_code(tmp_path):
     AutoModelForCausalLM.from_pretrained(tiny.SMOL, num_hidden_layers=2).save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")

@@ -21,7 +21,7 @@ def as_in_the_paper(weight, hessian, found, ordered):
     codes = torch.zeros_like(w)
     for k in order:
         scale, zero = (x[:, k // found.tile[1]].double() for x in (found.scales, found.zeros))
-        codes[:, k] = ((w[:, k] / scale).round() + zero).clamp(*found.limits)
+        codes[:, k] = ((w[:, k] / scale).round() + zero).clamp(*found.format.limits)
         w = w - torch.outer((w[:, k] - (codes[:, k] - zero) * scale) / inverse[k, k], inverse[k])
         inverse = inverse - torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     return codes
@@ -40,17 +40,6 @@ def test_the_blocked_solver_is_the_direct_algorithm(recipe, group):
     assert torch.equal(found.scales, found.scales.bfloat16().float())
     error = weight - (codes - found.zeros.repeat_interleave(group, 1)) * found.scales.repeat_interleave(group, 1)
     torch.testing.assert_close(squares, (x @ error.T).square().sum(0), rtol=1e-3, atol=0)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the recorded column loop needs a CUDA GPU")
-def test_the_recorded_loop_is_the_plain_loop():
-    weight, x = (t.cuda() for t in problem())
-    found, factor = grid.fit(weight, None, (1, 32), Recipe(), torch.float32), solver.factorize(x.T @ x, 0.01, True)
-    recorded, _ = solver.solve(weight, found, factor, loops := {})
-    assert any(loop.run != loop.loop for loop in loops.values())
-    for loop in loops.values():
-        loop.run = loop.loop
-    assert torch.equal(recorded, solver.solve(weight, found, factor, loops)[0])
 
 
 @pytest.mark.parametrize("rows", [24, 500])

@@ -1,4 +1,4 @@
-"""Pins the private torch names. The attention kernels are pinned in tests/parallel/test_kernels.py."""
+"""Pins the private torch names. The attention kernels are pinned in tests/kernels."""
 
 import torch
 from torch import nn

@@ -31,7 +31,6 @@ def with_padding(pad):
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "ulysses=2,ring=2"])
-@pytest.mark.every(2)
 def test_awkward_batches_are_equal(on_ranks, folder_of, layout):
     batches = [
         *(tiny.plain(1, length) for length in (3, 7, 17)),
@@ -47,7 +46,7 @@ def test_awkward_batches_are_equal(on_ranks, folder_of, layout):
 
 @pytest.mark.parametrize("micro_batch_size", [None, 1, 3])
 @pytest.mark.parametrize("layout", ["ddp=3", "fsdp=2,ring=2", "ddp=2,pp=2"])
-@pytest.mark.every(2)
+@pytest.mark.sample
 def test_rows_with_few_and_many_labels_make_one_mean(on_ranks, folder_of, layout, micro_batch_size):
     batch = labelled([range(1, 1 + count) for count in (1, 3, 9, 15)])
     on_ranks(ranks_of(layout), assert_equal, folder_of(), layout, [batch], micro_batch_size)
@@ -69,7 +68,7 @@ def test_a_batch_with_no_label_warns_and_gives_zero(on_ranks, folder_of, layout)
 
 @pytest.mark.parametrize("flavour", ["foreach", "fused"])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "fsdp=2,tp=2", "fsdp=2,odysseus=2", "tp=2,pp=2"])
-@pytest.mark.every(3)
+@pytest.mark.sample
 def test_three_clipped_and_accumulated_steps_keep_a_tied_model_equal(on_ranks, folder_of, layout, flavour):
     def main(folder):
         model, reference = sw.load(folder, layout, "float32"), oracle.load(folder)
@@ -221,7 +220,7 @@ def test_the_loss_is_exact_over_many_chunks(folder_of, monkeypatch, family):
 
 @pytest.mark.parametrize("layout", ["ulysses=2", "ring=2"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-@pytest.mark.every(3)
+@pytest.mark.sample
 def test_no_tensor_is_length_by_length_or_whole_logits(on_ranks, folder_of, family, layout):
     class Largest(TorchDispatchMode):
         size = 0

@@ -2,10 +2,10 @@
 
 import torch
 
-from shardwright.parallel.attention.geometry import Zigzag
-from shardwright.parallel.attention.kernels import Softmax
-from shardwright.parallel.ring import Ring, attend
-from shardwright.runtime.collectives import Group
+from shardwright.kernels.attention.tiled import Softmax
+from shardwright.parallel.sequence.ring import Ring, attend
+from shardwright.parallel.sequence.zigzag import Zigzag
+from shardwright.runtime.comm.collectives import Group
 
 
 def allowed_pairs(lengths, window):

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from shardwright.models.request import Request
-from shardwright.runtime.cluster import from_slurm
+from shardwright.runtime.environment import from_slurm
 from shardwright.train.output import checkpoints
 from shardwright.train.run import train
 from shardwright.train.settings import Settings
@@ -52,6 +52,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(folder_of, tmp_path):
     )
 
 
+@pytest.mark.thorough
 def test_running_out_of_memory_says_what_to_try(tmp_path):
     tiny.config(hidden_size=9, intermediate_size=1 << 22, num_hidden_layers=1).save_pretrained(tmp_path)
     limited = ["sh", "-c", 'ulimit -d 8000000; exec "$@"', "sh"]
@@ -76,6 +77,7 @@ def test_slurms_variables_are_read():
     assert from_slurm(task | {"SLURM_STEP_ID": "4294967290"}) == {}
 
 
+@pytest.mark.thorough
 def test_under_slurm_a_job_trains_and_a_stalled_rank_is_named(folder_of, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -119,6 +121,7 @@ wait $second
 """
 
 
+@pytest.mark.thorough
 def test_two_hosts_of_which_one_has_no_files_train_and_resume_by_themselves(folder_of, tmp_path):
     jobs.needs_namespaces("-rnm")
     environment = os.environ | {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwright.check.reference import Truth, size
 from shardwright.check.report import Comparison
-from shardwright.runtime import control, job
+from shardwright.runtime.comm import control, job
 from shardwright.weights import files, pieces
 from shardwright.weights.pieces import Piece
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 
 from shardwright.check import timing
 from shardwright.check.compare import compare
-from shardwright.check.reference import EPSILON, LEARNING_STEPS, Truth, size
-from shardwright.check.report import LIMIT, Comparison, Departure, Result
+from shardwright.check.reference import Reference, Truth, descend, sgd_rates
+from shardwright.check.report import LIMIT, Departure, Result
 from shardwright.errors import ShardwrightError, brief
-from shardwright.parallel.maps.apply import distribute
-from shardwright.parallel.maps.moves import whole
-from shardwright.runtime import control, job, private
+from shardwright.maps.apply import distribute
+from shardwright.maps.moves import whole
+from shardwright.runtime import private
+from shardwright.runtime.comm import control, job
 from shardwright.weights.pieces import Piece
 
 NAME = "sharding map"
@@ -51,18 +53,6 @@ class MapCheck:
         distribute(made := self._copy(self._dtype), *self._map)
         return (self._transform(made) if self._transform else None) or made
 
-    def _references(self) -> Iterator[nn.Module]:
-        """The true one, then rough ones. A wide push both ways flips what rounding could flip at a ReLU."""
-        yield self._copy(torch.float32)
-        jumps = any(isinstance(part, nn.ReLU) for part in self._module.modules())
-        for push in ((32, -32) if jumps else (1,)) if self._dtype == torch.float32 else (0,):
-            rough, generator = self._copy(self._dtype), torch.Generator().manual_seed(0)
-            for p in (p for p in rough.parameters() if p.is_floating_point()):
-                p.data.add_(
-                    p.data * torch.randn(p.shape, generator=generator).sign().to(p.device), alpha=push * EPSILON
-                )
-            yield rough
-
     def _run(self, module: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
         dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
         args, kwargs = private.map_tensors(
@@ -81,30 +71,18 @@ class MapCheck:
         loss.backward()
         return outputs | {name: p.grad for name, p in reversed(list(module.named_parameters())) if p.grad is not None}
 
+    def _backward(self, module: nn.Module) -> Tensor:
+        (loss := self._run(module)[0]).backward()
+        return loss.detach()
+
     def _descend(self, module: nn.Module, rate: float, losses: list[float]) -> dict[str, Tensor]:
-        masters = {p: p.detach().float().clone() for p in module.parameters() if p.requires_grad}
-        for _ in range(LEARNING_STEPS):
-            module.zero_grad()
-            loss = self._run(module)[0]
-            loss.backward()
-            losses.append(float(loss.detach()))
-            for p, master in masters.items():
-                if p.grad is not None:
-                    p.detach().copy_(master.sub_(p.grad.float(), alpha=rate))
-        return {name: masters[p] for name, p in module.named_parameters() if p in masters}
+        losses[:], masters = descend(module, partial(self._backward, module), rate)
+        return masters
 
     def _rate(self) -> tuple[float, list[float]]:
-        """Of plain SGD: the first that makes the reference's loss fall at each step."""
-        loss = self._run(module := self._copy(torch.float32))[0]
-        loss.backward()
-        rate = (
-            0.2
-            * float(loss.detach())
-            / max(sum(size(p.grad) ** 2 for p in module.parameters() if p.grad is not None), 1e-20)
-        )
-        for _ in range(8):
-            rate /= 4
-            self._descend(self._copy(torch.float32), rate, losses := [])  # type: ignore[var-annotated]
+        module, losses = self._copy(torch.float32), list[float]()
+        for rate in sgd_rates(module, self._run(module)[0]):
+            self._descend(self._copy(torch.float32), rate, losses)
             if losses == sorted(set(losses), reverse=True):
                 break
         return rate, losses
@@ -113,9 +91,12 @@ class MapCheck:
         subject, truths = self._subject(), dict[str, Truth]()
 
         def measure() -> None:
-            for index, module in enumerate(self._references()):
+            for index, module in enumerate(Reference(self._copy, self._dtype, self._device).models()):
                 for name, value in work(module).items():
-                    truths[name].widen(value) if index else truths.update({name: Truth.of(value)})
+                    if index:
+                        truths[name].widen(value)
+                    else:
+                        truths[name] = Truth.of(value)
 
         control.from_first("sw.check", measure)
         ours = [Piece.whole(name, whole(x.detach())) for name, x in work(subject).items()]
@@ -162,10 +143,5 @@ class MapCheck:
             result, losses = Result(NAME, "learning"), list[float]()
             rate, result.reference_losses = control.from_first("sw.check", self._rate)
             self._compared(result, lambda module: self._descend(module, rate, losses))
-            result.losses = control.gather("sw.check", losses[-LEARNING_STEPS:])[0]
-            if not result.losses[-1] < result.losses[0]:
-                result.comparisons.append(
-                    Comparison("learning", "the loss", 0.0, 0.0, False, [0], note="it does not fall")
-                )
-                result.passed = False
+            result.require_falling(control.gather("sw.check", losses)[0])
             yield result

@@ -10,11 +10,13 @@ import transformers
 
 from shardwright.check.reference import Batch
 from shardwright.errors import ShardwrightError
+from shardwright.families.spec import ModelSpec
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint, override
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.laid_out import Options
-from shardwright.runtime import job, memory, seeds
+from shardwright.parallel.options import Options
+from shardwright.runtime import seeds
+from shardwright.runtime.comm import job
+from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import size_text
 
 VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
@@ -131,13 +133,13 @@ def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[
 
 def verify_room(specimen: Specimen, tokens: int, copies: int) -> None:
     """Foresees a reference that one device cannot hold. The host keeps `copies` of the weights, as the truth."""
-    anatomy, device = Anatomy.of(specimen.blank), job.join().device
-    layers, width = len(anatomy.blocks), anatomy.config.hidden_size
-    in_blocks = sum(p.numel() for block in anatomy.blocks.values() for p in block.parameters())
+    spec, device = ModelSpec.of(specimen.blank), job.join().device
+    layers, width = len(spec.blocks), spec.config.hidden_size
+    in_blocks = sum(p.numel() for block in spec.blocks.values() for p in block.parameters())
     outside = sum(p.numel() for p in specimen.blank.parameters()) - in_blocks
-    vocabulary = len(anatomy.head.weight)
+    vocabulary = len(spec.head.weight)
     # A block keeps about two values for each output of its linear layers.
-    kept = 2 * (anatomy.multiplying_weights - anatomy.head.weight.numel()) / layers / width
+    kept = 2 * (spec.active_parameters - spec.head.weight.numel()) / layers / width
 
     def needs(depth: int) -> dict[torch.device, float]:
         weights = 4 * (outside + in_blocks / layers * depth)
@@ -145,7 +147,7 @@ def verify_room(specimen: Specimen, tokens: int, copies: int) -> None:
         found[device] = found.get(device, 0) + 2 * weights + 4 * tokens * (kept * depth + 7 * vocabulary)
         return found
 
-    free = {place: memory.free_bytes(place) for place in needs(layers)}
+    free = {place: usage.free_bytes(place) for place in needs(layers)}
     fitting = [
         depth for depth in range(1, layers + 1) if all(need <= free[place] for place, need in needs(depth).items())
     ]

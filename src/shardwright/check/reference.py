@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
 
 Batch = dict[str, Tensor]
 EPSILON = torch.finfo(torch.float32).eps
@@ -95,6 +96,26 @@ class Expected:
     tensors: dict[str, Truth]  # by parameter; one with no gradient is absent
 
 
+def sgd_rates(model: Any, loss: Tensor) -> list[float]:
+    """To try in turn, until the loss falls at each step. To first order, the first takes a twentieth off it."""
+    loss.backward()
+    square = sum(size(p.grad) ** 2 for p in model.parameters() if p.grad is not None)
+    return [0.05 * float(loss.detach()) / max(square, 1e-20) / 4**attempt for attempt in range(8)]
+
+
+def descend(model: Any, backward: Callable[[], Tensor], rate: float) -> tuple[list[float], dict[str, Tensor]]:
+    """Plain SGD on float32 master weights, since bfloat16 would lose its small steps. Gives the losses, and those."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    masters, losses = {name: p.detach().float() for name, p in trained.items()}, []
+    for _ in range(LEARNING_STEPS):
+        model.zero_grad()
+        losses.append(float(backward()))
+        for name, parameter in trained.items():
+            if parameter.grad is not None:
+                parameter.detach().copy_(masters[name].sub_(parameter.grad.float(), alpha=rate))
+    return losses, masters
+
+
 class Reference:
     def __init__(self, load: Callable[[torch.dtype], Any], dtype: torch.dtype, device: torch.device) -> None:
         self._load, self._dtype, self.device = load, dtype, device
@@ -102,9 +123,11 @@ class Reference:
     def models(self) -> Iterator[Any]:
         """The true model, then the rough ones. Each is dropped before the next is loaded."""
         model = self._load(torch.float32)
-        text = model.config.get_text_config()
         # At a ReLU or a router, rounding can flip a choice. A wider push, both ways, flips it in one of two runs.
-        jumps = any(isinstance(m, torch.nn.ReLU) for m in model.modules()) or getattr(text, "num_experts_per_tok", None)
+        config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+        jumps = any(isinstance(m, torch.nn.ReLU) for m in model.modules()) or getattr(
+            config, "num_experts_per_tok", None
+        )
         yield model
         pushes: tuple[int, ...] = (32, -32) if jumps else (1,)
         if self._dtype != torch.float32:
@@ -112,12 +135,12 @@ class Reference:
         for push in pushes:
             del model
             model, generator = self._load(self._dtype), torch.Generator().manual_seed(0)
-            with torch.no_grad():
-                for parameter in model.parameters() if push else ():
-                    signs = (
-                        torch.randint(2, parameter.shape, generator=generator, dtype=torch.int8).to(self.device) * 2 - 1
+            for parameter in model.parameters():
+                if push and parameter.is_floating_point():
+                    signs = torch.randint(2, parameter.shape, generator=generator, dtype=torch.int8) * 2 - 1
+                    parameter.data.add_(
+                        parameter.data * signs.to(self.device), alpha=push * torch.finfo(self._dtype).eps
                     )
-                    parameter.add_(parameter * signs, alpha=push * torch.finfo(self._dtype).eps)
             yield model
 
     def gradients(self, batches: dict[str, Batch]) -> dict[str, Expected]:
@@ -157,19 +180,10 @@ class Reference:
         rows, models = Rows.of(batch), self.models()
         model = next(models)
         start = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters()}
-        first = run(model, rows, self.device).loss
-        first.backward()
-        # To first order, this rate takes a twentieth off the loss in a step.
-        rate = (
-            0.05
-            * float(first.detach())
-            / max(sum(size(p.grad) ** 2 for p in model.parameters() if p.grad is not None), 1e-20)
-        )
-        for attempt in range(8, 0, -1):
+        for rate in sgd_rates(model, run(model, rows, self.device).loss):
             outcomes, weights = self._descend(model, rows, rate, start, precise=True)
-            if attempt == 1 or all(b.loss < a.loss for a, b in pairwise(outcomes)):
+            if all(b.loss < a.loss for a, b in pairwise(outcomes)):
                 break
-            rate /= 4
         scalars = {f"loss at step {step}": Truth.of(outcome.loss) for step, outcome in enumerate(outcomes, 1)}
         expected = Expected(scalars, None, {name: Truth.of(weight) for name, weight in weights.items()})
         del model

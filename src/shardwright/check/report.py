@@ -30,7 +30,7 @@ class Departure:
     ratio: float | None = None
 
     def __str__(self) -> str:
-        ranks = f"rank{'s' * (len(self.ranks) > 1)} {', '.join(map(str, self.ranks))}"
+        ranks = f"rank{'s' if len(self.ranks) > 1 else ''} {', '.join(map(str, self.ranks))}"
         factor = "" if self.ratio is None else f", by a constant factor of {self.ratio:.4g}"
         return f"going {self.direction}, the first to depart is {self.module} ({self.what}) on {ranks}{factor}"
 
@@ -60,6 +60,12 @@ class Result:
     forward: Timing | None = None
     forward_backward: Timing | None = None
     variant: str = ""  # in the self-test, the type or the options that set this row apart
+
+    def require_falling(self, losses: list[float]) -> None:
+        self.losses = losses
+        if not losses[-1] < losses[0]:
+            self.comparisons.append(Comparison("learning", "the loss", 0.0, 0.0, False, [0], note="it does not fall"))
+            self.passed = False
 
 
 @dataclass

@@ -16,19 +16,22 @@ from shardwright.check import material, timing, trace
 from shardwright.check.compare import compare
 from shardwright.check.mapped import MapCheck
 from shardwright.check.material import Specimen
-from shardwright.check.reference import LEARNING_STEPS, Batch, Expected, Reference, Rows, Truth
-from shardwright.check.report import LIMIT, Comparison, Departure, Report, Result
-from shardwright.check.subjects import LaidOutSubject, PlainSubject, Subject, transformed
+from shardwright.check.reference import Batch, Expected, Reference, Rows, Truth, descend
+from shardwright.check.report import LIMIT, Departure, Report, Result
+from shardwright.check.subjects import ParallelSubject, PlainSubject, Subject, transformed
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, require_positive
+from shardwright.families.spec import ModelSpec, position_limit
+from shardwright.kernels.attention import choice
+from shardwright.maps.format import ShardingMap, grid_of
 from shardwright.models import loading, sample
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel import layout as layouts
-from shardwright.parallel.anatomy import Anatomy, position_limit
-from shardwright.parallel.attention import choice
-from shardwright.parallel.laid_out import Options, state_of, vet
-from shardwright.parallel.maps.format import ShardingMap, grid_of
-from shardwright.runtime import control, devices, job
+from shardwright.parallel.options import Options
+from shardwright.parallel.parallelize import verify_layout
+from shardwright.parallel.state import state_of
+from shardwright.runtime import devices
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.progress import Progress, silent
 from shardwright.weights.pieces import Piece
 
@@ -76,7 +79,7 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
     candidates, refused = _candidates(specimen, settings, dtype, self_test=model is None)
     rows = max((max(o.layout.data, min(o.layout.pp, 2)) for o in candidates if o), default=1)
     batches = _batches(specimen, blueprint, settings, rows, length)
-    copies = len(batches) * ("correctness" in modes) + 3 * ("learning" in modes)
+    copies = sum({"correctness": len(batches), "learning": 3}.get(mode, 0) for mode in modes)
     control.from_first(
         "sw.check",
         lambda: material.verify_room(specimen, max(Rows.of(b).ids.numel() for b in batches.values()), copies),
@@ -134,7 +137,7 @@ def _check_map(model: Any, settings: Settings, modes: list[str], dtype: str, pro
 def _specimen(model: Any, settings: Settings) -> tuple[Specimen, Blueprint | None, int]:
     if model is None or isinstance(model, torch.nn.Module):
         built = material.tiny_model() if model is None else model
-        limit = position_limit(Anatomy.of(built).config) or 1 << 62
+        limit = position_limit(ModelSpec.of(built).config) or 1 << 62
         length = settings.length or min(limit, 101 if model is None else 2048)
         if not 2 <= length <= limit:
             raise ShardwrightError(f"the length is {length}; use from 2 to the model's {limit} positions")
@@ -165,7 +168,7 @@ def _candidates(
     base = options("fsdp")
     for one in dict.fromkeys(named + [replace(base, layout=layout) for layout in every]):
         try:
-            control.together("sw.check", partial(vet, Anatomy.of(specimen.blank), one.layout))
+            control.together("sw.check", partial(verify_layout, ModelSpec.of(specimen.blank), one.layout))
             candidates.append(one)
         except ShardwrightError as error:
             if one in named or one.layout == every[0]:
@@ -177,7 +180,7 @@ def _candidates(
 def _batches(
     specimen: Specimen, blueprint: Blueprint | None, settings: Settings, rows: int, length: int
 ) -> dict[str, Batch]:
-    vocabulary = Anatomy.of(specimen.blank).config.vocab_size
+    vocabulary = ModelSpec.of(specimen.blank).config.vocab_size
     if settings.data is None:
         return material.made_up_batches(vocabulary, rows, length, settings.seed)
 
@@ -215,7 +218,9 @@ class _Checker:
             else control.together("sw.check", lambda: self.specimen.plain(self.dtype))
         )
         subject = transformed(model, state_of(model) if options else None, self.settings.transform)
-        strangers = control.gather("sw.check", subject.state.strangers() if isinstance(subject, LaidOutSubject) else [])
+        strangers = control.gather(
+            "sw.check", subject.state.strangers() if isinstance(subject, ParallelSubject) else []
+        )
         if ranks := [rank for rank, names in enumerate(strangers) if names]:
             what = "it was replaced or untied after the layout was applied, so its gradient is not summed"
             result.departure = Departure(
@@ -250,17 +255,9 @@ class _Checker:
 
     def _learning(self, subject: Subject, result: Result) -> None:
         rate = control.gather("sw.check", self.lessons[0] if self.lessons else 0.0)[0]
-        parameters = list(subject.model.parameters())
-        # A plain model in bfloat16 has no float32 weights to add small steps to, so it is lent some.
-        masters = [p.detach().float() for p in parameters]
-        for _ in range(LEARNING_STEPS):
-            subject.model.zero_grad()
-            result.losses.append(float(subject.forward_backward(self.lesson)))
-            for parameter, master in zip(parameters, masters, strict=True):
-                if parameter.grad is not None:
-                    parameter.detach().copy_(master.sub_(parameter.grad, alpha=rate))
-        for parameter, master in zip(parameters, masters, strict=True):
-            if parameter.dtype != master.dtype:
+        result.losses, masters = descend(subject.model, partial(subject.forward_backward, self.lesson), rate)
+        for name, master in masters.items():
+            if (parameter := subject.model.get_parameter(name)).dtype != master.dtype:
                 parameter.grad, parameter.data = None, master
         truths: dict[str, Truth] = self.lessons[1].scalars | self.lessons[1].tensors if self.lessons else {}
         losses = [Piece.whole(f"loss at step {step}", torch.tensor(loss)) for step, loss in enumerate(result.losses, 1)]
@@ -268,9 +265,7 @@ class _Checker:
         result.reference_losses = control.from_first(
             "sw.check", lambda: [float(truths[loss.name].value) for loss in losses]
         )
-        result.losses = control.gather("sw.check", result.losses)[0]
-        if not result.losses[-1] < result.losses[0]:
-            result.comparisons.append(Comparison("learning", "the loss", 0.0, 0.0, False, [0], note="it does not fall"))
+        result.require_falling(control.gather("sw.check", result.losses)[0])
 
     def _benchmark(self, subject: Subject, result: Result, alone: bool = False) -> None:
         def step() -> None:

@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 from shardwright.check import reference
 from shardwright.check.reference import Batch, Rows
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import job, private
+from shardwright.families import internals
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import private
+from shardwright.runtime.comm import job
 from shardwright.step import scoring, training
 from shardwright.weights.pieces import Piece
 
@@ -33,9 +35,9 @@ class Subject(Protocol):
         """This rank's part of each weight, or of each gradient that there is."""
 
 
-class LaidOutSubject:
-    def __init__(self, state: LaidOut) -> None:
-        self.state, self.model = state, state.anatomy.model
+class ParallelSubject:
+    def __init__(self, state: ParallelState) -> None:
+        self.state, self.model = state, state.spec.model
 
     def forward(self, batch: Batch) -> None:
         scoring.summed_loss(self.state, batch)
@@ -50,7 +52,7 @@ class LaidOutSubject:
         return float(training.gradient_norm(self.state))
 
     def pieces(self, gradients: bool) -> list[Piece]:
-        held = ((w, w.parameter.grad if gradients else w.parameter) for w in self.state.weights)
+        held = ((w, w.parameter.grad if gradients else w.parameter) for w in self.state.params)
         return [Piece(w.name, w.shape, w.box, private.local(x)) for w, x in held if x is not None]
 
 
@@ -86,15 +88,15 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
-def transformed(model: Any, state: LaidOut | None, transform: Callable[[Any], Any] | None) -> Subject:
-    attention = model.config._attn_implementation
+def transformed(model: Any, state: ParallelState | None, transform: Callable[[Any], Any] | None) -> Subject:
+    attention = internals.attention_name(model.config)
     result = transform(model) if transform else None
     result = model if result is None else result
     if state is None:
         # A transform may also hand back a whole new model of the same kind.
         return PlainSubject(result if type(result) is type(model) else model, result)
-    if result is model and model.config._attn_implementation == attention:
-        return LaidOutSubject(state)
+    if result is model and internals.attention_name(model.config) == attention:
+        return ParallelSubject(state)
     if state.mesh.world.size == 1:
         return PlainSubject(model, result)
     raise ShardwrightError(

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable
 
 from shardwright.check.report import Timing
-from shardwright.runtime import collectives, control, devices, job, memory
+from shardwright.runtime import devices
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.memory import usage
 
 WARM_UPS = 2
 
@@ -13,7 +15,7 @@ WARM_UPS = 2
 def measure(work: Callable[[], object], iterations: int, tokens: int, alone: bool = False) -> Timing:
     """All ranks call it, or with `alone`, one does."""
     device, seconds = job.join().device, []
-    memory.reset_peak(device)
+    usage.reset_peak(device)
     for _ in range(WARM_UPS + iterations):
         devices.synchronize(device)
         if not alone:
@@ -22,7 +24,7 @@ def measure(work: Callable[[], object], iterations: int, tokens: int, alone: boo
         work()
         devices.synchronize(device)
         seconds.append(time.perf_counter() - began)
-    mine = seconds[WARM_UPS:], memory.peak_bytes(device), collectives.bytes_sent - before
+    mine = seconds[WARM_UPS:], usage.peak_bytes(device), collectives.bytes_sent - before
     times, peaks, sent = zip(*([mine] if alone else control.gather("sw.check", mine)), strict=True)
     slowest = [max(iteration) for iteration in zip(*times, strict=True)]
     median = statistics.median(slowest)

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,12 +19,13 @@ from shardwright.check import reference
 from shardwright.check.compare import Distance
 from shardwright.check.reference import Batch, Reference, Rows, Truth
 from shardwright.check.report import Comparison, Departure
-from shardwright.check.subjects import LaidOutSubject, Subject, plain_name
-from shardwright.parallel.anatomy import with_hidden
-from shardwright.parallel.heads import pick
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.parallel.tensor import NEEDS
-from shardwright.runtime import control
+from shardwright.check.subjects import ParallelSubject, Subject, plain_name
+from shardwright.families.hooks import with_hidden
+from shardwright.parallel.state import ParallelState
+from shardwright.parallel.tensor.split import NEEDS
+from shardwright.runtime.comm import control
+from shardwright.runtime.partition import pick
+from shardwright.runtime.patching import replace_attributes
 from shardwright.step.shares import FILLER, MicroBatch
 
 VECTORS = 8
@@ -82,18 +82,18 @@ def _hooked(model: nn.Module, recorder: Callable[[str, nn.Module, str, Tensor], 
         yield
 
 
-def _is_comparable(state: LaidOut, name: str, module: nn.Module, kind: str) -> bool:
+def _is_comparable(state: ParallelState, name: str, module: nn.Module, kind: str) -> bool:
     """False where this rank holds a stand-in for another stage, or a partial sum that has no twin on one device."""
-    if state.call is None or not torch.is_grad_enabled():  # a recomputation, or the routers' tally
+    if state.context is None or not torch.is_grad_enabled():  # a recomputation, or the routers' tally
         return False
-    blocks = state.anatomy.blocks
+    blocks = state.spec.blocks
     block = next((block for path, block in blocks.items() if f"{name}.".startswith(f"{path}.")), None)
     if block is None:
         own = [f"{name}.{leaf}" for leaf, _ in module.named_parameters(recurse=False)]
         return state.mesh.pipeline.size == 1 or any(state.mesh.pipeline.index in state.stages_of(leaf) for leaf in own)
-    if block not in state.blocks:
+    if block not in state.blocks.values():
         return False
-    for region in state.findings.regions:
+    for region in state.regions:
         if region.attention or state.mesh.layout.odysseus == 1:
             if name == f"{region.name}.{region.row}":
                 return kind != INPUT_GRADIENT
@@ -109,7 +109,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
     parts: dict[Point, dict[int, tuple[np.ndarray, Tensor]]] = {}
     mask = Rows.of(batch).mask.flatten()
     slots = [np.where(mask, mask.cumsum(0) - 1, FILLER)]  # of each forward so far
-    state = subject.state if isinstance(subject, LaidOutSubject) else None
+    state = subject.state if isinstance(subject, ParallelSubject) else None
 
     def recorder(name: str, module: nn.Module, kind: str, x: Tensor) -> Record | None:
         tokens, forward = slots[-1], len(slots)
@@ -135,7 +135,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
         slots.append(micro.tokens.ravel())
         return inputs(micro)
 
-    with _hooked(subject.model, recorder), patch.object(MicroBatch, "inputs", noting_tokens):
+    with _hooked(subject.model, recorder), replace_attributes(MicroBatch, inputs=noting_tokens):
         subject.forward_backward(batch)
     return {
         point: (np.concatenate([t for t, _ in found.values()]), torch.cat([s for _, s in found.values()]))
@@ -152,8 +152,9 @@ def _trace_reference(model: Any, rows: Rows, points: set[Point], device: torch.d
         wanted[point.module, point.kind].append(point)
 
     def record(places: list[Point], value: Tensor | None) -> None:
-        for point in places if value is not None else ():
-            assert value is not None
+        if value is None:
+            return
+        for point in places:
             part = value if point.columns is None else torch.cat([pick(value, -1, run) for run in point.columns], -1)
             if part.shape[-1] == point.width:
                 events.setdefault(point, _sketch(part)[real])

@@ -8,7 +8,7 @@ from typer import Option
 
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError, require_positive
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import size_text
 
 

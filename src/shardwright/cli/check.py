@@ -9,7 +9,7 @@ from shardwright.check.report import LIMIT, Report, Result, Timing
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.layout import is_auto
-from shardwright.runtime.launch import DEFAULT_TIMEOUT, SHARE_DEVICES, job_size
+from shardwright.runtime.environment import DEFAULT_TIMEOUT, SHARE_DEVICES, job_size
 from shardwright.runtime.progress import Progress, size_text
 
 
@@ -56,7 +56,7 @@ def check(
         return check(model, Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh), progress)
 
     if sharding_map is not None and ranks is None:
-        from shardwright.parallel.maps.format import ShardingMap, grid_of
+        from shardwright.maps.format import ShardingMap, grid_of
 
         shape = mesh or (None if sharding_map == "tp_plan" else ShardingMap.load(sharding_map).mesh)
         ranks = None if shape is None else grid_of(shape).size

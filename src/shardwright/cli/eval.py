@@ -7,7 +7,7 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
 

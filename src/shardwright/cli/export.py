@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shardwright.cli import options, running
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
 

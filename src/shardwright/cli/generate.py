@@ -8,7 +8,7 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
 
@@ -30,7 +30,7 @@ def generate(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """Stream text from a prompt."""
+    """PackedAttention text from a prompt."""
 
     if is_auto(layout):
         layout = "tp"

@@ -8,7 +8,7 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
 from shardwright.plan.choices import Candidate, Report
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import size_text
 
 
@@ -44,10 +44,14 @@ def plan(
 
 
 def _row(one: Candidate) -> list[str]:
-    savings = ["checkpoint" + "+attention" * one.keep_attention] * one.grad_checkpoint
-    savings += [f"to {one.activation_offload}"] * bool(one.activation_offload) + ["cpu offload"] * one.cpu_offload
+    saved = {
+        "checkpoint+attention" if one.keep_attention else "checkpoint": one.grad_checkpoint,
+        f"to {one.activation_offload}": one.activation_offload,
+        "cpu offload": one.cpu_offload,
+    }
+    savings = [name for name, is_on in saved.items() if is_on]
     memory = (
-        size_text(one.peak_memory_bytes) + "*" * one.confirmed,
+        size_text(one.peak_memory_bytes) + ("*" if one.confirmed else ""),
         " + ".join(f"{size / 1e9:.3g}" for size in one.memory.values()),
     )
     choices = one.layout, str(one.zero), " ".join(savings) or "-", str(one.micro_batch_size)
@@ -66,9 +70,8 @@ def _text(report: Report) -> str:
     best = report.candidates[0]
     verdict = f"To run the first:\n  {best.command}"
     if not best.fits:
-        ways = [f"a --length of {report.longest_length}"] * bool(report.longest_length) + [
-            f"--ranks {report.fewest_ranks}"
-        ] * bool(report.fewest_ranks)
+        found = {"a --length of": report.longest_length, "--ranks": report.fewest_ranks}
+        ways = [f"{option} {value}" for option, value in found.items() if value]
         verdict = "Nothing fits. " + (f"What would: {', or '.join(ways)}." if ways else "Use devices with more memory.")
     return "\n\n".join(
         [

@@ -7,7 +7,7 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
 from shardwright.quantize.settings import CHANNEL, Report, Settings
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress, size_text
 
 

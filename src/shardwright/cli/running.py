@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.parallel import layout as layouts
-from shardwright.runtime.launch import job_size, launch
+from shardwright.runtime.environment import job_size
+from shardwright.runtime.launch.launcher import launch
 from shardwright.runtime.logs import printable
 from shardwright.runtime.progress import Progress, silent
 
@@ -48,7 +49,8 @@ def run(
 def _on_rank(work: Callable[[Progress], T]) -> T:
     gc.disable()  # these imports make a million objects and no garbage
     import torch
-    import transformers.modeling_utils
+    import transformers
+    from transformers import PreTrainedModel  # noqa: F401
 
     gc.freeze()
     gc.enable()

@@ -9,7 +9,7 @@ from typer import Exit, Option
 from shardwright.cli import options, running
 from shardwright.cli.config import Config
 from shardwright.models.request import Request
-from shardwright.runtime.launch import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress, size_text
 from shardwright.train.settings import Settings
 

@@ -15,7 +15,7 @@ import numpy as np
 from shardwright.data import decoding, sources
 from shardwright.data.rows import Encoder, Tokens
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import scratch
+from shardwright.runtime.memory import scratch
 
 VERSION = 1  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])

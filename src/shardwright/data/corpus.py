@@ -14,7 +14,8 @@ from torch import Tensor
 from shardwright.data import cache
 from shardwright.data.rows import Encoder
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import control, seeds
+from shardwright.runtime import seeds
+from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
 
 
@@ -76,7 +77,7 @@ class Tokenized:
         said = "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
         kind = "file" if cached.is_text else "row"
         log.info(
-            f"{name}: {len(sizes):,} {kind}{'s' * (len(sizes) != 1)}, {self._sizes.sum():,} tokens, "
+            f"{name}: {len(sizes):,} {kind}{'' if len(sizes) == 1 else 's'}, {self._sizes.sum():,} tokens, "
             f"{len(self):,} sequences of up to {length:,}{said}"
         )
 

@@ -33,12 +33,12 @@ def _too_deep(place: str) -> ShardwrightError:
 
 
 def _verify_nesting(value: Any, place: str) -> None:
-    level = [value]
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MOST_NESTING):
         level = [
             item
             for outer in level
-            for item in (outer.values() if isinstance(outer, dict) else outer if isinstance(outer, list) else ())
+            for item in (outer.values() if isinstance(outer, dict) else outer)
             if isinstance(item, dict | list)
         ]
         if not level:

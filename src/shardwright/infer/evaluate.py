@@ -8,8 +8,9 @@ from shardwright.errors import ShardwrightError, require_positive
 from shardwright.infer.model import Placing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
-from shardwright.parallel.laid_out import state_of
-from shardwright.runtime import control, memory
+from shardwright.parallel.state import state_of
+from shardwright.runtime.comm import control
+from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import Progress
 from shardwright.step import divergence, scoring
 from shardwright.step.divergence import Sums
@@ -69,7 +70,7 @@ def evaluate(
             total, labelled = scoring.summed_loss(state, batch)
             sums += Sums(labelled, total)
         progress(min(start + rows, count), count, f"perplexity {_perplexity(sums.loss, sums):.3f}")
-    peak, tokens = max(control.gather("eval", memory.peak_bytes(mesh.device))), int(sums.tokens)
+    peak, tokens = max(control.gather("eval", usage.peak_bytes(mesh.device))), int(sums.tokens)
     if other is None:
         return Report(_perplexity(sums.loss, sums), tokens, None, None, None, peak)
     return Report(

@@ -7,12 +7,12 @@ import torch
 from transformers import TextStreamer
 
 from shardwright.errors import ShardwrightError, require_positive
+from shardwright.families.spec import position_limit
 from shardwright.infer.model import Placing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel import layout as layouts
-from shardwright.parallel.anatomy import position_limit
-from shardwright.runtime import job
+from shardwright.runtime.comm import job
 
 
 @dataclass(frozen=True)

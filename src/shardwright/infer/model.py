@@ -8,7 +8,7 @@ import torch
 from shardwright.errors import ShardwrightError
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
-from shardwright.runtime import job
+from shardwright.runtime.comm import job
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.parallel.adapters import unwrapped
-from shardwright.parallel.anatomy import Anatomy, position_limit
-from shardwright.runtime import control, job
+from shardwright.families.peft import unwrapped
+from shardwright.families.spec import ModelSpec, position_limit
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import hub, packed
 
@@ -73,7 +73,7 @@ class Blueprint:
     @classmethod
     def of_model(cls, model: Any) -> "Blueprint":
         """For its config alone."""
-        config = Anatomy.of(unwrapped(model)).model.config
+        config = ModelSpec.of(unwrapped(model)).model.config
         source = hub.Source(config.name_or_path or type(model).__name__, Path(os.devnull))
         return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
 

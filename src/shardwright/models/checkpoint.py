@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import some
-from shardwright.runtime import control, job
-from shardwright.runtime.lazy import LazyTensor
+from shardwright.families import internals
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
+from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.weights import files, keys, offload, packed, pieces
 from shardwright.weights.files import Readable
 from shardwright.weights.pieces import Piece
@@ -36,7 +37,7 @@ class Checkpoint:
         verdict = control.from_first(call, lambda: keys.judge(model, found))
         keys.share_tied(model, found)
         if reads:
-            model._weight_conversions = found.conversions  # type: ignore[assignment]
+            internals.set_conversions(model, found.conversions)
         return cls(found.tensors, verdict, broadcast)
 
     def untie(self, model: nn.Module) -> None:

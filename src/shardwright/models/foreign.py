@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel.mesh import chunk
-from shardwright.runtime import control, job, private, seeds
+from shardwright.runtime import private, seeds
+from shardwright.runtime.comm import control, job
+from shardwright.runtime.partition import chunk
 from shardwright.weights import hub, initial, keys
 from shardwright.weights.files import Box
 from shardwright.weights.pieces import Piece

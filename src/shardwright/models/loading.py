@@ -12,14 +12,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError, some
+from shardwright.families import peft
+from shardwright.families.spec import ModelSpec
 from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel import adapters, direct
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut, Options, vet
+from shardwright.parallel import direct
 from shardwright.parallel.layout import parse
-from shardwright.runtime import control, devices, job, private, seeds
+from shardwright.parallel.options import Options
+from shardwright.parallel.parallelize import parallelize as lay_out
+from shardwright.parallel.parallelize import verify_layout
+from shardwright.parallel.state import ATTRIBUTE, ParallelState
+from shardwright.runtime import devices, private, seeds
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import files, hub, initial, keys, offload, pieces
 from shardwright.weights.pieces import Piece
@@ -34,6 +39,7 @@ class Origin:
     folder: Path | None
     dtypes: dict[str, torch.dtype]
     keys: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)  # the checkpoint's tensors that no module has
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
@@ -84,25 +90,25 @@ def load(
     model = blueprint.build(options.dtype)
     if not trainable:
         model.requires_grad_(False)
-    findings = control.together("sw.load", lambda: vet(Anatomy.of(model), options.layout))
+    control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
     config = adapter(model) if adapter else None
     checkpoint = _random(blueprint) if random_init else open_checkpoint(blueprint, model)
     if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
-    setattr(model, ORIGIN, Origin(blueprint.source.folder, checkpoint.verdict.dtypes, checkpoint.verdict.keys))
+    verdict = checkpoint.verdict
+    setattr(model, ORIGIN, Origin(blueprint.source.folder, verdict.dtypes, verdict.keys, verdict.unexpected))
     if config is not None:
         source = blueprint.source
         config.base_model_name_or_path = source.name if source.on_hub else str(source.folder)
         lora.inject(model, config, checkpoint, adapter_values)
         if not trainable:
             model.requires_grad_(False)
-    tensors = (
-        {} if options.offload is None else offload_parameters("sw.load", model, checkpoint, options.offload, budget)
-    )
-    state = LaidOut(Anatomy.of(model), options, findings)
-    for weight in state.weights if tensors else ():
-        weight.store(tensors[weight.name])
+    tensors = offload_parameters("sw.load", model, checkpoint, options.offload, budget) if options.offload else {}
+    state = lay_out(ModelSpec.of(model), options)
+    if tensors:
+        for param in state.params:
+            param.store(tensors[param.name])
     checkpoint.fill("sw.load", ([] if tensors else _allocate(state)) + saved_buffers(model))
     direct.install(state)
     return model
@@ -136,9 +142,9 @@ def _random(blueprint: Blueprint) -> Checkpoint:
 
 def parallelize(model: Any, options: Options) -> None:
     """Rank 0's weights become everyone's."""
-    adapters.verify(model, options.layout.tensor > 1)
-    wrapper, model = model, adapters.unwrapped(model)
-    anatomy = Anatomy.of(model)
+    peft.verify(model, options.layout.tensor > 1)
+    wrapper, model = model, peft.unwrapped(model)
+    spec = ModelSpec.of(model)
 
     def verify() -> None:
         if hasattr(model, ATTRIBUTE) or any(isinstance(p, DTensor) for p in model.parameters()):
@@ -149,30 +155,34 @@ def parallelize(model: Any, options: Options) -> None:
             raise ShardwrightError("the model is on the meta device, and has no weights to keep; use sw.load")
 
     control.together("sw.parallelize", verify)
-    findings = control.together("sw.parallelize", lambda: vet(anatomy, options.layout))
+    control.together("sw.parallelize", lambda: verify_layout(spec, options.layout))
     values = {name: files.InMemory(x) for name, x in model.state_dict().items()}
-    dtypes = {adapters.plain_name(name): x.dtype for name, x in values.items() if not adapters.adapter_of(name)}
+    dtypes = {peft.plain_name(name): x.dtype for name, x in values.items() if not peft.adapter_of(name)}
     setattr(model, ORIGIN, Origin(hub.locate_cached(model.config.name_or_path), dtypes))
     device = job.join().device
     initial.fill_buffers(model, device)
     for module in model.modules():
         slots = private.buffer_slots(module)
         slots.update({name: buffer.to(device) for name, buffer in slots.items() if buffer is not None})
-    state = LaidOut(anatomy, options, findings)
+    state = lay_out(spec, options)
     pieces.fill_from_first("sw.parallelize", _allocate(state, reuse=True) + saved_buffers(model), values)
     direct.install(state)
     if wrapper is not model:
         direct.guard_peft(state, wrapper)
 
 
-def _allocate(state: LaidOut, reuse: bool = False) -> list[Piece]:
+def _allocate(state: ParallelState, reuse: bool = False) -> list[Piece]:
     """With `reuse`, a parameter that is already as the layout wants it stays the same object."""
     made = []
-    for weight in state.weights:
+    for weight in state.params:
         old = weight.parameter
-        if not (reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.stored, weight.home)):
+        if not (
+            reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.codec.stored, weight.home)
+        ):
             pinned = weight.on_host and devices.is_accelerator(state.mesh.device)
-            weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device=weight.home, pin_memory=pinned))
+            weight.store(
+                torch.empty(weight.local_shape, dtype=weight.codec.stored, device=weight.home, pin_memory=pinned)
+            )
         made.append(Piece(weight.name, weight.shape, weight.box, private.local(weight.parameter)))
     return made
 

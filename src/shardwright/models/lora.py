@@ -8,35 +8,35 @@ from typing import Any
 
 import torch
 from safetensors.torch import save
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import peft
+from shardwright.families.internals import LINEAR, Conv1D
+from shardwright.families.spec import ROUTER_NAMES, ModelSpec
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel import adapters
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.router import ROUTERS
-from shardwright.runtime import control, seeds
+from shardwright.runtime import seeds
+from shardwright.runtime.comm import control
 from shardwright.weights import files
 
 
 def _peft() -> Any:
     try:
-        import peft
+        import peft as library
     except ImportError:
         raise ShardwrightError("LoRA needs peft; run pip install 'shardwright[lora]'") from None
-    return peft
+    return library
 
 
 def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> Any:
     """By default, for every linear layer of the blocks but routers."""
     layers = {
         name: module
-        for prefix, block in Anatomy.of(model).blocks.items()
+        for prefix, block in ModelSpec.of(model).blocks.items()
         for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear | Conv1D)
+        if isinstance(module, LINEAR)
     }
-    known = sorted({name.rpartition(".")[2] for name in layers} - set(ROUTERS))
+    known = sorted({name.rpartition(".")[2] for name in layers} - set(ROUTER_NAMES))
     for target in targets:
         if target != "lm_head" and not any(f".{name}".endswith(f".{target}") for name in layers):
             raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {', '.join(known)}")
@@ -63,12 +63,12 @@ def inject(model: Any, lora: Any, checkpoint: Checkpoint, values: Mapping[str, f
     if values is None:
         seed = control.gather("sw.load", seeds.draw())[0]
         with seeds.seeded(seed, torch.device("cpu")):
-            for layer in filter(adapters.factors, model.modules()):
+            for layer in filter(peft.factors, model.modules()):
                 for part in (layer.lora_A, layer.lora_B):
                     part.to_empty(device="cpu").float()
                 layer.reset_lora_parameters("default", True)
-        values = {name: files.InMemory(x) for name, x in model.state_dict().items() if adapters.adapter_of(name)}
-    old = {name: adapters.plain_name(name) for name in model.state_dict() if not adapters.adapter_of(name)}
+        values = {name: files.InMemory(x) for name, x in model.state_dict().items() if peft.adapter_of(name)}
+    old = {name: peft.plain_name(name) for name in model.state_dict() if not peft.adapter_of(name)}
     tensors, dtypes = checkpoint.tensors, checkpoint.verdict.dtypes
     checkpoint.tensors = {name: tensors[key] for name, key in old.items() if key in tensors} | dict(values)
     checkpoint.verdict.dtypes = {name: dtypes[key] for name, key in old.items() if key in dtypes}
@@ -77,12 +77,12 @@ def inject(model: Any, lora: Any, checkpoint: Checkpoint, values: Mapping[str, f
 
 def belongs(model: Any, name: str) -> bool:
     """Whether a tensor is saved with the adapters. peft can be told to train the model's own biases too."""
-    trains_biases = any(config.bias != "none" for config in adapters.configs(model).values())
-    return adapters.adapter_of(name) is not None or (trains_biases and name.endswith(".bias"))
+    trains_biases = any(config.bias != "none" for config in peft.configs(model).values())
+    return peft.adapter_of(name) is not None or (trains_biases and name.endswith(".bias"))
 
 
 def write_configs(model: Any, folder: Path) -> None:
-    for name, original in adapters.configs(model).items():
+    for name, original in peft.configs(model).items():
         config = copy.copy(original)
         config.inference_mode = True
         config.base_model_name_or_path = config.base_model_name_or_path or model.config.name_or_path or None
@@ -90,8 +90,8 @@ def write_configs(model: Any, folder: Path) -> None:
 
 
 def write_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    for adapter in {adapters.adapter_of(name) for name in tensors} - {None}:
-        own = {adapters.stored_name(n): x for n, x in tensors.items() if adapters.adapter_of(n) in (adapter, None)}
+    for adapter in {peft.adapter_of(name) for name in tensors} - {None}:
+        own = {peft.stored_name(n): x for n, x in tensors.items() if peft.adapter_of(n) in (adapter, None)}
         (_home(folder, str(adapter)) / "adapter_model.safetensors").write_bytes(save(own, {"format": "pt"}))
 
 
@@ -100,10 +100,12 @@ def _home(folder: Path, adapter: str) -> Path:
 
 
 def verify_mergeable(model: Any) -> None:
-    for name, module in model.named_modules() if adapters.configs(model) else ():
+    if not peft.configs(model):
+        return
+    for name, module in model.named_modules():
         tied = module is model.get_output_embeddings() and model.config.get_text_config().tie_word_embeddings
         odd = any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A", "original_module"))
-        if odd or any(tied or b.bias is not None for _, b in adapters.factors(module)):
+        if odd or any(tied or b.bias is not None for _, b in peft.factors(module)):
             raise ShardwrightError(
                 f"we merge only plain LoRA on untied linear layers, which {name} is not; save the adapter, "
                 f"and merge it with peft"
@@ -112,5 +114,5 @@ def verify_mergeable(model: Any) -> None:
 
 def merged(layer: Any, weight: Tensor, pairs: dict[str, tuple[Tensor, Tensor]]) -> Tensor:
     for adapter, (a, b) in pairs.items():
-        (weight.T if isinstance(adapters.plain(layer), Conv1D) else weight).addmm_(b, a, alpha=layer.scaling[adapter])
+        (weight.T if isinstance(peft.plain(layer), Conv1D) else weight).addmm_(b, a, alpha=layer.scaling[adapter])
     return weight

@@ -5,55 +5,42 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardwright.errors import ShardwrightError, some
+from shardwright.families import internals
+from shardwright.families.hooks import swapped
 from shardwright.models import saving
 from shardwright.models.blueprint import read_generation
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.loading import ORIGIN, Origin, offload_parameters, saved_buffers
 from shardwright.parallel import direct
-from shardwright.parallel.anatomy import swapped
-from shardwright.runtime import accelerators, control, devices, job, private, seeds, transfer
-from shardwright.runtime.collectives import Pending
-from shardwright.runtime.lazy import brought
+from shardwright.parallel.fsdp.unit import Prefetcher, Unit, Units
+from shardwright.parallel.layout import Layout
+from shardwright.parallel.mesh import Mesh
+from shardwright.parallel.param import Codec, Param, Placement
+from shardwright.runtime import accelerators, devices, private, seeds
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
+from shardwright.runtime.patching import replace_attributes, wrap_forward
 from shardwright.weights import files, hub, initial, packed
 
 CALL = "from_pretrained"
 # These change how transformers loads, and not what it loads.
-HARMLESS = (
-    *(
-        "low_cpu_mem_usage",
-        "offload_folder",
-        "offload_state_dict",
-        "offload_buffers",
-        "use_safetensors",
-        "weights_only",
-    ),
-    *(
-        "trust_remote_code",
-        "code_revision",
-        "adapter_kwargs",
-        "name_or_path",
-        "_from_auto",
-        "_from_pipeline",
-        "_commit_hash",
-    ),
-)
+HARMLESS = """low_cpu_mem_usage offload_folder offload_state_dict offload_buffers use_safetensors weights_only
+trust_remote_code code_revision adapter_kwargs name_or_path _from_auto _from_pipeline _commit_hash""".split()
 
 
 @contextmanager
 def offloaded() -> Iterator[None]:
     job.join()
-    with patch.object(PreTrainedModel, "from_pretrained", classmethod(_from_pretrained)):
+    with replace_attributes(PreTrainedModel, from_pretrained=classmethod(_from_pretrained)):
         yield
 
 
@@ -78,9 +65,10 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
     options = {key: value for key, value in options.items() if key not in HARMLESS and value is not None}
     if config is None:
         config, options = kind.config_class.from_pretrained(source.folder, return_unused_kwargs=True, **options)
-    if unknown := [key for key, value in options.items() if value and key not in HARMLESS] + [
-        "positional arguments"
-    ] * bool(args):
+    unknown = [key for key, value in options.items() if value and key not in HARMLESS]
+    if args:
+        unknown.append("positional arguments")
+    if unknown:
         raise ShardwrightError(
             f"from_pretrained under sw.offloaded() does not take {some(unknown)}; load that model outside it"
         )
@@ -91,10 +79,10 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
     paths = control.once_a_host(CALL, source.weight_files)
     dtype = asked or config.dtype or control.from_first(CALL, lambda: _first_float(paths))
     with torch.device("meta"):
-        model = kind._from_config(config, dtype=dtype, **built_with).eval().requires_grad_(False)
-    for pattern in model._get_dtype_plan(dtype):
-        for key, parameter in model.named_parameters():
-            parameter.data = parameter.data.float() if pattern in key else parameter.data
+        model = internals.from_config(kind, config, dtype=dtype, **built_with).eval().requires_grad_(False)
+    for key, parameter in model.named_parameters():
+        if internals.loads_in_float32(model, key, dtype):
+            parameter.data = parameter.data.float()
 
     checkpoint = Checkpoint.open(CALL, model, lambda: paths, broadcast=False)
     verdict = checkpoint.verdict
@@ -115,8 +103,8 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
     checkpoint.fill(CALL, saved_buffers(model))
     if model.can_generate():
         model.generation_config = read_generation(source) or model.generation_config
-    setattr(model, ORIGIN, Origin(source.folder, {}, verdict.keys))
-    _Courier(model).install()
+    setattr(model, ORIGIN, Origin(source.folder, {}, verdict.keys, verdict.unexpected))
+    fetch_on_use(model)
     model.save_pretrained = partial(_save_pretrained, model, Counter())
     return model
 
@@ -144,51 +132,44 @@ def _save_pretrained(model: Any, saves: Counter[str], save_directory: str | Path
         raise ShardwrightError(failure)
 
 
-class _Courier:
-    """Brings each block's weights to the device while it runs, and starts on the next block's."""
+def fetch_on_use(model: nn.Module) -> None:
+    """Makes a unit of each block, and of each other module's own parameters, which it unshards from where they are."""
+    with job.alone():
+        mesh = Mesh(Layout(), zero=0)
+    modules, units = [], Units()
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._device = model, job.join().device
-        self._units = list(self._find(model))
-        self._coming: dict[int, Pending[list[Tensor]]] = {}
-
-    def _find(
-        self, module: nn.Module, is_block: bool = False
-    ) -> Iterator[tuple[nn.Module, list[tuple[nn.Module, str]]]]:
+    def find(module: nn.Module, is_block: bool) -> None:
         owners = module.modules() if is_block else [module]
-        if slots := [(owner, leaf) for owner in owners for leaf, _ in owner.named_parameters(recurse=False)]:
-            yield module, slots
-        for child in () if is_block else module.children():
-            yield from self._find(child, isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList))
+        slots = [(owner, leaf, p.dtype) for owner in owners for leaf, p in owner.named_parameters(recurse=False)]
+        if params := [
+            Param(leaf, [(owner, leaf)], Placement(), Codec(t, t), mesh, offloaded=True) for owner, leaf, t in slots
+        ]:
+            modules.append(module)
+            units.append(Unit(params, reshard_after_forward=False))
+        if not is_block:
+            for child in module.children():
+                find(child, isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList))
 
-    def install(self) -> None:
-        for index, (module, _) in enumerate(self._units):
-            module.forward = wraps(module.forward)(partial(self._run, index, module.forward))  # type: ignore[method-assign]
-        for module in self._model.modules():
-            if isinstance(module, PreTrainedModel):
-                direct.report_device(module, self._device)
-                module.register_forward_pre_hook(
-                    lambda _, args, kwargs: self._on_device((args, kwargs)), with_kwargs=True
-                )
-
-    def _on_device(self, x: Any) -> Any:
+    def on_device(x: Any) -> Any:
         if type(x) in (tuple, list):
-            return type(x)(map(self._on_device, x))
+            return type(x)(map(on_device, x))
         if type(x) is dict:
-            return {key: self._on_device(value) for key, value in x.items()}
-        return x.to(self._device) if isinstance(x, Tensor) else x
+            return {key: on_device(value) for key, value in x.items()}
+        return x.to(mesh.device) if isinstance(x, Tensor) else x
 
-    def _start(self, index: int) -> Pending[list[Tensor]]:
-        parameters = [getattr(*slot) for slot in self._units[index][1]]
-        return transfer.in_background(lambda: [brought(p, self._device, p.dtype) for p in parameters], self._device)
-
-    def _run(self, index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        module, slots = self._units[index]
-        values = (self._coming.pop(index, None) or self._start(index)).wait()
+    def run(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Only within a list of blocks is the next one sure to run now, before anyone could update its weights.
-        follows = (
-            index + 1 < len(self._units) and type(self._units[index + 1][0]) is type(module) and any(module.children())
-        )
-        self._coming = {index + 1: self._start(index + 1)} if follows else {}
-        with swapped(dict(zip(slots, values, strict=True))):
-            return forward(*self._on_device(args), **self._on_device(kwargs))
+        module, following = modules[index], modules[index + 1 : index + 2]
+        follows = list(map(type, following)) == [type(module)] and any(module.children())
+        with swapped(prefetcher.unshard(index, prefetch=follows)[1]):
+            return forward(*on_device(args), **on_device(kwargs))
+
+    find(model, is_block=False)
+    prefetcher = Prefetcher(units)
+    for index, module in enumerate(modules):
+        wrap_forward(module, partial(run, index))
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            direct.report_device(module, mesh.device)
+            module.register_forward_pre_hook(lambda *_: prefetcher.close())  # an earlier forward may have stopped short
+            module.register_forward_pre_hook(lambda _, args, kwargs: on_device((args, kwargs)), with_kwargs=True)

@@ -1,12 +1,14 @@
 """A model of any transformers class, with inputs to run it on: what `autoshard` and `check --sharding-map` take."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import internals
 from shardwright.models.blueprint import Blueprint
 
 
@@ -25,7 +27,7 @@ def model(blueprint: Blueprint, dtype: torch.dtype, weights: bool) -> Any:
             blueprint.source.weight_files()
             return (saved or kind).from_pretrained(blueprint.source.folder, config=config, **options).eval()
         with torch.device("meta"):
-            return (saved._from_config if saved else kind.from_config)(config, **options).eval()
+            return (partial(internals.from_config, saved) if saved else kind.from_config)(config, **options).eval()
     except (ValueError, ImportError, KeyError, OSError) as error:
         raise ShardwrightError(f"transformers cannot build {blueprint.source.name}: {brief(error)}") from None
 

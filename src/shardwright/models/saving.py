@@ -13,16 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import internals, peft
 from shardwright.models import lora
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
-from shardwright.parallel import adapters
-from shardwright.parallel.laid_out import ATTRIBUTE, LaidOut
-from shardwright.runtime import control, job, private
+from shardwright.parallel.state import ATTRIBUTE, ParallelState
+from shardwright.runtime import private
+from shardwright.runtime.comm import control, job
 from shardwright.weights import hub, writing
 from shardwright.weights.pieces import Collector, Piece
 
@@ -41,29 +40,19 @@ def _is_first(x: Tensor) -> bool:
 
 def first_copies(model: Any) -> list[Piece]:
     """The pieces that this rank answers for. Over all ranks they cover each tensor of the state dict once."""
-    state: LaidOut | None = getattr(model, ATTRIBUTE, None)
-    if state is None and any(isinstance(p, DTensor) for p in model.parameters()):
-        pieces = [Piece.whole(name, p) for name, p in model.named_parameters()]
-        mine = [
-            Piece(p.name, p.shape, box, private.local(p.local))
-            for p in pieces
-            if _is_first(p.local) and (box := box_of(p.local)) is not None
-        ]
-        return mine + saved_buffers(model) * (job.rank() == 0)
+    state: ParallelState | None = getattr(model, ATTRIBUTE, None)
     if state is None:
-        return (
-            [Piece.whole(name, p) for name, p in model.named_parameters()] + saved_buffers(model)
-            if job.rank() == 0
-            else []
-        )
+        boxes = {name: (p, box_of(p)) for name, p in model.named_parameters() if _is_first(p)}
+        mine = [Piece(name, p.shape, box, private.local(p)) for name, (p, box) in boxes.items() if box is not None]
+        return mine if job.rank() else mine + saved_buffers(model)
     state.verify_unchanged()
     if state.options.offload:
         mine = [
-            Piece.whole(w.name, w.parameter) for w in state.weights if w.is_first_copy and not state.mesh.tensor.index
+            Piece.whole(w.name, w.parameter) for w in state.params if w.is_first_copy and not state.mesh.tensor.index
         ]
     else:
-        mine = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.weights if w.is_first_copy]
-    if state.mesh.group("ddp", "fsdp", "ring", "ulysses", "tensor").index == 0:
+        mine = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params if w.is_first_copy]
+    if state.mesh.group(*state.mesh.data_axes, "tensor").index == 0:
         stage = state.mesh.pipeline.index
         mine += [piece for piece in saved_buffers(model) if state.stages_of(piece.name)[0] == stage]
     return mine
@@ -71,16 +60,16 @@ def first_copies(model: Any) -> list[Piece]:
 
 def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False) -> None:
     control.roll_call("sw.save")
-    model = adapters.unwrapped(model)
+    model = peft.unwrapped(model)
     origin = getattr(model, ORIGIN, None) or Origin(hub.locate_cached(model.config.name_or_path), {})
-    if adapters.configs(model) and not merge:
+    if peft.configs(model) and not merge:
         _save_adapters(model, path, dtype, origin)
         return
     lora.verify_mergeable(model)
     if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
         dtype = torch.float32
     collector = Collector("sw.save", first_copies(model))
-    held_as = {adapters.plain_name(name): name for name in collector.dtypes if not adapters.adapter_of(name)}
+    held_as = {peft.plain_name(name): name for name in collector.dtypes if not peft.adapter_of(name)}
     dtypes = {
         name: (dtype if collector.dtypes[key].is_floating_point else None)
         or origin.dtypes.get(name, collector.dtypes[key])
@@ -104,7 +93,11 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False)
             if found and names[0] in origin.keys:
                 yield {origin.keys[name]: tensor for name, tensor in found.items()}
             else:
-                yield revert_weight_conversion(model, found) if found and _converts(model) else found
+                yield (
+                    internals.revert_weight_conversion(model, found)
+                    if found and internals.converts_keys(model)
+                    else found
+                )
 
     sizes: Counter[torch.dtype] = Counter()
     for name, key in held_as.items():
@@ -126,15 +119,10 @@ def _save_adapters(model: Any, path: Path, dtype: torch.dtype | None, origin: Or
     control.from_first("sw.save", write_all)
 
 
-def _converts(model: Any) -> bool:
-    used = getattr(model, "_weight_conversions", None)
-    return bool(get_model_conversion_mapping(model, add_legacy=False) if used is None else used)
-
-
 def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[list[str]]:
     """Tensors go alone, widest types first. Those that are stored fused or split go a layer at a time."""
     groups = defaultdict(list)
-    converts = _converts(model)
+    converts = internals.converts_keys(model)
     for name in sorted(dtypes, key=lambda name: -dtypes[name].itemsize):
         layer = layer_of(name) if converts and name not in origin.keys else None
         groups[layer or name].append(name)
@@ -170,12 +158,13 @@ def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) 
     if getattr(model, "generation_config", None) is not None:
         # Its `save_pretrained` rejects settings that many published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")
-    copy_companions(source, folder, *["*.py"] * hasattr(config, "auto_map"))
+    copy_companions(source, folder, *(["*.py"] if hasattr(config, "auto_map") else []))
 
 
 def copy_companions(source: Path | None, folder: Path, *others: str) -> None:
-    for pattern in (*hub.COMPANIONS, *others) if source else ():
-        assert source is not None
+    if source is None:
+        return
+    for pattern in (*hub.COMPANIONS, *others):
         for file in filter(Path.is_file, source.glob(pattern)):
             target = folder / file.relative_to(source)
             target.parent.mkdir(exist_ok=True)

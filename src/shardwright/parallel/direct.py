@@ -1,47 +1,47 @@
 """The model's own `forward`, `generate` and `save_pretrained`: they give one device's result, or name what does."""
 
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache, partial, wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.anatomy import change_output
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.parallel.mesh import chunk
-from shardwright.runtime import collectives, control, devices, seeds
+from shardwright.families.hooks import change_output
+from shardwright.parallel.fsdp.shard import HEAD, refuse_alone, unsharded
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import devices, seeds
+from shardwright.runtime.comm import collectives, control
+from shardwright.runtime.partition import chunk
+from shardwright.runtime.patching import wrap_forward
 
 
-def install(state: LaidOut) -> None:
-    model, mesh = state.anatomy.model, state.mesh
-    forward, generate = model.forward, model.generate
+def install(state: ParallelState) -> None:
+    model, mesh = state.spec.model, state.mesh
+    generate = model.generate
 
-    @wraps(forward)
-    def laid_out_forward(*args: Any, **kwargs: Any) -> Any:
-        if state.call is not None:
+    def laid_out_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if state.context is not None:
             return forward(*args, **kwargs)
         if state.is_split:
             _verify(state, [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")])
-        if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.weights):
+        if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.params):
             raise ShardwrightError(
                 f"model(...) would give wrong gradients under {mesh.layout}; train with sw.forward_backward or "
                 "sw.token_logprobs, or use sw.logits or torch.no_grad()"
             )
-        head = state.anatomy.head
-        project = head.forward
 
-        def run_head(hidden: Tensor) -> Tensor:
-            with state.using_head() as outputs:
+        def run_head(project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+            with unsharded(context, HEAD) as outputs:
                 outputs.append(project(hidden))
             return outputs[0]
 
         with (
-            state.calling(),
-            patch.dict(head.__dict__, forward=run_head),
-            change_output(head, lambda logits: whole_vocabulary(state, logits), first=True),
+            state.forward() as context,
+            wrap_forward(state.spec.head, run_head),
+            change_output(state.spec.head, partial(whole_vocabulary, state), first=True),
         ):
             return forward(*args, **kwargs)
 
@@ -57,20 +57,15 @@ def install(state: LaidOut) -> None:
             f"no rank holds the whole model under {mesh.layout}; call sw.save(model, path) on every rank"
         )
 
-    def refuse_alone(*_: Any) -> None:
-        if state.call is None:
-            raise ShardwrightError(
-                "a part of a laid-out model cannot be called alone; use sw.logits or sw.forward_backward"
-            )
-
     if state.options.offload or state.options.cpu_offload:
         report_device(model, mesh.device)
-    model.forward, model.generate = laid_out_forward, laid_out_generate
+    wrap_forward(model, laid_out_forward)
+    model.generate = laid_out_generate
     if state.is_split:
         model.save_pretrained = refuse_save
-        for part in (model.base_model, state.anatomy.embedding):
+        for part in (model.base_model, state.spec.embedding):
             if part is not model:
-                part.register_forward_pre_hook(refuse_alone, prepend=True)
+                part.register_forward_pre_hook(partial(refuse_alone, state), prepend=True)
 
 
 def report_device(model: Any, device: torch.device) -> None:
@@ -92,18 +87,19 @@ def _with_device(kind: Any) -> type:
     return type(kind.__name__, (kind,), names | {"device": property(device)})
 
 
-def guard_peft(state: LaidOut, wrapper: Any) -> None:
+def guard_peft(state: ParallelState, wrapper: Any) -> None:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise ShardwrightError(
             f"peft cannot do that under {state.mesh.layout}; call sw.save(model, path) on every rank, "
             f"with merge=True for a merged model"
         )
 
-    for name in ("merge_and_unload", "unload", *("merge_adapter", "save_pretrained") * state.is_split):
-        setattr(wrapper, name, refuse)
+    wrapper.merge_and_unload = wrapper.unload = refuse
+    if state.is_split:
+        wrapper.merge_adapter = wrapper.save_pretrained = refuse
 
 
-def _verify(state: LaidOut, inputs: list[Any]) -> None:
+def _verify(state: ParallelState, inputs: list[Any]) -> None:
     if state.mesh.pipeline.size > 1:
         raise ShardwrightError(
             "model(...) and generate do not run under pp; use sw.logits or sw.forward_backward, or generate under tp"
@@ -113,7 +109,7 @@ def _verify(state: LaidOut, inputs: list[Any]) -> None:
         raise ShardwrightError("model(...) was given different inputs on different ranks; give all ranks the same")
 
 
-def whole_vocabulary(state: LaidOut, logits: Tensor) -> Tensor:
+def whole_vocabulary(state: ParallelState, logits: Tensor) -> Tensor:
     """(..., V') to (..., V), without gradients."""
     group = state.mesh.tensor
     if group.size == 1:

@@ -8,22 +8,11 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardwright.parallel.layout import Layout
-from shardwright.runtime import job
-from shardwright.runtime.collectives import Group, new_group
+from shardwright.runtime.comm import job
+from shardwright.runtime.comm.collectives import Group, new_group
 
 # Outermost first. Neighbouring ranks share a host, so the chattiest axes come last.
 ORDER = ("pp", "ddp", "fsdp", "ring", "ulysses", "tensor")
-
-
-def chunk(length: int, parts: int, index: int) -> range:
-    """One piece as DTensor's `Shard` cuts them: equal and rounded up, so the last ones may be short or empty."""
-    step = -(-length // parts)
-    return range(min(index * step, length), min((index + 1) * step, length))
-
-
-def share(length: int, parts: int, index: int) -> range:
-    """One of `parts` pieces whose sizes differ by at most one. The first is never empty."""
-    return range(-(-length * index // parts), -(-length * (index + 1) // parts))
 
 
 class Mesh:
@@ -34,8 +23,9 @@ class Mesh:
         self._grid = np.arange(layout.ranks).reshape([getattr(layout, axis) for axis in ORDER])
         self._groups: dict[object, Group] = {}
         # Ranks that see different tokens either shard a weight among them or replicate it.
-        self.shard_axes = ("fsdp", "ring", "ulysses") if zero else ()
-        self.replica_axes = ("ddp",) if zero else ("ddp", "fsdp", "ring", "ulysses")
+        self.data_axes = "ddp", "fsdp", "ring", "ulysses"
+        self.shard_axes: tuple[str, ...] = self.data_axes[1:] if zero else ()
+        self.replica_axes = tuple(axis for axis in self.data_axes if axis not in self.shard_axes)
         self.world = self.group(*ORDER)
         self.data = self.group("ddp", "fsdp")
         self.ring = self.group("ring")
@@ -66,7 +56,7 @@ class Mesh:
 
         The tensor axis comes before the shard axis, so two plain `Shard` placements nest in the order that we cut.
         """
-        if self.shard.size * self.tensor.size == 1 or job.pretence.get():
+        if self.shard.size * self.tensor.size == 1 or job.fake.get():
             return None
         stage = self._grid[self.pipeline.index].reshape(self.replica.size, self.shard.size, self.tensor.size)
         axes = {"replicate": self.replica, "tensor": self.tensor, "shard": self.shard}

@@ -9,7 +9,8 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.plan import measure
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
-from shardwright.runtime import control, devices, job
+from shardwright.runtime import devices
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import size_text
 

@@ -115,7 +115,9 @@ def _of_values(given: Any, name: str) -> Hardware:
     like = str(values.pop("like", "")).lower()
     base = vars(PRESETS[like]) if like in PRESETS else {}
     missing = [f.name for f in fields(Hardware) if f.default is MISSING and f.name not in values | base]
-    unknown = [key for key in values if key not in known] + [f"like: {like}"] * (bool(like) and not base)
+    unknown = [key for key in values if key not in known]
+    if like and not base:
+        unknown.append(f"like: {like}")
     if missing or unknown:
         problem = f"has the unknown {some(unknown)}" if unknown else f"lacks {some(missing)}"
         raise ShardwrightError(

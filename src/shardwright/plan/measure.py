@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 
-from shardwright.parallel.attention.geometry import Zigzag
-from shardwright.parallel.attention.kernels import Softmax
-from shardwright.parallel.probe.trial import ALONE
-from shardwright.parallel.ring import Ring, attend
+from shardwright.kernels import matmul
+from shardwright.kernels.attention.tiled import Softmax
+from shardwright.parallel.sequence.ring import Ring, attend
+from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.plan.hardware import Hardware, quantity, read
-from shardwright.runtime import collectives, control, devices, job, matmul, memory
-from shardwright.runtime.launch import job_size, launch
+from shardwright.runtime import devices
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.comm.collectives import ALONE
+from shardwright.runtime.environment import job_size
+from shardwright.runtime.launch.launcher import launch
+from shardwright.runtime.memory import usage
 
 ASSUMED_BETWEEN = 12.5e9  # 100 Gb/s for a host, where there is no second one to measure against
 
@@ -68,10 +72,10 @@ def in_job() -> Hardware:
     within, between = _link(list(map(list, hosts)), device), _link(across, device)
     within = within or between or (ASSUMED_BETWEEN, 2e-5)
     between = between or (min(within[0], ASSUMED_BETWEEN / len(hosts[0])), max(within[1], 2e-5))
-    free = memory.free_bytes(torch.device("cpu")) / len(hosts[0])
+    free = usage.free_bytes(torch.device("cpu")) / len(hosts[0])
     found = Hardware(
         len(hosts[0]),
-        min(control.gather("measuring", free if device.type == "cpu" else memory.free_bytes(device))),
+        min(control.gather("measuring", free if device.type == "cpu" else usage.free_bytes(device))),
         rates[fast],
         within[0],
         between[0],

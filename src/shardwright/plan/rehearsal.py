@@ -12,14 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwright.families.hooks import first_of
+from shardwright.families.spec import ModelSpec
 from shardwright.models.blueprint import Blueprint, override
-from shardwright.parallel import stages
-from shardwright.parallel.anatomy import Anatomy, first_of
-from shardwright.parallel.laid_out import LaidOut, Options, vet
+from shardwright.parallel import pipeline
 from shardwright.parallel.layout import Layout
+from shardwright.parallel.options import Options
+from shardwright.parallel.parallelize import parallelize
+from shardwright.parallel.state import ParallelState
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.tracker import Tracker
-from shardwright.runtime import collectives, devices, job
+from shardwright.runtime import devices
+from shardwright.runtime.comm import collectives, job
 from shardwright.runtime.logs import log
 from shardwright.step import training
 
@@ -39,20 +43,16 @@ def cut(blueprint: Blueprint, layers: int) -> Blueprint:
     return replace(blueprint, config=config)
 
 
-def rehearse(
-    blueprint: Blueprint, anatomy: Anatomy, asked: Job, layout: Layout, choice: Choice, device: str
-) -> Figures:
+def rehearse(blueprint: Blueprint, spec: ModelSpec, asked: Job, layout: Layout, choice: Choice, device: str) -> Figures:
     """Of the stage that needs most. The first has the most micro-batches in flight, the last the head."""
-    shares = stages.balance(anatomy, layout.pp)
+    shares = pipeline.balance(spec, layout.pp) if layout.pp > 1 else [range(len(spec.blocks))]
     level, counted = log.level, (collectives.bytes_sent.copy(), collectives.calls.copy())
     log.setLevel(logging.ERROR)
     try:
         chosen, inner = {0, min(1, layout.pp - 1), layout.pp - 1}, layout.ulysses * layout.tensor
         # Where heads do not divide, neighbours send different amounts.
-        heads = getattr(anatomy.config, "num_key_value_heads", None) or getattr(
-            anatomy.config, "num_attention_heads", inner
-        )
-        places = product(chosen, range(min(inner, MOST_NEIGHBOURS) if heads % inner and inner > 2 else 1))
+        uneven = any(attention.kv_heads % inner for attention in spec.attentions)
+        places = product(chosen, range(min(inner, MOST_NEIGHBOURS) if uneven and inner > 2 else 1))
         found = [
             _Stage(blueprint, asked, layout, choice, device, *place).figures(len(shares[place[0]])) for place in places
         ]
@@ -77,15 +77,15 @@ class _Stage:
     neighbour: int
 
     def figures(self, layers: int) -> Figures:
-        with job.pretending(
+        with job.faking(
             self.stage * self.layout.ranks // self.layout.pp + self.neighbour, self.layout.ranks, self.device
         ):
             runs = [self._at_depth(depth) for depth in (DEPTHS if layers > DEPTHS[1] else [layers])]
         stored, sent, *peaks = runs[-1] + (runs[-1] - runs[0]) * (layers - DEPTHS[1])
-        resident = stored * (not self.choice.cpu_offload or self.device == "cpu")
+        resident = 0 if self.choice.cpu_offload and self.device != "cpu" else stored
         # Gradients are all there at the end of a backward, and from then on.
         several = self.choice.micro_batch_size * self.layout.data < self.asked.batch_size
-        gradients = min(max(peaks), resident) * (several or peaks[1] > peaks[0])
+        gradients = min(max(peaks), resident) if several or peaks[1] > peaks[0] else 0
         memory = {
             "weights": resident,
             "gradients": gradients,
@@ -103,25 +103,24 @@ class _Stage:
         sent, *peaks = self._step(state, min(rows, few + size if rows <= few + size else few))
         if rows > few + size:
             sent += (self._step(state, few + size)[0] - sent) * (rows - few) // size
-        return np.array([sum(w.parameter.nbytes for w in state.weights), sent, *peaks])
+        return np.array([sum(w.parameter.nbytes for w in state.params), sent, *peaks])
 
-    def _laid_out(self, depth: int) -> LaidOut:
+    def _laid_out(self, depth: int) -> ParallelState:
         layout, choice, dtype = self.layout, self.choice, devices.DTYPES[self.asked.dtype]
         blueprint = cut(self.blueprint, depth + layout.pp - 1)
-        findings = vet(Anatomy.of(blueprint.build(dtype)), layout)
         rope = getattr(blueprint.config.get_text_config(), "rope_parameters", None) or {}
         if rope.get("rope_type") in ("dynamic", "longrope"):  # they read the positions' values
             rope["rope_type"] = "default"
         counts = [depth if stage == self.stage else 1 for stage in range(layout.pp)]
         shares = [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(layout.pp)]
         values = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
-        state = LaidOut(Anatomy.of(blueprint.build(dtype)), Options(layout, dtype, **values), findings, shares)
-        for weight in state.weights:
-            weight.store(torch.empty(weight.local_shape, dtype=weight.stored, device="meta"))
+        state = parallelize(ModelSpec.of(blueprint.build(dtype)), Options(layout, dtype, **values), shares)
+        for weight in state.params:
+            weight.store(torch.empty(weight.local_shape, dtype=weight.codec.stored, device="meta"))
         return state
 
-    def _step(self, state: LaidOut, rows: int) -> tuple[int, int, int]:
-        tracker, model = Tracker(), state.anatomy.model
+    def _step(self, state: ParallelState, rows: int) -> tuple[int, int, int]:
+        tracker, model = Tracker(), state.spec.model
         for tensor in (*model.parameters(), *model.buffers()):
             tracker.ignore(tensor)
 
@@ -132,7 +131,7 @@ class _Stage:
         def to_host(parameter: torch.Tensor) -> None:
             tracker.ignore(parameter.grad)  # type: ignore[arg-type]
 
-        hooks = [state.blocks[0].register_forward_hook(before_first_layer)]
+        hooks = [next(iter(state.blocks.values())).register_forward_hook(before_first_layer)]
         if self.choice.cpu_offload and self.device != "cpu":
             hooks += [p.register_post_accumulate_grad_hook(to_host) for p in model.parameters() if p.requires_grad]
         batch, before = (

@@ -11,7 +11,8 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.layout import is_auto, ranks_asked
 from shardwright.plan import measure, run
 from shardwright.plan.choices import Job, Report
-from shardwright.runtime import devices, job
+from shardwright.runtime import devices
+from shardwright.runtime.comm import job
 
 
 def plan(

@@ -2,23 +2,23 @@
 
 import shlex
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
-import numpy as np
 import torch
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families.probe.verdicts import probe_packing
+from shardwright.families.spec import ModelSpec
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel import layout as layouts
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.laid_out import vet
 from shardwright.parallel.layout import Layout
-from shardwright.parallel.probe.findings import examine
+from shardwright.parallel.parallelize import verify_layout
 from shardwright.plan import rehearsal
 from shardwright.plan.choices import Candidate, Choice, Job, Report
 from shardwright.plan.cost import HEADROOM, Costs
 from shardwright.plan.hardware import Hardware
+from shardwright.plan.ranking import Ranking
 from shardwright.plan.shape import Shape
 
 CONFIRMED = 3
@@ -31,26 +31,28 @@ class Planner:
     def __init__(self, blueprint: Blueprint, hardware: Hardware, only: str | None = None) -> None:
         """`only` is a layout, for which just the other choices are made."""
         self.blueprint, self.hardware, self._only = blueprint, hardware, only
-        self.anatomy = Anatomy.of(blueprint.build(torch.float32))
-        self.shape = Shape.of(self.anatomy)
-        self._shallow = Anatomy.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
+        self.spec = ModelSpec.of(blueprint.build(torch.float32))
+        self.shape = Shape.of(self.spec)
+        self._shallow = ModelSpec.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
         self.notes: list[str] = []
         self._allows, self._every = cache(self._is_allowed), cache(layouts.every)
         self._rehearsed: dict[object, Candidate] = {}
-        examine(self._shallow, Layout())
+        probe_packing(self._shallow)
 
     def _is_allowed(self, axis: str, degree: int) -> bool:
         try:
-            (examine if axis == "pp" else vet)(self._shallow, Layout(**{axis: degree}))
+            # The shallow model may have too few layers for this many stages, but whether they separate is the same.
+            verify_layout(self._shallow, Layout(**{axis: min(degree, 2) if axis == "pp" else degree}))
         except ShardwrightError as error:
-            self.notes += [f"Left out: {error}."] * (degree == 2)
+            if degree == 2:
+                self.notes.append(f"Left out: {error}.")
             return False
         return axis != "pp" or degree <= self.shape.layers
 
     def _layouts(self, job: Job) -> list[Layout]:
         """Those in which every rank has work, if there are any."""
         if self._only is not None:
-            vet(self.anatomy, only := layouts.parse(self._only, job.ranks))
+            verify_layout(self.spec, only := layouts.parse(self._only, job.ranks))
             return [only]
         allowed = [
             one for one in self._every(job.ranks) if all(self._allows(a, d) for a, d in vars(one).items() if d > 1)
@@ -65,13 +67,13 @@ class Planner:
     def _choices(self, job: Job, frugal: bool) -> list[Choice]:
         """The `frugal` ones are enough to tell whether anything fits."""
         on_cpu, fixed = self.hardware.device == "cpu", job.fixed
-        shelf = fixed.get("activation_offload") or ("disk" if on_cpu else "cpu")
+        store = fixed.get("activation_offload") or ("disk" if on_cpu else "cpu")
         modes = [
             (False, False, None),
             (True, True, None),
             (True, False, None),
-            (True, True, shelf),
-            (True, False, shelf),
+            (True, True, store),
+            (True, False, store),
         ]
         sizes = [1] if frugal else [1 << power for power in range((job.batch_size - 1).bit_length() + 1)]
         every = product((3, 2, 0), modes, [False] if on_cpu else [False, True], sizes)
@@ -89,11 +91,11 @@ class Planner:
 
     def longest(self, job: Job) -> int | None:
         """By the cost model, and then shorter until a rehearsal agrees."""
-        low, high = 1, (self.anatomy.position_limit or LONGEST) + 1
+        low, high = 1, (self.spec.position_limit or LONGEST) + 1
         while high - low > max(1, low // 100):
             middle = max(low + 1, int((low * high) ** 0.5))
             low, high = (middle, high) if self._fits(replace(job, length=middle)) else (low, middle)
-        low = high - 1 if high - 1 == self.anatomy.position_limit else low
+        low = high - 1 if high - 1 == self.spec.position_limit else low
         lengths = (_round(int(low * share)) for share in (1, 0.9, 0.8, 0.65, 0.5, 0.25))
         return next((n for n in lengths if n > 1 and self._really_fits(replace(job, length=n))), None)
 
@@ -106,54 +108,26 @@ class Planner:
 
     def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
         """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
-        found, choices = self._layouts(job), self._choices(job, False)
-        costs = Costs(self.shape, job, self.hardware, found, choices)
-        (seconds, sent), fits = costs.speed(), costs.fits & costs.valid
-        # Among equals, the first choice is the plainest.
-        score = np.where(
-            fits,
-            seconds * (1 + 1e-6 * np.arange(len(choices))),
-            1e12 + np.where(costs.valid, costs.peak + costs.host / 1e3, np.inf),
+        ranking = Ranking(
+            self.shape, job, self.hardware, self._layouts(job), self._choices(job, False), partial(self._command, job)
         )
-        known: dict[tuple[int, int], Candidate] = {}
-
-        def candidate(at: tuple[int, int]) -> Candidate:
-            layout = found[at[0]]
-            choice = replace(choices[at[1]], micro_batch_size=int(costs.rows[at]))
-            memory = {kind: int(np.broadcast_to(sizes, score.shape)[at]) for kind, sizes in costs.memory.items()}
-            speed = float(seconds[at]), job.batch_size * job.length / float(seconds[at])
-            figures = bool(fits[at]), sum(memory.values()), memory, int(costs.host[at]), int(sent[at]), *speed
-            return known.get(at) or Candidate(
-                *vars(choice).values(), str(layout), *figures, False, self._command(job, layout, choice)
-            )  # type: ignore[call-arg, arg-type]
-
-        def ranked() -> list[tuple[int, int]]:
-            return [(int(row), int(score[row].argmin())) for row in score.min(1).argsort(kind="stable")[:top]]
-
-        for turn in range(MOST_REHEARSALS * (not job.frozen)):
-            at = next(
-                (at for at in ranked()[: confirmed if fits.any() and turn < confirmed else 1] if at not in known), None
-            )
-            if at is None:
+        if job.frozen:  # only training is rehearsed
+            return [ranking.candidate(at) for at in ranking.best(top)]
+        for turn in range(MOST_REHEARSALS):
+            # The first few are rehearsed. After that it goes on only while the leader is untried.
+            leaders = ranking.best(min(top, confirmed) if ranking.fits.any() and turn < confirmed else 1)
+            if (at := next((at for at in leaders if at not in ranking.rehearsed), None)) is None:
                 break
-            key = candidate(at).command
-            known[at] = one = self._rehearsed[key] = self._rehearsed.get(key) or self._confirm(
-                job, found[at[0]], candidate(at)
-            )
-            if fits[at] and not one.fits:
-                # The model fell short here, and so it will for the untried ones that keep their activations alike.
-                alike = (costs.again == costs.again[0, at[1]]) & (costs.spills == costs.spills[0, at[1]])
-                peaks = costs.peak * one.peak_memory_bytes / costs.peak[at]
-                doubted = fits & alike & (peaks > HEADROOM * self.hardware.memory)
-                fits[doubted], score[doubted] = False, 1e12 + peaks[doubted]
-            for where, tried in known.items():
-                fits[where], score[where] = tried.fits, seconds[where] if tried.fits else 1e12 + tried.peak_memory_bytes
-        return [candidate(at) for at in ranked()]
+            guess = ranking.candidate(at)
+            if guess.command not in self._rehearsed:
+                self._rehearsed[guess.command] = self._confirm(job, ranking.layouts[at[0]], guess)
+            ranking.correct(at, self._rehearsed[guess.command])
+        return [ranking.candidate(at) for at in ranking.best(top)]
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
         choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
         try:
-            figures = rehearsal.rehearse(self.blueprint, self.anatomy, job, layout, choice, self.hardware.device)
+            figures = rehearsal.rehearse(self.blueprint, self.spec, job, layout, choice, self.hardware.device)
         except (
             RuntimeError,
             NotImplementedError,
@@ -178,9 +152,10 @@ class Planner:
         words = ["shardwright", "train", self.blueprint.source.name, "--data", "DATA", "--layout", str(layout)]
         words += ["--length", str(job.length), "--batch-size", str(job.batch_size), "--dtype", job.dtype]
         for key, value in vars(choice).items():
-            words += [f"--{key.replace('_', '-')}", str(value)][
-                : 1 if value is True else 0 if value is False or value is None else 2
-            ]
+            if value is not None and value is not False:
+                words.append(f"--{key.replace('_', '-')}")
+            if value is not None and not isinstance(value, bool):
+                words.append(str(value))
         per_host = self.hardware.ranks_per_host
         if job.ranks > per_host:
             words = ["srun", f"--ntasks={job.ranks}", f"--ntasks-per-node={per_host}", *words]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from shardwright.parallel import regions
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.regions import features
+from shardwright.families import regions
+from shardwright.families.regions import features
+from shardwright.families.spec import Mixer, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -20,38 +20,35 @@ class Shape:
     mlp: float  # ... and in the MLP
     other: float  # those that it does not split, such as experts
     other_used: float  # ... and of those, the ones that multiply a token
-    windows: list[int | None]  # of each layer
+    attentions: list[Mixer]  # the sizes above are those of the widest
 
     @classmethod
-    def of(cls, anatomy: Anatomy) -> "Shape":
-        config, model, layers = anatomy.config, anatomy.model, len(anatomy.blocks)
-        split = {True: 0, False: 0}
-        for name, block in anatomy.blocks.items():
-            for region in regions.find(config, name, block):
-                for layer in (*region.columns, region.row):
-                    split[region.attention] += sum(
-                        p.numel() for p in model.get_submodule(f"{region.name}.{layer}").parameters()
-                    )
-        inside = sum(p.numel() for block in anatomy.blocks.values() for p in block.parameters())
-        heads, (width, vocabulary) = getattr(config, "num_attention_heads", 0) or 0, features(anatomy.head)
-        window = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding"] * layers
+    def of(cls, spec: ModelSpec) -> "Shape":
+        layers, split = len(spec.blocks), {True: 0, False: 0}
+        for region in (region for name in spec.blocks for region in regions.find(spec, name)):
+            for linear in (*region.columns, region.row):
+                split[region.attention] += sum(
+                    p.numel() for p in spec.model.get_submodule(f"{region.name}.{linear}").parameters()
+                )
+        inside, (width, vocabulary) = sum(layer.parameters for layer in spec.layers.values()), features(spec.head)
+        widest = max(spec.attentions, key=lambda one: one.heads * one.head_dim, default=Mixer("", "other"))
         return cls(
             layers,
-            config.hidden_size,
-            heads,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or config.hidden_size // max(1, heads),
+            spec.config.hidden_size,
+            widest.heads,
+            widest.kv_heads,
+            widest.head_dim,
             vocabulary,
-            sum(p.numel() for p in model.parameters()) - inside,
+            sum(p.numel() for p in spec.model.parameters()) - inside,
             split[True] / layers,
             split[False] / layers,
             (inside - sum(split.values())) / layers,
-            (anatomy.multiplying_weights - width * vocabulary - sum(split.values())) / layers,
-            [window if "sliding" in kind else None for kind in kinds],
+            (spec.active_parameters - width * vocabulary - sum(split.values())) / layers,
+            spec.attentions,
         )
 
     def pairs(self, length: int) -> float:
-        """Of a query and a key that it sees, in one sequence and a mean layer."""
-        spans = [min(window or length, length) for window in self.windows]
-        return sum(span * (length - span / 2) for span in spans) / len(spans)
+        """Of a query and a key that it sees, in one sequence and a mean layer. A narrower layer's count for less."""
+        spans = [(min(one.window or length, length), one.heads * one.head_dim) for one in self.attentions]
+        work = sum(span * (length - span / 2) * width for span, width in spans)
+        return work / max(1, self.heads * self.head_width) / self.layers

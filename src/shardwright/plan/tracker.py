@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from shardwright.runtime import private
+from shardwright.runtime.patching import replace_attributes
 
 _Like = tuple[torch.Size, tuple[int, ...], torch.dtype]
 _seen: dict[object, _Like | list[_Like] | None] = {}
@@ -92,5 +92,5 @@ class Tracker(private.DispatchMode):
 
         if len(_seen) > 1 << 16:
             _seen.clear()
-        with patch.object(torch.UntypedStorage, "resize_", resized), self:
+        with replace_attributes(torch.UntypedStorage, resize_=resized), self:
             yield

@@ -16,15 +16,17 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
 
-from shardwright.parallel.zero import Slots
+from shardwright.families import internals
+from shardwright.families.hooks import Slots
+from shardwright.families.internals import Conv1D
+from shardwright.families.spec import is_stacked
 from shardwright.quantize import matrix, solver
 from shardwright.quantize.settings import LayerReport
 from shardwright.quantize.stack import Samples, Stack
-from shardwright.quantize.targets import Targets, is_experts, weights_of
-from shardwright.runtime import control
-from shardwright.runtime.shelf import Kept, Shelf
+from shardwright.quantize.targets import Targets, weights_of
+from shardwright.runtime.comm import control
+from shardwright.runtime.memory.store import Handle, OffloadStore
 from shardwright.weights.packed import Quantized
 
 
@@ -33,14 +35,14 @@ class Flow:
     """A micro-batch's hidden states between two blocks."""
 
     samples: Samples
-    hidden: Kept
-    unquantized: Kept | None  # the same, in the original model
+    hidden: Handle
+    unquantized: Handle | None  # the same, in the original model
     calibrates: bool = True
     pauses: bool = False
 
 
 class _Pass:
-    def __init__(self, stack: Stack, index: int, samples: Samples, hidden: Kept, weights: Slots) -> None:
+    def __init__(self, stack: Stack, index: int, samples: Samples, hidden: Handle, weights: Slots) -> None:
         self._running = partial(stack.running, samples, weights)
         with self._running():
             self._coroutine = greenlet(stack.block(index, samples, hidden().clone()))  # a block may write to it
@@ -65,15 +67,12 @@ class _Pass:
 
 
 class Block:
-    def __init__(self, stack: Stack, targets: Targets, index: int, tensors: dict[str, Tensor], shelf: Shelf) -> None:
-        self._stack, self._recipe, self._index, self._tensors, self._shelf = (
-            stack,
-            targets.recipe,
-            index,
-            tensors,
-            shelf,
-        )
-        prefix = f"{list(stack.anatomy.blocks)[index]}."
+    def __init__(
+        self, stack: Stack, targets: Targets, index: int, tensors: dict[str, Tensor], store: OffloadStore
+    ) -> None:
+        self._stack, self._recipe, self._index = stack, targets.recipe, index
+        self._tensors, self._store = tensors, store
+        prefix = f"{list(stack.spec.blocks)[index]}."
         self._modules = {name: module for name, module in targets.modules.items() if name.startswith(prefix)}
         self._original = stack.slots(tensors)
         self._current = dict(self._original)
@@ -88,8 +87,8 @@ class Block:
         """Takes the flows to the other side of the block."""
         for flow in flows:
             first, *others = self._paused.pop(id(flow), None) or self._passes(flow)
-            flow.hidden = self._shelf.put(first.output())
-            flow.unquantized = self._shelf.put(others[0].output()) if others else None
+            flow.hidden = self._store.put(first.output())
+            flow.unquantized = self._store.put(others[0].output()) if others else None
 
     def _passes(self, flow: Flow) -> list[_Pass]:
         sides = [(flow.hidden, self._current), (flow.unquantized, self._original)]
@@ -104,7 +103,7 @@ class Block:
                     hooks.enter_context(module.register_forward_pre_hook(partial(_pause, site), with_kwargs=True))
             for site, names in enumerate(sites):
                 arrivals = self._arrivals(site, [flow for flow in flows if flow.calibrates])
-                if is_experts(self._modules[names[0]]):
+                if is_stacked(self._modules[names[0]]):
                     self._solve_experts(names[0], arrivals, loops)
                 else:
                     self._solve_linears(names, arrivals, loops)
@@ -136,8 +135,9 @@ class Block:
             args, *others = (one.until(site) for one in passes)
             if flow.pauses:
                 self._paused[id(flow)] = passes
-            for one in () if flow.pauses else passes:
-                one.abandon()
+            else:
+                for one in passes:
+                    one.abandon()
             if args is not None:
                 yield args, others[0][0] if others and others[0] else None
 
@@ -154,7 +154,7 @@ class Block:
     def _solve_experts(self, name: str, arrivals: Iterator[Any], loops: solver.Loops) -> None:
         """An expert at a time, on the tokens that are routed to it, so that one Hessian exists at once."""
         module: Any = self._modules[name]
-        put = self._shelf.put
+        put = self._store.put
         routed = control.together(
             "sw.quantize",
             lambda: [
@@ -164,7 +164,7 @@ class Block:
         )
         paths = weights_of(name, module)
         up, down = ((module, path.rpartition(".")[2]) for path in paths)
-        activate = module._apply_gate if module.has_gate else module.act_fn
+        activate = internals.expert_activation(module)
 
         def inputs(expert: int, inner: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
             for hidden, unquantized, chosen in routed:

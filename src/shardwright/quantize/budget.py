@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.anatomy import Anatomy
+from shardwright.families.spec import ModelSpec
 from shardwright.quantize.settings import Settings
-from shardwright.quantize.targets import Targets, is_experts, weights_of
-from shardwright.runtime import memory
+from shardwright.quantize.targets import Targets, weights_of
+from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import size_text
 from shardwright.weights.offload import USABLE, parse_size
 
@@ -30,11 +30,11 @@ class Budget:
 
 def _free(device: torch.device) -> int:
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
-    return int(USABLE * memory.free_bytes(device) / sharing)
+    return int(USABLE * usage.free_bytes(device) / sharing)
 
 
 def make(
-    anatomy: Anatomy,
+    spec: ModelSpec,
     targets: Targets,
     settings: Settings,
     sizes: tuple[int, int],
@@ -45,11 +45,11 @@ def make(
     """`sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's."""
     (stored, computed), (total, at_once), method = sizes, tokens, targets.recipe.method
     sides = 2 if method == "gptaq" or settings.held_out else 1
-    width, model = anatomy.embedding.weight.shape[1], anatomy.model
-    width = max(width, getattr(anatomy.config, "hidden_size", width))
+    width, model = spec.embedding.weight.shape[1], spec.model
+    width = max(width, getattr(spec.config, "hidden_size", width))
     shapes = [model.get_parameter(w).shape[-2:] for name, m in targets.modules.items() for w in weights_of(name, m)]
     inner = max(map(max, shapes))
-    block = max(sum(p.numel() for p in one.parameters()) for one in anatomy.blocks.values())
+    block = max(layer.parameters for layer in spec.layers.values())
     # The block as stored, as computed and as dequantized, and its codes.
     weights = block * (stored + computed * (stored != computed) + computed + 1)
     # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
@@ -57,9 +57,9 @@ def make(
     solving = max(
         hessians * n * n + r * n * (4 * (2 + 2 * (method == "gptaq")) // ranks + 6) for r, n in map(sorted, shapes)
     )
-    routed = getattr(anatomy.config, "num_experts_per_tok", 1) if any(map(is_experts, targets.modules.values())) else 1
+    routed = spec.top_k if any(layer.experts for layer in spec.layers.values()) else 1
     running = at_once * sides * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
-    ends = anatomy.embedding.weight.numel() * (stored + computed * (stored != computed))
+    ends = spec.embedding.weight.numel() * (stored + computed * (stored != computed))
     least = max(weights + max(solving, solving // 2 + running), (ends + running) * bool(total))
 
     room = _free(device) if settings.max_memory is None else parse_size(settings.max_memory)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from shardwright.quantize.settings import Recipe
+from shardwright.weights.formats import IntFormat
 
 CLIPPINGS = [1 - step / 20 for step in range(9)]
-SMALLEST_SCALE = 2.0**-24  # that float16 holds
 SLAB_VALUES = {"cpu": 1 << 16}  # searched at once: on a CPU, what stays in cache
 ACCELERATOR_SLAB_VALUES = 1 << 23
 
@@ -20,16 +20,15 @@ class Grid:
     scales: Tensor  # float32, holding values of the stored type
     zeros: Tensor
     tile: tuple[int, int]
-    bits: int
+    format: IntFormat
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+    def bounds(self, zeros: Tensor) -> tuple[Tensor, Tensor] | None:
+        return None if self.format.symmetric else (self.format.limits[0] - zeros, self.format.limits[1] - zeros)
 
     def nearest(self, weight: Tensor) -> Tensor:
         """Codes, by rounding to nearest."""
         scales, zeros = self.scales[:, None, :, None], self.zeros[:, None, :, None]
-        codes = (_tiled(weight, self.tile) / scales).round_().add_(zeros).clamp_(*self.limits)
+        codes = self.format.round_(_tiled(weight, self.tile) / scales, self.bounds(zeros)).add_(zeros)
         return codes.view(weight.shape).to(torch.int8)
 
 
@@ -44,23 +43,17 @@ def fit(weight: Tensor, importance: Tensor | None, tile: tuple[int, int], recipe
     """
     tiles = _tiled(weight, tile)
     shape = len(tiles), tiles.shape[2]
-    grid = Grid(weight.new_zeros(shape), weight.new_zeros(shape), tile, recipe.bits)
-    low, high = grid.limits
+    grid = Grid(weight.new_zeros(shape), weight.new_zeros(shape), tile, IntFormat(recipe.bits, recipe.symmetric))
     most = SLAB_VALUES.get(weight.device.type, ACCELERATOR_SLAB_VALUES)
     step = max(1, most // (tile[0] * weight.shape[1]))
     clippings = weight.new_tensor(CLIPPINGS if recipe.searched else [1.0]).view(-1, 1, 1, 1, 1)
     for start in range(0, len(tiles), step):
         slab = tiles[start : start + step]
         least, greatest = slab.amin((1, 3), True).clamp_(max=0), slab.amax((1, 3), True).clamp_(min=0)
-        span = 2 * torch.maximum(greatest, -least) if recipe.symmetric else greatest - least
-        scales = (span * clippings / (high - low)).clamp_(min=SMALLEST_SCALE).to(dtype).float()
-        zeros = torch.zeros_like(scales)
-        if not recipe.symmetric:
-            zeros = (low - least * clippings / scales).round_().clamp_(low, high)
+        scales, zeros = grid.format.fit(least, greatest, clippings, dtype)
         errors = []
         for scale, zero in zip(scales, zeros, strict=True):
-            steps = (slab / scale).round_()
-            steps = steps.clamp_(low, high) if recipe.symmetric else steps.clamp_(low - zero, high - zero)
+            steps = grid.format.round_(slab / scale, grid.bounds(zero))
             squares = torch.addcmul(slab, steps, scale, value=-1, out=steps).square_()
             errors.append(
                 (squares if importance is None else squares.mul_(importance.view(-1, tile[1]))).sum((1, 3), True)

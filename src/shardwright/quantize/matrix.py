@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.mesh import chunk
 from shardwright.quantize import grid, solver
 from shardwright.quantize.moments import Moments
 from shardwright.quantize.settings import CHANNEL, LayerReport, Recipe
-from shardwright.runtime import collectives, control, job
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.partition import chunk
 from shardwright.weights.packed import Quantized
 
 # gptaq moves the weight this far toward the least-squares fit of the unquantized output. All the way overfits.
@@ -77,7 +77,7 @@ def quantize(
         if factor is not None:
             error = float(squares[start:stop].mean() / tokens) ** 0.5
             report = LayerReport(name, recipe.method, tokens, error, factor.damping, note)
-        results.append((Quantized(a, b, None if recipe.symmetric else c, recipe.bits), report))
+        results.append((Quantized(a, b, None if recipe.symmetric else c, found.format), report))
     return results
 
 

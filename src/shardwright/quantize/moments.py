@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from shardwright.runtime import collectives, control
+from shardwright.runtime.comm import collectives, control
 
 MOST_STRIPS, NARROWEST_STRIP = 8, 144
 

@@ -20,6 +20,7 @@ from shardwright.models import saving
 from shardwright.quantize import recipe as recipes
 from shardwright.quantize.settings import LayerReport, Report, Settings
 from shardwright.quantize.targets import Targets, stored
+from shardwright.runtime import durable
 from shardwright.runtime.logs import log
 from shardwright.weights import writing
 from shardwright.weights.packed import Quantized
@@ -88,14 +89,14 @@ class Output:
         except SafetensorError as error:
             raise OSError(brief(error)) from None
         self.file(index).chmod(self._work.stat().st_mode & 0o666)
-        writing.sync(self.file(index))
+        durable.sync(self.file(index))
 
     def add(self, index: int, tensors: dict[str, Tensor], layers: list[LayerReport]) -> None:
         with writing.explained(self.path):
             self._write(index, tensors)
             self._checksums.append(writing.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
-            writing.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
+            durable.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor]) -> int:
         """Returns the size of all the files."""
@@ -149,5 +150,5 @@ def packed(model: Any, results: dict[str, list[Quantized]]) -> dict[str, Tensor]
         codes = stored(model, {name: torch.stack([part.codes for part in parts])})
         scales = stored(model, {name: torch.stack([part.scales for part in parts])})
         for key in codes:
-            tensors |= Quantized(codes[key], scales[key].clone(), None, parts[0].bits).tensors(key)
+            tensors |= Quantized(codes[key], scales[key].clone(), None, parts[0].format).tensors(key)
     return tensors

@@ -54,8 +54,9 @@ def read(file: Path) -> Recipe:
 
 def _modifiers(node: Any) -> Iterator[tuple[str, Any]]:
     for item in node if isinstance(node, list) else [node]:
-        for key, value in item.items() if isinstance(item, dict) else ():
-            yield from [(key, value)] if str(key).endswith("Modifier") else _modifiers(value)
+        if isinstance(item, dict):
+            for key, value in item.items():
+                yield from [(key, value)] if str(key).endswith("Modifier") else _modifiers(value)
 
 
 def _mapping(value: Any, what: str) -> dict[str, Any]:
@@ -177,5 +178,6 @@ def text(recipe: Recipe, ignore: Sequence[str]) -> str:
     if recipe.method != "rtn":
         options |= {"dampening_frac": recipe.damping, "actorder": "static" if recipe.ordered else None}
     modifier = {"QuantizationModifier" if recipe.method == "rtn" else "GPTQModifier": options}
-    remark = "# This format cannot say gptaq. To repeat the run, add --method gptaq.\n" * (recipe.method == "gptaq")
-    return remark + yaml.safe_dump({"default_stage": {"default_modifiers": modifier}}, sort_keys=False)
+    remark = "# This format cannot say gptaq. To repeat the run, add --method gptaq.\n"
+    body = yaml.safe_dump({"default_stage": {"default_modifiers": modifier}}, sort_keys=False)
+    return remark + body if recipe.method == "gptaq" else body

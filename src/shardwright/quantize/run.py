@@ -14,19 +14,21 @@ from torch import Tensor
 
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, some
+from shardwright.families.hooks import swapped
+from shardwright.families.regions import features
 from shardwright.models.blueprint import Blueprint
-from shardwright.parallel.anatomy import swapped
-from shardwright.parallel.regions import features
 from shardwright.quantize import budget, output, solver
 from shardwright.quantize.block import Block, Flow
 from shardwright.quantize.settings import LayerReport, Report, Settings
 from shardwright.quantize.stack import Stack
 from shardwright.quantize.subject import CALL, Source, Subject
 from shardwright.quantize.targets import Targets, choose, stored, weights_of
-from shardwright.runtime import control, devices, job, memory
+from shardwright.runtime import devices
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
+from shardwright.runtime.memory import usage
+from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.progress import Progress, silent, size_text
-from shardwright.runtime.shelf import Shelf
 from shardwright.step import loss
 from shardwright.weights import files, keys, packed, pieces
 from shardwright.weights.pieces import Piece
@@ -54,9 +56,9 @@ def quantize(
         subject = control.together(CALL, lambda: Subject.of_model(model, compute))
     else:
         subject = Subject.of_files(Blueprint.read(model, revision, trust_remote_code), compute)
-    anatomy = subject.anatomy
-    targets = choose(anatomy, settings.recipe, settings.strict_ignore)
-    stack, recipe = Stack(anatomy), targets.recipe
+    spec = subject.spec
+    targets = choose(spec, settings.recipe, settings.strict_ignore)
+    stack, recipe = Stack(spec), targets.recipe
     samples, held_out = _samples(subject.blueprint, data, settings, tokenizer)
     digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
@@ -64,44 +66,44 @@ def quantize(
 
     source = Source(subject)
     identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
-    folder = output.Output(Path(settings.out).expanduser(), len(anatomy.blocks), identity)
+    folder = output.Output(Path(settings.out).expanduser(), len(spec.blocks), identity)
     done, layers = control.from_first(CALL, folder.finished) if resumes else (0, [])
     stack.hollow_out()
     sizes = Counter(
         {kind: source.nbytes(n for n in source.names if source.dtypes[n] == kind) for kind in source.dtypes.values()}
     )
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
-    flows, trial, shelf = _start(
+    flows, trial, store = _start(
         stack, source, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize)
     )
     if not resumes:
         control.from_first(CALL, folder.begin)
 
     loops: solver.Loops = {}
-    progress(done, len(anatomy.blocks), "")
-    for index, prefix in enumerate(anatomy.blocks):
+    progress(done, len(spec.blocks), "")
+    for index, prefix in enumerate(spec.blocks):
         tensors = source.read(name for name in source.names if name.startswith(f"{prefix}."))
-        block = Block(stack, targets, index, tensors, shelf)
+        block = Block(stack, targets, index, tensors, store)
         if index < done:
             block.restore(_written(stack, targets, prefix, folder.file(index)))
         else:
             block.quantize(flows, trial, loops)
             layers += block.reports
-            control.from_first(CALL, partial(_write, folder, index, anatomy.model, block, tensors, layers))
-        last = index + 1 == len(anatomy.blocks)
+            control.from_first(CALL, partial(_write, folder, index, spec.model, block, tensors, layers))
+        last = index + 1 == len(spec.blocks)
         flows = [flow for flow in flows if not (last and flow.calibrates)]
         control.together(CALL, partial(block.advance, flows))
         del block, tensors
-        progress(max(done, index + 1), len(anatomy.blocks), "blocks")
+        progress(max(done, index + 1), len(spec.blocks), "blocks")
     if rounded := [layer for layer in layers if layer.method != recipe.method]:
         log.warning(f"rounded to nearest: {some((f'{layer.name} ({layer.note})' for layer in rounded), 3)}")
 
     kl = _divergence(stack, source, flows) if held_out else None
-    after = control.from_first(CALL, lambda: folder.add_rest(stored(anatomy.model, _outside_blocks(stack, source))))
+    after = control.from_first(CALL, lambda: folder.add_rest(stored(spec.model, _outside_blocks(stack, source))))
     report = Report(
         layers,
         time.perf_counter() - began,
-        max(control.gather(CALL, memory.peak_bytes(device))),
+        max(control.gather(CALL, usage.peak_bytes(device))),
         recipe.method,
         recipe.scheme,
         recipe.group_size,
@@ -113,7 +115,7 @@ def quantize(
         settings.out,
     )
     origin = subject.blueprint.source.folder
-    control.from_first(CALL, lambda: folder.publish(anatomy.model, origin, main_dtype, targets, report, tokenizer))
+    control.from_first(CALL, lambda: folder.publish(spec.model, origin, main_dtype, targets, report, tokenizer))
     return report
 
 
@@ -140,7 +142,8 @@ def _share(documents: Documents) -> Documents:
     for ids in sorted(documents, key=len, reverse=True):
         rank = int(loads.argmin())
         loads[rank] += len(ids)
-        mine += [ids] * (rank == job.rank())
+        if rank == job.rank():
+            mine.append(ids)
     return mine
 
 
@@ -152,15 +155,13 @@ def _start(
     samples: Documents,
     held_out: Documents,
     sizes: tuple[int, int],
-) -> tuple[list[Flow], Flow, Shelf]:
+) -> tuple[list[Flow], Flow, OffloadStore]:
     """Says what memory it will take, and embeds this rank's samples."""
     device, recipe = job.join().device, targets.recipe
     calibrating, scored = (stack.batched(_share(some), budget.tokens_at_once(device)) for some in (samples, held_out))
     counts = [one.tokens for one in calibrating + scored]
     tokens = sum(counts), max(counts, default=0)
-    plan = control.together(
-        CALL, lambda: budget.make(stack.anatomy, targets, settings, sizes, tokens, device, job.size())
-    )
+    plan = control.together(CALL, lambda: budget.make(stack.spec, targets, settings, sizes, tokens, device, job.size()))
     places = {"device": "on the device", "cpu": "in host memory", "disk": "on disk"}
     log.info(
         f"quantizing {len(targets.modules)} layers to {recipe.scheme} by {recipe.method}"
@@ -169,15 +170,15 @@ def _start(
     )
     weights = stack.slots(source.read(sorted(stack.chain.before))) if samples or held_out else {}
 
-    def embed() -> tuple[list[Flow], Flow, Shelf]:
-        shelf, flows, room = Shelf(plan.place), [], plan.paused
+    def embed() -> tuple[list[Flow], Flow, OffloadStore]:
+        store, flows, room = OffloadStore(plan.place), [], plan.paused
         for index, one in enumerate(calibrating + scored):
-            kept, calibrates = shelf.put(stack.embed(one, weights)), index < len(calibrating)
+            kept, calibrates = store.put(stack.embed(one, weights)), index < len(calibrating)
             room -= one.tokens
             twin = kept if recipe.method == "gptaq" or not calibrates else None
             flows.append(Flow(one, kept, twin, calibrates, pauses=room >= 0))
         (few,) = stack.batched([np.arange(4)], 4)
-        return flows, Flow(few, shelf.put(stack.embed(few, weights)), None), shelf
+        return flows, Flow(few, store.put(stack.embed(few, weights)), None), store
 
     return control.together(CALL, embed)
 
@@ -191,7 +192,7 @@ def _write(
 
 def _written(stack: Stack, targets: Targets, prefix: str, file: Path) -> dict[str, Tensor]:
     """A finished block's quantized weights, from rank 0's file."""
-    model = stack.anatomy.model
+    model = stack.spec.model
     names = [w for name, m in targets.modules.items() if name.startswith(f"{prefix}.") for w in weights_of(name, m)]
     found = {name: torch.empty_like(model.get_parameter(name), memory_format=torch.contiguous_format) for name in names}
     sources = control.together(
@@ -203,22 +204,24 @@ def _written(stack: Stack, targets: Targets, prefix: str, file: Path) -> dict[st
 
 
 def _outside_blocks(stack: Stack, source: Source) -> dict[str, Tensor]:
-    inside = tuple(f"{name}." for name in stack.anatomy.blocks)
+    inside = tuple(f"{name}." for name in stack.spec.blocks)
     return {name: files.read(source.checkpoint.tensors[name]) for name in source.names if not name.startswith(inside)}
 
 
 def _divergence(stack: Stack, source: Source, flows: list[Flow]) -> float:
     """The mean KL(original || quantized) over the held-out tokens that predict another."""
-    weights, head = stack.slots(source.read(sorted(stack.chain.after))), stack.anatomy.head
+    weights, head = stack.slots(source.read(sorted(stack.chain.after))), stack.spec.head
     total, count = 0.0, 0
     for flow in flows:
         assert flow.unquantized is not None
         predicts = torch.from_numpy(np.concatenate([np.arange(len(ids))[::-1] > 0 for ids in flow.samples.documents]))
         sides = [stack.head_input(flow.samples, kept(), weights)[predicts] for kept in (flow.unquantized, flow.hidden)]
-        assert stack.trunk.squash is not None
+        assert stack.trunk.transform is not None
         with swapped(weights):
             for part in loss.chunks(len(sides[0]), 4 * features(head)[1], sides[0].device):
-                p, q = (stack.trunk.squash(head(x[part].to(head.weight.dtype)).float()).log_softmax(-1) for x in sides)
+                p, q = (
+                    stack.trunk.transform(head(x[part].to(head.weight.dtype)).float()).log_softmax(-1) for x in sides
+                )
                 total += float((p.exp() * (p - q)).sum())
         count += len(sides[0])
     totals, counts = zip(*control.gather(CALL, (total, count), patient=True), strict=True)

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from shardwright.quantize.grid import Grid
-from shardwright.runtime import accelerators
+from shardwright.runtime import accelerators, private
+from shardwright.weights.formats import IntFormat
 
 BLOCK = 64  # columns between two matrix products
 STRIP = 1024  # rows or columns that are permuted at once
@@ -62,17 +63,18 @@ class Columns:
     On a GPU its five small kernels a column are bound by their launch, so the loop is recorded once as a graph.
     """
 
-    def __init__(self, count: int, rows: int, limits: tuple[int, int], shifted: bool, device: torch.device) -> None:
+    def __init__(self, count: int, rows: int, format: IntFormat, device: torch.device) -> None:
         buffers = torch.zeros(6, count, rows, dtype=torch.float32, device=device)
         self.targets, self.errors, self.steps, self.scales, self.lows, self.highs = buffers
         self.scales.fill_(1)
+        self._round = format.round_
         self.feedback = buffers.new_zeros(count, count)
         self._views: list[Any] = [
             (
                 self.errors[k + 1 :].T,
                 self.feedback[k, k + 1 :],
                 *buffers[:4, k],
-                buffers[4:, k].unbind() if shifted else limits,
+                buffers[4:, k].unbind() if not format.symmetric else None,
             )
             for k in reversed(range(count))
         ]
@@ -81,8 +83,8 @@ class Columns:
             self.run = self._recorded(torch.get_device_module(device))
 
     def loop(self) -> None:
-        for done, feedback, target, error, step, scale, limits in self._views:
-            torch.div(target.addmv_(done, feedback), scale, out=step).round_().clamp_(*limits)
+        for done, feedback, target, error, step, scale, bounds in self._views:
+            self._round(torch.div(target.addmv_(done, feedback), scale, out=step), bounds)
             error.addcmul_(step, scale, value=-1)
 
     def _recorded(self, cuda: Any) -> Callable[[], None]:
@@ -105,19 +107,20 @@ def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Ten
     codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, order)  # until a column is rounded, the weight itself
     scales, zeros = (x.T.repeat_interleave(height, 1) for x in (grid.scales, grid.zeros))
-    pivots, shifted = factor.lower.diagonal(), bool(grid.zeros.any())
-    for stop in range(size if rows else 0, 0, -BLOCK):
+    pivots, shifted = factor.lower.diagonal(), not grid.format.symmetric
+    if not rows:
+        return codes.T, squares
+    for stop in range(size, 0, -BLOCK):
         block = slice(max(0, stop - BLOCK), stop)
-        key = stop - block.start, rows, grid.limits, shifted, weight.device
+        key = stop - block.start, rows, grid.format, weight.device
         loop = loops[key] = loops.get(key) or Columns(*key)
         groups, feedback = order[block] // width, factor.lower[block.start :, block].T / pivots[block, None]
         loop.feedback.copy_(feedback[:, : key[0]])
         loop.errors.copy_(errors[block])
         torch.addmm(errors[block], feedback[:, key[0] :], errors[stop:], out=loop.targets)
         torch.index_select(scales, 0, groups, out=loop.scales)
-        if shifted:
-            loop.lows.copy_(grid.limits[0] - zeros[groups])
-            loop.highs.copy_(grid.limits[1] - zeros[groups])
+        if bounds := grid.bounds(zeros[groups]) if shifted else None:
+            private.copy_all([loop.lows, loop.highs], list(bounds))
         loop.run()
         errors[block] = loop.errors
         codes[order[block]] = (loop.steps + zeros[groups] if shifted else loop.steps).to(torch.int8)

@@ -14,16 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.anatomy import Anatomy, Arguments, first_of, hidden_of, swapped, with_hidden
-from shardwright.parallel.attention.geometry import Zigzag
-from shardwright.parallel.attention.interface import Stream, streaming
-from shardwright.parallel.head import Trunk
-from shardwright.parallel.layout import Layout
-from shardwright.parallel.probe.findings import examine
-from shardwright.parallel.probe.trial import ALONE
-from shardwright.parallel.regions import features
-from shardwright.parallel.zero import Slots
-from shardwright.runtime import job, private
+from shardwright.families import internals
+from shardwright.families.attention import using_attention
+from shardwright.families.head import Trunk
+from shardwright.families.hooks import Arguments, Slots, first_of, hidden_of, swapped, with_hidden
+from shardwright.families.probe.trial import Failed
+from shardwright.families.probe.verdicts import probe_chain, probe_packing
+from shardwright.families.regions import features
+from shardwright.families.spec import ModelSpec
+from shardwright.parallel.sequence.attention import PackedAttention
+from shardwright.runtime import private
+from shardwright.runtime.comm import job
+from shardwright.runtime.patching import wrap_forward
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,16 @@ class Samples:
     """A micro-batch. It has no padding: samples are packed in a row, or are rows of one length."""
 
     documents: list[np.ndarray]
-    stream: Stream | None
+    attention: PackedAttention | None
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.documents))
 
     def inputs(self) -> dict[str, Tensor]:
-        arrays = {"input_ids": np.concatenate(self.documents)[None] if self.stream else np.stack(self.documents)}
+        arrays = {"input_ids": np.concatenate(self.documents)[None] if self.attention else np.stack(self.documents)}
         arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
-        if self.stream:
+        if self.attention:
             arrays["position_ids"] = np.concatenate([np.arange(len(ids)) for ids in self.documents])[None]
         return {name: torch.from_numpy(array).to(job.join().device, torch.int64) for name, array in arrays.items()}
 
@@ -50,51 +52,50 @@ class _Reached(Exception):
 
 
 class Stack:
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         try:
-            self.findings = examine(anatomy, Layout(), chain=True)
-        except ShardwrightError as error:
+            self.packs, chain = not probe_packing(spec).obstacle, probe_chain(spec)
+        except (Failed, ShardwrightError) as error:
+            reason = error if isinstance(error, Failed) else error.__cause__
             raise ShardwrightError(
-                f"{anatomy.family} cannot be quantized block by block, because {error.__cause__}; use the model as it "
-                f"is"
+                f"{spec.family} cannot be quantized block by block, because {reason}; use the model as it is"
             ) from None
-        assert self.findings.chain is not None
-        self.anatomy, self.chain = anatomy, self.findings.chain
-        self.trunk = Trunk(anatomy, features(anatomy.head)[1])
-        self._forwards = [block.forward for block in anatomy.blocks.values()]
+        self.spec, self.chain = spec, chain
+        self.trunk = Trunk(spec, features(spec.head)[1])
+        self._forwards = [block.forward for block in spec.blocks.values()]
         self._wanted: int | None = None
         self._fed: Tensor | None = None
 
     def hollow_out(self) -> None:
         """Gives every parameter zeros that take no memory, and every block a stand-in."""
-        for module in self.anatomy.model.modules():
+        for module in self.spec.model.modules():
             slots = private.parameter_slots(module)
             for name, like in list(module.named_parameters(recurse=False)):
                 zero = torch.zeros((), dtype=like.dtype, device=job.join().device)
                 slots[name] = nn.Parameter(zero.expand(like.shape), requires_grad=False)
-        for index, block in enumerate(self.anatomy.blocks.values()):
-            block.forward = partial(self._stand_in, index)  # type: ignore[method-assign]
+        for index, block in enumerate(self.spec.blocks.values()):
+            wrap_forward(block, partial(self._stand_in, index))
 
-    def _stand_in(self, index: int, *args: Any, **kwargs: Any) -> Any:
+    def _stand_in(self, index: int, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         if index == self._wanted:
             raise _Reached(args, kwargs)
-        hidden = hidden_of(args, kwargs) if self._fed is None else self._fed
-        return hidden if self.chain.outputs is None else (hidden, *[None] * (self.chain.outputs - 1))
+        return self.chain.as_output(hidden_of(args, kwargs) if self._fed is None else self._fed)
 
     def slots(self, tensors: dict[str, Tensor]) -> Slots:
         """Those that are parameters, each in the type that the model computes it in."""
         found = {}
-        precise = getattr(self.anatomy.model, "_keep_in_fp32_modules_strict", None) or ()
         for name, tensor in tensors.items():
             path, _, leaf = name.rpartition(".")
-            module = self.anatomy.model.get_submodule(path)
+            module = self.spec.model.get_submodule(path)
             if (like := private.parameter_slots(module).get(leaf)) is not None:
-                found[module, leaf] = tensor.to(torch.float32 if any(part in name for part in precise) else like.dtype)
+                found[module, leaf] = tensor.to(
+                    torch.float32 if internals.needs_float32(self.spec.model, name) else like.dtype
+                )
         return found
 
     def batched(self, documents: list[np.ndarray], tokens: int) -> list[Samples]:
         """Micro-batches of about so many tokens."""
-        packs = not self.findings.unpackable
+        packs = self.packs
         groups: list[list[np.ndarray]] = []
         for ids in documents if packs else sorted(documents, key=len):
             if (
@@ -104,22 +105,22 @@ class Stack:
             ):
                 groups.append([])
             groups[-1].append(ids)
-        return [Samples(g, Stream(Zigzag(list(map(len, g)), 1), ALONE, ALONE) if packs else None) for g in groups]
+        return [Samples(g, PackedAttention.on_one_rank(list(map(len, g))) if packs else None) for g in groups]
 
     @contextmanager
     def running(self, samples: Samples, weights: Slots) -> Iterator[None]:
-        with swapped(weights), streaming(self.anatomy.config, samples.stream):
+        with swapped(weights), using_attention(self.spec.config, samples.attention):
             yield
 
     def _arguments(self, index: int, samples: Samples) -> Arguments:
         self._wanted = index
         try:
-            self.anatomy.model(**samples.inputs(), use_cache=False)
+            self.spec.model(**samples.inputs(), use_cache=False)
         except _Reached as reached:
             return reached.args[0], reached.args[1]
         finally:
             self._wanted = None
-        raise ShardwrightError(f"{self.anatomy.family} skipped its layer {index}; use the model as it is")
+        raise ShardwrightError(f"{self.spec.family} skipped its layer {index}; use the model as it is")
 
     def embed(self, samples: Samples, weights: Slots) -> Tensor:
         with self.running(samples, weights):

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import internals
+from shardwright.families.spec import ModelSpec
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.laid_out import ATTRIBUTE
-from shardwright.runtime import control, job, memory
+from shardwright.parallel.state import ATTRIBUTE
+from shardwright.runtime.comm import control, job
+from shardwright.runtime.memory import usage
 from shardwright.weights import files, hub, initial, keys
 from shardwright.weights.pieces import Piece
 
@@ -27,7 +29,7 @@ CALL = "sw.quantize"
 @dataclass
 class Subject:
     blueprint: Blueprint
-    anatomy: Anatomy  # of the twin
+    spec: ModelSpec  # of the twin
     dtype: torch.dtype  # the compute type
     open: Callable[[], Checkpoint]  # may download, so it comes after the refusals
 
@@ -36,12 +38,12 @@ class Subject:
         if blueprint.quantized:
             raise ShardwrightError(f"{blueprint.source.name} is already quantized; start from the original model")
         twin = blueprint.build(dtype).requires_grad_(False)
-        return cls(blueprint, Anatomy.of(twin), dtype, lambda: loading.open_checkpoint(blueprint, twin))
+        return cls(blueprint, ModelSpec.of(twin), dtype, lambda: loading.open_checkpoint(blueprint, twin))
 
     @classmethod
     def of_model(cls, model: Any, dtype: torch.dtype) -> "Subject":
         """The user's own model is read, and never changed."""
-        Anatomy.of(model)
+        ModelSpec.of(model)
         state, layout = model.state_dict(), getattr(model, ATTRIBUTE, None)
         split = any(isinstance(x, DTensor) for x in state.values()) or (layout and layout.mesh.pipeline.size > 1)
         if split or any(x.is_meta for x in state.values()):
@@ -57,7 +59,11 @@ class Subject:
         )
         blueprint = Blueprint(source, model.config, model.generation_config, False, False)
         with torch.device("meta"):
-            twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype).eval().requires_grad_(False)
+            twin = (
+                internals.from_config(type(model), copy.deepcopy(model.config), dtype=dtype)
+                .eval()
+                .requires_grad_(False)
+            )
         twin.generation_config = model.generation_config
         tensors = {name: files.InMemory(x) for name, x in state.items()}
 
@@ -71,15 +77,15 @@ class Subject:
             checkpoint.untie(twin)
             return checkpoint
 
-        return cls(blueprint, Anatomy.of(twin), dtype, open_state)
+        return cls(blueprint, ModelSpec.of(twin), dtype, open_state)
 
 
 class Source:
     """Reads a few tensors at a time, in the types that they are stored in."""
 
     def __init__(self, subject: Subject) -> None:
-        self.checkpoint, model = subject.open(), subject.anatomy.model
-        model._weight_conversions = None  # the result gets the family's usual keys, whatever this checkpoint had
+        self.checkpoint, model = subject.open(), subject.spec.model
+        internals.set_conversions(model, None)  # the result gets the family's usual keys, whatever this checkpoint had
         self.dtypes = self.checkpoint.verdict.dtypes
         self.shapes = {name: x.shape for name, x in model.state_dict().items()}
         self.names = [names[0] for names in keys.ties(model, declared=False) if names[0] in self.dtypes]
@@ -105,7 +111,7 @@ class Source:
                 source = self.checkpoint.tensors[name]
                 hashed.update(repr((name, list(source.shape))).encode())
                 if source.shape.numel():
-                    hashed.update(memory.as_bytes(files.read(source, next(files.slabs(source.shape, 1, size=1)))))
+                    hashed.update(usage.as_bytes(files.read(source, next(files.slabs(source.shape, 1, size=1)))))
             return hashed.hexdigest()
 
         return control.from_first(CALL, digest)

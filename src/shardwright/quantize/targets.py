@@ -5,32 +5,26 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
-from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.parallel.anatomy import Anatomy
-from shardwright.parallel.router import ROUTERS
+from shardwright.families import internals
+from shardwright.families.internals import LINEAR, Conv1D
+from shardwright.families.spec import ModelSpec, is_stacked
 from shardwright.quantize.settings import CHANNEL, Recipe
 from shardwright.runtime.logs import log
 
 GROUP_SIZES = (128, 64, 32, 16, 8)  # servers' kernels take powers of two
 
 
-def is_experts(module: nn.Module) -> bool:
-    """A module that holds the matrices of all of a layer's experts, stacked."""
-    return "Expert" in type(module).__name__ and any(p.ndim == 3 for p in module.parameters(recurse=False))
-
-
 def weights_of(name: str, module: nn.Module) -> list[str]:
     """In the order of their use."""
     leaves = ["weight"]
-    if is_experts(module):
+    if is_stacked(module):
         leaves = sorted((leaf for leaf, p in module.named_parameters(recurse=False) if p.ndim == 3), reverse=True)
         leaves.sort(key=lambda leaf: leaf == "down_proj")
     return [f"{name}.{leaf}" for leaf in leaves]
@@ -38,7 +32,7 @@ def weights_of(name: str, module: nn.Module) -> list[str]:
 
 def stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the keys of this family's published checkpoints, where each expert has matrices of its own."""
-    return revert_weight_conversion(model, tensors)
+    return internals.revert_weight_conversion(model, tensors)
 
 
 @dataclass(frozen=True)
@@ -62,17 +56,18 @@ def _matching(pattern: str, modules: dict[str, nn.Module], keys: dict[str, list[
     }
 
 
-def choose(anatomy: Anatomy, recipe: Recipe, strict: Iterable[str]) -> Targets:
-    model, inside = anatomy.model, tuple(f"{name}." for name in anatomy.blocks)
+def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str]) -> Targets:
+    model, inside = spec.model, tuple(f"{name}." for name in spec.blocks)
+    routers = {name for layer in spec.layers.values() for name in layer.routers}
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) or is_experts(module) or "Router" in type(module).__name__
+        if isinstance(module, LINEAR) or is_stacked(module) or "Router" in type(module).__name__
     }
     keys = {name: _keys(model, name, module) for name, module in layers.items()}
     wanted = {name for pattern in recipe.targets for name in _matching(pattern, layers, keys)}
-    if any(_matching(pattern, layers, keys) == {anatomy.head_name} for pattern in recipe.targets):
-        raise ShardwrightError(f"we lack the quantization of the head; remove {anatomy.head_name} from the targets")
+    if any(_matching(pattern, layers, keys) == {spec.head_name} for pattern in recipe.targets):
+        raise ShardwrightError(f"we lack the quantization of the head; remove {spec.head_name} from the targets")
     for pattern in recipe.ignore:
         wanted -= (found := _matching(pattern, layers, keys))
         others = any(name == pattern or name.endswith(f".{pattern}") for name, _ in model.named_modules())
@@ -82,16 +77,11 @@ def choose(anatomy: Anatomy, recipe: Recipe, strict: Iterable[str]) -> Targets:
                     f"--ignore {pattern} matches no layer; they have names such as {next(iter(layers))}"
                 )
             log.warning(f"the recipe ignores {pattern}, which matches no layer")
-    experts = [name for name, module in layers.items() if is_experts(module) and name.startswith(inside)]
-    routers = {
-        name
-        for name, module in layers.items()
-        if "Router" in type(module).__name__ or (experts and set(name.split(".")) & set(ROUTERS))
-    }
+    experts = [name for name, module in layers.items() if is_stacked(module) and name.startswith(inside)]
     modules = {name: m for name, m in layers.items() if name in wanted - routers and name.startswith(inside)}
     if not modules:
-        raise ShardwrightError(f"no layer of {anatomy.family} is left to quantize; check --ignore and the targets")
-    _verify_loadable(anatomy, recipe, modules, experts, keys)
+        raise ShardwrightError(f"no layer of {spec.family} is left to quantize; check --ignore and the targets")
+    _verify_loadable(spec, recipe, modules, experts, keys)
     ignore = [key for name in layers if name not in modules for key in dict.fromkeys([name, *keys[name]])]
     widths = {w: model.get_parameter(w).shape[-1] for name, module in modules.items() for w in weights_of(name, module)}
     return Targets(
@@ -107,10 +97,10 @@ def _needs_dense(model: Any, modules: dict[str, nn.Module]) -> bool:
     if any(isinstance(module, Conv1D) for module in modules.values()):
         return True
     blank = copy.deepcopy(model)
-    for layer in (blank.get_submodule(name) for name, module in modules.items() if not is_experts(module)):
+    for layer in (blank.get_submodule(name) for name, module in modules.items() if not is_stacked(module)):
         del layer.weight
     try:
-        blank.apply(blank._init_weights)
+        blank.apply(partial(internals.init_weights, blank))
     except AttributeError:
         return True
     return False
@@ -125,17 +115,17 @@ def _keys(model: Any, name: str, module: nn.Module) -> list[str]:
     except (AttributeError, RuntimeError, ValueError, IndexError, KeyError, TypeError):  # it needs its neighbours
         return []
     whole = all(key.endswith(".weight") and x.ndim == 2 and x.shape[1] in shapes for key, x in found.items())
-    if not whole or sum(x.numel() for x in found.values()) != count or (len(found) > 1 and not is_experts(module)):
+    if not whole or sum(x.numel() for x in found.values()) != count or (len(found) > 1 and not is_stacked(module)):
         return []
     return [key.removesuffix(".weight") for key in found]
 
 
 def _verify_loadable(
-    anatomy: Anatomy, recipe: Recipe, modules: dict[str, nn.Module], experts: list[str], keys: dict[str, list[str]]
+    spec: ModelSpec, recipe: Recipe, modules: dict[str, nn.Module], experts: list[str], keys: dict[str, list[str]]
 ) -> None:
-    cannot = f"plain transformers could not load a quantized {anatomy.family}"
+    cannot = f"plain transformers could not load a quantized {spec.family}"
     for name, module in modules.items():
-        odd = is_experts(module) and (
+        odd = is_stacked(module) and (
             not hasattr(module, "is_transposed")
             or any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias"))
         )
@@ -143,8 +133,8 @@ def _verify_loadable(
             raise ShardwrightError(
                 f"{cannot}, because its checkpoints do not store {name} as plain matrices; use the model as it is"
             )
-    for rule in get_model_conversion_mapping(anatomy.model, add_legacy=False):
-        if isinstance(rule, WeightConverter) and "expert" not in (fused := rule.target_patterns[0]):
+    for rule in internals.conversion_rules(spec.model, add_legacy=False):
+        if isinstance(rule, internals.WeightConverter) and "expert" not in (fused := rule.target_patterns[0]):
             raise ShardwrightError(f"{cannot}, because its checkpoints cut or join {fused}; use the model as it is")
     if experts and not recipe.symmetric:
         raise ShardwrightError(f"{cannot} whose experts have zero points; use W4A16 or W8A16")

@@ -9,7 +9,7 @@ import torch
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import accelerators
-from shardwright.runtime.launch import SHARE_DEVICES
+from shardwright.runtime.environment import SHARE_DEVICES
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 

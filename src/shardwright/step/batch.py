@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.parallel.laid_out import LaidOut
+from shardwright.parallel.state import ParallelState
 
 IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
@@ -29,7 +29,7 @@ class Batch:
     starts: np.ndarray  # true where a document begins
 
     @classmethod
-    def read(cls, batch: Any, state: LaidOut) -> "Batch":
+    def read(cls, batch: Any, state: ParallelState) -> "Batch":
         arrays = _arrays(batch)
         ids = arrays["input_ids"]
         mask = arrays.get("attention_mask", np.ones_like(ids))
@@ -47,7 +47,7 @@ class Batch:
         found._verify(state)
         return found
 
-    def _verify(self, state: LaidOut) -> None:
+    def _verify(self, state: ParallelState) -> None:
         labels = self.targets[self.targets != IGNORED]
         for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.vocabulary)):
             if (outside := values[(values < 0) | (values >= limit)]).size:
@@ -57,13 +57,14 @@ class Batch:
                 )
         if (self.positions < 0).any():
             raise ShardwrightError("position_ids is negative at a real token; count from 0, or mask that token")
-        if (most := state.anatomy.position_limit) is not None and self.largest >= most:
+        if (most := state.spec.position_limit) is not None and self.max_position >= most:
             raise ShardwrightError(
-                f"{state.anatomy.family} has {most} positions, and the batch needs {self.largest + 1}; use shorter rows"
+                f"{state.spec.family} has {most} positions, and the batch needs {self.max_position + 1}; "
+                "use shorter rows"
             )
 
     @property
-    def largest(self) -> int:
+    def max_position(self) -> int:
         return int(self.positions.max(initial=0))
 
     @property

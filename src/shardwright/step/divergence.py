@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from shardwright.parallel.direct import whole_vocabulary
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import control
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime.comm import control
 from shardwright.step import loss, shares
-from shardwright.step.passes import Stage
+from shardwright.step.schedule import Schedule
 from shardwright.step.shares import MicroBatch
 
 
@@ -31,21 +31,21 @@ class Sums:
 
 @dataclass(frozen=True)
 class _Predictions:
-    state: LaidOut
+    state: ParallelState
     hidden: Tensor
     targets: Tensor
     weight: Tensor
     bias: Tensor | None
 
     def logprobs(self, part: slice) -> Tensor:
-        assert self.state.trunk.squash is not None
+        assert self.state.trunk.transform is not None
         logits = whole_vocabulary(self.state, linear(self.hidden[part], self.weight, self.bias))
-        return self.state.trunk.squash(logits.float()).log_softmax(-1)
+        return self.state.trunk.transform(logits.float()).log_softmax(-1)
 
 
-def _predict(state: LaidOut, batch: Any) -> list[_Predictions]:
+def _predict(state: ParallelState, batch: Any) -> list[_Predictions]:
     found: list[_Predictions] = []
-    head = state.anatomy.head
+    head = state.spec.head
 
     def keep(micro: MicroBatch, hidden: Tensor) -> Tensor:
         slots, tokens = micro.slots(labelled=True)
@@ -54,12 +54,12 @@ def _predict(state: LaidOut, batch: Any) -> list[_Predictions]:
         found.append(_Predictions(state, chosen, micro.on_device(micro.batch.targets[tokens]), weight, head.bias))
         return chosen
 
-    Stage(state, keep).forward_only(shares.divide("scoring", state, batch).micro_batches)
+    Schedule(state, keep).forward_only(shares.divide("scoring", state, batch).micro_batches)
     return found
 
 
 @torch.no_grad()
-def compare(state: LaidOut, other: LaidOut, batch: Any) -> Sums:
+def compare(state: ParallelState, other: ParallelState, batch: Any) -> Sums:
     """KL(other || model), for two models under one layout."""
     sums = Sums()
     for ours, theirs in zip(_predict(state, batch), _predict(other, batch), strict=True):

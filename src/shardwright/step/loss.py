@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwright.parallel.anatomy import swapped
-from shardwright.parallel.attention.kernels import wide
-from shardwright.parallel.head import Squash
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import collectives, devices, differentiable, matmul, private
-from shardwright.runtime.collectives import Group
+from shardwright.families.head import LogitTransform
+from shardwright.families.hooks import swapped
+from shardwright.kernels import matmul
+from shardwright.kernels.attention.tiled import wide
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import devices, private
+from shardwright.runtime.comm import collectives, mappings
+from shardwright.runtime.comm.collectives import Group
 
 # (most logits, most tokens) in a chunk. Each chunk rereads the head and its gradient, so chunks must not be small.
 CHUNK_LIMITS = {"cpu": (1 << 24, 1024)}
@@ -33,7 +35,7 @@ def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
 @dataclass(frozen=True)
 class Scorer:
     targets: Tensor
-    squash: Squash
+    transform: LogitTransform
     group: Group  # splits the vocabulary
     own: range
     parts: list[slice]
@@ -53,8 +55,10 @@ class Scorer:
         dweight: Tensor | None = None
         dbias = hidden.new_zeros(len(weight), dtype=dtype) if needs[2] else None
         for part in self.parts:
-            logits = self.squash(matmul.product(hidden[part], weight.T, bias).to(dtype))
-            slope = None if upstream is None or self.squash.cap is None else 1 - (logits / self.squash.cap).square_()
+            logits = self.transform(matmul.product(hidden[part], weight.T, bias).to(dtype))
+            slope = (
+                None if upstream is None or self.transform.cap is None else 1 - (logits / self.transform.cap).square_()
+            )
             columns, held = self.columns(part)
             picked, peak = logits.gather(1, columns) * held, logits.amax(1, keepdim=True)
             # One fused pass over the logits gives the probabilities, and the largest of them gives the log-sum-exp.
@@ -76,7 +80,7 @@ class Scorer:
                 continue
             errors = chances.scatter_add_(1, columns, -held.to(dtype))
             errors = (errors if slope is None else errors.mul_(slope)).to(hidden.dtype)
-            factor = upstream[part, None] * -self.squash.scale  # applied on the narrow side of each product
+            factor = upstream[part, None] * -self.transform.scale  # applied on the narrow side of each product
             if dhidden is not None:
                 dhidden[part] = matmul.product(errors, weight) * factor
             if needs[1]:
@@ -106,10 +110,10 @@ class _Total(torch.autograd.Function):
     """The scores' gradient is known beforehand, so the forward finds all gradients while it has the logits."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scorer: Scorer, factor: float) -> Tensor:
-        upstream = hidden.new_full((len(hidden),), factor, dtype=wide(hidden.dtype))
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scorer: Scorer, weights: Any) -> Tensor:
+        upstream = hidden.new_ones(len(hidden), dtype=wide(hidden.dtype)) * weights
         scores, ctx.grads = scorer.run(hidden, weight, bias, upstream, ctx.needs_input_grad)
-        return scores.sum() * factor
+        return (scores * upstream).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,20 +121,20 @@ class _Total(torch.autograd.Function):
         return *(None if found is None else found.mul_(grad) for found in grads), None, None
 
 
-def score(state: LaidOut, hidden: Tensor, targets: Tensor, factor: float | None = None) -> Tensor:
-    """Each target's log-probability given hidden (tokens, C); or with `factor`, their sum times that."""
-    head, group, squash = state.anatomy.head, state.mesh.tensor, state.trunk.squash
-    assert squash is not None
+def score(state: ParallelState, hidden: Tensor, targets: Tensor, weights: float | Tensor | None = None) -> Tensor:
+    """Each target's log-probability given hidden (tokens, C); or with `weights`, their weighted sum."""
+    head, group, transform = state.spec.head, state.mesh.tensor, state.trunk.transform
+    assert transform is not None
     parts = chunks(len(hidden), -(-state.vocabulary // group.size), hidden.device)
-    scorer = Scorer(targets, squash, group, state.own_vocabulary, parts)
-    hidden = differentiable.fan_out(hidden.to(head.weight.dtype), group)
+    scorer = Scorer(targets, transform, group, state.own_vocabulary, parts)
+    hidden = mappings.copy_to_tensor_parallel(hidden.to(head.weight.dtype), group)
     if type(head) is not nn.Linear or private.has_hooks(head) or "forward" in vars(head):
         scores = _through_module(head, hidden, scorer)
-        return scores if factor is None else scores.sum() * factor
-    if factor is not None and torch.is_grad_enabled():
-        return _Total.apply(hidden, head.weight, head.bias, scorer, factor)
-    scores = _Scores.apply(hidden, head.weight, head.bias, scorer)
-    return scores if factor is None else scores.sum() * factor
+    elif weights is not None and torch.is_grad_enabled():
+        return _Total.apply(hidden, head.weight, head.bias, scorer, weights)
+    else:
+        scores = _Scores.apply(hidden, head.weight, head.bias, scorer)
+    return scores if weights is None else (scores * weights).sum()
 
 
 def _through_module(head: nn.Module, hidden: Tensor, scorer: Scorer) -> Tensor:
@@ -139,11 +143,11 @@ def _through_module(head: nn.Module, hidden: Tensor, scorer: Scorer) -> Tensor:
 
     def one(rows: Tensor, part: slice) -> Tensor:
         with swapped(slots):
-            logits = scorer.squash(head(rows).to(wide(rows.dtype)))
+            logits = scorer.transform(head(rows).to(wide(rows.dtype)))
         columns, held = scorer.columns(part)
         peak = collectives.all_gather(logits.detach().amax(1, keepdim=True), scorer.group).amax(0)
         sums = torch.cat([(logits - peak).exp().sum(1, keepdim=True), (logits.gather(1, columns) - peak) * held], 1)
-        total, picked = differentiable.sum_up(sums, scorer.group).unbind(1)
+        total, picked = mappings.reduce_from_tensor_parallel(sums, scorer.group).unbind(1)
         return picked - total.log()
 
     return torch.cat([checkpoint(one, hidden[part], part, use_reentrant=False) for part in scorer.parts])

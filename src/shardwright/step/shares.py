@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError, require_positive
-from shardwright.parallel.attention.geometry import Zigzag
-from shardwright.parallel.attention.interface import Stream
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.parallel.mesh import share
-from shardwright.runtime import control, seeds, transfer
+from shardwright.parallel.sequence.attention import PackedAttention
+from shardwright.parallel.sequence.zigzag import Zigzag
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import seeds
+from shardwright.runtime.comm import control
+from shardwright.runtime.memory import transfer
+from shardwright.runtime.partition import share
 from shardwright.step.batch import IGNORED, Batch
 
 FILLER = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
@@ -24,8 +26,8 @@ class MicroBatch:
 
     batch: Batch
     tokens: np.ndarray  # (rows, length): each slot's token in the batch, or FILLER
-    stream: Stream | None
-    largest: int
+    attention: PackedAttention | None
+    max_position: int
     seed: int | None
     device: torch.device
 
@@ -39,9 +41,9 @@ class MicroBatch:
         real = self.tokens != FILLER
         positions = self._of_slots(self.batch.positions, 0)
         # With a mask present, transformers does not wait for the device to look for packing in the positions.
-        mask = real if self.stream is None and real.any() else np.ones_like(real)
+        mask = real if self.attention is None and real.any() else np.ones_like(real)
         arrays = {"input_ids": self._of_slots(self.batch.ids, 0), "attention_mask": mask.astype(np.int64)}
-        if self.stream is not None or (positions != np.arange(real.shape[1]))[real].any():
+        if self.attention is not None or (positions != np.arange(real.shape[1]))[real].any():
             arrays["position_ids"] = positions
         return {name: self.on_device(array) for name, array in arrays.items()}
 
@@ -65,15 +67,15 @@ class _Summary(NamedTuple):
     options: tuple[object, ...]
     rows: int
     labelled: int
-    largest: int
+    max_position: int
     trainable: bool
     seed: int | None
 
 
 def _agree(
-    call: str, state: LaidOut, given: Any, micro_batch_size: int | None, local: bool
+    call: str, state: ParallelState, given: Any, micro_batch_size: int | None, local: bool
 ) -> tuple[Batch, list[_Summary]]:
-    training = state.anatomy.model.training
+    training = state.spec.model.training
     read: list[Batch] = []
 
     def summarise() -> tuple[Any, ...]:
@@ -81,8 +83,8 @@ def _agree(
         state.verify_unchanged()
         read.append(batch := Batch.read(given, state))
         options = micro_batch_size, local, training, torch.is_grad_enabled()
-        trainable = any(weight.parameter.requires_grad for weight in state.weights)
-        sizes = batch.shape[0], batch.labelled, batch.largest
+        trainable = any(weight.parameter.requires_grad for weight in state.params)
+        sizes = batch.shape[0], batch.labelled, batch.max_position
         return (
             state.mesh.data.index * local,
             batch.digest(),
@@ -109,13 +111,15 @@ def _agree(
     return read[0], summaries
 
 
-def divide(call: str, state: LaidOut, given: Any, micro_batch_size: int | None = None, local: bool = False) -> Work:
+def divide(
+    call: str, state: ParallelState, given: Any, micro_batch_size: int | None = None, local: bool = False
+) -> Work:
     """All ranks get equally many micro-batches, if need be of filler alone, so that their collectives pair up."""
     mesh = state.mesh
     batch, summaries = _agree(call, state, given, micro_batch_size, local)
     state.recent_calls.append(call)
     batches = {theirs.owner: theirs for theirs in summaries}.values()
-    largest, step_seed = max(theirs.largest for theirs in batches), summaries[0].seed
+    max_position, step_seed = max(theirs.max_position for theirs in batches), summaries[0].seed
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
@@ -130,15 +134,15 @@ def divide(call: str, state: LaidOut, given: Any, micro_batch_size: int | None =
     micro_batches = []
     for start in range(0, most, size):
         tokens = batch.tokens_of(rows[start : start + size]) if rows[start : start + size] else range(0)
-        slots, stream = _padded(batch, tokens) if state.findings.unpackable else _packed(state, batch, tokens)
+        slots, attention = _padded(batch, tokens) if state.packing.obstacle else _packed(state, batch, tokens)
         seed = None if step_seed is None else seeds.derive(step_seed, place, start)
-        micro_batches.append(MicroBatch(batch, slots, stream, largest, seed, mesh.device))
+        micro_batches.append(MicroBatch(batch, slots, attention, max_position, seed, mesh.device))
     return Work(
         batch, micro_batches, sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
     )
 
 
-def _packed(state: LaidOut, batch: Batch, tokens: range) -> tuple[np.ndarray, Stream]:
+def _packed(state: ParallelState, batch: Batch, tokens: range) -> tuple[np.ndarray, PackedAttention]:
     """One row of all the documents. This rank takes its zigzag part, and of that its Ulysses piece."""
     mesh = state.mesh
     zigzag = Zigzag(batch.lengths(tokens), mesh.ring.size)
@@ -146,8 +150,8 @@ def _packed(state: LaidOut, batch: Batch, tokens: range) -> tuple[np.ndarray, St
     longest = max(1, *(zigzag.count(rank) for rank in range(mesh.ring.size)))
     slots = np.full(-(-longest // multiple) * multiple, FILLER)
     slots[: zigzag.count(mesh.ring.index)] = zigzag.tokens(mesh.ring.index) + tokens.start
-    stream = Stream(zigzag, mesh.ring, mesh.ulysses, mesh.tensor.index)
-    return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], stream
+    attention = PackedAttention(zigzag, mesh.ring, mesh.ulysses, mesh.tensor.index)
+    return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], attention
 
 
 def _padded(batch: Batch, tokens: range) -> tuple[np.ndarray, None]:

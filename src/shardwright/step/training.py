@@ -8,17 +8,26 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.attention.kernels import wide
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import collectives, control, private
+from shardwright.kernels.attention.tiled import wide
+from shardwright.parallel.expert.balance import BalanceLoss
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import private
+from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.logs import log
 from shardwright.step import shares
-from shardwright.step.passes import Route, Stage
-from shardwright.step.scoring import label_scores
+from shardwright.step.objectives import Objective, cross_entropy
+from shardwright.step.schedule import RouterFn, Schedule
 from shardwright.step.shares import FILLER, MicroBatch, Work
 
 
-def forward_backward(state: LaidOut, batch: Any, micro_batch_size: int | None = None, local: bool = False) -> Tensor:
+def forward_backward(
+    state: ParallelState,
+    batch: Any,
+    micro_batch_size: int | None = None,
+    local: bool = False,
+    objective: Objective = cross_entropy,
+) -> Tensor:
+    """Every rank's loss is its part of the whole batch's, so gradients are only ever summed."""
     work = shares.divide("sw.forward_backward", state, batch, micro_batch_size, local)
     if not torch.is_grad_enabled():
         raise ShardwrightError(
@@ -28,60 +37,52 @@ def forward_backward(state: LaidOut, batch: Any, micro_batch_size: int | None = 
         raise ShardwrightError("no parameter of the model needs a gradient; load it with trainable=True")
     if not work.labelled:
         log.warning("the batch has no labelled token, so its loss and gradient are zero")
-    return run(state, work)
+    total = torch.zeros((), dtype=wide(state.options.dtype), device=state.mesh.device)
+    loss_of = objective(state, work)
 
-
-def run(state: LaidOut, work: Work) -> Tensor:
-    """Every rank's loss is its part of the whole batch's mean, so gradients are only ever summed."""
-    mesh = state.mesh
-    total = torch.zeros((), dtype=wide(state.options.dtype), device=mesh.device)
-
-    def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
-        loss = label_scores(state, micro, hidden, factor=-1 / max(1, work.labelled))
-        total.add_(loss.detach() * (mesh.tensor.index == 0))
+    def head_fn(micro: MicroBatch, hidden: Tensor) -> Tensor:
+        loss = loss_of(micro, hidden)
+        if state.mesh.tensor.index == 0:  # its ranks all find the same loss
+            total.add_(loss.detach())
         return loss
 
-    route = _router_loss(state, work, total) if state.routers else None
+    router_fn = _router_loss(state, work, total)
     with _summed_across_stages(state):
-        Stage(state, finish, route).forward_backward(work.micro_batches)
-    return collectives.all_reduce(total, mesh.world).wait()
+        Schedule(state, head_fn, router_fn).forward_backward(work.micro_batches)
+    return collectives.all_reduce(total, state.mesh.world).wait()
 
 
-def _router_loss(state: LaidOut, work: Work, total: Tensor) -> Route:
-    mesh, routers = state.mesh, state.routers
-    assert routers is not None
-    pieces = mesh.layout.between_blocks
-    counts_here = mesh.tensor.index < pieces  # under plain tp, the ranks route the same tokens
-    tally = torch.zeros(routers.experts + 1, dtype=total.dtype, device=mesh.device)
-
-    def real(micro: MicroBatch) -> Tensor:
-        return micro.on_device((micro.tokens != FILLER).reshape(pieces, -1)[mesh.tensor.index % pieces]).to(total.dtype)
+def _router_loss(state: ParallelState, work: Work, total: Tensor) -> RouterFn | None:
+    if state.routers is None:
+        return None
+    balance = BalanceLoss(state.routers, state.mesh, total.dtype)
 
     def count(micro: MicroBatch, logits: list[Tensor]) -> None:
-        tally.add_(routers.tally(logits, real(micro)) * counts_here)
+        balance.count(logits, micro.on_device(micro.tokens != FILLER))
 
-    # The first backward needs the tally of the whole batch, which may take a pass of its own.
-    at_once = len(work.micro_batches) == mesh.pipeline.size == 1
-    if not at_once:
+    # The first backward needs the counts of the whole batch, which may take a pass of their own.
+    one_pass = len(work.micro_batches) == state.mesh.pipeline.size == 1
+    if not one_pass:
         with torch.no_grad():
-            Stage(state, lambda _, hidden: hidden.new_empty(0), count).forward_only(work.micro_batches)
-        collectives.all_reduce(tally, mesh.world).wait()
+            Schedule(state, lambda _, hidden: hidden.new_empty(0), count).forward_only(work.micro_batches)
+        balance.all_reduce()
 
-    def route(micro: MicroBatch, logits: list[Tensor]) -> Tensor:
-        if at_once:
+    def router_fn(micro: MicroBatch, logits: list[Tensor]) -> Tensor:
+        if one_pass:
             count(micro, logits)
-            collectives.all_reduce(tally, mesh.world).wait()
-        loss = routers.loss(logits, real(micro), tally)
-        total.add_(loss.detach() * counts_here)
+            balance.all_reduce()
+        loss = balance.loss(logits, micro.on_device(micro.tokens != FILLER))
+        if balance.is_counted_here:
+            total.add_(loss.detach())
         return loss
 
-    return route
+    return router_fn
 
 
 @contextmanager
-def _summed_across_stages(state: LaidOut) -> Iterator[None]:
+def _summed_across_stages(state: ParallelState) -> Iterator[None]:
     """A weight that is tied across stages gets a part of its gradient on each. Earlier gradients are set aside."""
-    tied = [(w, w.stages, w.parameter.grad) for w in state.weights if w.stages and w.parameter.requires_grad]
+    tied = [(w, w.stages, w.parameter.grad) for w in state.params if w.stages and w.parameter.requires_grad]
     for weight, _, _ in tied:
         weight.parameter.grad = None
     yield
@@ -92,9 +93,9 @@ def _summed_across_stages(state: LaidOut) -> Iterator[None]:
         weight.parameter.grad = weight.distributed(local if earlier is None else private.local(earlier).add_(local))
 
 
-def gradient_norm(state: LaidOut) -> Tensor:
+def gradient_norm(state: ParallelState) -> Tensor:
     device = state.mesh.device
-    grads = [private.local(w.parameter.grad) for w in state.weights if w.is_first_copy and w.parameter.grad is not None]
+    grads = [private.local(w.parameter.grad) for w in state.params if w.is_first_copy and w.parameter.grad is not None]
     square = torch.zeros((), dtype=wide(state.options.dtype), device=device)
     if device.type == "cpu" or state.options.cpu_offload:
         # Row by row: the CPU's one long float32 sum loses four digits on an embedding.
@@ -104,7 +105,7 @@ def gradient_norm(state: LaidOut) -> Tensor:
     return collectives.all_reduce(square, state.mesh.world).wait().sqrt()
 
 
-def clip_grad_norm(state: LaidOut, max_norm: float) -> Tensor:
+def clip_grad_norm(state: ParallelState, max_norm: float) -> Tensor:
     if not max_norm > 0:
         raise ShardwrightError(f"max_norm is {max_norm}; give a number above zero, or float('inf') for the norm alone")
     # A loop that has settled into step, clip, step needs no message to tell that all ranks are here.
@@ -115,6 +116,6 @@ def clip_grad_norm(state: LaidOut, max_norm: float) -> Tensor:
     norm = norm.cpu() if state.options.cpu_offload else norm
     # On the CPU the norm is at hand, and usually says that there is nothing to do.
     if max_norm != float("inf") and not (norm.is_cpu and norm + 1e-6 <= max_norm):
-        grads = [private.local(w.parameter.grad) for w in state.weights if w.parameter.grad is not None]
+        grads = [private.local(w.parameter.grad) for w in state.params if w.parameter.grad is not None]
         private.scale_all(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import peft
 from shardwright.models import loading, lora, saving
 from shardwright.models.blueprint import Blueprint
-from shardwright.parallel import adapters
 from shardwright.runtime import devices, private
-from shardwright.runtime.lazy import LazyTensor
+from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.step.state.folder import Folder
 from shardwright.weights import files, shards, writing
 
@@ -30,7 +30,7 @@ def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool,
     found.verify(list(found.record["files"]))
     stored = shards.open_all(found.path, found.record["files"], found.record["shapes"])
     tensors = {name.removeprefix("model."): x for name, x in stored.items() if name.startswith("model.")}
-    adapted = any(map(adapters.adapter_of, tensors))
+    adapted = any(map(peft.adapter_of, tensors))
     if adapted and not merge:
         with writing.staged(target) as folder:
             saving.copy_companions(found.path, folder, "**/adapter_config.json")

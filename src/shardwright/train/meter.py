@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shardwright.parallel.laid_out import LaidOut
+from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices
 from shardwright.runtime.progress import size_text
 
@@ -10,19 +10,18 @@ WARM_UP_STEPS = 2
 
 
 class Meter:
-    def __init__(self, state: LaidOut) -> None:
+    def __init__(self, state: ParallelState) -> None:
         self._state = state
         self._count = 0
         self._seconds = self._tokens = self._flops = 0.0
         self.peak_memory = 0
 
     def add(self, batch: dict[str, Tensor], seconds: float, peak_memory: int) -> None:
-        state, config = self._state, self._state.anatomy.config
-        tokens = int(batch["attention_mask"].sum())
+        state, tokens = self._state, int(batch["attention_mask"].sum())
         pairs = int(batch["position_ids"].sum()) + tokens  # of a query and a key that it sees
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-        flops = 6 * tokens * state.multiplying_weights + 12 * pairs * width * len(state.anatomy.blocks)
+        flops = 6 * tokens * state.active_parameters + 12 * pairs * sum(
+            a.heads * a.head_dim for a in state.spec.attentions
+        )
         self._count += 1
         if self._count <= WARM_UP_STEPS + 1:  # until a step follows the warm-up, the latest stands for all
             self._seconds = self._tokens = self._flops = 0.0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime import durable
 from shardwright.train.settings import Settings
 from shardwright.weights import writing
 
@@ -25,7 +26,7 @@ class Metrics:
         self._wandb: Any = None
         with writing.explained(self._file):
             kept = [row for row in self._rows() if row["step"] <= start] if start else []
-            writing.replace_text(self._file, "".join(json.dumps(row) + "\n" for row in kept))
+            durable.replace_text(self._file, "".join(json.dumps(row) + "\n" for row in kept))
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -50,8 +51,9 @@ class Metrics:
     def add(self, step: int, values: dict[str, float]) -> None:
         with writing.explained(self._file), self._file.open("a") as file:
             file.write(json.dumps({"step": step} | values) + "\n")
-        for name, value in values.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
         if self._wandb:
             self._wandb.log(values, step=step)
 

@@ -4,12 +4,13 @@ import math
 
 import torch
 
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import control, private
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import private
+from shardwright.runtime.comm import control
 from shardwright.train.settings import Settings
 
 
-def peak_rate(state: LaidOut, settings: Settings) -> float:
+def peak_rate(state: ParallelState, settings: Settings) -> float:
     """Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
 
     So a fine-tune moves by a thousandth of the root mean square of the blocks' matrices: 2e-5 where that is 0.02.
@@ -20,10 +21,10 @@ def peak_rate(state: LaidOut, settings: Settings) -> float:
         return 2e-4
     if settings.random_init:
         return 5e-4
-    inside = tuple(f"{name}." for name in state.anatomy.blocks)
+    inside = tuple(f"{name}." for name in state.spec.blocks)
     mine = [
         private.local(w.parameter)
-        for w in state.weights
+        for w in state.params
         if w.is_first_copy and len(w.shape) > 1 and w.name.startswith(inside)
     ]
     sums = sum(float(torch.linalg.vector_norm(x, dim=-1).square().sum()) for x in mine), sum(x.numel() for x in mine)
@@ -31,9 +32,9 @@ def peak_rate(state: LaidOut, settings: Settings) -> float:
     return float(f"{math.sqrt(squares / count) / 1000:.0e}")
 
 
-def adamw(state: LaidOut, settings: Settings) -> torch.optim.Optimizer:
+def adamw(state: ParallelState, settings: Settings) -> torch.optim.Optimizer:
     """Norms and biases are not decayed."""
-    trained = [w.parameter for w in state.weights if w.parameter.requires_grad]
+    trained = [w.parameter for w in state.params if w.parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},

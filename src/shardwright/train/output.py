@@ -12,8 +12,9 @@ import torch
 import yaml
 
 from shardwright.errors import JobError, ShardwrightError
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import cluster, control, documents
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import documents, durable, environment
+from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
 from shardwright.step.state import folder
 from shardwright.step.state.saving import Saving
@@ -36,7 +37,7 @@ class Output:
         self.path = None if settings.out is None else Path(settings.out).expanduser()
         self._saving: Saving | None = None
         self._lock: int | None = None
-        restarted = any(control.gather("train", cluster.was_restarted()))
+        restarted = any(control.gather("train", environment.was_restarted()))
         try:
             self.resumes = control.from_first("train", lambda: self._starting_point(restarted))
         except ShardwrightError:
@@ -54,7 +55,7 @@ class Output:
             self._take()
             folder.tidy(out, "checkpoint-*")
         newest = next(reversed(checkpoints(out).values()), None)
-        again = (restarted or (cluster.may_be_restarted() and not settings.overwrite)) and self._holds_this_run()
+        again = (restarted or (environment.may_be_restarted() and not settings.overwrite)) and self._holds_this_run()
         if newest is not None and (settings.resume or again):
             return newest
         own = named is not None and named.resolve().parent == out.resolve()
@@ -96,12 +97,12 @@ class Output:
                 kept = {
                     k: v for k, v in (self._given | resolved).items() if k not in ("resume", "resume_from", "overwrite")
                 }
-                writing.replace_text(out / OPTIONS, yaml.safe_dump(kept, sort_keys=False))
+                durable.replace_text(out / OPTIONS, yaml.safe_dump(kept, sort_keys=False))
 
         control.from_first("train", lambda: self.path and prepare(self.path))  # type: ignore[func-returns-value]
 
     def save(
-        self, step: int, state: LaidOut, optimizer: torch.optim.Optimizer, extra: dict[str, Any], background: bool
+        self, step: int, state: ParallelState, optimizer: torch.optim.Optimizer, extra: dict[str, Any], background: bool
     ) -> None:
         assert self.path is not None
         self.finish()

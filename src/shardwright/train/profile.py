@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from shardwright.runtime import job
+from shardwright.runtime.comm import job
 from shardwright.train.meter import WARM_UP_STEPS
 
 STEPS = 4

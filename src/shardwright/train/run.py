@@ -16,21 +16,23 @@ from shardwright.errors import JobError, ShardwrightError
 from shardwright.models import loading, lora, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
-from shardwright.parallel.laid_out import LaidOut, state_of
 from shardwright.parallel.layout import is_auto
-from shardwright.runtime import collectives, control, devices, job, memory, transfer
+from shardwright.parallel.state import ParallelState, state_of
+from shardwright.runtime import devices
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.launch.signals import noting_sigterm
 from shardwright.runtime.logs import log
+from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, silent
-from shardwright.runtime.stopping import noting_sigterm
 from shardwright.step import scoring, training
 from shardwright.step.state import loading as resuming
 from shardwright.train import metrics
-from shardwright.train.course import Course
 from shardwright.train.meter import Meter
 from shardwright.train.optimizer import adamw, peak_rate
 from shardwright.train.output import Output
 from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
+from shardwright.train.state import TrainState
 
 RANDOM_EVAL_SEQUENCES = 8
 Automatic = Callable[[Blueprint, Settings], dict[str, Any]]
@@ -63,8 +65,10 @@ def train(
 class _Run:
     def __init__(self, request: Request, settings: Settings, output: Output, automatic: Automatic | None) -> None:
         resumes = output.resumes
-        self.course = course = control.from_first("train", lambda: Course.read(resumes) if resumes else Course())
-        settings = course.inherited(settings)
+        self.train_state = train_state = control.from_first(
+            "train", lambda: TrainState.read(resumes) if resumes else TrainState()
+        )
+        settings = train_state.inherited(settings)
         overrides = {} if settings.rope_theta is None else {"rope_theta": settings.rope_theta}
         blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, overrides)
         length = blueprint.length(settings.length)
@@ -76,21 +80,21 @@ class _Run:
         read = partial(read, column=settings.column, answers_only=not settings.all_tokens)
         self.data = read(settings.data, seed=settings.seed)
         self.held_out = None if settings.eval_data is None else read(settings.eval_data, seed=-1)
-        self.steps, self.end = course.ends(settings, self.data)
+        self.steps, self.end = train_state.ends(settings, self.data)
 
         torch.manual_seed(settings.seed)
         model = loading.load(blueprint, options, settings.random_init, adapter=_adapter(request, settings)).train()
         if settings.merge:
             lora.verify_mergeable(model)
         _record_length(model, length)
-        self.state: LaidOut = state_of(model)
+        self.state: ParallelState = state_of(model)
         self.optimizer = adamw(self.state, settings)
         self.settings = settings = replace(settings, learning_rate=peak_rate(self.state, settings))
         if resumes:
             resuming.load(resumes, self.state, self.optimizer)
             self.optimizer.param_groups[0]["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
-        course.data, course.options = self.data.digest, settings.deciding()
+        train_state.data, train_state.options = self.data.digest, settings.deciding()
         self.dtype = devices.dtype_name(options.dtype)
         self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
         self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
@@ -99,7 +103,7 @@ class _Run:
         self.metrics: metrics.Metrics | None = None
 
     def run(self, progress: Progress) -> Report:
-        course, settings, output, mesh = self.course, self.settings, self.output, self.state.mesh
+        train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
         losses: list[float] = []
         with ExitStack() as stack:
             told_to_stop = stack.enter_context(noting_sigterm())
@@ -111,74 +115,80 @@ class _Run:
                 f"in {self.dtype} on {devices.device_name(mesh.device)}"
             )
             traces = output.path / "profile" if settings.profile and output.path else None
-            if not course.step and self.held_out is not None:
+            if not train_state.step and self.held_out is not None:
                 self._record(self._evaluate())
-            stepped = stack.enter_context(profiling(traces, self.steps - course.step))
-            progress(course.step, self.steps, "")
+            stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
+            progress(train_state.step, self.steps, "")
             stopping = False
-            while course.step < self.steps and not stopping:
+            while train_state.step < self.steps and not stopping:
                 values, stopping, writing = self._step(told_to_stop)
                 stepped()
                 losses.append(values["loss"])
-                last = course.step == self.steps
-                if self.held_out is not None and (last or _is_due(course.step, settings.eval_every)):
+                last = train_state.step == self.steps
+                if self.held_out is not None and (last or _is_due(train_state.step, settings.eval_every)):
                     values |= self._evaluate()
                 self._record(values)
-                progress(course.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
+                progress(train_state.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
                 self._checkpoint(stopping, writing, last)
             output.finish()
-            finished = course.step == self.steps
+            finished = train_state.step == self.steps
             if finished and output.path is not None:
-                saving.save(self.state.anatomy.model, output.path, None, settings.merge)
+                saving.save(self.state.spec.model, output.path, None, settings.merge)
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
         after = self._loss(self.data, first) if finished else math.nan
         figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
         return Report(
-            losses, (course.first_loss, after), self.eval_losses, course.step, finished, *figures, settings.out
+            losses,
+            (train_state.first_loss, after),
+            self.eval_losses,
+            train_state.step,
+            finished,
+            *figures,
+            settings.out,
         )
 
     def _open_metrics(self, stack: ExitStack) -> None:
         if self.output.path is not None:
             opened = metrics.Metrics(
-                self.output.path, self.settings, self.course.step, self.course.run_id, self.resolved
+                self.output.path, self.settings, self.train_state.step, self.train_state.run_id, self.resolved
             )
             self.metrics = stack.enter_context(closing(opened))
 
     def _record(self, values: dict[str, float]) -> None:
         try:
             if self.metrics:
-                self.metrics.add(self.course.step, values)
+                self.metrics.add(self.train_state.step, values)
         except ShardwrightError as error:
             raise JobError(str(error)) from None
 
     def _step(self, told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
         """Its figures, whether any rank has been told to stop, and whether any is still writing a checkpoint."""
-        began, course, settings = time.perf_counter(), self.course, self.settings
+        began, train_state, settings = time.perf_counter(), self.train_state, self.settings
         assert settings.batch_size is not None and settings.learning_rate is not None
-        stop = min(course.position + settings.batch_size, self.end)
-        batch = corpus.batch_of(self.data, [self.order[i] for i in range(course.position, stop)])
+        stop = min(train_state.position + settings.batch_size, self.end)
+        batch = corpus.batch_of(self.data, [self.order[i] for i in range(train_state.position, stop)])
         loss = training.forward_backward(self.state, batch, settings.micro_batch_size)
         norm = training.clip_grad_norm(self.state, settings.max_grad_norm or math.inf)
         if not (loss + norm).isfinite():
             self.output.finish()
             raise JobError(
-                f"step {course.step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                f"step {train_state.step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
                 f"and was not applied; "
                 "lower --learning-rate, or use --dtype float32"
             )
-        rate = settings.learning_rate * settings.rate_factor(course.step, self.steps)
+        rate = settings.learning_rate * settings.rate_factor(train_state.step, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
         self.optimizer.zero_grad()
         mesh = self.state.mesh
         # Reading these back also waits for the device, so the step's time is whole.
-        mine = np.array([memory.peak_bytes(mesh.device), told_to_stop(), self.output.is_writing])
+        mine = np.array([usage.peak_bytes(mesh.device), told_to_stop(), self.output.is_writing])
         peak, stopping, writing = (
             collectives.all_gather(transfer.upload(mine, mesh.device), mesh.world).amax(0).tolist()
         )
-        course.first_loss = course.first_loss if course.step else float(loss)
-        course.step, course.position = course.step + 1, stop
+        train_state.first_loss = train_state.first_loss if train_state.step else float(loss)
+        train_state.step, train_state.position = train_state.step + 1, stop
         seconds = time.perf_counter() - began
         self.meter.add(batch, seconds, peak)
         speed = {
@@ -193,13 +203,15 @@ class _Run:
 
     def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
         every = self.settings.save_every
-        if self.output.path and (stopping or (every and last) or _is_due(self.course.step, every)):
-            self.output.save(self.course.step, self.state, self.optimizer, self.course.extra, not (stopping or last))
+        if self.output.path and (stopping or (every and last) or _is_due(self.train_state.step, every)):
+            self.output.save(
+                self.train_state.step, self.state, self.optimizer, self.train_state.extra, not (stopping or last)
+            )
         elif not writing:
             self.output.finish()
 
     def _loss(self, data: corpus.Corpus, indices: list[int]) -> float:
-        model, size = self.state.anatomy.model.eval(), self.settings.batch_size or 1
+        model, size = self.state.spec.model.eval(), self.settings.batch_size or 1
         batches = (corpus.batch_of(data, indices[at : at + size]) for at in range(0, len(indices), size))
         sums = [scoring.summed_loss(self.state, batch, self.settings.micro_batch_size) for batch in batches]
         model.train()
@@ -208,8 +220,8 @@ class _Run:
     def _evaluate(self) -> dict[str, float]:
         assert self.held_out is not None
         count = RANDOM_EVAL_SEQUENCES if self.held_out.endless else len(self.held_out)
-        loss = self.eval_losses[self.course.step] = self._loss(self.held_out, list(range(count)))
-        log.info(f"step {self.course.step}: the held-out loss is {loss:.4f}")
+        loss = self.eval_losses[self.train_state.step] = self._loss(self.held_out, list(range(count)))
+        log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}")
         return {"eval_loss": loss}
 
 

@@ -61,8 +61,10 @@ class Settings:
         )
         require_positive(lora=self.lora, eval_every=self.eval_every, save_every=self.save_every, keep=self.keep)
         for needed, names in NEEDS.items():
-            for name in names if getattr(self, needed) is None else ():
-                if getattr(self, name) and not (needed == "lora" and (self.resume or self.resume_from)):
+            if getattr(self, needed) is not None or (needed == "lora" and (self.resume or self.resume_from)):
+                continue
+            for name in names:
+                if getattr(self, name):
                     raise ShardwrightError(f"--{name} needs --{needed}; give that too".replace("_", "-"))
         for name in ("learning_rate", "warmup", "weight_decay", "max_grad_norm", "epochs", "seed", "lora_alpha"):
             if (value := getattr(self, name)) is not None and not 0 <= value < 2**63:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import private
-from shardwright.runtime.lazy import brought
-from shardwright.runtime.memory import as_bytes
+from shardwright.runtime.memory.lazy import brought
+from shardwright.runtime.memory.usage import as_bytes
 
 Box = tuple[slice, ...]
 SLAB_BYTES = 1 << 22  # how much is in transit at once

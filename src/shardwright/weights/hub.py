@@ -38,12 +38,9 @@ class Source:
         for name in WEIGHT_FILES:
             if found := self._file(name):
                 return shards_of(found, self._file)
-        for pattern in () if self.on_hub else ("*.index.json", "*.safetensors"):  # under a name of the user's own
-            if (
-                len(only := list(self.folder.glob(pattern))) == 1
-                and "-of-" not in only[0].name
-                and "adapter" not in only[0].name
-            ):
+        for pattern in ("*.index.json", "*.safetensors"):  # under a name of the user's own
+            only = list(self.folder.glob(pattern))
+            if not self.on_hub and len(only) == 1 and "-of-" not in only[0].name and "adapter" not in only[0].name:
                 return shards_of(only[0])
         raise ShardwrightError(
             f"{self.name} has none of {', '.join(WEIGHT_FILES)}; to start from the config alone, "
@@ -94,7 +91,7 @@ def locate(
         return Source(name, path.parent.absolute(), config_name=path.name)
     if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
-    patterns = ["config.json", "generation_config.json", *COMPANIONS, *["*.py"] * code]
+    patterns = ["config.json", "generation_config.json", *COMPANIONS, *(["*.py"] if code else [])]
     with _explained(name):
         return Source(
             name,

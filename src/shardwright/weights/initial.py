@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.initialization import guard_torch_init_functions
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import internals
 from shardwright.runtime import private, seeds
 from shardwright.weights.files import Box
 
@@ -38,7 +38,7 @@ def compute(
                     blank = torch.full(tensor.shape, unset, dtype=dtype, device=device if chosen else "meta")
                     slots[leaf] = nn.Parameter(blank, False) if isinstance(tensor, nn.Parameter) else blank
     try:
-        with torch.no_grad(), guard_torch_init_functions():
+        with torch.no_grad(), internals.guard_torch_init_functions():
             _initialise(model, "", paths, None)
         made = {name: getattr(module, name.rpartition(".")[2]).detach() for name, module in wanted.items()}
     finally:
@@ -62,7 +62,7 @@ def _initialise(module: nn.Module, path: str, paths: set[str], owner: Any) -> No
         if (below := f"{path}.{name}".lstrip(".")) in paths:
             _initialise(child, below, paths, owner)
     if owner is not None:
-        owner._init_weights(module)
+        internals.init_weights(owner, module)
     elif hasattr(module, "reset_parameters"):
         module.reset_parameters()  # type: ignore[operator]
 

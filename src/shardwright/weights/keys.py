@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
+
+from shardwright.errors import ShardwrightError, brief, some
+from shardwright.families import internals
+from shardwright.families.internals import (
     Concatenate,
     MergeModulelist,
     WeightConverter,
@@ -18,8 +20,6 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-
-from shardwright.errors import ShardwrightError, brief, some
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 
@@ -71,7 +71,7 @@ class Match:
 def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
     names = dict.fromkeys(model.state_dict(), True)
     stock = isinstance(model, PreTrainedModel)
-    rules = get_model_conversion_mapping(model) if stock else []
+    rules = internals.conversion_rules(model) if stock else []
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -100,11 +100,7 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
             ) from None
         found.tensors |= {name: Fused(fusion, name, value.shape, value.dtype) for name, value in made.items()}
     found.conversions = [rule for rule in rules if rule.was_used()]
-    harmless = [
-        r"rotary_emb\.inv_freq",
-        r"(^|\.)position_ids$",
-        *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()),
-    ]
+    harmless = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", *internals.ignored_keys(model, "unexpected")]
     found.unexpected = [key for key in found.unexpected if not (stock and any(re.search(p, key) for p in harmless))]
     return found
 
@@ -153,7 +149,7 @@ def judge(model: nn.Module, found: Match) -> Verdict:
         if name in state and source.shape != state[name].shape:
             verdict.misshapen[name] = f"(stored {list(source.shape)}, needed {list(state[name].shape)})"
             del found.tensors[name]
-    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    optional = internals.ignored_keys(model, "missing")
     for names in ties(model):
         present = [name for name in names if name in found.tensors]
         if not present:

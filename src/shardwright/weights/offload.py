@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import control, job, memory, scratch
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
+from shardwright.runtime.memory import scratch, usage
 from shardwright.runtime.progress import size_text
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
@@ -33,8 +34,8 @@ def parse_size(size: int | str) -> int:
 
 
 def _room(device: torch.device, budget: Budget) -> dict[str, float]:
-    room = {"device": 0.0 if device.type == "cpu" else USABLE * memory.free_bytes(device)}
-    room["cpu"] = USABLE * memory.free_bytes(torch.device("cpu"))
+    room = {"device": 0.0 if device.type == "cpu" else USABLE * usage.free_bytes(device)}
+    room["cpu"] = USABLE * usage.free_bytes(torch.device("cpu"))
     given = budget if isinstance(budget, Mapping) else {} if budget is None else dict.fromkeys(room, budget)
     for key, size in given.items():
         place = (

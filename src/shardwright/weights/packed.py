@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
+from shardwright.weights.formats import IntFormat
 
 
 @dataclass(frozen=True)
@@ -18,32 +19,17 @@ class Quantized:
     codes: Tensor  # int8
     scales: Tensor
     zeros: Tensor | None  # int8; None if symmetric
-    bits: int
+    format: IntFormat
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        groups = self.codes.unflatten(1, (self.scales.shape[1], -1)).float()
-        if self.zeros is not None:
-            groups -= self.zeros[..., None]
-        return groups.mul_(self.scales[..., None]).flatten(1).to(dtype)
+        return self.format.decode(self.codes, self.scales, self.zeros).to(dtype)
 
     def tensors(self, key: str) -> dict[str, Tensor]:
         """What stands in a checkpoint in place of the weight `key`."""
-        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
-
-        stored = {
-            "packed": pack_to_int32(self.codes, self.bits),
-            "scale": self.scales,
-            "shape": torch.tensor(self.codes.shape),
-        }
+        stored = {"packed": self.format.pack(self.codes), "scale": self.scales, "shape": torch.tensor(self.codes.shape)}
         if self.zeros is not None:
-            stored["zero_point"] = pack_to_int32(self.zeros, self.bits, packed_dim=0)
+            stored["zero_point"] = self.format.pack(self.zeros, dim=0)
         return {f"{key}_{suffix}": tensor.cpu() for suffix, tensor in stored.items()}
-
-
-def _unpacked(words: Tensor, bits: int) -> Tensor:
-    """Each int32 of the last dim holds 32 / bits values, lowest bits first, offset to be unsigned."""
-    shifts = torch.arange(0, 32, bits, dtype=torch.int32)
-    return (((words[..., None] >> shifts) & ((1 << bits) - 1)) - (1 << bits - 1)).to(torch.int8).flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -52,26 +38,23 @@ class Packed:
     scales: Readable
     zeros: Readable | None
     shape: torch.Size
-    bits: int
+    format: IntFormat
     dtype: torch.dtype = torch.float32  # in which the product is exact
 
     def read_into(self, out: Tensor, box: Box) -> None:
-        zeros = None if self.zeros is None else _unpacked(files.read(self.zeros).T, self.bits).T
+        zeros = None if self.zeros is None else self.format.unpack(files.read(self.zeros).T).T
         for rows, _ in files.slabs(self.shape, 4, box[0]):
             words, scales = (files.read(x, (rows, slice(0, x.shape[1]))) for x in (self.words, self.scales))
-            slab = Quantized(
-                _unpacked(words, self.bits)[:, : self.shape[1]],
-                scales,
-                None if zeros is None else zeros[rows],
-                self.bits,
+            slab = self.format.decode(
+                self.format.unpack(words)[:, : self.shape[1]], scales, None if zeros is None else zeros[rows]
             )
-            out[rows.start - box[0].start : rows.stop - box[0].start].copy_(slab.dequantized(torch.float32)[:, box[1]])
+            out[rows.start - box[0].start : rows.stop - box[0].start].copy_(slab[:, box[1]])
 
 
 def verify_readable(name: str, config: dict[str, Any]) -> None:
     groups = (config.get("config_groups") or {}).values()
     plain = all(
-        (weights := group.get("weights") or {}).get("num_bits") in (4, 8)
+        IntFormat.of(weights := group.get("weights") or {})
         and weights.get("strategy") in ("group", "channel")
         and weights.get("actorder") not in ("group", "dynamic", True)
         and not (group.get("input_activations") or group.get("output_activations"))
@@ -98,5 +81,6 @@ def unpack(stored: dict[str, Readable]) -> dict[str, Readable]:
             raise ShardwrightError(f"the checkpoint has {key}_packed without its scale and shape; fetch it again")
         words, shape = found.pop(f"{key}_packed"), torch.Size(files.read(found.pop(f"{key}_shape")).tolist())
         bits = 4 if words.shape[1] == -(-shape[1] // 8) else 8
-        found[key] = Packed(words, found.pop(f"{key}_scale"), found.pop(f"{key}_zero_point", None), shape, bits)
+        zeros = found.pop(f"{key}_zero_point", None)
+        found[key] = Packed(words, found.pop(f"{key}_scale"), zeros, shape, IntFormat(bits, zeros is None))
     return found

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import collectives, control, job
+from shardwright.runtime.comm import collectives, control, job
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 

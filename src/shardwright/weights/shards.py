@@ -98,8 +98,9 @@ class Assembled:
 def open_all(folder: Path, entries: dict[str, Entry], shapes: dict[str, list[int]]) -> dict[str, Readable]:
     parts: dict[str, list[tuple[list[int], Readable]]] = defaultdict(list)
     for name, entry in entries.items():
-        for key, source in files.open_tensors([folder / name]).items() if "starts" in entry else ():
-            parts[key].append((entry["starts"][key], source))
+        if "starts" in entry:
+            for key, source in files.open_tensors([folder / name]).items():
+                parts[key].append((entry["starts"][key], source))
     found: dict[str, Readable] = {}
     for key, shape in shapes.items():
         if sum(source.shape.numel() for _, source in parts[key]) != torch.Size(shape).numel():

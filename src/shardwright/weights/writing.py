@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.memory import as_bytes
+from shardwright.runtime.durable import sync
+from shardwright.runtime.memory.usage import as_bytes
 from shardwright.weights.files import SAFETENSORS_TYPES
 
 SHARD_BYTES = 5 * 10**9
@@ -108,22 +109,6 @@ def holds_model(path: Path) -> bool:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def replace_text(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, whenever this process dies."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
-    sync(partial)
-    partial.replace(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from itertools import product
 import numpy as np
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from shardwright.parallel.maps.format import Placements
-from shardwright.parallel.maps.moves import settled, traffic
+from shardwright.maps.format import Placements
+from shardwright.maps.moves import settled, traffic
 from shardwright.plan.auto import strategies
 from shardwright.plan.auto.graph import Node
 from shardwright.plan.auto.strategies import PARTIAL, SHARED, WHOLE, State, Strategy
@@ -123,7 +123,8 @@ def _on_one_axis(members: list[Node]) -> list[dict[Node, Strategy]]:
         extended = []
         for chosen, strategy in product(found, list(strategies.of(node))):
             more, fits = {node: strategy}, strategy.makes == WHOLE or node.kind in (*MARKERS, "embedding")
-            for x in filter(inside.__contains__, node.inputs) if node.kind not in MARKERS else ():
+            sources = [] if node.kind in MARKERS else [x for x in node.inputs if x in inside]
+            for x in sources:
                 need = strategy.needs.get(x, WHOLE)
                 if need == SHARED and not (node.kind == "linear" and x.kind == "enter"):
                     need, fits = WHOLE, fits and node.kind != "linear"
@@ -132,7 +133,8 @@ def _on_one_axis(members: list[Node]) -> list[dict[Node, Strategy]]:
                     break
                 more[x] = chosen.get(x) or Strategy({}, need)
             else:
-                extended += [chosen | more] * fits
+                if fits:
+                    extended.append(chosen | more)
         found = extended[:MOST_WAYS]
     return [way for way in found if len(members) > 1 or way[members[0]].makes != SHARED]
 
@@ -156,7 +158,9 @@ def own_cost(members: list[Node], way: Way, prices: Prices) -> Cost:
         if node.kind == "parameter":
             return Cost(memory=node.nbytes * (1 + node.needs_grad) / prices.ways(makes(way, node)))
         total += prices.running(node, makes(way, node))
-        for x in node.inputs if node.kind not in MARKERS else ():
+        if node.kind in MARKERS:
+            continue
+        for x in node.inputs:
             source = makes(way, x) if x in inside else (WHOLE,) * len(way)
             if x.kind != "parameter" and not (node.kind == "linear" and x.kind == "enter"):
                 total += prices.moving(x.nbytes, x.needs_grad, source, needs(way, node, x))

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families.internals import Conv1D
 from shardwright.runtime import private
+from shardwright.runtime.patching import wrap_forward
 
 
 @torch.library.custom_op("shardwright::mark", mutates_args=())
@@ -86,9 +86,7 @@ def _marking(module: nn.Module, hooks: ExitStack) -> list[tuple[str, list[str]]]
             hooks.enter_context(part.register_forward_pre_hook(partial(enter, name)))
             hooks.enter_context(part.register_forward_hook(partial(leave, name)))
         if isinstance(part, Conv1D):
-            hooks.enter_context(
-                patch.dict(part.__dict__, forward=lambda x, m=part: nn.functional.linear(x, m.weight.t(), m.bias))
-            )
+            hooks.enter_context(wrap_forward(part, lambda _, x, m=part: nn.functional.linear(x, m.weight.t(), m.bias)))
     return marks
 
 

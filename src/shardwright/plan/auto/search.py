@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.maps.format import Placements, ShardingMap, grid_of, matching
+from shardwright.maps.format import Placements, ShardingMap, grid_of, matching
 from shardwright.plan.auto import clusters, graph
 from shardwright.plan.auto.clusters import MARKERS, Cost, Prices, States, Way, makes, needs, placed
 from shardwright.plan.auto.graph import Node
@@ -126,7 +126,9 @@ class Search:
                     yield x, node, fetched if node in self._variable else kept_whole
                 elif node.kind in MARKERS or (node not in self._variable and x in self._variable):
                     yield x, node, moved
-            for name in node.names if node.kind in MARKERS else ():
+            if node.kind not in MARKERS:
+                continue
+            for name in node.names:
                 first = marked.setdefault((node.kind, name), node)
 
                 def alike(a: Way, b: Way, first: Node = first, node: Node = node) -> Cost:

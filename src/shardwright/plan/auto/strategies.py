@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shardwright.parallel.maps import operators
+from shardwright.maps import operators
 from shardwright.plan.auto.graph import Node
 
 WHOLE, PARTIAL = "R", "P"
@@ -51,7 +51,9 @@ def of(node: Node) -> Iterator[Strategy]:
     dims = range(len(out))
     yield Strategy({}, WHOLE)
     if kind in ("enter", "leave"):
-        yield from (Strategy({}, state) for state in (*dims, *[SHARED] * (kind == "enter")))
+        yield from (Strategy({}, state) for state in dims)
+        if kind == "enter":
+            yield Strategy({}, SHARED)
         return
     x = node.inputs[0]
     if kind == "linear":

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime import durable
 from shardwright.weights import writing
 
 VERSION = 1
@@ -61,17 +62,17 @@ def commit(partial: Path, path: Path, record: dict[str, Any]) -> None:
     with writing.explained(path):
         for file in filter(Path.is_file, sorted(partial.rglob("*"))):
             if (name := file.relative_to(partial).as_posix()) not in record["files"]:
-                writing.sync(file)
+                durable.sync(file)
                 record["files"][name] = {"sha256": writing.checksum(file)}
         record = {"version": VERSION} | record
-        writing.replace_text(partial / RECORD, json.dumps(record | {"sha256": _digest(record)}))
-        writing.sync(partial)
+        durable.replace_text(partial / RECORD, json.dumps(record | {"sha256": _digest(record)}))
+        durable.sync(partial)
         old = _hidden(path, "replaced")
         if path.exists():
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         partial.rename(path)
-        writing.sync(path.parent)
+        durable.sync(path.parent)
         for file in old.glob("*"):  # what the user put beside our files stays
             if not file.name.startswith("shard-") and not (path / file.name).exists():
                 file.rename(path / file.name)

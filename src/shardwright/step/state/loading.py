@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError, some
+from shardwright.families import peft
 from shardwright.models import lora
 from shardwright.models.loading import saved_buffers
-from shardwright.parallel import adapters
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.runtime import control, job, private
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import private
+from shardwright.runtime.comm import control, job
 from shardwright.step.state.folder import Folder
 from shardwright.step.state.saving import optimized
 from shardwright.weights import pieces, shards
@@ -29,18 +30,17 @@ def _sees(first: Folder) -> bool:
         return False
 
 
-def load(path: Path, state: LaidOut, optimizer: torch.optim.Optimizer) -> Any:
+def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> Any:
     found = control.from_first(CALL, lambda: Folder.open(path))
     shared, names = all(control.gather(CALL, _sees(found))), list(found.record["files"])
-    control.together(
-        CALL, lambda: found.verify(names[job.rank() :: job.size()] if shared else names * (job.rank() == 0))
-    )
+    mine = names[job.rank() :: job.size()] if shared else [] if job.rank() else names
+    control.together(CALL, lambda: found.verify(mine))
     values, shapes = control.from_first(CALL, found.values), found.record["shapes"]
 
-    model = state.anatomy.model
-    targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.weights] + saved_buffers(model)
-    if adapters.configs(model):
-        trained = {weight.name for weight in state.weights if weight.parameter.requires_grad}
+    model = state.spec.model
+    targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params] + saved_buffers(model)
+    if peft.configs(model):
+        trained = {weight.name for weight in state.params if weight.parameter.requires_grad}
         targets = [
             p for p in targets if p.name in trained or lora.belongs(model, p.name) or f"model.{p.name}" in shapes
         ]

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import peft
 from shardwright.models import lora, saving
 from shardwright.models.loading import ORIGIN
-from shardwright.parallel import adapters
-from shardwright.parallel.laid_out import LaidOut
-from shardwright.parallel.placement import Weight
-from shardwright.runtime import control, devices, job, memory, private
+from shardwright.parallel.param import Param
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import devices, private
+from shardwright.runtime.comm import control, job
+from shardwright.runtime.memory import usage
 from shardwright.step.state import folder
 from shardwright.weights import shards, writing
 from shardwright.weights.pieces import Collector, Piece
@@ -27,9 +29,9 @@ from shardwright.weights.pieces import Collector, Piece
 CALL = "sw.save_state"
 
 
-def optimized(state: LaidOut, optimizer: torch.optim.Optimizer) -> list[tuple[Weight, int]]:
+def optimized(state: ParallelState, optimizer: torch.optim.Optimizer) -> list[tuple[Param, int]]:
     """The optimizer's parameters in its own order, each with the index of its group."""
-    known = {weight.parameter: weight for weight in state.weights}
+    known = {weight.parameter: weight for weight in state.params}
     if any(p not in known for group in optimizer.param_groups for p in group["params"]):
         raise ShardwrightError(
             "the optimizer has a parameter that the model has not; make it after the layout is applied"
@@ -37,14 +39,14 @@ def optimized(state: LaidOut, optimizer: torch.optim.Optimizer) -> list[tuple[We
     return [(known[p], index) for index, group in enumerate(optimizer.param_groups) for p in group["params"]]
 
 
-def _contents(state: LaidOut, optimizer: torch.optim.Optimizer) -> tuple[list[Piece], dict[str, Any]]:
+def _contents(state: ParallelState, optimizer: torch.optim.Optimizer) -> tuple[list[Piece], dict[str, Any]]:
     """This rank's pieces, and the optimizer's small values for each parameter. Under peft, only what is trained."""
-    model, small = state.anatomy.model, {}
-    trained = {weight.name for weight in state.weights if weight.parameter.requires_grad}
+    model, small = state.spec.model, {}
+    trained = {weight.name for weight in state.params if weight.parameter.requires_grad}
     pieces = [
         replace(piece, name=f"model.{piece.name}")
         for piece in saving.first_copies(model)
-        if not adapters.configs(model) or piece.name in trained or lora.belongs(model, piece.name)
+        if not peft.configs(model) or piece.name in trained or lora.belongs(model, piece.name)
     ]
     for weight, group in optimized(state, optimizer):
         values, moments = {}, []
@@ -52,7 +54,8 @@ def _contents(state: LaidOut, optimizer: torch.optim.Optimizer) -> tuple[list[Pi
             if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
                 moments.append(key)
                 piece = Piece(f"optimizer.{weight.name}.{key}", weight.shape, weight.box, private.local(value))
-                pieces += [piece] * weight.is_first_copy
+                if weight.is_first_copy:
+                    pieces.append(piece)
             elif isinstance(value, Tensor) and value.ndim and state.is_split:
                 raise ShardwrightError(
                     f"{type(optimizer).__name__}'s {key} is not shaped like its parameter, "
@@ -69,9 +72,9 @@ class Saving:
     """All ranks make one, and call `finish`. With `background`, training may go on in between."""
 
     def __init__(
-        self, path: Path, state: LaidOut, optimizer: torch.optim.Optimizer, extra: Any, background: bool
+        self, path: Path, state: ParallelState, optimizer: torch.optim.Optimizer, extra: Any, background: bool
     ) -> None:
-        self.path, self._model = path.absolute(), state.anatomy.model
+        self.path, self._model = path.absolute(), state.spec.model
         pieces, small = control.together(CALL, lambda: _contents(state, optimizer))
         device = state.mesh.device
         random = (
@@ -103,7 +106,7 @@ class Saving:
         else:
             # The copy that lets training go on must leave room for it.
             needs = sum(piece.local.nbytes for piece in pieces) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            background = all(control.gather(CALL, background and 2 * needs < memory.free_bytes(torch.device("cpu"))))
+            background = all(control.gather(CALL, background and 2 * needs < usage.free_bytes(torch.device("cpu"))))
             pieces = [replace(p, local=p.local.to("cpu", copy=background)) if background else p for p in pieces]
             writer = devices.thread(device, "shardwright-checkpoint")
             self._writing = writer.submit(self._write, pieces)

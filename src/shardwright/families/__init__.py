@@ -1,0 +1,1 @@
+"""What a stock model is made of, and all that touches transformers' internals."""

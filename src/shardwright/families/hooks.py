@@ -1,0 +1,66 @@
+"""Reads and changes what goes into and out of a stock module, without editing its code."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.runtime import private
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Slots = dict[tuple[nn.Module, str], Tensor]  # tensors to stand in for parameters, by module and name
+
+
+def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """The hidden states among the arguments of a block, an attention or an MLP."""
+    return args[0] if args else kwargs["hidden_states"]
+
+
+def with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], hidden: Tensor) -> Arguments:
+    return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+
+
+def first_of(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def change_input(module: nn.Module, change: Callable[[Tensor], Tensor], first: bool = False) -> Any:
+    """Passes the module's hidden states through `change` on the way in. Returns the hook's handle."""
+    return module.register_forward_pre_hook(
+        lambda _, args, kwargs: with_hidden(args, kwargs, change(hidden_of(args, kwargs))),
+        with_kwargs=True,
+        prepend=first,
+    )
+
+
+def change_output(module: nn.Module, change: Callable[[Tensor], Tensor], first: bool = False) -> Any:
+    def hook(_: nn.Module, args: Any, output: Any) -> Any:
+        changed = change(first_of(output))
+        return changed if isinstance(output, Tensor) else type(output)([changed, *output[1:]])
+
+    return module.register_forward_hook(hook, prepend=first)
+
+
+def hollow_out(
+    owners: list[tuple[nn.Module, str]], dtype: torch.dtype, device: torch.device, shape: torch.Size
+) -> None:
+    """Replaces a parameter by zeros that take no memory."""
+    for module, name in owners:
+        del private.parameter_slots(module)[name]
+        setattr(module, name, torch.zeros((), dtype=dtype, device=device).expand(shape))
+
+
+@contextmanager
+def swapped(values: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+    """Puts tensors in the place of parameters, which get their place back afterwards."""
+    before = [(private.parameter_slots(module), name) for module, name in values]
+    kept = [slots[name] for slots, name in before]
+    for (slots, name), value in zip(before, values.values(), strict=True):
+        slots[name] = value
+    try:
+        yield
+    finally:
+        for (slots, name), value in zip(before, kept, strict=True):
+            slots[name] = value

@@ -1,0 +1,80 @@
+"""Every private name of transformers that we rely on. tests/families/test_internals.py keeps others from using any."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping as conversion_rules
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.initialization import guard_torch_init_functions
+from transformers.integrations import hub_kernels
+from transformers.pytorch_utils import Conv1D
+
+from shardwright.runtime.patching import replace_attributes
+
+LINEAR = nn.Linear | Conv1D
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention(config: Any, name: str, towers: bool = False) -> None:
+    config._attn_implementation = name if towers else {"": name}
+
+
+def from_config(kind: Any, config: Any, **options: Any) -> Any:
+    return kind._from_config(config, **options)
+
+
+def init_weights(model: Any, module: nn.Module) -> None:
+    model._init_weights(module)
+
+
+def needs_float32(model: Any, name: str) -> bool:
+    """Whether the family computes this parameter in float32, whatever the model's type."""
+    return any(part in name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def loads_in_float32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    return any(part in name for part in model._get_dtype_plan(dtype))
+
+
+def ignored_keys(model: Any, kind: str) -> list[str]:
+    """Patterns of the "missing" or "unexpected" keys that do not matter."""
+    return list(getattr(model, f"_keys_to_ignore_on_load_{kind}", None) or ())
+
+
+def set_conversions(model: Any, rules: list[Any] | None) -> None:
+    """The rules that its checkpoint was read by, which saving reverts. None stands for the family's usual ones."""
+    model._weight_conversions = rules
+
+
+def converts_keys(model: Any) -> bool:
+    used = getattr(model, "_weight_conversions", None)
+    return bool(conversion_rules(model, add_legacy=False) if used is None else used)
+
+
+def router_recorders(model: Any) -> list[Any]:
+    """Classes, or recorders of classes, whose outputs hold the routers' logits."""
+    found = (getattr(model.get_decoder(), "_can_record_outputs", None) or {}).get("router_logits", [])
+    return found if isinstance(found, list) else [found]
+
+
+def expert_activation(experts: Any) -> Callable[[Tensor], Tensor]:
+    return experts._apply_gate if experts.has_gate else experts.act_fn
+
+
+def without_gpu_kernels() -> AbstractContextManager[Any]:
+    """Below 5.25, `fla`, `causal_conv1d` and `mamba_ssm` are called even on the CPU, except during an export."""
+    return replace_attributes(hub_kernels, is_torchdynamo_exporting=lambda: True)

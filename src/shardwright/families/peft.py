@@ -1,0 +1,65 @@
+"""peft's LoRA layers in a model, and the names that they give its tensors. peft itself is not imported."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from shardwright.errors import ShardwrightError
+
+_WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
+_ADDED = re.compile(r"\.(lora_\w+|modules_to_save)\.([^.]+)")
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model in a peft model."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def configs(model: Any) -> dict[str, Any]:
+    return dict(getattr(model, "peft_config", None) or {})
+
+
+def plain(layer: nn.Module) -> Any:
+    """The layer itself, out of its adapter."""
+    return getattr(layer, "base_layer", None) or getattr(layer, "original_module", layer)
+
+
+def plain_name(name: str) -> str:
+    """The name that a tensor had before adapters; for an adapter's own, that of the weight that it adapts."""
+    added = _ADDED.search(name)
+    return f"{name[: added.start()]}.weight" if added else _WRAPPED.sub("", name)
+
+
+def adapter_of(name: str) -> str | None:
+    added = _ADDED.search(name)
+    return added[2] if added else None
+
+
+def stored_name(name: str) -> str:
+    """An adapter's tensor's key in adapter_model.safetensors."""
+    return "base_model.model." + _ADDED.sub(lambda found: "" if found[1] == "modules_to_save" else f".{found[1]}", name)
+
+
+def factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear]]:
+    """A and B of each adapter of a linear layer, whose output gains B(A(x))."""
+    return [(a, layer.lora_B[name]) for name, a in getattr(layer, "lora_A", {}).items()]
+
+
+def verify(model: Any, tensor_axis: bool) -> None:
+    for config in configs(model).values():
+        kind = str(getattr(config.peft_type, "value", config.peft_type))
+        unknown = ("target_parameters", "layer_replication", "trainable_token_indices", "alora_invocation_tokens")
+        lacking = [option for option in unknown if getattr(config, option, None)] if kind == "LORA" else [kind]
+        if lacking:
+            raise ShardwrightError(f"we lack peft's {lacking[0]}; use LoRA on whole layers")
+    if not (tensor_axis and configs(model)):
+        return
+    for name, module in model.named_modules():
+        if any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A")) or (
+            hasattr(module, "original_module") and any(p.ndim > 1 for p in module.parameters())
+        ):
+            raise ShardwrightError(
+                f"a tensor axis splits only plain LoRA on linear layers, which {name} is not; use fsdp, ulysses, "
+                f"ring or pp"
+            )

@@ -1,0 +1,179 @@
+"""Probes of a model's blocks: whether they form a chain, and whether each rank can compute its part of one."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.families import regions
+from shardwright.families.attention import OWN_COLUMNS, using_attention
+from shardwright.families.head import Trunk
+from shardwright.families.hooks import Arguments, change_input, change_output, first_of, hidden_of, swapped, with_hidden
+from shardwright.families.probe.trial import Failed, Trial, close, cut, sources
+from shardwright.families.regions import Part, Region
+from shardwright.runtime.partition import pick
+from shardwright.runtime.patching import replace_attributes
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A model that is embedding, then blocks in turn, then head, with only hidden states between them."""
+
+    before: frozenset[str]  # the parameters outside the blocks that act before them
+    after: frozenset[str]
+    outputs: int | None  # the length of the tuple that a block returns
+    streams: int  # how many times the model's width the hidden states between blocks are
+    regions: tuple[Region, ...] = ()  # that a tensor axis can split, where they were asked for
+
+    def as_output(self, hidden: Tensor) -> Any:
+        return hidden if self.outputs is None else (hidden, *[None] * (self.outputs - 1))
+
+
+class Blocks:
+    """Records one forward, with the autograd graph cut at the borders of each block, and replays parts of it."""
+
+    def __init__(self, trial: Trial, packed: bool) -> None:
+        self.spec = spec = trial.spec
+        self.names: dict[Tensor, str] = {p: name for name, p in spec.model.named_parameters()}
+        self.calls: dict[str, Arguments] = {}
+        inputs, self.attention = trial.inputs(packed)
+        self.tokens = inputs["input_ids"].shape
+        self.entered: list[Tensor] = []
+        self.left: list[Any] = []
+        self.leaves: list[Tensor] = []
+
+        def enter(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+            self.entered.append(hidden_of(args, kwargs))
+            self.calls[name] = with_hidden(args, kwargs, self.entered[-1].detach().clone())
+            return with_hidden(args, kwargs, cut(self.entered[-1], self.leaves))
+
+        with ExitStack() as hooks, using_attention(spec.config, self.attention):
+            for name, block in spec.blocks.items():
+                hooks.enter_context(block.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(lambda _, args, output: self.left.append(output)))
+            hooks.enter_context(change_output(block, partial(cut, leaves=self.leaves)))
+            self.final = Trunk(spec, trial.logits.shape[-1])(**inputs)
+
+    def chain(self) -> Chain:
+        blocks = self.spec.blocks
+        if list(self.calls) != list(blocks) or len(self.entered) != len(blocks):
+            raise Failed("it does not run each of its layers once, in order")
+        for index, (block, output) in enumerate(zip(blocks.values(), self.left, strict=True)):
+            hidden = first_of(output)
+            if hidden.shape[:-1] != self.tokens or hidden.shape != self.entered[0].shape:
+                raise Failed("its hidden states are not one vector a token")
+            if index + 1 < len(blocks) and self.entered[index + 1] is not hidden:
+                raise Failed("it changes the hidden states between its layers")
+            if not sources([hidden]) <= {self.leaves[index], *block.parameters()}:
+                raise Failed("its layers share more than the hidden states")
+        inside = {p for block in blocks.values() for p in block.parameters()}
+        after = sources([self.final]) - {self.leaves[-1]}
+        shared = sum(len(set(block.parameters())) for block in blocks.values()) > len(inside)
+        if shared or not after <= set(self.names) - inside:
+            raise Failed("its layers share more than the hidden states")
+        after |= set(self.spec.head.parameters())
+        before = sources(self.entered[:1])
+        every = list(self.spec.model.named_parameters(remove_duplicate=False))
+        return Chain(
+            frozenset(name for name, p in every if p in before and not name.startswith(f"{self.spec.head_name}.")),
+            frozenset(name for name, p in every if p in after and not name.startswith(f"{self.spec.embedding_name}.")),
+            None if isinstance(self.left[0], Tensor) else len(self.left[0]),
+            max(1, self.entered[0].shape[-1] // self.spec.config.hidden_size),
+        )
+
+    def _run(self, name: str, hidden: Tensor | None = None) -> Tensor:
+        args, kwargs = self.calls[name]
+        args, kwargs = with_hidden(args, kwargs, (hidden_of(args, kwargs) if hidden is None else hidden).clone())
+        with using_attention(self.spec.config, self.attention):
+            return first_of(self.spec.blocks[name](*args, **kwargs))
+
+    def regions(self, block: str) -> list[Region]:
+        """Those of the block's regions that can be split, each in the cheapest way that is exact."""
+        found = (self._settle(block, region) for region in regions.find(self.spec, block))
+        return [region for region in found if region is not None]
+
+    def _settle(self, block: str, region: Region) -> Region | None:
+        model = self.spec.model
+        module = model.get_submodule(region.name)
+        row = getattr(module, region.row)
+        entries: list[Tensor] = []
+        row_inputs: list[Tensor] = []
+        with (
+            change_input(model.get_submodule(region.entry), partial(cut, leaves=entries)),
+            row.register_forward_pre_hook(lambda _, args: row_inputs.append(args[0])),
+            change_output(row, partial(cut, leaves=[])),
+        ):
+            output = self._run(block)
+        if len(entries) != 1 or len(row_inputs) != 1:
+            return None
+        # Up to the row layer each rank finds a part of every gradient, so nothing from there may be used beyond it.
+        inside = sources(row_inputs)
+        if not inside <= {entries[0], *module.parameters()} or inside & sources([output]):
+            return None
+        if not all(getattr(module, column).weight in inside for column in region.columns):
+            return None
+        region = replace(region, inside=frozenset(self.names[p] for p in inside if p in self.names))
+        for candidate in region.ways():
+            with suppress(RuntimeError, ValueError, IndexError, KeyError, StopIteration, ZeroDivisionError):
+                if self._second_rank_agrees(block, candidate, row_inputs[0].detach()):
+                    return candidate
+        return None
+
+    @torch.no_grad()
+    def _second_rank_agrees(self, block: str, region: Region, expected: Tensor) -> bool:
+        """Plays rank 1 of 2: given its columns alone, the module must produce its inputs to the row layer."""
+        module = self.spec.model.get_submodule(region.name)
+        part = Part(region, module, 2, int(expected.shape[-1] > 1))
+        if OWN_COLUMNS in part.attributes:  # any use of the other heads then shows, however slight
+            part.attributes[OWN_COLUMNS] = (*part.attributes[OWN_COLUMNS][:2], torch.nan)
+        made: list[Tensor] = []
+
+        def select(needs: list[range], x: Tensor) -> Tensor:
+            return torch.cat([pick(x, -1, run) for run in needs], -1)
+
+        def compare(x: Tensor) -> Tensor:
+            made.append(x)
+            return expected
+
+        with ExitStack() as changes:
+            for column, needs in part.needs.items():
+                changes.enter_context(change_output(getattr(module, column), partial(select, needs)))
+            changes.enter_context(change_input(getattr(module, region.row), compare))
+            if part.heads is not None:
+                own = {(module, name): pick(getattr(module, name), 0, part.heads.queries) for name in part.per_head()}
+                changes.enter_context(swapped(own))
+            changes.enter_context(replace_attributes(module, **part.attributes))
+            self._run(block)
+        if region.whole:
+            return close(pick(made[0], -1, part.held), pick(expected, -1, part.held))
+        return not part.makes or close(made[0], pick(expected, -1, part.makes))
+
+    @torch.no_grad()
+    def verify_token_split(self, block: str, gathering: list[Region]) -> None:
+        """Plays a rank that has some tokens only, except inside these regions."""
+        model, piece = self.spec.model, range(3, self.tokens[1] - 2)
+        whole: dict[str, Tensor] = {}
+
+        def record(entry: str, x: Tensor) -> Tensor:
+            return whole.setdefault(entry, x.clone())
+
+        def gather(entry: str, x: Tensor) -> Tensor:
+            if not close(x, pick(whole[entry], -2, piece)):
+                raise Failed("its layers need all the tokens outside attention")
+            return whole[entry]
+
+        with ExitStack() as hooks:
+            for region in gathering:
+                hooks.enter_context(change_input(model.get_submodule(region.entry), partial(record, region.entry)))
+            expected = self._run(block)
+        with ExitStack() as hooks:
+            for region in gathering:
+                hooks.enter_context(change_input(model.get_submodule(region.entry), partial(gather, region.entry)))
+                row = model.get_submodule(f"{region.name}.{region.row}")
+                hooks.enter_context(change_output(row, partial(pick, dim=-2, part=piece)))
+            output = self._run(block, pick(hidden_of(*self.calls[block]), -2, piece))
+        if not close(output, pick(expected, -2, piece)):
+            raise Failed("its layers need all the tokens outside attention")

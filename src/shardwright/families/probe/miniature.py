@@ -1,0 +1,89 @@
+"""The user's own config, at full depth but narrow and with short windows, and random weights."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.families import internals
+from shardwright.families.spec import ModelSpec
+
+VOCABULARY = 64
+HEADS = 4
+# A length at which the model starts to act differently. Cut short, it shows in a dozen tokens.
+THRESHOLDS = re.compile(r"window$|window_size$|attention_chunk_size|floor_scale|index_topk")
+WIDTHS = re.compile(r"intermediate_size(_mlp)?$|ffn_dim$|ffn_hidden_size$|^n_inner$")
+LARGEST_UNCUT = 1 << 28  # values in one parameter
+
+
+def _cut(config: Any, level: int) -> None:
+    """Level 2 cuts all it can. The lower ones are for configs whose sizes depend on each other in other ways."""
+    text = config.get_text_config()
+    for name, value in list(vars(text).items()):
+        if type(value) is int and THRESHOLDS.search(name) and value > 4:
+            setattr(text, name, 4)
+        elif type(value) is int and WIDTHS.search(name) and value > 48 and level:
+            setattr(text, name, 48)
+    if level and text.vocab_size > VOCABULARY:
+        for part in (config, text):
+            for name, value in list(vars(part).items()):
+                if "vocab_size" in name and type(value) is int:
+                    setattr(part, name, min(value, VOCABULARY))
+                elif name == "pad_token_id" and type(value) is int and value >= VOCABULARY:
+                    setattr(part, name, 0)
+    heads = getattr(text, "num_attention_heads", 0)
+    if level == 2 and type(heads) is int and heads > HEADS:
+        kv_heads = getattr(text, "num_key_value_heads", None)
+        text.hidden_size = text.hidden_size // heads * HEADS
+        text.num_attention_heads = HEADS
+        if kv_heads:
+            text.num_key_value_heads = HEADS if kv_heads == heads else min(kv_heads, 2)
+
+
+def candidates(model: Any) -> Iterator[tuple[type, Any]]:
+    for level in (2, 1, 0):
+        config = copy.deepcopy(model.config)
+        try:
+            _cut(config, level)
+        except (AttributeError, TypeError, ValueError):  # a size that this config derives, and will not have set
+            continue
+        yield type(model), config
+
+
+def build(kind: type, config: Any, seed: int) -> ModelSpec:
+    """All the parameters are views of one random buffer, so the deepest model costs what its largest matrix does."""
+    internals.set_attention(config, "eager", towers=True)
+    with torch.device("meta"):
+        model = kind(config).eval()
+    largest = max(p.numel() for p in model.parameters())
+    if largest > LARGEST_UNCUT:
+        raise MemoryError("it cannot be cut small enough")
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(largest + 4096, generator=generator, dtype=torch.float32)
+    scaled: dict[int, torch.Tensor] = {}
+
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()  # fills the buffers, as from_pretrained does
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter not in made:
+                start = 16 * (len(made) % 256)
+                if parameter.ndim < 2:
+                    value = noise[start : start + parameter.numel()] / 4 + float(name == "weight")
+                else:
+                    # Powers of four keep the scaled copies of the buffer few.
+                    fan = 0 if isinstance(module, nn.Embedding) else max(parameter.shape[-2:]).bit_length() // 2
+                    if fan not in scaled:
+                        scaled[fan] = noise / 2**fan
+                    value = scaled[fan][start : start + parameter.numel()]
+                real = parameter.is_floating_point()
+                value = value.view(parameter.shape).data if real else torch.zeros_like(parameter, device="cpu")
+                made[parameter] = nn.Parameter(value, requires_grad=real)
+            setattr(module, name, made[parameter])
+    return ModelSpec.of(model)

@@ -1,0 +1,141 @@
+"""Runs the probes, and remembers their verdicts for each class and config."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch import nn
+
+from shardwright.errors import ShardwrightError, brief
+from shardwright.families import internals
+from shardwright.families.peft import plain
+from shardwright.families.probe import miniature, tokens
+from shardwright.families.probe.blocks import Blocks, Chain
+from shardwright.families.probe.trial import Failed, Trial
+from shardwright.families.spec import ModelSpec
+from shardwright.runtime import seeds
+
+T = TypeVar("T")
+_known: dict[tuple[object, ...], Any] = {}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Whether documents can share a row, and the row be split, because tokens meet only in the attention function."""
+
+    obstacle: str | None = None  # why the model must run its own attention, on padded rows
+    layers: frozenset[str] = frozenset()  # the blocks that are at fault
+
+
+@contextmanager
+def needed_for(spec: ModelSpec, purpose: str, way_out: str) -> Iterator[None]:
+    """Turns a failed probe into a refusal."""
+    try:
+        yield
+    except Failed as reason:
+        raise ShardwrightError(f"{spec.family} cannot {purpose} exactly, because {reason}; {way_out}") from reason
+
+
+def probe_packing(spec: ModelSpec) -> Packing:
+    """It also refuses a model whose loss we cannot compute."""
+    with needed_for(spec, "be run", "use plain transformers for this model"):
+        if not isinstance(plain(spec.head), nn.Linear):
+            raise Failed("its head is not a linear layer")
+        return _probed(spec, "packing", _packing)
+
+
+def _packing(trial: Trial) -> Packing:
+    tokens.verify_loss(trial)
+    try:
+        with _as_failure():
+            tokens.verify_packing(trial)
+    except Failed as reason:
+        tokens.verify_padding(trial)
+        return Packing(str(reason), tokens.unpackable_layers(trial))
+    return Packing()
+
+
+def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ...] = ()) -> Chain:
+    """Raises `Failed` unless the blocks form a chain. With `regions`, it finds those of each block.
+
+    `gathering` names the kinds of region ("attention", "mlp") outside which a rank is to hold only some tokens.
+    """
+    packed = not probe_packing(spec).obstacle
+    return _probed(spec, ("chain", regions, gathering), partial(_chain, packed, regions, gathering))
+
+
+def _chain(packed: bool, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
+    blocks = Blocks(trial, packed)
+    chain, found = blocks.chain(), []
+    if not regions:
+        return chain
+    for name in trial.spec.blocks:
+        found += (own := blocks.regions(name))
+        if gathering:
+            blocks.verify_token_split(name, [r for r in own if ("attention" if r.attention else "mlp") in gathering])
+    if not found:
+        raise Failed("it has no column and row layers that we can tell apart")
+    return replace(chain, regions=tuple(found))
+
+
+def _probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
+    """Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights."""
+    key = type(spec.model), spec.model.config.to_json_string(use_diff=False), question
+    if key not in _known:
+        verdict = None
+        with _apart():
+            with suppress(Failed), _as_failure():
+                verdict = probe(_trial(spec.model, 0))
+            if verdict is None or getattr(verdict, "obstacle", None):
+                with nullcontext() if verdict is None else suppress(Failed), _as_failure():
+                    verdict = probe(_trial(spec.model, 1))
+        _known[key] = verdict
+    return _known[key]
+
+
+def _trial(model: Any, seed: int) -> Trial:
+    failure = Failed("its config cannot be cut small")
+    for kind, config in miniature.candidates(model):
+        try:
+            return Trial.of(miniature.build(kind, config, seed), seed)
+        except Failed as error:
+            failure = error
+        except Exception as error:  # whatever the model's own code makes of a config that we cut
+            failure = Failed(f"a narrow copy of it does not run ({brief(error)})")
+    raise failure
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except Failed:
+        raise
+    except ShardwrightError as error:
+        raise Failed(str(error)) from None
+    except Exception as error:  # the model's own code, meeting what it was not written for
+        raise Failed(f"it fails when we run it that way ({brief(error)})") from error
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """Keeps the probe out of the user's logs and random stream, and the user's modes out of the probe."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            seeds.seeded(0, torch.device("cpu")),
+            internals.without_gpu_kernels(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

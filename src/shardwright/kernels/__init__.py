@@ -1,0 +1,1 @@
+"""Attention back ends and matrix products, for one device."""

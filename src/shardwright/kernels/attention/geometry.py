@@ -1,0 +1,56 @@
+"""Which queries meet which keys in one kernel call. It is worked out on the host."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.runtime.memory.transfer import upload
+
+
+@dataclass
+class Rows:
+    """Runs of token rows, in rising order."""
+
+    runs: list[range]
+    _tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def borders(self) -> list[int]:
+        """Where each run starts once they are joined, and where the last ends."""
+        return list(accumulate(map(len, self.runs), initial=0))
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.runs))
+
+    def selector(self, device: torch.device) -> slice | Tensor:
+        if all(a.stop == b.start for a, b in pairwise(self.runs)):
+            return slice(self.runs[0].start, self.runs[-1].stop)
+        if "index" not in self._tensors:
+            index = np.concatenate([np.arange(run.start, run.stop) for run in self.runs])
+            self._tensors["index"] = upload(index, device)
+        return self._tensors["index"]
+
+    def device_borders(self, device: torch.device) -> Tensor:
+        if "borders" not in self._tensors:
+            self._tensors["borders"] = upload(np.array(self.borders, np.int32), device)
+        return self._tensors["borders"]
+
+
+@dataclass
+class Blocks:
+    """What one kernel call computes: the n-th run of queries against the n-th run of keys, for every n.
+
+    A query sees no key later than itself if `causal`, and none more than `reach` earlier. Blocks with either limit
+    are square, because kernels disagree on where the diagonal of a rectangle is.
+    """
+
+    queries: Rows
+    keys: Rows
+    causal: bool
+    reach: int | None
+    masks: dict[str, Any] = field(default_factory=dict)  # what a kernel has made of it, for all layers to share

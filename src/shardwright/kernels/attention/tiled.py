@@ -1,0 +1,194 @@
+"""Attention kernels behind one interface: packed (T, H, D) tensors in; output and log-sum-exp out.
+
+The backward takes the output and log-sum-exp of the *whole* softmax, of which the call's keys may be a part.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardwright.kernels.attention.geometry import Blocks
+from shardwright.runtime import devices, private, seeds
+
+Triple = tuple[Tensor, Tensor, Tensor]
+TILE_SCORES = {"cpu": 1 << 21}  # scores that a tile may hold; an accelerator needs more to stay busy
+ACCELERATOR_TILE_SCORES = 1 << 25
+WINDOW_TILE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Softmax:
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+class Kernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
+        """Output (T, H, D), log-sum-exp (T, H), and whatever the backward needs to repeat the dropout."""
+
+    def backward(
+        self, grad: Tensor, qkv: Triple, out: Tensor, lse: Tensor, blocks: Blocks, softmax: Softmax, state: Any
+    ) -> Triple:
+        """Gradients of q, k and v."""
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: slice
+    keys: slice
+    lead: int  # the first query stands level with this key
+    blocks: Blocks
+
+    def hidden(self, device: torch.device) -> Tensor | None:
+        """(queries, keys), true where the key is masked."""
+        if not self.blocks.causal and self.blocks.reach is None:
+            return None
+        rows = torch.arange(self.queries.stop - self.queries.start, device=device)[:, None] + self.lead
+        columns = torch.arange(self.keys.stop - self.keys.start, device=device)
+        if self.blocks.reach is None:
+            return columns > rows
+        early = columns < rows - self.blocks.reach
+        return early | (columns > rows) if self.blocks.causal else early
+
+
+def tiles(blocks: Blocks, height: int) -> Iterator[Tile]:
+    """Each query once, in strips of `height`, with just the keys that the strip can see."""
+    q_borders, k_borders = blocks.queries.borders, blocks.keys.borders
+    for q0, q1, k0, k1 in zip(q_borders, q_borders[1:], k_borders, k_borders[1:], strict=False):
+        for top in range(q0, q1, height):
+            bottom = min(top + height, q1)
+            level = k1 - (q1 - top)
+            first = k0 if blocks.reach is None else max(k0, level - blocks.reach)
+            last = level + bottom - top if blocks.causal else k1
+            yield Tile(slice(top, bottom), slice(first, last), level - first, blocks)
+
+
+class Tiled:
+    """Plain tensor operations, a strip of queries at a time. It takes any device, type, soft cap and dropout."""
+
+    def _strips(
+        self, q: Tensor, k: Tensor, blocks: Blocks, softmax: Softmax
+    ) -> Iterator[tuple[Tile, Tensor, Tensor | None]]:
+        """Masked scores (G, H/G, queries, keys), and the slope of the soft cap at each."""
+        span = blocks.keys.longest
+        if blocks.causal and blocks.reach is not None:
+            span = min(span, blocks.reach + WINDOW_TILE_ROWS)
+        budget = TILE_SCORES.get(devices.kind(q.device), ACCELERATOR_TILE_SCORES)
+        height = max(16, budget // (q.shape[1] * span))
+        for tile in tiles(blocks, height if blocks.reach is None else min(height, WINDOW_TILE_ROWS)):
+            scores = torch.einsum("qghd,kgd->ghqk", _grouped(q[tile.queries], k), k[tile.keys].to(wide(q.dtype)))
+            scores, slope = scores.mul_(softmax.scale), None
+            if softmax.softcap:
+                scores = scores.div_(softmax.softcap).tanh_()
+                slope = 1 - scores.square()
+                scores = scores.mul_(softmax.softcap)
+            if (hidden := tile.hidden(q.device)) is not None:
+                scores.masked_fill_(hidden, -torch.inf)
+            yield tile, scores, slope
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
+        out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=wide(q.dtype))
+        seed = seeds.draw() if softmax.dropout else None
+        with seeds.seeded(seed, q.device):
+            for tile, scores, _ in self._strips(q, k, blocks, softmax):
+                total = scores.logsumexp(-1, keepdim=True)
+                weights = scores.sub_(total).exp_()
+                if softmax.dropout:
+                    weights.mul_(_kept(weights, softmax.dropout))
+                out[tile.queries] = torch.einsum("ghqk,kgd->qghd", weights, v[tile.keys].to(lse.dtype)).flatten(1, 2)
+                lse[tile.queries] = total.flatten(0, 1).squeeze(-1).T
+        return out, lse, seed
+
+    def backward(
+        self, grad: Tensor, qkv: Triple, out: Tensor, lse: Tensor, blocks: Blocks, softmax: Softmax, state: Any
+    ) -> Triple:
+        q, k, v = qkv
+        dq, dk, dv = (torch.zeros_like(x, dtype=lse.dtype) for x in qkv)
+        with seeds.seeded(state, q.device):
+            for tile, scores, slope in self._strips(q, k, blocks, softmax):
+                rows, columns = tile.queries, tile.keys
+                dout = _grouped(grad[rows], k)
+                weights = scores.sub_(_grouped(lse[rows], k).permute(1, 2, 0)[..., None]).exp_()
+                dscores = torch.einsum("qghd,kgd->ghqk", dout, v[columns].to(lse.dtype))
+                used = weights
+                if softmax.dropout:
+                    kept = _kept(weights, softmax.dropout)
+                    used, dscores = weights * kept, dscores.mul_(kept)
+                dv[columns] += torch.einsum("ghqk,qghd->kgd", used, dout)
+                mean = (dout * _grouped(out[rows], k)).sum(-1).permute(1, 2, 0)[..., None]
+                dscores.sub_(mean).mul_(weights).mul_(softmax.scale)
+                if slope is not None:
+                    dscores.mul_(slope)
+                dq[rows] = torch.einsum("ghqk,kgd->qghd", dscores, k[columns].to(lse.dtype)).flatten(1, 2)
+                dk[columns] += torch.einsum("ghqk,qghd->kgd", dscores, _grouped(q[rows], k))
+        return dq, dk, dv
+
+
+def _grouped(x: Tensor, k: Tensor) -> Tensor:
+    return x.unflatten(1, (k.shape[1], -1)).to(wide(x.dtype))
+
+
+def _kept(like: Tensor, dropout: float) -> Tensor:
+    kept = torch.rand(like.shape, device=like.device) >= dropout
+    return kept.to(like.dtype).div_(max(1 - dropout, 1e-12))
+
+
+class Cpu:
+    """torch's fused CPU kernel. It has no windows, so those go in strips, each with a mask of its own size."""
+
+    def _calls(self, q: Tensor, blocks: Blocks) -> Iterator[tuple[Tile, bool, Tensor | None]]:
+        whole = blocks.reach is None
+        for tile in tiles(blocks, blocks.queries.longest if whole else WINDOW_TILE_ROWS):
+            hidden = None if whole else tile.hidden(q.device)
+            mask = None if hidden is None else q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            yield tile, whole and blocks.causal, mask
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
+        outs, lses = [], []
+        for tile, causal, mask in self._calls(q, blocks):
+            inputs = _batch(q[tile.queries]), _batch(k[tile.keys]), _batch(v[tile.keys])
+            out, lse = private.cpu_attention(*inputs, 0.0, causal, attn_mask=mask, scale=softmax.scale)
+            outs.append(_unbatch(out))
+            lses.append(_unbatch(lse))
+        return _joined(outs), _joined(lses), None
+
+    def backward(
+        self, grad: Tensor, qkv: Triple, out: Tensor, lse: Tensor, blocks: Blocks, softmax: Softmax, state: Any
+    ) -> Triple:
+        q, k, v = qkv
+        dqs, dks, dvs = [], [], []
+        if blocks.reach is not None:  # strips share keys
+            dks, dvs = ([torch.zeros_like(x, dtype=lse.dtype)] for x in (k, v))
+        for tile, causal, mask in self._calls(q, blocks):
+            rows, columns = tile.queries, tile.keys
+            inputs = map(_batch, (grad[rows], q[rows], k[columns], v[columns], out[rows], lse[rows]))
+            grads = private.cpu_attention_backward(*inputs, 0.0, causal, attn_mask=mask, scale=softmax.scale)
+            dq, dk, dv = map(_unbatch, grads)
+            dqs.append(dq)
+            if blocks.reach is None:
+                dks.append(dk)
+                dvs.append(dv)
+            else:
+                dks[0][columns] += dk
+                dvs[0][columns] += dv
+        return _joined(dqs), _joined(dks), _joined(dvs)
+
+
+def _batch(x: Tensor) -> Tensor:
+    return x.transpose(0, 1)[None]
+
+
+def _unbatch(x: Tensor) -> Tensor:
+    return x[0].transpose(0, 1)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,86 @@
+"""Float32 matrix products on the CPU by the faster of torch's two libraries.
+
+torch sends them to MKL, which does not use AVX-512 on AMD's processors. oneDNN does, in the same precision.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.runtime import private
+from shardwright.runtime.patching import wrap_forward
+
+SMALLEST = 1 << 22  # multiplications. Below that, preparing a kernel for each new shape costs more than it saves
+STRIP = 2000  # columns that are transposed at once: few enough for the cache, and not a power of two
+
+
+@cache
+def prefers_onednn() -> bool:
+    """By the kind of processor and not by a timing, so that replicas round alike."""
+    with suppress(OSError):
+        amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return False
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    plain = type(x) is Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias, outside autograd."""
+    if not _suits(a, b.T):
+        return nn.functional.linear(a, b.T, bias)
+    # It copies an `a` that is not contiguous, and is very slow with a `b` that has gaps.
+    b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
+    return private.onednn_linear(a, b.T, bias)
+
+
+def over_rows(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+    """a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
+    if not _suits(a.T, b.T):
+        if onto is None:
+            return a.T @ b
+        return onto.addmm_(a.T, b) if onto.dtype == a.dtype else onto.add_(a.T @ b)
+    if onto is None and a.shape[1] <= STRIP:
+        return product(a.T, b)
+    onto = a.new_zeros(a.shape[1], b.shape[1]) if onto is None else onto
+    for columns, rows in zip(a.split(STRIP, 1), onto.split(STRIP), strict=True):
+        rows.add_(product(columns.contiguous().T, b))
+    return onto
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return product(x, weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
+        return (
+            product(grad, weight) if needs[0] else None,
+            over_rows(rows, x.reshape(-1, x.shape[-1])) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+def apply(blocks: Iterable[nn.Module], device: torch.device) -> None:
+    """Sends the products of these blocks' plain linear layers through oneDNN, where that is faster."""
+    if device.type == "cpu" and prefers_onednn():
+        for layer in (module for block in blocks for module in block.modules()):
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                wrap_forward(layer, partial(_linear, layer))
+
+
+def _linear(layer: nn.Linear, _: Any, input: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not _suits(input, layer.weight):
+        return nn.functional.linear(input, layer.weight, layer.bias)
+    return _Linear.apply(input, layer.weight, layer.bias)

@@ -1,0 +1,1 @@
+"""Trades activation memory for recomputation or copies."""

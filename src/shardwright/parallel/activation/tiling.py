@@ -1,0 +1,111 @@
+"""Runs a block's MLP and norms a tile of tokens at a time, keeping only their input, so that their insides stay small.
+
+The backward computes each tile again. Under activation checkpointing that takes the place of the block's own
+recomputation, which stops at the last tensor that is saved: the MLP's input.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.families.attention import is_packed
+from shardwright.families.hooks import swapped
+from shardwright.kernels.attention.tiled import wide
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import devices, seeds
+from shardwright.runtime.patching import wrap_forward
+
+# (values in a tile's widest tensor, fewest tokens). Each tile rereads the weights and adds to their gradient.
+TILE_LIMITS = {"cpu": (1 << 19, 512)}
+ACCELERATOR_TILE_LIMITS = (1 << 26, 2048)
+
+
+def tile_tokens(widest: int, kind: str) -> int:
+    values, fewest = TILE_LIMITS.get(kind, ACCELERATOR_TILE_LIMITS)
+    return max(fewest, values // widest)
+
+
+def apply(state: ParallelState) -> None:
+    if not state.options.grad_checkpoint or state.packing.obstacle:
+        return
+    layout, prepare = state.mesh.layout, torch.compile if state.options.compile else lambda forward: forward
+    # Tiles would cut up the tensor axis's collectives, and what it splits is narrow already.
+    split = {region.name for region in state.regions if layout.tp * layout.tpsp > 1}
+    for name, block in state.blocks.items():
+        widest = max(max(p.shape, default=1) for p in block.parameters())
+        for path, module in state.spec.layers[name].tokenwise.items():
+            if path not in split and "tuple" not in str(signature(module.forward).return_annotation).lower():
+                tiled = torch.compiler.disable(partial(_run, module, prepare(module.forward), widest))  # type: ignore[operator]
+                wrap_forward(module, partial(_choose, tiled, widest))
+
+
+def _choose(tiled: Callable[..., Any], widest: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    plain = len(args) == 1 and not kwargs and args[0].ndim == 3
+    if plain and args[0].shape[1] > tile_tokens(widest, devices.kind(args[0].device)):
+        return tiled(args[0])
+    return forward(*args, **kwargs)
+
+
+def _run(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, x: Tensor) -> Tensor:
+    if not is_packed():
+        return forward(x)
+    slots = {(owner, name): p for owner in module.modules() for name, p in owner.named_parameters(recurse=False)}
+    count = -(-x.shape[1] // tile_tokens(widest, devices.kind(x.device)))
+    seed, kept = seeds.draw() if module.training else None, list[Any]()
+    x = _Keep.apply(x, kept)
+    return _Tiles.apply(x, forward, count, seed, kept, slots, *slots.values())
+
+
+class _Keep(torch.autograd.Function):
+    """A node of its own saves the input, because a node saves only after its forward has run."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kept: list[Any]) -> Tensor:
+        ctx.save_for_backward(x)
+        kept.append(ctx if ctx.needs_input_grad[0] else x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Tiles(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, forward: Any, count: int, seed: int | None, kept: list[Any], slots: Any, *weights: Tensor
+    ) -> Tensor:
+        ctx.about = forward, count, seed, kept[0], {slot: p.detach() for slot, p in slots.items()}
+        out, done = None, 0
+        with seeds.seeded(seed, x.device):
+            for tile in map(forward, x.tensor_split(count, 1)):
+                out = tile.new_empty(*x.shape[:2], *tile.shape[2:]) if out is None else out
+                out[:, done : done + tile.shape[1]] = tile
+                done += tile.shape[1]
+        return out  # type: ignore[return-value]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (forward, count, seed, kept, slots), ctx.about = ctx.about, None
+        x = (kept if isinstance(kept, Tensor) else kept.saved_tensors[0]).detach()
+        trained = [
+            p.requires_grad_() for p, needed in zip(slots.values(), ctx.needs_input_grad[6:], strict=True) if needed
+        ]
+        dx, sums = torch.empty_like(x), dict[Tensor, Tensor]()
+        with swapped(slots), seeds.seeded(seed, x.device), torch.enable_grad():
+            for tile, dout, din in zip(*(t.tensor_split(count, 1) for t in (x, grad, dx)), strict=True):
+                first, *rest = torch.autograd.grad(
+                    forward(tile.requires_grad_()), [tile, *trained], dout, allow_unused=True
+                )
+                din.copy_(first)
+                for weight, part in zip(trained, rest, strict=True):
+                    if part is not None:
+                        sums[weight] = (
+                            sums[weight].add_(part) if weight in sums else part.to(wide(part.dtype), copy=True)
+                        )
+                del first, rest
+        return dx, None, None, None, None, None, *(sums[p].to(p.dtype) if p in sums else None for p in slots.values())

@@ -1,0 +1,31 @@
+"""All that one forward needs besides the model's own arguments."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwright.parallel.activation.offload import ActivationOffloader
+from shardwright.parallel.fsdp.unit import Prefetcher
+from shardwright.parallel.sequence.attention import PackedAttention
+
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass
+class ForwardContext:
+    attention: PackedAttention | None  # None where the model runs its own, on padded rows
+    max_position: int | None  # in the whole batch
+    prefetcher: Prefetcher
+    offloader: ActivationOffloader | None = None
+    scopes: list[Scope] = field(default_factory=list)
+
+    @contextmanager
+    def scope(self, enter: Scope) -> Iterator[None]:
+        """Enters a temporary change to the model, and lists it, so that a recomputation can enter it again."""
+        self.scopes.append(enter)
+        try:
+            with enter():
+                yield
+        finally:
+            self.scopes.pop()

@@ -1,0 +1,1 @@
+"""Data parallelism and ZeRO (Rajbhandari et al., 2019), and the offloading of weights."""

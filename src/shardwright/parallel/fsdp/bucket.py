@@ -1,0 +1,138 @@
+"""Moves several parameters, or their gradients, in one collective, packed and unpacked by one kernel each.
+
+A message is (ranks, width). Each rank's row has a slot for each parameter, of the parameter's `slot_shape`.
+"""
+
+import torch
+from torch import Tensor
+
+from shardwright.parallel.param import Param
+from shardwright.runtime import private
+from shardwright.runtime.comm import collectives
+from shardwright.runtime.comm.collectives import Pending
+from shardwright.runtime.memory import transfer
+from shardwright.runtime.memory.lazy import brought
+
+ALIGNMENT = 16  # bytes. NCCL moves a rank's part in vectors of this size only if it starts on a multiple of it
+
+
+def _padding(count: int, dtype: torch.dtype) -> int:
+    return -count % (ALIGNMENT // dtype.itemsize)
+
+
+def _shards(row: Tensor, params: list[Param]) -> list[Tensor]:
+    """Views of this rank's shards in its row."""
+    sizes = [p.slot_shape.numel() for p in params]
+    slots = (slot.view(p.slot_shape) for p, slot in zip(params, row[: sum(sizes)].split(sizes), strict=True))
+    return [slot[tuple(map(slice, p.local_shape))] for p, slot in zip(params, slots, strict=True)]
+
+
+class Bucket:
+    """Parameters that have the same groups and codec."""
+
+    def __init__(self, params: list[Param]) -> None:
+        self.params, first = params, params[0]
+        self.gather, self.reduce, self.codec, self.device = first.gather, first.reduce, first.codec, first.mesh.device
+        self.is_copied = self.gather.size > 1 or first.on_host  # into storage that can be freed and refilled
+        self.packs_gradients = self.is_copied or self.reduce.size > 1
+        self._orders = {p: p.row_order() for p in params}
+        self._width = sum(p.slot_shape.numel() for p in params)
+        self.accumulated: Tensor | None = None  # gradients of earlier micro-batches, not yet summed over replicas
+
+    def _empty(self, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(self.gather.size, width, dtype=dtype, device=self.device)
+
+    def all_gather(self, into: list[Tensor] | None = None) -> Pending[list[Tensor]]:
+        """The weights as the modules use them. `into` refills earlier results whose storage was freed."""
+        compute = self.codec.compute
+        if self.params[0].offloaded:
+            # By its owner, since a quantizer may have put another parameter there.
+            parts = [(getattr(*p.owners[0]), self.device, compute, p.box) for p in self.params]
+            return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
+        if not self.is_copied:
+            return Pending(lambda: self.codec.decode([private.local(p.parameter) for p in self.params]))
+        rows = self._empty(self._width + _padding(self._width, compute), compute)
+        if self.params[0].on_host:
+            uploading = transfer.SideCopy(self.device, "upload", rows)
+            with uploading.issuing():
+                arriving = [self._pack_and_gather(rows), uploading]
+        else:
+            arriving = [self._pack_and_gather(rows)]
+        return Pending(lambda: self._unpack(rows, into), arriving)
+
+    def _pack_and_gather(self, rows: Tensor) -> Pending[Tensor]:
+        shards = [private.local(p.parameter).to(self.device, non_blocking=True) for p in self.params]
+        private.copy_all(_shards(rows[self.gather.index], self.params), shards)
+        return collectives.all_gather_rows(rows, self.gather)
+
+    def _unpack(self, rows: Tensor, into: list[Tensor] | None) -> list[Tensor]:
+        homes = [self._storage(p, into[i] if into else None) for i, p in enumerate(self.params)]
+        in_order = [self._orders[p] is None and not p.shard_dim for p in self.params]
+        landed = [home if direct else torch.empty_like(home) for home, direct in zip(homes, in_order, strict=True)]
+        targets = [x for x in (*landed, self._empty(rows.shape[1] - self._width, rows.dtype)) if x.numel()]
+        torch.split_with_sizes_copy(rows, [x.shape[1] for x in targets], 1, out=targets)
+        wholes = [
+            home.view(-1)[: p.used_shape.numel()].view(p.used_shape) for p, home in zip(self.params, homes, strict=True)
+        ]
+        for param, whole, slots in zip(self.params, wholes, landed, strict=True):
+            dim, order = param.shard_dim, self._orders[param]
+            if order is not None:
+                torch.index_select(slots.view(-1, *param.used_shape[1:]), 0, order, out=whole)
+            elif dim:
+                joined = slots.view(len(slots), *param.slot_shape).movedim(0, dim).flatten(dim, dim + 1)
+                whole.copy_(joined.narrow(dim, 0, whole.shape[dim]))
+        return [whole.data for whole in wholes]
+
+    def _storage(self, param: Param, freed: Tensor | None) -> Tensor:
+        """(ranks, slot). It is a tensor of its own, so that autograd does not see a refill as a change."""
+        size = param.slot_shape.numel()
+        if freed is None:
+            return self._empty(size, self.codec.compute)
+        freed.untyped_storage().resize_(self.gather.size * size * freed.itemsize)
+        return freed.new_empty(0).set_(freed.untyped_storage(), 0, (self.gather.size, size), (size, 1))
+
+    def reduce_scatter(self, grads: dict[Param, Tensor | None]) -> Pending[Tensor]:
+        """A flag for each parameter follows the slots, to tell a gradient of zero from one that no rank has."""
+        width = sum(p.slot_shape.numel() for p in grads) + len(grads)
+        padding = _padding(width, self.codec.stored)
+        flags = self._empty(len(grads) + padding, self.codec.compute).fill_(1)
+        for index, grad in enumerate(grads.values()):
+            if grad is None:
+                flags[:, index].zero_()
+        parts = [self._rank_first(param, grad) for param, grad in grads.items() if param.slot_shape.numel()]
+        private.chunk_cat([*parts, flags], rows := self._empty(width + padding, self.codec.stored))
+        return collectives.reduce_scatter(rows, self.gather)
+
+    def _rank_first(self, param: Param, grad: Tensor | None) -> Tensor:
+        """The gradient, arranged so that chunk i of its first dim is rank i's slot."""
+        dim, order, ranks = param.shard_dim, self._orders[param], self.gather.size
+        if grad is None:
+            grad = torch.zeros(param.used_shape, dtype=self.codec.compute, device=self.device)
+        if order is not None:
+            return grad.new_zeros(ranks * param.slot_shape[0], *grad.shape[1:]).index_copy_(0, order, grad)
+        if dim and (short := -grad.shape[dim] % ranks):
+            grad = torch.nn.functional.pad(grad, [0, 0] * (grad.ndim - 1 - dim) + [0, short])
+        return (grad.unflatten(dim, (ranks, -1)).movedim(dim, 0) if dim else torch.atleast_1d(grad)).contiguous()
+
+    def all_reduce(self, scattered: Tensor) -> Pending[Tensor]:
+        """Sums over replicas. The result is where the parameters are."""
+        summing = collectives.all_reduce(scattered, self.reduce)
+        if self.params[0].home == self.device:
+            return summing
+        host = transfer.host_buffer(scattered.shape, scattered.dtype, self.device)
+        leaving = transfer.SideCopy(self.device, "download", scattered)
+        with leaving.issuing():
+            host.copy_(summing.wait(), non_blocking=True)
+
+        def arrive() -> Tensor:
+            leaving.synchronize()  # by now the device has another block's work to go on with
+            return host
+
+        return Pending(arrive)
+
+    def split(self, summed: Tensor, absent: dict[Param, bool]) -> dict[Param, Tensor | None]:
+        """Each parameter's gradient. Only one that was `absent` on this rank makes the host wait, to read its flag."""
+        params, start = list(absent), sum(p.slot_shape.numel() for p in absent)
+        flags = summed[start : start + len(params)].tolist() if any(absent.values()) else [1] * len(params)
+        found = zip(params, _shards(summed, params), flags, strict=True)
+        return {param: shard.contiguous() if flag else None for param, shard, flag in found}

@@ -1,0 +1,107 @@
+"""Shards each parameter over the data and sequence axes, and has each block unshard its own when it runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.families import internals
+from shardwright.families.hooks import hollow_out, swapped
+from shardwright.parallel.context import ForwardContext
+from shardwright.parallel.fsdp.unit import Unit, Units
+from shardwright.parallel.param import Codec, Param, Placement
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime.memory import transfer, usage
+from shardwright.runtime.patching import wrap_forward
+
+HEAD = -1  # among the units
+
+
+def place(state: ParallelState) -> None:
+    """Makes `state.params`, and drops the parameters of other pipeline stages."""
+    model, mesh, options = state.spec.model, state.mesh, state.options
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    for parameter, (first, *_) in names.items():
+        paths = (name.rpartition(".") for name in names[parameter])
+        owners = list(dict.fromkeys((model.get_submodule(path), leaf) for path, _, leaf in paths))
+        compute = options.dtype if parameter.is_floating_point() else parameter.dtype
+        if parameter.is_floating_point() and internals.needs_float32(model, first):
+            compute = torch.promote_types(compute, torch.float32)
+        stored = torch.promote_types(compute, torch.float32) if parameter.requires_grad else compute
+        # Made on every stage, because making groups is a collective call.
+        param = Param(first, owners, state.placements.pop(parameter, Placement()), Codec(stored, compute), mesh)
+        param.offloaded = options.offload is not None
+        param.on_host = options.cpu_offload and not param.offloaded
+        holders = sorted({stage for name in names[parameter] for stage in state.stages_of(name)})
+        if len(holders) > 1:
+            param.stages = mesh.stages(holders)
+        if mesh.pipeline.index in holders:
+            state.params.append(param)
+        else:
+            hollow_out(owners, compute, mesh.device, param.used_shape)
+
+
+def make_units(state: ParallelState) -> Units:
+    """The root, which has what is outside the blocks or is shared; then each block; then the head."""
+    blocks = list(state.blocks.values())
+    homes = {module: index for index, top in enumerate([*blocks, state.spec.head], 1) for module in top.modules()}
+    uses = Counter(module for block in blocks for module in block.modules())
+    members: list[list[Param]] = [[] for _ in range(len(blocks) + 2)]
+    for param in state.params:
+        found = {0 if uses[module] > 1 else homes.get(module, 0) for module, _ in param.owners}
+        if state.mesh.world.size > 1 or param.codec.stored != param.codec.compute or param.offloaded or param.on_host:
+            members[found.pop() if len(found) == 1 else 0].append(param)
+    return Units([Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)])
+
+
+def apply(state: ParallelState) -> None:
+    state.units = make_units(state)
+    state.around_forward.append(partial(_root, state.options.cpu_offload, state.mesh.device))
+    for index, block in enumerate(state.blocks.values(), 1):
+        wrap_forward(block, partial(_run_block, state, index))
+    if state.options.offload and state.mesh.device.type == "cpu":
+        usage.favour_size()
+
+
+@contextmanager
+def _root(on_host: bool, device: torch.device, context: ForwardContext) -> Iterator[None]:
+    with context.scope(partial(swapped, context.prefetcher.unshard(0)[1])):
+        yield
+    context.prefetcher.close()
+    if on_host:
+        transfer.finish_uploads(device)  # the optimizer may be next
+
+
+@contextmanager
+def unsharded(context: ForwardContext, index: int) -> Iterator[list[Tensor]]:
+    """Inside, a unit has its whole weights. Add its outputs to the list: their gradients unshard it again."""
+    call, weights = context.prefetcher.unshard(index)
+    outputs: list[Tensor] = []
+    with context.scope(partial(swapped, weights)):
+        yield outputs
+    context.prefetcher.reshard(call, outputs)
+
+
+def _run_block(state: ParallelState, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if state.context is None:
+        if state.mesh.world.size > 1:
+            refuse_alone(state)
+        return forward(*args, **kwargs)
+    with unsharded(state.context, index) as outputs:
+        output = forward(*args, **kwargs)
+        outputs += [x for x in (output if isinstance(output, tuple | list) else [output]) if isinstance(x, Tensor)]
+    return output
+
+
+def refuse_alone(state: ParallelState, *_: nn.Module | tuple[Any, ...]) -> None:
+    if state.context is None:
+        raise ShardwrightError(
+            "a part of a laid-out model cannot be called alone; use sw.logits or sw.forward_backward"
+        )

@@ -1,0 +1,56 @@
+"""Applies a layout to a model. Each strategy has a `verify`, if it can refuse, and an `apply`."""
+
+import torch
+
+from shardwright.errors import ShardwrightError
+from shardwright.families import peft
+from shardwright.families.probe.verdicts import probe_packing
+from shardwright.families.spec import ModelSpec
+from shardwright.kernels import matmul
+from shardwright.parallel import pipeline
+from shardwright.parallel.activation import checkpoint, tiling
+from shardwright.parallel.fsdp import shard as fsdp
+from shardwright.parallel.layout import Layout
+from shardwright.parallel.options import Options
+from shardwright.parallel.sequence import split as sequence
+from shardwright.parallel.state import ATTRIBUTE, ParallelState
+from shardwright.parallel.tensor import split as tensor
+from shardwright.runtime.patching import wrap_forward
+
+
+def verify_layout(spec: ModelSpec, layout: Layout) -> None:
+    """All the refusals of a layout. It changes nothing, and needs neither weights nor ranks."""
+    peft.verify(spec.model, layout.tensor > 1)
+    if layout.ranks > 1 and any(getattr(spec.config, name, None) for name in ("layerdrop", "decoder_layerdrop")):
+        raise ShardwrightError("layerdrop would make ranks skip different layers; set it to 0 in the config")
+    probe_packing(spec)
+    for strategy in (sequence, tensor, pipeline):
+        strategy.verify(spec, layout)
+
+
+def parallelize(spec: ModelSpec, options: Options, stages: list[range] | None = None) -> ParallelState:
+    """Afterwards the model's parameters are still the old ones, until each of `state.params` is stored."""
+    state = ParallelState(spec, options)
+
+    # Where each parameter goes. The tensor axis reads whole shapes, so it comes before any parameter is dropped.
+    tensor.apply(state)
+    pipeline.apply(state, stages)
+    fsdp.place(state)
+
+    # What runs around a block's forward, innermost first.
+    matmul.apply(state.blocks.values(), state.mesh.device)
+    tiling.apply(state)
+    if options.compile:
+        _compile(state)
+    sequence.apply(state)
+    checkpoint.apply(state)
+    fsdp.apply(state)  # outside checkpointing, so that a recomputation gathers nothing
+
+    setattr(spec.model, ATTRIBUTE, state)
+    return state
+
+
+def _compile(state: ParallelState) -> None:
+    for block in state.blocks.values():
+        compiled = torch.compile(block.forward)
+        wrap_forward(block, lambda _, *args, _compiled=compiled, **kwargs: _compiled(*args, **kwargs))

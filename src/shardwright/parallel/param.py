@@ -1,0 +1,126 @@
+"""One placement for each parameter: which part a rank stores, and whom it needs to use it and to sum its gradient."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from shardwright.parallel.mesh import Mesh
+from shardwright.runtime import private
+from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.partition import chunk
+
+Owners = list[tuple[nn.Module, str]]
+MOST_PADDING = 1 / 16  # that is cheaper than the extra copy which sharding a later dim costs
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the model-parallel axes do with a parameter. By default each of their ranks has it whole."""
+
+    splits: Mapping[str, int] = field(default_factory=dict)  # the dim that each axis divides
+    gathered: tuple[str, ...] = ()  # axes that split it for storage only, as ZeRO does
+    partial: tuple[str, ...] = ()  # axes over which its gradient is a partial sum
+    view: Callable[[Tensor], Tensor] | None = None  # what the module is shown in its place
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The types that a parameter is stored in, and gathered and computed in."""
+
+    stored: torch.dtype
+    compute: torch.dtype
+
+    def decode(self, shards: Sequence[Tensor]) -> list[Tensor]:
+        return cast(shards, self.compute)
+
+
+def cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Tensors of one type, contiguous and in `dtype`, by one kernel."""
+    tensors = [x.contiguous() for x in tensors]
+    if not tensors or tensors[0].dtype == dtype:
+        return tensors
+    made = [torch.empty_like(x, dtype=dtype) for x in tensors]
+    private.copy_all(made, tensors)
+    return made
+
+
+def shard_dim(shape: Sequence[int], ranks: int) -> int:
+    """The first dim that divides with little padding, or else the one with least: 8 experts spread over 64 ranks."""
+    padding = [max(MOST_PADDING, -size % ranks / max(1, size)) for size in shape]
+    return padding.index(min(padding)) if padding else 0
+
+
+class Param:
+    """One parameter, as this rank holds it."""
+
+    def __init__(
+        self, name: str, owners: Owners, placement: Placement, codec: Codec, mesh: Mesh, offloaded: bool = False
+    ) -> None:
+        self.name, self.owners, self.placement, self.codec, self.mesh = name, owners, placement, codec, mesh
+        self.parameter: nn.Parameter = getattr(*owners[0])
+        self.shape = shape = self.parameter.shape
+        self.offloaded = offloaded  # the parameter is then whole and plain, and `box` is cut from it at each use
+        self.on_host = False  # its shard, its gradient and so its optimizer state are in host memory
+        self.stages: Group | None = None  # the ranks of other pipeline stages that hold it too
+        self._like: Tensor | None = None
+
+        # A scalar cannot be sharded, so it is replicated over those axes too.
+        shard_axes, replica_axes = (mesh.shard_axes, mesh.replica_axes) if shape else ((), mesh.data_axes)
+        self.gather = mesh.group(*shard_axes, *placement.gathered, purpose="weights")
+        self.reduce = mesh.group(*replica_axes, *placement.partial, purpose="replicas")
+
+        box = [range(size) for size in shape]
+        for axis, dim in placement.splits.items():
+            box[dim] = chunk(shape[dim], mesh.group(axis).size, mesh.group(axis).index)
+        self.used_shape = shape if placement.gathered else torch.Size(map(len, box))
+        self.shard_dim = dim = 0 if placement.gathered else shard_dim(self.used_shape, mesh.shard.size)
+        if shape:
+            rows = chunk(len(box[dim]), mesh.shard.size, mesh.shard.index)
+            box[dim] = box[dim][rows.start : rows.stop]
+        self.box = tuple(slice(part.start, part.start + len(part)) for part in box)
+        self.local_shape = torch.Size(map(len, box))
+        # In a collective, every rank's shard is padded to this shape.
+        self.slot_shape = torch.Size(
+            -(-size // self.gather.size) if index == dim else size for index, size in enumerate(self.used_shape)
+        )
+
+    @property
+    def is_first_copy(self) -> bool:
+        """True on exactly one of the ranks that store this same shard."""
+        tensor_copy = 0 if "tensor" in self.placement.splits else self.mesh.tensor.index
+        return not (self.reduce.index or tensor_copy or (self.stages and self.stages.index))
+
+    @property
+    def home(self) -> torch.device:
+        return torch.device("cpu") if self.on_host and self.mesh.device.type != "meta" else self.mesh.device
+
+    def distributed(self, local: Tensor) -> Tensor:
+        """`local` as a DTensor, if this layout's parameters and gradients are."""
+        mesh = self.mesh.device_mesh
+        if mesh is None or self.offloaded:
+            return local
+        if self._like is None or self._like.dtype != local.dtype:
+            dims = {**self.placement.splits, "shard": self.shard_dim} if self.shape else {}
+            placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in mesh.mesh_dim_names or ()]
+            blank, stride = torch.empty_like(local, device="meta"), torch.empty(self.shape, device="meta").stride()
+            self._like = DTensor.from_local(blank, mesh, placements, shape=self.shape, stride=stride)
+        return private.distributed_like(local, self._like)
+
+    def store(self, local: Tensor) -> None:
+        self.parameter = nn.Parameter(self.distributed(local), self.parameter.requires_grad)
+        for module, name in self.owners:
+            setattr(module, name, self.parameter)
+
+    def row_order(self) -> Tensor | None:
+        """Where each row is among the gathered slots, if two axes shard it and so the slots are not in order."""
+        outer, shard = self.gather.size // self.mesh.shard.size, self.mesh.shard.size
+        if not self.placement.gathered or shard == 1:
+            return None
+        slot, order = self.slot_shape[0], []
+        for t in range(outer):
+            rows = len(chunk(self.shape[0], outer, t))
+            order += [(s * outer + t) * slot + i for s in range(shard) for i in range(len(chunk(rows, shard, s)))]
+        return torch.tensor(order, device=self.mesh.device)

@@ -1,0 +1,98 @@
+"""Pipeline stages: which blocks a rank holds, and how the model's own forward runs just those.
+
+Every stage calls the whole model, so positions and masks come from the model's own code. Other stages' blocks pass
+their input through, and other stages' parameters are replaced by zeros that take no memory. Hidden states go forward
+between neighbouring stages, and their gradients back.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.families import peft
+from shardwright.families.hooks import change_input, first_of, hidden_of
+from shardwright.families.probe.blocks import Chain
+from shardwright.families.probe.verdicts import needed_for, probe_chain, probe_packing
+from shardwright.families.regions import features
+from shardwright.families.spec import ModelSpec
+from shardwright.parallel.layout import Layout
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime.partition import share
+from shardwright.runtime.patching import wrap_forward
+
+
+def splitting_layers(spec: ModelSpec, layout: Layout) -> Any:
+    way_out = "use ddp or fsdp" if probe_packing(spec).obstacle else "use fsdp, ulysses or ring"
+    return needed_for(spec, f"have its layers split by {layout}", way_out)
+
+
+def verify(spec: ModelSpec, layout: Layout) -> None:
+    if layout.pp > 1:
+        with splitting_layers(spec, layout):
+            probe_chain(spec)
+        balance(spec, layout.pp)
+
+
+def balance(spec: ModelSpec, stages: int) -> list[range]:
+    """Blocks for each stage, so that the slowest does the least. Work is counted in weights that multiply a token."""
+    count = len(spec.blocks)
+    if count < stages:
+        raise ShardwrightError(f"pp={stages} needs a layer for each stage, and the model has {count}; use fewer stages")
+    inputs, outputs = features(spec.head)
+    head = inputs * outputs / (sum(layer.parameters for layer in spec.layers.values()) / count)
+
+    def slowest(last: int) -> float:
+        return max(last + head, -(-(count - last) // (stages - 1)))
+
+    last = min(range(count - stages + 1, 0, -1), key=slowest)
+    starts = [share(count - last, stages - 1, index).start for index in range(stages - 1)]
+    return [range(a, b) for a, b in pairwise([*starts, count - last, count])]
+
+
+def apply(state: ParallelState, stages: list[range] | None = None) -> None:
+    spec, group = state.spec, state.mesh.pipeline
+    if group.size == 1:
+        return
+    chain, stages = probe_chain(spec), stages or balance(spec, group.size)
+    homes = dict(zip(spec.blocks, (stage for stage, blocks in enumerate(stages) for _ in blocks), strict=True))
+    state.stages_of = partial(_stages_of, homes, chain, spec.head_name, group.size - 1)
+    state.stage_width = spec.config.hidden_size * chain.streams
+    for name, home in homes.items():
+        if home != group.index:
+            wrap_forward(state.blocks.pop(name), lambda _, *args, **kwargs: chain.as_output(hidden_of(args, kwargs)))
+
+
+def _stages_of(homes: dict[str, int], chain: Chain, head_name: str, last: int, name: str) -> list[int]:
+    for block, stage in homes.items():
+        if name.startswith(f"{block}."):
+            return [stage]
+    name = peft.plain_name(name)
+    if name not in chain.after and not name.startswith(f"{head_name}."):
+        return [0]
+    return [0, last] if name in chain.before else [last]
+
+
+class _StageDone(Exception):
+    """Leaves the model's forward after a stage's last block, with the hidden states."""
+
+
+def run_stage(state: ParallelState, inputs: dict[str, Tensor], received: Tensor | None) -> Tensor:
+    """From `received`, or the embedding, to this stage's last block's output, or on the last stage the head's input."""
+    blocks, group = list(state.blocks.values()), state.mesh.pipeline
+
+    def leave(_: nn.Module, args: Any, output: Any) -> None:
+        raise _StageDone(first_of(output))
+
+    with ExitStack() as hooks:
+        if received is not None:  # cloned, since a block may write to its input
+            hooks.enter_context(change_input(blocks[0], lambda _: received.clone(), first=True))
+        if group.index < group.size - 1:
+            hooks.enter_context(blocks[-1].register_forward_hook(leave))
+        try:
+            return state.trunk(**inputs)
+        except _StageDone as done:
+            return done.args[0]

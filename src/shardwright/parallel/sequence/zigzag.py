@@ -1,0 +1,93 @@
+"""Which tokens each ring rank holds, and which queries meet which keys. All of it is worked out on the host.
+
+Every document is cut into two chunks a rank, and rank r of R holds chunks r and 2R-1-r (the zigzag), so that each
+has the same causal work in every document.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from shardwright.kernels.attention.geometry import Blocks, Rows
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: range  # among the rank's tokens
+    start: int  # in its document
+
+
+class Zigzag:
+    def __init__(self, lengths: Sequence[int], ranks: int) -> None:
+        self.lengths, self.ranks = lengths, ranks
+        self._chunks = [list(self._cut(rank)) for rank in range(ranks)]
+        self._blocks: dict[tuple[int, int, int | None], list[Blocks]] = {}
+
+    def _cut(self, rank: int) -> Iterator[tuple[Chunk, Chunk]]:
+        row, parts = 0, 2 * self.ranks
+        for length in self.lengths:
+            pair = []
+            for part in (rank, parts - 1 - rank):
+                start, stop = length * part // parts, length * (part + 1) // parts
+                pair.append(Chunk(range(row, row + stop - start), start))
+                row += stop - start
+            yield pair[0], pair[1]
+
+    def count(self, rank: int) -> int:
+        return self._chunks[rank][-1][1].rows.stop if self.lengths else 0
+
+    def tokens(self, rank: int) -> np.ndarray:
+        """Where this rank's tokens are in the joined documents."""
+        runs = [
+            np.arange(len(chunk.rows)) + offset + chunk.start
+            for offset, pair in zip(accumulate(self.lengths, initial=0), self._chunks[rank], strict=False)
+            for chunk in pair
+        ]
+        return np.concatenate(runs) if runs else np.zeros(0, np.int64)
+
+    def blocks(self, rank: int, source: int, window: int | None) -> list[Blocks]:
+        """The work of `rank`'s queries on `source`'s keys. What is wholly masked is left out."""
+        if window is not None and window >= max(self.lengths, default=0):
+            window = None
+        if (rank, source, window) not in self._blocks:
+            calls: dict[tuple[int, bool, int | None], Blocks] = {}
+            for mine, theirs in zip(self._chunks[rank], self._chunks[source], strict=True):
+                for slot, (queries, keys, causal, reach) in self._meetings(mine, theirs, rank, source, window):
+                    if queries and keys:
+                        call = calls.setdefault((slot, causal, reach), Blocks(Rows([]), Rows([]), causal, reach))
+                        call.queries.runs.append(queries)
+                        call.keys.runs.append(keys)
+            self._blocks[rank, source, window] = list(calls.values())
+        return self._blocks[rank, source, window]
+
+    def _meetings(
+        self, mine: tuple[Chunk, Chunk], theirs: tuple[Chunk, Chunk], rank: int, source: int, window: int | None
+    ) -> Iterator[tuple[int, tuple[range, range, bool, int | None]]]:
+        """One document's blocks. Those of one slot and kind never share rows, so one call takes all documents'."""
+        reach = None if window is None else window - 1
+        all_mine = range(mine[0].rows.start, mine[1].rows.stop)
+        if rank == source and (window is None or rank == self.ranks - 1):  # the last rank's two chunks adjoin
+            yield 0, (all_mine, all_mine, True, reach)
+        elif reach is None and source < rank:
+            yield 0, (all_mine, theirs[0].rows, False, None)
+        elif reach is None:
+            yield 0, (mine[1].rows, range(theirs[0].rows.start, theirs[1].rows.stop), False, None)
+        else:
+            for slot, (queries, keys) in enumerate((q, k) for q in mine for k in theirs):
+                if queries is keys:
+                    yield slot, (queries.rows, keys.rows, True, reach)
+                elif keys.start + len(keys.rows) <= queries.start and queries.rows:
+                    yield from enumerate(_earlier_keys(queries, keys, reach), start=3 * slot)
+
+
+def _earlier_keys(queries: Chunk, keys: Chunk, reach: int) -> Iterator[tuple[range, range, bool, int | None]]:
+    """Keys that all precede the queries, under a window: two rectangles, and a square cut by the window's edge."""
+    lag = reach - (queries.start - keys.start)  # query i sees key j if j >= i - lag
+    seeing = queries.rows[: max(0, len(keys.rows) + lag)]
+    if seeing:
+        first, common = max(0, -lag), max(0, len(seeing) - 1 - lag)
+        yield seeing, keys.rows[common:], False, None
+        yield seeing[: max(0, lag)], keys.rows[first:common], False, None
+        yield seeing[max(0, lag) : -1], keys.rows[first:common], False, 0

@@ -1,0 +1,1 @@
+"""Tensor parallelism, with or without the sequence split between its regions."""

@@ -1,0 +1,1 @@
+"""The process group, and collectives on tensors and on host objects."""

@@ -1,0 +1,99 @@
+"""Collectives with their backward, named as in Megatron's `mappings`.
+
+A tensor is *whole* when all ranks hold the same value and the same, complete gradient. It is *partial* when the
+true value, or the true gradient, is the sum over ranks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.runtime.comm import collectives
+from shardwright.runtime.comm.collectives import Group
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Paired(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Move, back: Move) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(grad), None, None
+
+
+@torch.compiler.disable
+def _paired(
+    x: Tensor, group: Group, there: Callable[[Tensor, Group], Tensor], back: Callable[[Tensor, Group], Tensor]
+) -> Tensor:
+    if group.size == 1:
+        return x
+    return _Paired.apply(x, lambda t: there(t, group), lambda t: back(t, group))
+
+
+def _same(x: Tensor, group: Group) -> Tensor:
+    return x.view_as(x)
+
+
+def _sum(x: Tensor, group: Group) -> Tensor:
+    return collectives.all_reduce(x.clone(memory_format=torch.contiguous_format), group).wait()
+
+
+def _join(x: Tensor, group: Group) -> Tensor:
+    return collectives.all_gather(x, group).movedim(0, -3).flatten(-3, -2).detach()
+
+
+def _sum_pieces(x: Tensor, group: Group) -> Tensor:
+    return collectives.reduce_scatter(x.unflatten(-2, (group.size, -1)).movedim(-3, 0), group).wait()
+
+
+def _piece(x: Tensor, group: Group) -> Tensor:
+    return x.chunk(group.size, -2)[group.index].clone()
+
+
+def copy_to_tensor_parallel(x: Tensor, group: Group) -> Tensor:
+    """Hands a whole tensor to work that each rank does a part of (Megatron's f)."""
+    return _paired(x, group, _same, _sum)
+
+
+def reduce_from_tensor_parallel(x: Tensor, group: Group) -> Tensor:
+    """Makes a partial tensor whole (Megatron's g)."""
+    return _paired(x, group, _sum, _same)
+
+
+def all_gather_sequence(x: Tensor, group: Group) -> Tensor:
+    """(T', C) to (T, C), for work that each rank does a part of."""
+    return _paired(x, group, _join, _sum_pieces)
+
+
+def reduce_scatter_sequence(x: Tensor, group: Group) -> Tensor:
+    """A partial (T, C) to (T', C)."""
+    return _paired(x, group, _sum_pieces, _join)
+
+
+def scatter_to_sequence_parallel(x: Tensor, group: Group) -> Tensor:
+    """A whole (T, C) to (T', C)."""
+    return _paired(x, group, _piece, _join)
+
+
+def gather_from_sequence_parallel(x: Tensor, group: Group) -> Tensor:
+    """(T', C) to a whole (T, C)."""
+    return _paired(x, group, _join, _piece)
+
+
+@torch.compiler.disable
+def exchange(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: Group) -> list[Tensor]:
+    """Sends `pieces[i]` to rank i, and returns what arrives, which from rank i has `shapes[i]`. Sizes may differ."""
+    out, back = [piece.numel() for piece in pieces], [math.prod(shape) for shape in shapes]
+    arrived = _Paired.apply(
+        torch.cat([piece.reshape(-1) for piece in pieces]),
+        lambda flat: collectives.all_to_all(flat, out, back, group),
+        lambda flat: collectives.all_to_all(flat, back, out, group),
+    )
+    return [flat.view(*shape) for flat, shape in zip(arrived.split(back), shapes, strict=True)]

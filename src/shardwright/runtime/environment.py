@@ -1,0 +1,57 @@
+"""The environment variables of a job: those of torchrun and SLURM, and those that we set. It imports no torch."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+DEFAULT_TIMEOUT = 600.0
+SHARE_DEVICES = "SHARDWRIGHT_SHARE_DEVICES"  # set to 1, it lets several ranks use one accelerator
+
+# glibc otherwise maps and unmaps every large tensor, and the page faults cost up to a fifth of a CPU step.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the steps of SLURM's batch script and interactive shell
+
+
+def job_size() -> int | None:
+    """The rank count of the job that this process already belongs to, if it does."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_initialized():
+        return int(dist.get_world_size())
+    if "RANK" not in os.environ:
+        os.environ.update(from_slurm(os.environ))
+    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        return int(os.environ["WORLD_SIZE"])
+    return None
+
+
+def from_slurm(env: Mapping[str, str]) -> dict[str, str]:
+    """torchrun's variables for a task of `srun`. A single task, or an allocation's shell, starts ranks of its own."""
+    size, step = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1))), env.get("SLURM_STEP_ID")
+    is_shell = env.get("ENVIRONMENT") == "BATCH" if step is None else not 0 <= int(step) < FIRST_SPECIAL_STEP
+    if size < 2 or "SLURM_PROCID" not in env or is_shell or "SLURM_PTY_PORT" in env:
+        return {}
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST") or "localhost"
+    found = {
+        "RANK": env["SLURM_PROCID"],
+        "WORLD_SIZE": str(size),
+        "LOCAL_RANK": env.get("SLURM_LOCALID", "0"),
+        "GROUP_RANK": env.get("SLURM_NODEID", "0"),
+        "MASTER_ADDR": env.get("MASTER_ADDR") or re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0],
+        "MASTER_PORT": env.get("MASTER_PORT")
+        or str(20000 + (int(env.get("SLURM_JOB_ID", 0)) * 7 + int(step or 0)) % 9973),
+    }
+    listed = env.get("SLURM_STEP_TASKS_PER_NODE") or env.get("SLURM_TASKS_PER_NODE", "")
+    counts = [count for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(times or 1))]
+    if int(found["GROUP_RANK"]) < len(counts):
+        found["LOCAL_WORLD_SIZE"] = counts[int(found["GROUP_RANK"])]
+    return found
+
+
+def was_restarted() -> bool:
+    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+
+
+def may_be_restarted() -> bool:
+    """torchrun does not count a restart that it makes because a host came or went."""
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"

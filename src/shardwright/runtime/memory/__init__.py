@@ -1,0 +1,1 @@
+"""How much memory is in use, and tensors that are kept off the device."""

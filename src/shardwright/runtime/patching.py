@@ -1,0 +1,25 @@
+"""Changes objects that are not ours, in ways that can be undone."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+from torch import nn
+
+
+def replace_attributes(owner: Any, **values: Any) -> ExitStack:
+    """Closing the result, or leaving it as a context, brings back what was there."""
+    undo = ExitStack()
+    for name, value in values.items():
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+    return undo
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> ExitStack:
+    """`wrapper(forward, *args, **kwargs)` runs in place of the module's forward, whose signature it keeps."""
+    return replace_attributes(module, forward=wraps(module.forward)(partial(wrapper, module.forward)))

@@ -1,0 +1,52 @@
+import pytest
+import torch
+import transformers
+
+import shardwright as sw
+from scripts import shrink
+from shardwright.families.probe.verdicts import probe_packing
+from shardwright.families.spec import ModelSpec
+from tests.support import tiny
+
+
+def spec_of(family):
+    config = transformers.CONFIG_MAPPING[family].from_dict(next(shrink.configs(family))[1])
+    return ModelSpec.of(transformers.AutoModelForCausalLM.from_config(config))
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds"),
+    [
+        ("lfm2", ["convolution", "convolution", "attention", "convolution"]),
+        ("qwen3_5_text", ["recurrent", "attention"] * 2),
+        ("jamba", ["attention", "recurrent"] * 2),
+    ],
+)
+def test_each_layer_has_its_own_mixer_and_its_own_verdict(family, kinds):
+    spec = spec_of(family)
+    assert [mixer.kind for layer in spec.layers.values() for mixer in layer.mixers] == kinds
+    assert probe_packing(spec).layers == {
+        name for name, kind in zip(spec.blocks, kinds, strict=True) if kind != "attention"
+    }
+
+
+def test_sizes_are_read_for_each_layer():
+    sizes = [(one.head_dim, one.kv_heads, one.window) for one in spec_of("gemma4_text").attentions]
+    assert sizes == [(24, 2, 5), (32, 1, None)] * 2
+
+
+def test_only_the_chosen_experts_are_active():
+    layer = ModelSpec.of(tiny.model("mixtral")).layers["model.layers.0"]
+    assert list(layer.experts) == ["model.layers.0.mlp.experts"]
+    assert list(layer.routers) == ["model.layers.0.mlp.gate"]
+    assert layer.parameters - layer.active_parameters == (5 - 2) * 3 * 40 * 24
+
+
+def test_towers_and_unused_tensors_are_known(tmp_path):
+    with torch.device("meta"):
+        assert ModelSpec.of(transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config())).towers == [
+            "model.vision_tower"
+        ]
+    model = tiny.model()
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | {"mtp.weight": torch.ones(2)})
+    assert sw.load(tmp_path)._shardwright_origin.unused == ["mtp.weight"]
