@@ -30,7 +30,7 @@ def generate(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """PackedAttention text from a prompt."""
+    """Stream text from a prompt."""
 
     if is_auto(layout):
         layout = "tp"
