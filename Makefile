@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all test-versions lint bench gpu gpu-wheels
+.PHONY: install demo test test-all test-versions lint compiled bench gpu gpu-wheels
 
 install: $(VENV)/installed
 
@@ -24,10 +24,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# The tests start many processes, each of which would compile the source where Python may not cache it.
+compiled: install
+	$(BIN)/python -m compileall -q src tests
+
+test: lint compiled
 	$(PYTEST)
 
-test-all: lint
+test-all: lint compiled
 	$(PYTEST) --all
 
 # The self-test and a short set of tests, on the oldest and on the newest releases that the package allows.

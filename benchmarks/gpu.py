@@ -99,8 +99,8 @@ def check(part: Part) -> str:
 def tests(part: Part) -> str:
     device = torch.accelerator.current_accelerator().type
     chosen = ["-k", "every_offload"] if part.scale is TINY else []
-    run = part.run([sys.executable, "-m", "pytest", "-q", "tests/accelerator", "--device", device, *chosen])
-    return f"`pytest tests/accelerator --device {device}`: {run.output.splitlines()[-1]}."
+    run = part.run([sys.executable, "-m", "pytest", "-q", "--all", "tests/accelerator", "--device", device, *chosen])
+    return f"`pytest --all tests/accelerator --device {device}`: {run.output.splitlines()[-1]}."
 
 
 def speed(part: Part) -> str:

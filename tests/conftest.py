@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import defaultdict
 from contextlib import closing
@@ -36,6 +37,10 @@ def pytest_collection_modifyitems(config, items):
         dropped |= {case for index, case in enumerate(cases) if index not in kept}
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("offloaded_quantization", lambda kl: 0 < kl < 0.1),
     ],
 )
-@pytest.mark.sample(most=1)
+@pytest.mark.thorough
 def test_an_example_runs(tmp_path, script, is_right):
     tiny.model(vocab_size=49152, num_hidden_layers=1, hidden_size=72, intermediate_size=32).save_pretrained(
         tmp_path / "model"

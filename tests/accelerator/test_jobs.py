@@ -51,6 +51,7 @@ def test_tasks_that_each_see_one_gpu_run_unless_it_is_the_same_one(environment, 
         assert ("2 ranks need 2 sim devices, and this host has 1" in said) == refused
 
 
+@pytest.mark.thorough
 def test_saving_is_safe_as_the_first_call_on_the_users_own_group(environment, folder_of, tmp_path):
     """Three ranks, so that each send leaves one out. The same send on a new group of the user's shows the rule."""
     program = """
@@ -79,7 +80,7 @@ def test_saving_is_safe_as_the_first_call_on_the_users_own_group(environment, fo
 
 STALL = """
     import time, torch, torch.distributed as dist, shardwright as sw
-    from shardwright.runtime import collectives
+    from shardwright.runtime.comm import collectives
 
     def main():
         world, x = collectives.everyone(), torch.ones(1, device="sim")
@@ -150,7 +151,7 @@ def test_hosts_whose_names_lead_to_loopback_find_each_other(environment):
     jobs.needs_namespaces("-rnu")
     program = """
         import os, shardwright as sw
-        from shardwright.runtime import control
+        from shardwright.runtime.comm import control
         print(sw.launch(lambda: control.gather("test", os.environ["GLOO_SOCKET_IFNAME"])))
     """
     environment.pop("GLOO_SOCKET_IFNAME", None)
@@ -160,6 +161,7 @@ def test_hosts_whose_names_lead_to_loopback_find_each_other(environment):
     assert "['wire', 'wire']" in printed, said
 
 
+@pytest.mark.thorough
 def test_two_ranks_share_one_gpu_for_a_check_and_not_for_training(environment, folder_of):
     environment |= build.environment(devices=1)
     report = cli.report("check", "--layout", "ring=2", "--mode", "correctness", env=environment)

@@ -32,11 +32,16 @@ def test_every_axis_is_equal(on_accelerator, folder_of, axis):
         ("gpt2", "tp=2"),
         ("mamba", "fsdp=2"),
         ("bloom", "pp=2"),
-        ("llama", "pp=4"),  # it is tied, and the middle stages hold neither end
-        ("llama", "ddp=2,fsdp=2"),
-        ("llama", "fsdp=2,odysseus=2"),
-        ("mistral", "ring=2,pp=2"),
-        ("mistral", "ulysses=2,tpsp=2"),
+        *(
+            pytest.param(family, layout, marks=pytest.mark.thorough)
+            for family, layout in [
+                ("llama", "pp=4"),  # it is tied, and the middle stages hold neither end
+                ("llama", "ddp=2,fsdp=2"),
+                ("llama", "fsdp=2,odysseus=2"),
+                ("mistral", "ring=2,pp=2"),
+                ("mistral", "ulysses=2,tpsp=2"),
+            ]
+        ),
     ],
 )
 def test_other_families_and_pairs_of_axes_are_equal(on_accelerator, folder_of, family, layout):

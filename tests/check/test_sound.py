@@ -5,9 +5,9 @@ from shardwright.runtime.memory import usage
 from tests.support import cli, tiny
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
-@pytest.mark.sample("dtype")
+@pytest.mark.sample("dtype", most=1)
 def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
     """Eight cases of eight layouts each."""
     mode = "all" if seed == 0 else "correctness"

@@ -35,6 +35,7 @@ def test_perplexity_kl_and_agreement_are_plain_transformers(on_ranks, folder_of,
     assert report.top_token_agreement == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item())
 
 
+@pytest.mark.thorough
 def test_the_eval_command_reports_json(folder_of):
     report = cli.report(
         "eval",

@@ -46,8 +46,8 @@ def convolutional():
     return nn.Sequential(*layers, nn.Linear(5, 3))
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2", "llama", "t5", "convolutional"])
-@pytest.mark.sample(most=2)
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "t5", "convolutional"])
+@pytest.mark.sample(most=1)
 def test_any_placements_of_any_module_are_equal(on_ranks, family):
     mask = torch.ones(4, 6, dtype=torch.long).tril(3)
     inputs = {"input_ids": tiny.ids(4, 6), "attention_mask": mask}

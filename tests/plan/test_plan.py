@@ -50,6 +50,7 @@ def seven(tmp_path_factory):
     return folder
 
 
+@pytest.mark.thorough
 def test_a_config_alone_is_ranked_confirmed_and_plotted(seven, tmp_path):
     report = cli.report(
         "plan", seven, *"--ranks 64 --hardware h100 --length 131072 --batch-size 4 --plot".split(), tmp_path / "p.png"
@@ -63,6 +64,7 @@ def test_a_config_alone_is_ranked_confirmed_and_plotted(seven, tmp_path):
     assert (tmp_path / "p.png").stat().st_size
 
 
+@pytest.mark.thorough
 def test_when_nothing_fits_it_says_what_would_and_that_is_so(seven):
     def best(**options):
         report = sw.plan(
@@ -87,6 +89,7 @@ def test_a_layout_that_the_model_refuses_is_left_out_and_the_command_runs(folder
     assert cli.report(*shlex.split(report.candidates[0].command.replace("DATA", "random"))[1:], "--steps", 1)["losses"]
 
 
+@pytest.mark.thorough
 def test_auto_says_what_it_chose_and_is_equal(on_ranks, folder_of):
     def main(folder):
         assert_step(sw.load(folder, "auto", "float32", length=17, batch_size=3), oracle.load(folder), tiny.plain())

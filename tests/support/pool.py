@@ -1,5 +1,6 @@
 """Long-lived ranks that run one function after another, since starting a rank costs seconds."""
 
+import gc
 import os
 import pickle
 import sys
@@ -20,6 +21,9 @@ import shardwright as sw
 def _serve(address):
     import torch.distributed as dist
 
+    import shardwright.api  # noqa: F401
+
+    gc.freeze()
     with Client(address) as connection:
         connection.send((dist.get_rank(), os.getpid()))
         while message := connection.recv_bytes():

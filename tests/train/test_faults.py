@@ -34,6 +34,7 @@ def test_sigterm_saves_and_exits_and_a_second_run_stays_out(folder_of, tmp_path)
     assert resumed == pytest.approx(alone(folder_of(), step + 2)[step:], rel=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_full_disk_leaves_the_last_good_checkpoint(folder_of, tmp_path):
     jobs.needs_namespaces("-rm")
     (tmp_path / "disk").mkdir()
@@ -145,6 +146,7 @@ def test_two_hosts_of_which_one_has_no_files_train_and_resume_by_themselves(fold
     oracle.load_whole(tmp_path)
 
 
+@pytest.mark.thorough
 def test_five_rows_or_one_on_two_ranks_end_and_an_empty_file_is_an_error(on_ranks, folder_of, tmp_path):
     for count in (5, 1):
         (tmp_path / "rows.json").write_text(json.dumps([{"input_ids": row.tolist()} for row in tiny.ids(count, 16)]))

@@ -111,6 +111,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(on_ranks, folder_of
     assert all(p.isfinite().all() for p in oracle.load(tmp_path / "model").parameters())
 
 
+@pytest.mark.thorough
 def test_options_come_from_a_file_and_every_kind_of_record_is_left(folder_of, tmp_path, rows, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
