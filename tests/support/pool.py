@@ -66,8 +66,12 @@ class Pool:
         self._connections = [connection for _, connection in greeted]
 
     def _launch(self, address):
-        with suppress(RuntimeError):  # a pool that was killed
+        try:
             sw.launch(_serve, address, ranks=self.ranks, device=self.device, timeout=100)
+        except Exception:
+            if os.path.exists(address):  # the ranks never came up; otherwise the pool was killed
+                Client(address).close()
+                raise
 
     def run(self, fn, *args, timeout=200, **kwargs):
         """Every rank's result. A failure that leaves some rank waiting ends the pool."""
