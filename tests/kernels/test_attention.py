@@ -1,5 +1,6 @@
 """The attention kernels against a direct statement of attention."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -73,12 +74,14 @@ def test_the_backward_repeats_the_forwards_dropout():
 
 
 class MetaKernels(TorchDispatchMode):
-    """The operator's schema has checked a call by now. torch's meta kernel for this one lacks the schema's `out`."""
+    """The operator's schema has checked a call by now. torch 2.13's meta kernel for this one lacks `out`."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._efficient_attention_backward.default:
             assert args[5].shape == args[0].shape
-            return torch._meta_registrations.meta__efficient_attention_backward(*args[:5], *args[6:], **kwargs)
+            kernel = torch._meta_registrations.meta__efficient_attention_backward
+            if "out" not in inspect.signature(kernel).parameters:
+                return kernel(*args[:5], *args[6:], **kwargs)
         return func(*args, **(kwargs or {}))
 
 
