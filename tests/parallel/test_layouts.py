@@ -27,6 +27,13 @@ def test_every_family_is_equal_under_every_axis(on_ranks, folder_of, family, axi
     on_ranks(2, assert_equal, folder_of(family), axis)
 
 
+def test_layers_that_reuse_earlier_keys_and_values_are_equal_with_the_sequence_split(on_ranks, folder_of):
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": tiny.VOCABULARY}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+    widths = {"num_key_value_heads": 1, "head_dim": 8, "global_head_dim": 16, "intermediate_size": 53}
+    on_ranks(2, assert_equal, folder_of("gemma4_text", **sizes, **kinds, **widths), "ring", [tiny.packed()])
+
+
 @pytest.mark.parametrize("axis", ["ddp", "fsdp", "pp"])
 @pytest.mark.parametrize("family", ["bloom", "mamba"])
 def test_a_model_with_its_own_attention_is_equal_under_batch_and_pipeline_axes(on_ranks, folder_of, family, axis):

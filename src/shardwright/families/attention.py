@@ -33,6 +33,12 @@ class Mask:
 
     window: int | None
 
+    def __getitem__(self, index: Any) -> "Mask":
+        """Gemma 4 takes the rows of the tokens whose logits are wanted, which in a step are all."""
+        if isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index):
+            return self
+        raise TypeError("a part of a Mask was asked for")
+
 
 _current: ContextVar[Attention] = ContextVar("attention")  # carries it across the model's own forward
 
