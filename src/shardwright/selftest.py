@@ -62,14 +62,15 @@ def check(model: Any, settings: checking.Settings, progress: Progress = silent) 
         variants[flags] = None, replace(brief, dtype="float32", layouts=["fsdp", "ring"], options=options)
     trials: list[Callable[[Path], list[Result]]] = [_resume, _generate, _quantize]
 
-    more, layouts = len(variants) + len(trials), [0]
+    more, layouts = len(variants) + len(trials), 0
 
     def show(done: int, total: int, status: str) -> None:
-        layouts[:] = [total]
+        nonlocal layouts
+        layouts = total
         progress(done, total + more, status)
 
     report = checking.check(None, settings, show)
-    total = layouts[0] + more
+    total = layouts + more
     with _quiet():
         for done, (name, (specimen, asked)) in enumerate(variants.items(), total - more):
             progress(done, total, name)

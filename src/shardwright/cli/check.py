@@ -90,11 +90,8 @@ def _text(report: Report) -> str:
         header = ["layout", "mode", "loss", "logits", "norm", "worst tensor", "result"]
         limits = " and ".join(f"{limit:g} in {dtype}" for dtype, limit in LIMIT.items())
         legend = f"Errors are multiples of the reference's own rounding noise, and pass up to {limits}."
-        parts.append(
-            running.table(header, [_comparison_row(r) for r in sorted(compared, key=lambda r: (r.variant, r.layout))])
-            + "\n"
-            + legend
-        )
+        rows = [_comparison_row(r) for r in sorted(compared, key=lambda r: (r.variant, r.layout))]
+        parts.append(f"{running.table(header, rows)}\n{legend}")
     jobs = [r for r in report.results if r.mode in ("resume", "generate", "quantize")]
     if jobs:
         header = ["layout", "job", "compared with plain transformers", "error", "result"]
@@ -124,19 +121,10 @@ def _name(result: Result) -> str:
     return f"{result.layout} {result.variant}".strip()
 
 
-def _verdict(passed: bool) -> str:
-    return "equal" if passed else "MISMATCH"
-
-
 def _comparison_row(result: Result) -> list[str]:
     def worst(start: str) -> str:
-        return next(
-            (
-                f"{m:.2g}"
-                for m in sorted((c.multiple for c in result.comparisons if c.what.startswith(start)), reverse=True)
-            ),
-            "-",
-        )
+        multiples = [c.multiple for c in result.comparisons if c.what.startswith(start)]
+        return f"{max(multiples):.2g}" if multiples else "-"
 
     tensor = max((c for c in result.comparisons if "." in c.what), key=lambda c: c.multiple, default=None)
     fall = f", loss {result.losses[0]:.3f} to {result.losses[-1]:.3f}" if result.losses else ""
@@ -146,7 +134,7 @@ def _comparison_row(result: Result) -> list[str]:
         worst("gradient norm"),
         f"{tensor.multiple:.2g} {tensor.what}" if tensor else "-",
     ]
-    return [_name(result), result.mode, *cells, _verdict(result.passed) + fall]
+    return [_name(result), result.mode, *cells, ("equal" if result.passed else "MISMATCH") + fall]
 
 
 def _timing_cells(timing: Timing) -> list[str]:

@@ -45,10 +45,8 @@ def evaluate(
             chosen = automatic_layout(
                 model, dtype, length, revision, trust_remote_code, trains=False, offloads=bool(offload)
             )
-        request, placing = (
-            Request(model, dtype, revision, trust_remote_code),
-            Placing(chosen, dtype, offload, max_memory),
-        )
+        request = Request(model, dtype, revision, trust_remote_code)
+        placing = Placing(chosen, dtype, offload, max_memory)
         return evaluate(request, placing, data, samples, length, against, column, all_tokens, progress)
 
     running.show(running.run(work, running.ranks_for(layout, ranks), device, timeout), as_json, _text)

@@ -44,10 +44,8 @@ def generate(
         from shardwright.infer.generate import generate
         from shardwright.infer.model import Placing
 
-        request, placing = (
-            Request(model, dtype, revision, trust_remote_code),
-            Placing(layout, dtype, offload, max_memory),
-        )
+        request = Request(model, dtype, revision, trust_remote_code)
+        placing = Placing(layout, dtype, offload, max_memory)
         return generate(request, placing, prompt, max_new_tokens, temperature, seed, raw, write)
 
     running.show(

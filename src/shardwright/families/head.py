@@ -42,11 +42,11 @@ class Trunk:
     """The model's own forward, with the head cut out of it."""
 
     def __init__(self, spec: ModelSpec, vocabulary: int) -> None:
-        self._anatomy, self._vocabulary = spec, vocabulary
+        self._spec, self._vocabulary = spec, vocabulary
         self.transform: LogitTransform | None = None  # known after the first run
 
     def __call__(self, **inputs: Any) -> Tensor:
-        spec, head = self._anatomy, self._anatomy.head
+        spec, head = self._spec, self._spec.head
         known = torch.linspace(-60, 60, self._vocabulary, dtype=torch.float64, device="cpu")
         if self.transform is None:
             known[:2] = torch.tensor([2.0**-20, 2.0**40])

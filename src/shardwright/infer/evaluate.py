@@ -55,11 +55,8 @@ def evaluate(
     count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
     state, other = state_of(placing.load(blueprint)), state_of(placing.load(second)) if second else None
     mesh = state.mesh
-    rows = (
-        mesh.data.size
-        * mesh.pipeline.size
-        * max(1, TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE) // length)
-    )
+    at_once = TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE)
+    rows = mesh.data.size * mesh.pipeline.size * max(1, at_once // length)
     sums = Sums()
     progress(0, count, "")
     for start in range(0, count, rows):
@@ -73,14 +70,8 @@ def evaluate(
     peak, tokens = max(control.gather("eval", usage.peak_bytes(mesh.device))), int(sums.tokens)
     if other is None:
         return Report(_perplexity(sums.loss, sums), tokens, None, None, None, peak)
-    return Report(
-        _perplexity(sums.loss, sums),
-        tokens,
-        sums.kl / tokens,
-        sums.agreements / tokens,
-        _perplexity(sums.other_loss, sums),
-        peak,
-    )
+    distance = sums.kl / tokens, sums.agreements / tokens
+    return Report(_perplexity(sums.loss, sums), tokens, *distance, _perplexity(sums.other_loss, sums), peak)
 
 
 def _perplexity(loss: float, sums: Sums) -> float:

@@ -181,12 +181,8 @@ def override(config: Any, name: str, value: Any) -> None:
         )
     if name == "num_hidden_layers":
         for key, per_layer in list(vars(text).items()):
-            if (
-                isinstance(per_layer, list)
-                and len(per_layer) == text.num_hidden_layers
-                and "token" not in key
-                and key != "architectures"
-            ):
+            as_long = isinstance(per_layer, list) and len(per_layer) == text.num_hidden_layers
+            if as_long and "token" not in key and key != "architectures":
                 setattr(text, key, (per_layer * value)[:value])
     for owner in owners:
         setattr(owner, name, value)

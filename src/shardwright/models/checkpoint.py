@@ -67,7 +67,7 @@ class Checkpoint:
             overlay = offload.Overlay(call, by_place["disk"])
             # What this host has no file for is written to the overlay from the start.
             sources = {name: None if self.broadcast else self.tensors[name] for name in by_place["disk"]}
-            stored = [offload.Stored(name, like, sources[name], overlay) for name, like in by_place["disk"].items()]
+            stored = [offload.Stored(like, name, sources[name], overlay) for name, like in by_place["disk"].items()]
             made |= {one.name: LazyTensor(one) for one in stored}
             targets += control.together(
                 call, lambda: [Piece.whole(one.name, one.writable()) for one in stored[mine] if self.broadcast]

@@ -92,12 +92,10 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False)
             found = {name: tensor for name in names if (tensor := collect(name)) is not None}
             if found and names[0] in origin.keys:
                 yield {origin.keys[name]: tensor for name, tensor in found.items()}
+            elif found and internals.converts_keys(model):
+                yield internals.revert_weight_conversion(model, found)
             else:
-                yield (
-                    internals.revert_weight_conversion(model, found)
-                    if found and internals.converts_keys(model)
-                    else found
-                )
+                yield found
 
     sizes: Counter[torch.dtype] = Counter()
     for name, key in held_as.items():

@@ -67,9 +67,8 @@ class Scorer:
             # It is kept apart from the peak: GPT-2's logits are in the hundreds, and their sum would lose digits.
             excess = -chances.amax(1, keepdim=True).log()
             if self.group.size > 1:
-                peaks, excesses, picks = collectives.all_gather(torch.stack([peak, excess, picked]), self.group).unbind(
-                    1
-                )
+                gathered = collectives.all_gather(torch.stack([peak, excess, picked]), self.group)
+                peaks, excesses, picks = gathered.unbind(1)
                 peak, picked = peaks.amax(0), picks.sum(0)
                 masses = peaks - peak + excesses
                 excess = masses.logsumexp(0)

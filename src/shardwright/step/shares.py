@@ -85,14 +85,8 @@ def _agree(
         options = micro_batch_size, local, training, torch.is_grad_enabled()
         trainable = any(weight.parameter.requires_grad for weight in state.params)
         sizes = batch.shape[0], batch.labelled, batch.max_position
-        return (
-            state.mesh.data.index * local,
-            batch.digest(),
-            options,
-            *sizes,
-            trainable,
-            seeds.draw() if training else None,
-        )
+        seed = seeds.draw() if training else None
+        return state.mesh.data.index * local, batch.digest(), options, *sizes, trainable, seed
 
     summaries = [_Summary(*values) for values in control.gather_results(call, summarise)]
     digests: dict[int, bytes] = {}
@@ -124,13 +118,8 @@ def divide(
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
     # Ranks that compute the same activations must drop the same ones, and all others must not.
-    place = (
-        mesh.data.index,
-        mesh.ring.index,
-        mesh.ulysses.index,
-        mesh.pipeline.index,
-        mesh.tensor.index % mesh.layout.between_blocks,
-    )
+    groups = mesh.data, mesh.ring, mesh.ulysses, mesh.pipeline
+    place = *(group.index for group in groups), mesh.tensor.index % mesh.layout.between_blocks
     micro_batches = []
     for start in range(0, most, size):
         tokens = batch.tokens_of(rows[start : start + size]) if rows[start : start + size] else range(0)

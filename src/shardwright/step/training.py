@@ -68,10 +68,11 @@ def _router_loss(state: ParallelState, work: Work, total: Tensor) -> RouterFn | 
         balance.all_reduce()
 
     def router_fn(micro: MicroBatch, logits: list[Tensor]) -> Tensor:
+        real = micro.on_device(micro.tokens != FILLER)
         if one_pass:
-            count(micro, logits)
+            balance.count(logits, real)
             balance.all_reduce()
-        loss = balance.loss(logits, micro.on_device(micro.tokens != FILLER))
+        loss = balance.loss(logits, real)
         if balance.is_counted_here:
             total.add_(loss.detach())
         return loss

@@ -12,16 +12,15 @@ WARM_UP_STEPS = 2
 class Meter:
     def __init__(self, state: ParallelState) -> None:
         self._state = state
+        self._attention_width = sum(a.heads * a.head_dim for a in state.spec.attentions)
         self._count = 0
         self._seconds = self._tokens = self._flops = 0.0
         self.peak_memory = 0
 
     def add(self, batch: dict[str, Tensor], seconds: float, peak_memory: int) -> None:
-        state, tokens = self._state, int(batch["attention_mask"].sum())
+        tokens = int(batch["attention_mask"].sum())
         pairs = int(batch["position_ids"].sum()) + tokens  # of a query and a key that it sees
-        flops = 6 * tokens * state.active_parameters + 12 * pairs * sum(
-            a.heads * a.head_dim for a in state.spec.attentions
-        )
+        flops = 6 * tokens * self._state.active_parameters + 12 * pairs * self._attention_width
         self._count += 1
         if self._count <= WARM_UP_STEPS + 1:  # until a step follows the warm-up, the latest stands for all
             self._seconds = self._tokens = self._flops = 0.0

@@ -78,19 +78,23 @@ def slabs(shape: torch.Size, itemsize: int, rows: slice | None = None, size: int
 
 
 @dataclass(frozen=True, eq=False)
-class InMemory:
-    tensor: Tensor
+class Like:
+    """A readable that has the shape and type of a tensor."""
+
+    like: Tensor
 
     @property
     def shape(self) -> torch.Size:
-        return self.tensor.shape
+        return self.like.shape
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
+        return self.like.dtype
 
+
+class InMemory(Like):
     def read_into(self, out: Tensor, box: Box) -> None:
-        out.copy_(brought(self.tensor, self.tensor.device, self.dtype, box))
+        out.copy_(brought(self.like, self.like.device, self.dtype, box))
 
 
 class File:
@@ -130,19 +134,10 @@ class OnDisk:
 
 
 @dataclass(frozen=True, eq=False)
-class Strided:
+class Strided(Like):
     """A tensor that was pickled as a view, such as a transposed one."""
 
     storage: OnDisk
-    like: Tensor
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.like.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.like.dtype
 
     def read_into(self, out: Tensor, box: Box) -> None:
         out.copy_(read(self.storage).as_strided(self.shape, self.like.stride(), self.like.storage_offset())[box])
@@ -210,11 +205,8 @@ def _open_pickled(path: Path) -> dict[str, Readable]:
         return {key: InMemory(value) for key, value in tensors.items()}
     with zipfile.ZipFile(path) as archive:
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
-            return {
-                key: InMemory(value)
-                for key, value in torch.load(path, "cpu", weights_only=True).items()
-                if key in tensors
-            }
+            whole = torch.load(path, "cpu", weights_only=True)
+            return {key: InMemory(value) for key, value in whole.items() if key in tensors}
     file = File(path)
     return {key: _in_zip(file, value) for key, value in tensors.items()}
 
@@ -224,4 +216,4 @@ def _in_zip(file: File, like: Tensor) -> Readable:
     assert offset is not None
     if like.is_contiguous():
         return OnDisk(file, offset + int(like.storage_offset()) * size, like.shape, like.dtype)
-    return Strided(OnDisk(file, offset, torch.Size([like.untyped_storage().nbytes() // size]), like.dtype), like)
+    return Strided(like, OnDisk(file, offset, torch.Size([like.untyped_storage().nbytes() // size]), like.dtype))

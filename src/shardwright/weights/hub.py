@@ -93,12 +93,8 @@ def locate(
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
     patterns = ["config.json", "generation_config.json", *COMPANIONS, *(["*.py"] if code else [])]
     with _explained(name):
-        return Source(
-            name,
-            Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **(access or {}))),
-            on_hub=True,
-            access=access or {},
-        )
+        folder = hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **(access or {}))
+    return Source(name, Path(folder), on_hub=True, access=access or {})
 
 
 def weights_at(path: str | Path) -> list[Path]:

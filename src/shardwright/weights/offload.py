@@ -38,17 +38,12 @@ def _room(device: torch.device, budget: Budget) -> dict[str, float]:
     room["cpu"] = USABLE * usage.free_bytes(torch.device("cpu"))
     given = budget if isinstance(budget, Mapping) else {} if budget is None else dict.fromkeys(room, budget)
     for key, size in given.items():
-        place = (
-            "cpu"
-            if key == "cpu"
-            else "device"
-            if isinstance(key, int) or key in ("device", device.type, "cuda")
-            else None
-        )
-        if place is None and key != "disk":
+        if key == "cpu":
+            room["cpu"] = min(room["cpu"], parse_size(size))
+        elif isinstance(key, int) or key in ("device", device.type, "cuda"):
+            room["device"] = min(room["device"], parse_size(size))
+        elif key != "disk":
             raise ShardwrightError(f"max_memory has the key {key!r}; use device and cpu")
-        if place is not None:
-            room[place] = min(room[place], parse_size(size))
     return room
 
 
@@ -107,22 +102,13 @@ class Overlay:
         self.reader = files.File(scratch.root(), os.dup(self.file.fileno()))
 
 
-@dataclass(frozen=True)
-class Stored:
+@dataclass(frozen=True, eq=False)
+class Stored(files.Like):
     """One tensor on disk: the checkpoint's, until it is written to, and then the overlay's."""
 
     name: str
-    like: Tensor
     source: Readable | None
     overlay: Overlay
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.like.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.like.dtype
 
     def _is_copied(self) -> bool:
         return os.pread(self.overlay.file.fileno(), 1, self.overlay.flags[self.name]) == b"\1"

@@ -84,20 +84,13 @@ class Shards:
         if failure is not None:
             return
         count = len(self._headers)
-        names = (
-            [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-            if count > 1
-            else ["model.safetensors"]
-        )
+        numbered = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        names = numbered if count > 1 else ["model.safetensors"]
         for index, name in enumerate(names):
             (self._folder / f"shard-{index}").rename(self._folder / name)
         if count > 1:
-            places = {
-                key: name
-                for name, keys in zip(names, self._headers, strict=True)
-                for key in keys
-                if key != "__metadata__"
-            }
+            places = {key: name for name, keys in zip(names, self._headers, strict=True) for key in keys}
+            del places["__metadata__"]
             index_text = json.dumps({"metadata": {"total_size": self._total}, "weight_map": places}, indent=2)
             (self._folder / "model.safetensors.index.json").write_text(index_text)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -87,15 +87,24 @@ def _probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T
     """Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights."""
     key = type(spec.model), spec.model.config.to_json_string(use_diff=False), question
     if key not in _known:
-        verdict = None
         with _apart():
-            with suppress(Failed), _as_failure():
-                verdict = probe(_trial(spec.model, 0))
-            if verdict is None or getattr(verdict, "obstacle", None):
-                with nullcontext() if verdict is None else suppress(Failed), _as_failure():
-                    verdict = probe(_trial(spec.model, 1))
+            verdict = _attempt(spec, probe, seed=0)
+            if isinstance(verdict, Failed) or getattr(verdict, "obstacle", None):
+                again = _attempt(spec, probe, seed=1)
+                if not isinstance(again, Failed):
+                    verdict = again
+                elif isinstance(verdict, Failed):
+                    raise again
         _known[key] = verdict
     return _known[key]
+
+
+def _attempt(spec: ModelSpec, probe: Callable[[Trial], T], seed: int) -> T | Failed:
+    try:
+        with _as_failure():
+            return probe(_trial(spec.model, seed))
+    except Failed as failure:
+        return failure
 
 
 def _trial(model: Any, seed: int) -> Trial:

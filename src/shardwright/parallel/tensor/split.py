@@ -114,13 +114,11 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
         assert mine.heads is not None
         placements[getattr(module, name)] = replace(PARTIAL, view=partial(pick, dim=0, part=mine.heads.queries))
 
-    enter, leave = (
-        partial(mappings.copy_to_tensor_parallel, group=group),
-        partial(mappings.reduce_from_tensor_parallel, group=group),
-    )
+    enter: Callable[[Tensor], Tensor] = partial(mappings.copy_to_tensor_parallel, group=group)
+    leave: Callable[[Tensor], Tensor] = partial(mappings.reduce_from_tensor_parallel, group=group)
     if splits_tokens:
-        enter = _if_packed(mappings.all_gather_sequence, group, mappings.copy_to_tensor_parallel)  # type: ignore[assignment]
-        leave = _if_packed(mappings.reduce_scatter_sequence, group, mappings.reduce_from_tensor_parallel)  # type: ignore[assignment]
+        enter = _if_packed(mappings.all_gather_sequence, group, mappings.copy_to_tensor_parallel)
+        leave = _if_packed(mappings.reduce_scatter_sequence, group, mappings.reduce_from_tensor_parallel)
     change_input(model.get_submodule(region.entry), enter)
     for name in region.columns:
         column = getattr(module, name)
@@ -171,12 +169,9 @@ def _split_vocabulary(spec: ModelSpec, group: Group, first_stage: bool) -> Place
     def look_up_own_rows(lookup: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         foreign = (ids < mine.start) | (ids >= mine.stop)
         found = lookup((ids - mine.start).masked_fill_(foreign, 0))
-        # A later pipeline stage uses only the shape of the result.
-        return (
-            mappings.reduce_from_tensor_parallel(found.masked_fill(foreign[..., None], 0), group)
-            if first_stage
-            else found
-        )
+        if not first_stage:  # a later pipeline stage uses only the shape of the result
+            return found
+        return mappings.reduce_from_tensor_parallel(found.masked_fill(foreign[..., None], 0), group)
 
     wrap_forward(embedding, look_up_own_rows)
     return placements | dict.fromkeys(embedding.parameters(), PARTIAL) | {embedding.weight: _split(0)}

@@ -45,11 +45,8 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
             p for p in targets if p.name in trained or lora.belongs(model, p.name) or f"model.{p.name}" in shapes
         ]
     targets = [Piece(f"model.{p.name}", p.shape, p.box, p.local) for p in targets]
-    ours = {
-        name: shape
-        for theirs in control.gather(CALL, {p.name: list(p.shape) for p in targets})
-        for name, shape in theirs.items()
-    }
+    every = control.gather(CALL, {p.name: list(p.shape) for p in targets})
+    ours = {name: shape for theirs in every for name, shape in theirs.items()}
     stored = {name: shape for name, shape in shapes.items() if name.startswith("model.")}
     if differing := [name.removeprefix("model.") for name in ours | stored if ours.get(name) != stored.get(name)]:
         raise ShardwrightError(
