@@ -173,14 +173,17 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
     return training.clip_grad_norm(state_of(model), max_norm)
 
 
-def save(model: nn.Module, path: str | PathLike[str], dtype: DType = None, *, merge: bool = False) -> None:
+def save(
+    model: nn.Module, path: str | PathLike[str], dtype: DType = None, *, merge: bool = False, tokenizer: Any = None
+) -> None:
     """Writes a folder that `from_pretrained` opens. If it fails, what was at `path` is still there.
 
     Tensors keep the source's types, unless `dtype` is given or the model was loaded with `dtype="float32"`. Of a peft
-    model it writes the adapter, or with `merge` the whole model with the adapter merged in.
+    model it writes the adapter, or with `merge` the whole model with the adapter merged in. `tokenizer` is
+    written in place of the source's.
     """
     job.join()
-    saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype), merge)
+    saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype), merge, tokenizer)
 
 
 def save_state(

@@ -20,6 +20,7 @@ from shardwright.check.reference import Batch, Expected, Reference, Rows, Truth,
 from shardwright.check.report import LIMIT, Departure, Report, Result
 from shardwright.check.subjects import ParallelSubject, PlainSubject, Subject, transformed
 from shardwright.data import corpus
+from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, require_positive
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.kernels.attention import choice
@@ -189,7 +190,8 @@ def _batches(
             raise ShardwrightError("text needs a tokenizer; name the model's folder, or give rows of input_ids")
         return blueprint.tokenizer()
 
-    data = corpus.read(settings.data, tokenizer, vocabulary, length, settings.seed)
+    reading = replace(blueprint.reading(None, True), vocabulary=vocabulary) if blueprint else Reading(vocabulary)
+    data = corpus.read(settings.data, tokenizer, reading, length, settings.seed)
     return {"data": corpus.batch_of(data, range(min(rows, len(data))))}
 
 

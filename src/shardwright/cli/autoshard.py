@@ -26,7 +26,7 @@ def autoshard(
     batch_size: Annotated[int, Option(help="Sequences a step, over all ranks.")] = 8,
     length: Annotated[int | None, Option(help="Tokens in a sequence. By default 512, or the model's limit.")] = None,
     time_limit: Annotated[float, Option(help="Seconds for the solver, which then gives the best map so far.")] = 30,
-    out: Annotated[str | None, Option(help="The file for the map.")] = None,
+    out: Annotated[str | None, Option(help="The file for the map.", callback=options.named)] = None,
     overwrite: options.Overwrite = False,
     dtype: options.DType = "float32",
     device: options.Device = None,

@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 from shardwright.check.report import LIMIT, Report, Result, Timing
 from shardwright.cli import options, running
+from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.layout import is_auto
 from shardwright.runtime.environment import DEFAULT_TIMEOUT, SHARE_DEVICES, job_size
@@ -23,7 +24,9 @@ def check(
     ranks: options.Ranks = None,
     mode: Annotated[str, Option(help="correctness, learning, benchmark or all.")] = "all",
     length: options.Length = None,
-    data: Annotated[str | None, Option(help="Check on this data, in place of made-up batches.")] = None,
+    data: Annotated[list[str] | None, Option(help="Check on this data, in place of made-up batches.")] = None,
+    data_weights: options.DataWeights = None,
+    chat_template: options.ChatTemplate = None,
     layers: Annotated[int | None, Option(help="Cut the model to this depth.")] = None,
     bench_iters: Annotated[int, Option(help="Timed iterations, after two warm-ups.")] = 7,
     sharding_map: Annotated[
@@ -41,7 +44,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Prove that a layout gives one device's numbers."""
-    layouts = layout or []
+    layouts, selection = layout or [], Selection.if_any(data, data_weights, chat_template)
 
     def work(progress: Progress) -> Any:
         from shardwright.check.run import Settings
@@ -52,7 +55,7 @@ def check(
 
             best = automatic_layout(model, dtype, length, revision, trust_remote_code)
             layouts[:] = [best if is_auto(name) else name for name in layouts]
-        values = mode, length, dtype, None, data, layers, bench_iters, seed, zero, grad_checkpoint
+        values = mode, length, dtype, None, selection, layers, bench_iters, seed, zero, grad_checkpoint
         return check(model, Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh), progress)
 
     if sharding_map is not None and ranks is None:

@@ -18,6 +18,7 @@ def _read(context: Context, file: str | None) -> None:
     if not isinstance(content, dict):
         raise ShardwrightError(f"{file} must hold options and their values, such as `steps: 100`")
     names = {parameter.opts[0].lstrip("-").lower(): str(parameter.name) for parameter in context.command.params}
+    repeated = {parameter.name for parameter in context.command.params if parameter.multiple}
     del names["config"]
     context.default_map = {}
     for key, value in content.items():
@@ -31,7 +32,8 @@ def _read(context: Context, file: str | None) -> None:
             raise ShardwrightError(f"{file} must give {flag} one value; mend it")
         if value is not None:
             # As text, so that a value is read exactly as on the command line.
-            context.default_map[names[flag]] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            texts = list(map(str, value)) if isinstance(value, list) else [str(value)]
+            context.default_map[names[flag]] = texts if names[flag] in repeated else ",".join(texts)
 
 
 Config = Annotated[str | None, Option(help="A YAML or TOML file of these options.", callback=_read, is_eager=True)]

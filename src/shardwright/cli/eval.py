@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
+from shardwright.data.selection import Selection
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
@@ -13,7 +14,7 @@ from shardwright.runtime.progress import Progress
 
 def evaluate(
     model: options.Model,
-    data: Annotated[str, Option(help=options.DATA_HELP, show_default=False)],
+    data: options.Data,
     samples: Annotated[int | None, Option(help="Score the first so many windows or rows. By default all.")] = None,
     length: options.Length = None,
     against: Annotated[
@@ -24,7 +25,10 @@ def evaluate(
     offload: options.Offload = None,
     max_memory: options.MaxMemory = None,
     column: options.Column = None,
-    all_tokens: Annotated[bool, Option("--all-tokens", help="Score prompts as well as answers.")] = False,
+    all_tokens: options.AllTokens = False,
+    data_weights: options.DataWeights = None,
+    chat_template: options.ChatTemplate = None,
+    per_turn: options.PerTurn = False,
     dtype: options.DType = None,
     device: options.Device = None,
     revision: options.Revision = None,
@@ -33,6 +37,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity, and distance from another model."""
+    selection = Selection.of(data, data_weights, chat_template, per_turn)
 
     def work(progress: Progress) -> Any:
         from shardwright.infer.evaluate import evaluate
@@ -47,7 +52,7 @@ def evaluate(
             )
         request = Request(model, dtype, revision, trust_remote_code)
         placing = Placing(chosen, dtype, offload, max_memory)
-        return evaluate(request, placing, data, samples, length, against, column, all_tokens, progress)
+        return evaluate(request, placing, selection, samples, length, against, column, all_tokens, progress)
 
     running.show(running.run(work, running.ranks_for(layout, ranks), device, timeout), as_json, _text)
 

@@ -11,7 +11,7 @@ from shardwright.runtime.progress import Progress
 
 def export(
     checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A training checkpoint.", show_default=False)],
-    out: Annotated[str, Option(help="The folder for the model.", show_default=False)],
+    out: Annotated[str, Option(help="The folder for the model.", callback=options.named, show_default=False)],
     merge: options.Merge = False,
     overwrite: options.Overwrite = False,
     dtype: Annotated[str | None, Option(help="The type to store. By default the one that the run would save.")] = None,

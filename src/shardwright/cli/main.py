@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwright.cli import autoshard, check, export, generate, plan, quantize, running, train
+from shardwright.cli import autoshard, check, data, export, generate, plan, quantize, running, train
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command()(train.train)
+app.command()(data.data)
 app.command()(check.check)
 app.command()(quantize.quantize)
 app.command("eval")(evaluate)

@@ -4,6 +4,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shardwright.errors import ShardwrightError
+
+
+def named(out: str | None) -> str | None:
+    """An empty path, as from a shell variable that is not set, would mean the current folder."""
+    if out is not None and not out.strip():
+        raise ShardwrightError("--out is empty; name a path")
+    return out
+
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
 Layout = Annotated[
     str,
@@ -12,6 +22,17 @@ Layout = Annotated[
 Ranks = Annotated[int | None, Option(help="By default the layout's product, else one per GPU, else one.")]
 Length = Annotated[int | None, Option(help="Tokens in a sequence. By default 2048, or the model's limit.")]
 Column = Annotated[str | None, Option(help="The column of the data to read.")]
+DataWeights = Annotated[
+    str | None, Option(help="The share of the sequences that each --data gets, such as 3,1. By default as their sizes.")
+]
+ChatTemplate = Annotated[
+    str | None, Option(metavar="FILE_OR_MODEL", help="A Jinja file, or a model whose chat template to use.")
+]
+PerTurn = Annotated[
+    bool, Option("--per-turn", help="Where the template rewrites earlier turns, make a document for each answer.")
+]
+AddTokens = Annotated[list[str] | None, Option(help="New tokens, such as '<plan>,</plan>'. May be repeated.")]
+AllTokens = Annotated[bool, Option("--all-tokens", help="Take prompts as labels, as well as answers.")]
 Seed = Annotated[int, Option(help="Decides all that is random.")]
 Zero = Annotated[
     int | None,
@@ -47,4 +68,5 @@ Hardware = Annotated[
 Memory = Annotated[str | None, Option(help="A rank's memory, such as 80GB. By default the hardware's.")]
 
 MESH_HELP = "A shape such as 2x2, or ranks such as [[0,1],[2,3]]."
-DATA_HELP = "A file, folder, pattern or hub data set (owner/name:split), or random."
+DATA_HELP = "A file, folder, pattern or hub data set (owner/name:split), or random. May be repeated."
+Data = Annotated[list[str], Option(help=DATA_HELP, show_default=False)]

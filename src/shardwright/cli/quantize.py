@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
+from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError
 from shardwright.quantize.settings import CHANNEL, Report, Settings
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
@@ -13,8 +14,8 @@ from shardwright.runtime.progress import Progress, size_text
 
 def quantize(
     model: options.Model,
-    out: Annotated[str, Option(help="The folder for the quantized model.", show_default=False)],
-    data: Annotated[str | None, Option(help=options.DATA_HELP)] = None,
+    out: Annotated[str, Option(help="The folder for the quantized model.", callback=options.named, show_default=False)],
+    data: Annotated[list[str] | None, Option(help=options.DATA_HELP)] = None,
     samples: Annotated[int, Option(help="Windows or rows to calibrate on, over all ranks.")] = Settings.samples,
     length: options.Length = None,
     scheme: Annotated[str | None, Option(help="W4A16 (the default), W4A16_ASYM or W8A16.")] = None,
@@ -33,6 +34,8 @@ def quantize(
     shuffle: Annotated[bool, Option(help="Pick samples by --seed, or take the first.")] = True,
     seed: options.Seed = 0,
     column: options.Column = None,
+    data_weights: options.DataWeights = None,
+    chat_template: options.ChatTemplate = None,
     ranks: Annotated[int | None, Option(help="By default one per GPU, else one.")] = None,
     offload: Annotated[str, Option(help="Where activations wait between blocks: cpu, disk or auto.")] = "auto",
     max_memory: Annotated[str | None, Option(help="What a rank's tensors may take on its device, such as 4GB.")] = None,
@@ -50,7 +53,8 @@ def quantize(
 
     names = tuple(part.strip() for item in ignore or () for part in ([item] if "re:" in item else item.split(",")))
     resolved = resolve(recipe, method, scheme, group_size, names)
-    if data is None and resolved.method != "rtn":
+    selection = Selection.if_any(data, data_weights, chat_template)
+    if selection is None and resolved.method != "rtn":
         raise ShardwrightError(f"{resolved.method} needs samples; give --data, or use --method rtn")
     values = samples, length, shuffle, seed, column, held_out, offload, max_memory, resume, overwrite
     settings = Settings(out, resolved, names, *values)
@@ -58,7 +62,7 @@ def quantize(
     def work(progress: Progress) -> Any:
         from shardwright.quantize.run import quantize
 
-        return quantize(model, data, settings, dtype, revision, trust_remote_code, progress=progress)
+        return quantize(model, selection, settings, dtype, revision, trust_remote_code, progress=progress)
 
     running.show(running.run(work, ranks, device, timeout), as_json, _text)
 

@@ -135,10 +135,11 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write(text: str, end: str = "\n") -> None:
-    """What the terminal's encoding lacks is spelled out."""
+def write(text: str, end: str = "\n", colour: str = "") -> None:
+    """What the terminal's encoding lacks is spelled out. `colour` is an ANSI style, such as 32 for green."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(f"\x1b[{colour}m{text}\x1b[0m" if colour else text, end=end, flush=True)
 
 
 def show(report: Any, as_json: bool, text: Callable[[Any], str]) -> None:

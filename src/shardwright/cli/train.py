@@ -16,8 +16,8 @@ from shardwright.train.settings import Settings
 
 def train(
     model: options.Model,
-    data: Annotated[str, Option(help=options.DATA_HELP, show_default=False)],
-    out: Annotated[str | None, Option(help="The folder for the trained model.")] = None,
+    data: options.Data,
+    out: Annotated[str | None, Option(help="The folder for the trained model.", callback=options.named)] = None,
     layout: options.Layout = Settings.layout,
     ranks: options.Ranks = None,
     length: options.Length = None,
@@ -42,7 +42,11 @@ def train(
     ] = Settings.max_grad_norm,
     seed: options.Seed = Settings.seed,
     column: options.Column = None,
-    all_tokens: Annotated[bool, Option("--all-tokens", help="Train on prompts as well as answers.")] = False,
+    all_tokens: options.AllTokens = False,
+    data_weights: options.DataWeights = None,
+    chat_template: options.ChatTemplate = None,
+    add_tokens: options.AddTokens = None,
+    per_turn: options.PerTurn = False,
     zero: options.Zero = Settings.zero,
     grad_checkpoint: options.GradCheckpoint = False,
     keep_attention: options.KeepAttention = False,

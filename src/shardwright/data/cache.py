@@ -1,34 +1,46 @@
 """Tokenizes data once, into files that are read a few tokens at a time. A cache may be deleted at any time."""
 
+import fcntl
 import hashlib
 import json
 import os
+import pickle
+import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardwright.data import decoding, sources
-from shardwright.data.rows import Encoder, Tokens
-from shardwright.errors import ShardwrightError
+from shardwright.data import sources, tokenizing, workers
+from shardwright.data.fields import Notes
+from shardwright.data.files import decoding
+from shardwright.data.rows import Document, Encoder
+from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime.logs import log
 from shardwright.runtime.memory import scratch
 
-VERSION = 1  # part of the key: change it whenever the same data would give other tokens
+VERSION = 2  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])
+BATCH_BYTES = 1 << 17  # of rows that a worker gets at once
+PROGRESS_SECONDS = 5.0
+MOST_NOTES = 1000
 
 
 @dataclass(frozen=True)
 class Cached:
-    """`tokens` holds an int32 for each token: its id, or the id's complement where it is not a label."""
-
-    tokens: np.ndarray
+    tokens: np.ndarray  # of all the documents
     documents: np.ndarray
     digest: str
     is_text: bool  # plain text files, not rows
+    rows: int
+    notes: dict[str, tuple[int, str]]  # how often, and where first
 
     @classmethod
     def open(cls, folder: Path) -> "Cached":
@@ -37,82 +49,159 @@ class Cached:
         documents = np.fromfile(folder / "documents", DOCUMENT)
         if (len(tokens), len(documents)) != (about["tokens"], about["documents"]):
             raise ValueError("the cache is damaged")
-        return cls(tokens, documents, about["digest"], about["is_text"])
+        return cls(tokens, documents, about["digest"], about["is_text"], about["rows"], about["notes"])
 
 
-def build(data: Any, encoder: Encoder, vocabulary: int, tokenizer_key: str) -> Path:
-    """`data` is what `--data` takes, or rows in memory. Returns the folder of its cache."""
+def build(data: Any, encoder: Encoder, tokenizer_key: str) -> Path:
+    """`data` is one value of `--data`, or rows in memory. Returns the folder of its cache."""
     files = sources.files_of(str(data)) if isinstance(data, str | os.PathLike) else None
     rows = sources.hub_dataset(data) if files is None and isinstance(data, str) else data
     if files is None and not isinstance(rows, Iterable):
         raise ShardwrightError(
-            f"the data is a {type(rows).__name__}; give a path, a hub id, a data set or a list of rows"
+            f"the data is of type {type(rows).__name__}; give a path, a hub id, a data set or a list of rows"
         )
     identity = (
         [(str(f.resolve()), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files]
         if files
         else getattr(rows, "_fingerprint", None)
     )
-    options = VERSION, encoder.column, encoder.answers_only, vocabulary, tokenizer_key
-    folder = scratch.root() / "tokens" / hashlib.sha256(repr((identity, options)).encode()).hexdigest()[:32]
-    with suppress(OSError, ValueError, KeyError):
-        if identity is not None and Cached.open(folder):
-            return folder
+    key = repr((identity, VERSION, encoder.reading, tokenizer_key))
+    folder = scratch.root() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as partial:
-            digest = _write(Path(partial), _documents(files, rows, encoder), vocabulary)
+        _remove_abandoned(folder.parent)
+        with suppress(OSError, ValueError, KeyError):
+            if identity is not None and Cached.open(folder):
+                return folder
+        with _partial(folder.parent) as made:
+            digest = _write(made, encoder, _tasks(files, rows, encoder))
             folder = folder if identity is not None else folder.with_name(digest[:32])
             folder.mkdir(exist_ok=True)
             for name in ("tokens", "documents", "about.json"):  # each move is atomic, and twin jobs move the same bytes
-                Path(partial, name).replace(folder / name)
+                (made / name).replace(folder / name)
     except OSError as error:
         raise scratch.no_room("tokens", error) from None
     return folder
 
 
-def _documents(files: list[Path] | None, rows: Any, encoder: Encoder) -> Iterator[tuple[str, bool, Iterable[Tokens]]]:
-    """Each document's place, whether it is a whole text file, and its tokens in parts."""
-    for file in files or [None]:  # type: ignore[list-item]
-        found = sources.rows_of(file, encoder.columns) if file else ((f"row {n}", row) for n, row in enumerate(rows, 1))
-        if found is None:
-            yield (
-                str(file),
-                True,
-                (Tokens.of(ids, continuous=True) for ids in encoder.running_text(decoding.chunks(file))),
-            )
-            continue
-        for place, row in found:
+@contextmanager
+def _partial(parent: Path) -> Iterator[Path]:
+    """A folder to build in. Its lock tells others that the build is alive, and goes when the process does."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=parent) as name, Path(name, ".lock").open("w") as lock:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        Path(name, ".lock").rename(Path(name, "lock"))
+        yield Path(name)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(".partial-*"):
+        with suppress(OSError):
+            if (folder / "lock").exists():
+                with (folder / "lock").open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            elif time.time() - max(path.stat().st_mtime for path in (folder, *folder.iterdir())) < 3600:
+                continue
+            shutil.rmtree(folder)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """A window of the text file `file`, or else pickled rows with their places."""
+
+    file: str | None
+    content: Any
+
+
+def _tasks(files: list[Path] | None, rows: Any, encoder: Encoder) -> Iterator[_Task]:
+    if files is None:
+        yield from _batches(sources.rows_in(rows))
+    for file in files or ():
+        if (found := sources.rows_of(file, encoder.columns, encoder.column is not None)) is not None:
+            yield from _batches(found)
+        elif encoder.tokenizer.is_fast:
+            yield from (_Task(str(file), window) for window in tokenizing.windows(decoding.chunks(file)))
+        else:
+            yield _Task(str(file), (0, "".join(decoding.chunks(file))))
+
+
+def _batches(rows: Iterator[tuple[str, Any]]) -> Iterator[_Task]:
+    batch, size = [], 0
+    for place, row in rows:
+        try:
+            batch.append((place, pickle.dumps(row)))
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise ShardwrightError(f"{place}: the row is not plain data ({brief(error)}); mend it") from None
+        if (size := size + len(batch[-1][1])) >= BATCH_BYTES:
+            yield _Task(None, batch)
+            batch, size = [], 0
+    if batch:
+        yield _Task(None, batch)
+
+
+def _encode(encoder: Encoder, task: _Task) -> _Task:
+    if task.file is not None and encoder.tokenizer.is_fast:
+        return _Task(task.file, tokenizing.Window.of(encoder.tokenizer, *task.content))
+    if task.file is not None:
+        ids = encoder.tokenizer(task.content[1], add_special_tokens=False, verbose=False)["input_ids"]
+        return _Task(task.file, tokenizing.Window(0, "", np.array(ids, np.int64), np.zeros((len(ids), 2), np.int64)))
+    encoded = []
+    for place, row in task.content:
+        try:
+            encoded.append((place, encoder.row(pickle.loads(row), notes := Notes()), notes))
+        except ShardwrightError as error:
+            raise ShardwrightError(f"{place}: {error}") from None
+    return _Task(None, encoded)
+
+
+class _Writer:
+    def __init__(self, tokens: BinaryIO, index: BinaryIO) -> None:
+        self._tokens, self._index, self.digest, self._told = tokens, index, hashlib.sha256(), time.monotonic()
+        self.about: dict[str, Any] = {"tokens": 0, "documents": 0, "rows": 0, "is_text": True, "notes": {}}
+
+    def add(self, parts: Iterable[np.ndarray], continuous: bool) -> None:
+        """One document."""
+        about, length, first_label = self.about, 0, -1
+        for part in parts:
+            if first_label < 0 and (labelled := part[0 if length else 1 :] >= 0).any():
+                first_label = (length or 1) + int(labelled.argmax())
+            self._tokens.write(written := part.tobytes())
+            self.digest.update(written)
+            length += len(part)
+            if time.monotonic() - self._told > PROGRESS_SECONDS:
+                self._told = time.monotonic()
+                log.info(f"tokenizing: {about['tokens'] + length:,} tokens so far")
+        about["tokens"], about["documents"] = about["tokens"] + length, about["documents"] + 1
+        self._index.write(entry := np.array((about["tokens"], first_label, continuous), DOCUMENT).tobytes())
+        self.digest.update(entry)
+
+    def add_row(self, place: str, documents: list[Document], notes: Notes) -> None:
+        for document in documents or [Document(np.zeros(0, "<i4"))]:
+            self.add([document.tokens], document.continuous)
+        self.about["rows"], self.about["is_text"], known = self.about["rows"] + 1, False, self.about["notes"]
+        for note, count in notes.items():
+            if note in known or len(known) < MOST_NOTES:
+                known.setdefault(note, [0, place])[0] += count
+
+
+def _write(folder: Path, encoder: Encoder, tasks: Iterator[_Task]) -> str:
+    def text_of(file: str, done: Iterator[_Task]) -> Iterator[np.ndarray]:
+        for ids, _ in tokenizing.joined(encoder.tokenizer, (task.content for task in done)):
             try:
-                tokens = encoder.row(row)
+                encoder.verify(ids)
             except ShardwrightError as error:
-                raise ShardwrightError(f"{place}: {error}") from None
-            yield place, False, [tokens]
+                raise ShardwrightError(f"{file}: {error}") from None
+            yield ids.astype("<i4")
 
-
-def _write(folder: Path, documents: Iterator[tuple[str, bool, Iterable[Tokens]]], vocabulary: int) -> str:
-    digest, about = hashlib.sha256(), {"tokens": 0, "documents": 0, "is_text": True}
     with ExitStack() as stack:
-        tokens, index = (stack.enter_context((folder / name).open("wb")) for name in ("tokens", "documents"))
-        for place, is_text, parts in documents:
-            start, first_label, continuous = about["tokens"], -1, False
-            for part in parts:
-                if (outside := part.ids[(part.ids < 0) | (part.ids >= vocabulary)]).size:
-                    raise ShardwrightError(
-                        f"{place}: token {outside[0]} is outside the model's {vocabulary}; use this model's tokenizer"
-                    )
-                targets = np.flatnonzero(part.labelled) + about["tokens"] - start
-                if first_label < 0 and targets[targets > 0].size:
-                    first_label = targets[targets > 0][0]
-                written = np.where(part.labelled, part.ids, ~part.ids).astype("<i4").tobytes()
-                tokens.write(written)
-                digest.update(written)
-                about["tokens"] += len(part.ids)
-                continuous = part.continuous
-            entry = np.array((about["tokens"], first_label, continuous), DOCUMENT).tobytes()
-            index.write(entry)
-            digest.update(entry)
-            about["documents"] += 1
-            about["is_text"] &= is_text
-    (folder / "about.json").write_text(json.dumps(about | {"digest": digest.hexdigest()}))
-    return digest.hexdigest()
+        writer = _Writer(*(stack.enter_context((folder / name).open("wb")) for name in ("tokens", "documents")))
+        results = stack.enter_context(closing(workers.ordered_map(partial(_encode, encoder), tasks)))  # type: ignore[type-var]
+        for file, done in groupby(results, lambda task: task.file):
+            if file is not None:
+                writer.add(text_of(file, done), continuous=True)
+                writer.about["rows"] += 1
+                continue
+            for row in chain.from_iterable(task.content for task in done):
+                writer.add_row(*row)
+    (folder / "about.json").write_text(json.dumps(writer.about | {"digest": writer.digest.hexdigest()}))
+    return writer.digest.hexdigest()

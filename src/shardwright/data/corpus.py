@@ -1,9 +1,11 @@
 """Sequences of at most `length` tokens, and batches of them. Their order depends on the seed alone."""
 
 import hashlib
-import mmap
+import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from fractions import Fraction
 from os import PathLike
 from typing import Any, Protocol
 
@@ -12,11 +14,17 @@ import torch
 from torch import Tensor
 
 from shardwright.data import cache
-from shardwright.data.rows import Encoder
-from shardwright.errors import ShardwrightError
+from shardwright.data.chat.foreign import is_token, with_template
+from shardwright.data.rows import Encoder, Reading
+from shardwright.data.selection import Selection
+from shardwright.data.sequences import Tokenized
+from shardwright.errors import ShardwrightError, some
+from shardwright.families import internals
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
+
+CALL = "reading the data"
 
 
 class Corpus(Protocol):
@@ -43,79 +51,60 @@ class RandomTokens:
         return [np.random.default_rng(seeds.derive(self._seed, index)).integers(self._vocabulary, size=self._length)]
 
 
-class Tokenized:
-    """Running text is cut into windows, and any other row is cut short. Short rows share a sequence if `pack`."""
+class Mixture:
+    """Takes sequences from several sources in turn, so that at any point each has had its share to within a few.
+
+    Each source goes through epochs of its own, so the mixture can be read past its length. By default the shares are
+    the sources' sizes, and its length is then one epoch of each.
+    """
 
     endless = False
 
-    def __init__(self, name: str, cached: cache.Cached, length: int, seed: int | None, pack: bool) -> None:
-        self._tokens, self.digest = cached.tokens, cached.digest
-        stops, first_label, continuous = (cached.documents[field] for field in ("stop", "first_label", "continuous"))
-        sizes = np.diff(stops, prepend=0)
-        useful = (first_label > 0) & (continuous | (first_label < length))
-        windows = np.where(continuous, -(-sizes // length), 1) * useful
-        if not windows.sum():
-            raise ShardwrightError(
-                f"{name} has no token to predict within a length of {length}; give it text or answers, "
-                "or raise --length"
-            )
-        owner = np.repeat(np.arange(len(sizes)), windows)
-        within = np.arange(len(owner)) - np.repeat(np.cumsum(windows) - windows, windows)
-        self._starts = (stops - sizes)[owner] + within * length
-        self._sizes = np.minimum(stops[owner] - self._starts, length)
-        if seed is not None and pack and not cached.is_text:
-            order = np.random.default_rng(seeds.derive(seed, "rows")).permutation(len(owner))
-            self._starts, self._sizes = self._starts[order], self._sizes[order]
-        self._borders = _packed(self._sizes, length) if pack and not cached.is_text else np.arange(len(owner) + 1)
-
-        long = useful & (sizes > length)
-        notes = {
-            "split into windows": 0 if cached.is_text else (long & continuous).sum(),
-            "cut short": (long & ~continuous).sum(),
-            "left out for having no label": (~useful).sum(),
-        }
-        said = "".join(f"; {count:,} {what}" for what, count in notes.items() if count)
-        kind = "file" if cached.is_text else "row"
-        log.info(
-            f"{name}: {len(sizes):,} {kind}{'' if len(sizes) == 1 else 's'}, {self._sizes.sum():,} tokens, "
-            f"{len(self):,} sequences of up to {length:,}{said}"
-        )
+    def __init__(self, parts: list[Tokenized], weights: Sequence[float] | None, seed: int | None) -> None:
+        self.parts, self._weights = parts, list(map(Fraction, weights or map(len, parts)))
+        self._orders = [None if seed is None else Order(part, seeds.derive(seed, i)) for i, part in enumerate(parts)]
+        self.digest = hashlib.sha256(repr([part.digest for part in parts]).encode()).hexdigest()
 
     def __len__(self) -> int:
-        return len(self._borders) - 1
+        return sum(len(part) for part, weight in zip(self.parts, self._weights, strict=True) if weight)
+
+    def source_of(self, index: int) -> tuple[int, int]:
+        """Which source has this place, and how many places it has had before."""
+        left = sum(self._weights)
+        for source, weight in enumerate(self._weights):
+            taken, then = (math.floor(count * weight / left + Fraction(1, 2)) for count in (index, index + 1))
+            if then > taken:
+                return source, taken
+            index, left = index - taken, left - weight
+        raise AssertionError("the last source with a weight takes every place that is left")
 
     def documents(self, index: int) -> list[np.ndarray]:
-        rows = slice(self._borders[index], self._borders[index + 1])
-        found = [
-            np.array(self._tokens[start : start + size])
-            for start, size in zip(self._starts[rows], self._sizes[rows], strict=True)
-        ]
-        with suppress(AttributeError):
-            self._tokens.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]  # or read pages would count as ours
-        return found
+        source, position = self.source_of(index)
+        part, order = self.parts[source], self._orders[source]
+        return part.documents(position % len(part) if order is None else order[position])
 
 
-def _packed(sizes: np.ndarray, length: int) -> np.ndarray:
-    """Fills each sequence with the next rows that fit. What is left over costs nothing, as padding is never run."""
-    ends, borders = np.cumsum(sizes), [0]
-    while (start := borders[-1]) < len(sizes):
-        borders.append(int(np.searchsorted(ends, ends[start] - sizes[start] + length, "right")))
-    return np.array(borders)
+def sources_of(corpus: Corpus) -> list[Tokenized]:
+    return corpus.parts if isinstance(corpus, Mixture) else [corpus] if isinstance(corpus, Tokenized) else []
 
 
 def read(
     data: Any,
     tokenizer: Callable[[], Any],
-    vocabulary: int,
+    reading: Reading,
     length: int,
     seed: int | None = None,
-    column: str | None = None,
-    answers_only: bool = True,
-    pack: bool = True,
+    packing: str | None = "best fit",
+    day: date | None = None,
+    quiet: bool = False,
 ) -> Corpus:
-    """All ranks call it, and one of each host tokenizes. With no seed, rows keep their order."""
-    if isinstance(data, str) and data == "random":
-        return RandomTokens(vocabulary, length, seed or 0)
+    """All ranks call it, and one of each host tokenizes. With no seed, rows keep their order.
+
+    `data` is a `Selection`, one name or rows in memory. `day` is today for a template that writes the date.
+    """
+    chosen = data if isinstance(data, Selection) else Selection.of(data) if isinstance(data, str) else None
+    if chosen and chosen.names == ("random",):
+        return RandomTokens(reading.vocabulary, length, seed or 0)
     try:
         found, missing = tokenizer(), None
     except ShardwrightError as error:
@@ -126,17 +115,48 @@ def read(
             raise missing
         return found
 
-    encoder = Encoder(needed, column, answers_only)
-    folder = control.once_a_host("reading the data", lambda: cache.build(data, encoder, vocabulary, _identity(found)))
-    name = str(data) if isinstance(data, str | PathLike) else "the data"
-    return control.together("reading the data", lambda: Tokenized(name, cache.Cached.open(folder), length, seed, pack))
+    if chosen and (name := chosen.chat_template):
+        found = control.together(CALL, lambda: with_template(needed(), name)[0])
+    encoder = Encoder(needed, replace(reading, per_turn=chosen.per_turn) if chosen else reading)
+    day = control.gather(CALL, day or date.today())[0]
+
+    def source(one: Any) -> Tokenized:
+        with internals.templates_dated(day):
+            folder = control.once_a_host(CALL, lambda: cache.build(one, encoder, _identity(found, day)))
+        title = str(one) if isinstance(one, str | PathLike) else "the data"
+        return control.together(CALL, lambda: Tokenized(title, cache.Cached.open(folder), length, seed, packing))
+
+    parts = [source(one) for one in (chosen.names if chosen else [data])]
+    if not quiet:
+        for part in parts:
+            log.info(f"{part}" + (f"; not read: {some(part.unread)}" if part.unread else ""))
+        for warning in warnings(parts, found):
+            log.warning(warning)
+    return parts[0] if len(parts) == 1 else Mixture(parts, chosen.weights if chosen else None, seed)
 
 
-def _identity(tokenizer: Any) -> str:
+def warnings(parts: list[Tokenized], tokenizer: Any) -> list[str]:
+    found = [warning for part in parts for warning in part.warnings()]
+    for stop in dict.fromkeys(stop for part in parts for stop in part.stops):
+        if not stop:
+            found.append("the template has no token that ends an answer, so the tokenizer's own ends a chat's last one")
+        elif not is_token(tokenizer, stop):
+            found.append(
+                f"the template ends an answer with {stop}, which is not one token, so generation would not stop there; "
+                f"train with --add-tokens '{stop}'"
+            )
+    return found
+
+
+def _identity(tokenizer: Any, day: date) -> str:
+    """All about it that decides the tokens."""
     if tokenizer is None:
         return ""
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr(sorted(tokenizer.get_vocab().items()))
-    return hashlib.sha256(repr((rules, tokenizer.chat_template, tokenizer.special_tokens_map)).encode()).hexdigest()
+    settings = sorted((key, value) for key, value in vars(tokenizer).items() if isinstance(value, bool | int | float))
+    template = tokenizer.chat_template, "strftime_now" in str(tokenizer.chat_template) and day
+    about = type(tokenizer).__name__, rules, settings, template, tokenizer.special_tokens_map
+    return hashlib.sha256(repr(about).encode()).hexdigest()
 
 
 class Order:
@@ -147,14 +167,12 @@ class Order:
         self._epoch, self._shuffle = -1, np.zeros(0, np.int64)
 
     def __getitem__(self, position: int) -> int:
-        if self._corpus.endless:
+        if self._corpus.endless or isinstance(self._corpus, Mixture):
             return position
         epoch, offset = divmod(position, len(self._corpus))
         if epoch != self._epoch:
-            self._epoch, self._shuffle = (
-                epoch,
-                np.random.default_rng(seeds.derive(self._seed, epoch)).permutation(len(self._corpus)),
-            )
+            shuffler = np.random.default_rng(seeds.derive(self._seed, epoch))
+            self._epoch, self._shuffle = epoch, shuffler.permutation(len(self._corpus))
         return int(self._shuffle[offset])
 
 

@@ -3,31 +3,34 @@
 import glob
 import json
 import re
-from collections.abc import Collection
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwright.data import decoding, tables
+from shardwright.data.files import arrow, decoding, delimited, json_rows
 from shardwright.errors import ShardwrightError, brief, some
 from shardwright.runtime.logs import log
 
 KINDS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".csv": "csv",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
     **dict.fromkeys((".txt", ".text", ".raw", ".md", ".rst"), "text"),
-    ".parquet": "parquet",
+    ".parquet": "Parquet",
+    **dict.fromkeys((".arrow", ".feather"), "Arrow"),
 }
 _HUB = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<subset>[^:]+))?(:(?P<split>.+))?")
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return (Path(path.stem) if path.suffix.lower() in decoding.COMPRESSED else path).suffix.lower()
 
 
 def files_of(name: str) -> list[Path] | None:
     """None for what can only be a hub data set."""
     path = Path(name).expanduser()
+    if path.is_dir() and (saved := _saved_by_datasets(path)):
+        return saved
     if path.is_dir():
         found = [
             f
@@ -55,23 +58,47 @@ def files_of(name: str) -> list[Path] | None:
     )
 
 
-def rows_of(path: Path, columns: Collection[str]) -> tables.Rows | None:
-    """None for plain text."""
-    with decoding.opened(path) as raw:
-        parquet = raw.read(4) == b"PAR1"
-    kind = "parquet" if parquet and KINDS.get(_suffix(path), "parquet") == "parquet" else KINDS.get(_suffix(path))
-    if kind == "parquet":
-        return tables.parquet_rows(path)
-    if kind == "csv":
-        return tables.csv_rows(path, columns)
-    return tables.json_rows(path, columns) if kind == "json" or _starts_with_a_row(path, columns) else None
+def _saved_by_datasets(folder: Path) -> list[Path]:
+    """The files of a `save_to_disk` folder. Of several splits it is `train`, as for a hub data set."""
+    try:
+        if (folder / "dataset_dict.json").is_file():
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            if len(splits) > 1 and "train" not in splits:
+                raise ShardwrightError(
+                    f"{folder} has the splits {some(splits)}; name one, such as {folder / splits[0]}"
+                )
+            folder /= "train" if "train" in splits else splits[0]
+        if not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+            return []
+        listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        return [(folder / Path(entry["filename"]).name).resolve(strict=True) for entry in listed]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ShardwrightError(f"{folder} is not a whole saved data set ({brief(error)}); save it again") from None
 
 
-def _starts_with_a_row(path: Path, columns: Collection[str]) -> bool:
-    with closing(decoding.chunks(path)) as chunks, suppress(ValueError, RecursionError):  # type: ignore[type-var]
-        first = json.JSONDecoder().raw_decode(next(chunks, "").lstrip().removeprefix("[").lstrip())[0]
-        return isinstance(first, dict) and any(tables.key_of(key) in columns for key in first)
-    return False
+def rows_of(path: Path, columns: Collection[str], asked: bool) -> Iterator[tuple[str, Any]] | None:
+    """By what the file holds, and then by its name. None for plain text. `asked` says that the user named a column."""
+    head, named = decoding.head(path), KINDS.get(_suffix(path))
+    binary = next((kind for magic, kind in arrow.MAGIC.items() if head.startswith(magic) and b"\0" in head), None)
+    if binary or named in arrow.MAGIC.values():
+        return arrow.rows(path, binary or str(named))
+    if head.startswith(b"PK\3\4"):
+        raise ShardwrightError(f"{path} is a zip archive or a workbook; unpack it, or save the sheet as CSV")
+    if named == "json" or json_rows.starts_with_a_row(path, columns):
+        return json_rows.rows(path, columns)
+    if named in ("csv", "tsv"):
+        return delimited.rows(path, columns, delimited.header_of(path, columns), tabs=named == "tsv")
+    if header := delimited.starts_as_a_table(path, columns, asked):
+        return delimited.rows(path, columns, header, tabs=True)
+    if asked and "text" not in columns:
+        raise ShardwrightError(f"{path} is plain text, with no column {some(columns)}; leave out --column")
+    return None
+
+
+def rows_in(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Of a list, or a data set of the `datasets` library."""
+    is_arrow = hasattr(rows, "features")
+    return ((f"row {number}", arrow.without_nulls(row) if is_arrow else row) for number, row in enumerate(rows, 1))
 
 
 def hub_dataset(name: str) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import date, datetime
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from transformers.core_model_loading import (
 from transformers.initialization import guard_torch_init_functions
 from transformers.integrations import hub_kernels
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import chat_template_utils
 
 from shardwright.runtime.patching import replace_attributes
 
@@ -78,3 +81,19 @@ def expert_activation(experts: Any) -> Callable[[Tensor], Tensor]:
 def without_gpu_kernels() -> AbstractContextManager[Any]:
     """Below 5.25, `fla`, `causal_conv1d` and `mamba_ssm` are called even on the CPU, except during an export."""
     return replace_attributes(hub_kernels, is_torchdynamo_exporting=lambda: True)
+
+
+def templates_dated(day: date) -> AbstractContextManager[Any]:
+    """Inside, a chat template's `strftime_now` gives this day, so that a run's tokens do not change at midnight."""
+    clock = SimpleNamespace(now=lambda: datetime(day.year, day.month, day.day))
+    return replace_attributes(chat_template_utils, datetime=clock)
+
+
+def set_stop_tokens(generation: Any, ids: list[int]) -> None:
+    """A generation config that came from a model's config is otherwise made again from it."""
+    generation.eos_token_id, generation._from_model_config = ids, False
+
+
+def render_with_nulls(messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+    """`apply_chat_template` leaves out a null content, which is how DeepSeek-R1's templates know a tool call."""
+    return chat_template_utils.render_jinja_template([messages], **options)[0][0]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from shardwright.data import corpus
+from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError, require_positive
 from shardwright.infer.model import Placing
 from shardwright.models.blueprint import Blueprint
@@ -33,7 +34,7 @@ class Report:
 def evaluate(
     request: Request,
     placing: Placing,
-    data: str,
+    data: Selection,
     samples: int | None,
     length: int | None,
     against: str | None,
@@ -49,9 +50,7 @@ def evaluate(
         raise ShardwrightError(
             f"the models have {blueprint.vocabulary} and {second.vocabulary} tokens; compare two with one tokenizer"
         )
-    sequences = corpus.read(
-        data, blueprint.tokenizer, blueprint.vocabulary, length, None, column, not all_tokens, pack=False
-    )
+    sequences = corpus.read(data, blueprint.tokenizer, blueprint.reading(column, not all_tokens), length, packing=None)
     count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
     state, other = state_of(placing.load(blueprint)), state_of(placing.load(second)) if second else None
     mesh = state.mesh

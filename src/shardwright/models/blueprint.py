@@ -11,12 +11,14 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
+from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import hub, packed
+from shardwright.weights.growth import Growth
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Blueprint:
     trust_remote_code: bool
     broadcast: bool  # only rank 0 has the files
     quantized: bool = False
+    own_tokenizer: Any = None  # in place of the source's
+    growth: Growth | None = None
 
     @classmethod
     def read(
@@ -101,6 +105,9 @@ class Blueprint:
     def vocabulary(self) -> int:
         return int(self.config.get_text_config().vocab_size)
 
+    def reading(self, column: str | None, answers_only: bool) -> Reading:
+        return Reading(self.vocabulary, column, answers_only, stops=stop_tokens(self.generation or self.config))
+
     def length(self, asked: int | None, default: int = 2048) -> int:
         """The sequence length to use, if the model can take it."""
         trained = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -118,8 +125,15 @@ class Blueprint:
 
     def tokenizer(self) -> Any:
         """All ranks call it."""
+        if self.own_tokenizer is not None:
+            return self.own_tokenizer
         share = control.from_first if self.broadcast else control.together
         return share("reading the tokenizer", self._read_tokenizer)
+
+    def tokenizer_if_any(self) -> Any:
+        with suppress(ShardwrightError):
+            return self.tokenizer()
+        return None
 
     def _read_tokenizer(self) -> Any:
         folder = self.source.folder
@@ -133,6 +147,12 @@ class Blueprint:
         raise ShardwrightError(
             f"text needs the tokenizer of {self.source.name}, but {reason}; add them, or use --data random"
         )
+
+
+def stop_tokens(config: Any) -> tuple[int, ...]:
+    """Of a generation config, or a model's."""
+    ids = getattr(config, "eos_token_id", None)
+    return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
 
 
 def _has_weights(source: hub.Source) -> bool:

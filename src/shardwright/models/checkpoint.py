@@ -14,6 +14,7 @@ from shardwright.runtime.logs import log
 from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.weights import files, keys, offload, packed, pieces
 from shardwright.weights.files import Readable
+from shardwright.weights.growth import Growth
 from shardwright.weights.pieces import Piece
 
 
@@ -24,7 +25,9 @@ class Checkpoint:
     broadcast: bool
 
     @classmethod
-    def open(cls, call: str, model: nn.Module, find: Callable[[], list[Path]], broadcast: bool) -> "Checkpoint":
+    def open(
+        cls, call: str, model: nn.Module, find: Callable[[], list[Path]], broadcast: bool, growth: Growth | None = None
+    ) -> "Checkpoint":
         """Reads headers only. All ranks call it, and get the same verdict."""
         share = control.from_first if broadcast else control.once_a_host
         paths = share(call, find)
@@ -34,6 +37,8 @@ class Checkpoint:
         found = control.together(
             call, lambda: keys.match(model, packed.unpack(files.open_tensors(paths))) if reads else keys.Match()
         )
+        if growth:
+            growth.apply(model, found.tensors)
         verdict = control.from_first(call, lambda: keys.judge(model, found))
         keys.share_tied(model, found)
         if reads:

@@ -40,6 +40,7 @@ class Origin:
     dtypes: dict[str, torch.dtype]
     keys: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # the checkpoint's tensors that no module has
+    tokenizer: Any = None  # in place of the folder's
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
@@ -65,7 +66,7 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
 
 def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     """The blueprint's weights, which must hold all that the model needs."""
-    checkpoint = Checkpoint.open("sw.load", model, blueprint.source.weight_files, blueprint.broadcast)
+    checkpoint = Checkpoint.open("sw.load", model, blueprint.source.weight_files, blueprint.broadcast, blueprint.growth)
     if complaint := checkpoint.verdict.complaint(unexpected=False):
         raise ShardwrightError(f"the weights of {blueprint.source.name} do not fit its config: {complaint}")
     checkpoint.untie(model)
@@ -97,11 +98,18 @@ def load(
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
     verdict = checkpoint.verdict
-    setattr(model, ORIGIN, Origin(blueprint.source.folder, verdict.dtypes, verdict.keys, verdict.unexpected))
+    setattr(
+        model,
+        ORIGIN,
+        Origin(blueprint.source.folder, verdict.dtypes, verdict.keys, verdict.unexpected, blueprint.own_tokenizer),
+    )
     if config is not None:
         source = blueprint.source
         config.base_model_name_or_path = source.name if source.on_hub else str(source.folder)
         lora.inject(model, config, checkpoint, adapter_values)
+        if blueprint.growth:  # no adapter could teach a new token
+            for weight in lora.vocabulary_weights(model, blueprint.growth.stored).values():
+                weight.requires_grad_()
         if not trainable:
             model.requires_grad_(False)
     tensors = offload_parameters("sw.load", model, checkpoint, options.offload, budget) if options.offload else {}

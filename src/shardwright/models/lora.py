@@ -75,6 +75,17 @@ def inject(model: Any, lora: Any, checkpoint: Checkpoint, values: Mapping[str, f
     checkpoint.verdict.dtypes |= {name: source.dtype for name, source in values.items()}
 
 
+def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
+    """The embedding's and the head's own parameters, and any others that have a row for each token, if it has grown."""
+    ends = (peft.plain(model.get_input_embeddings()), peft.plain(model.get_output_embeddings()))
+    own, tokens = {p for module in ends for p in module.parameters()}, len(ends[0].weight)
+    return {
+        name: p
+        for name, p in model.named_parameters()
+        if p in own or (tokens > stored and p.shape[:1] == (tokens,) and not peft.adapter_of(name))
+    }
+
+
 def belongs(model: Any, name: str) -> bool:
     """Whether a tensor is saved with the adapters. peft can be told to train the model's own biases too."""
     trains_biases = any(config.bias != "none" for config in peft.configs(model).values())

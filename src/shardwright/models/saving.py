@@ -5,6 +5,7 @@ import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -58,10 +59,11 @@ def first_copies(model: Any) -> list[Piece]:
     return mine
 
 
-def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False) -> None:
+def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False, tokenizer: Any = None) -> None:
     control.roll_call("sw.save")
     model = peft.unwrapped(model)
     origin = getattr(model, ORIGIN, None) or Origin(hub.locate_cached(model.config.name_or_path), {})
+    origin = origin if tokenizer is None else replace(origin, tokenizer=tokenizer)
     if peft.configs(model) and not merge:
         _save_adapters(model, path, dtype, origin)
         return
@@ -101,18 +103,26 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False)
     for name, key in held_as.items():
         sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
-    write(path, tensors(), len(dtypes), lambda folder: describe(model, origin.folder, folder, main_dtype))
+    write(
+        path,
+        tensors(),
+        len(dtypes),
+        lambda folder: describe(model, origin.folder, folder, main_dtype, origin.tokenizer),
+    )
 
 
 def _save_adapters(model: Any, path: Path, dtype: torch.dtype | None, origin: Origin) -> None:
-    collector = Collector("sw.save", [piece for piece in first_copies(model) if lora.belongs(model, piece.name)])
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    mine = [piece for piece in first_copies(model) if piece.name in trained or lora.belongs(model, piece.name)]
+    collector = Collector("sw.save", mine)
     tensors: Any = {name: collector.collect(name, dtype or held) for name, held in collector.dtypes.items()}
 
     def write_all() -> None:
         with writing.staged(path) as folder:
             lora.write_configs(model, folder)
             lora.write_weights(tensors, folder)
-            copy_companions(origin.folder, folder)
+            _write_generation(model, folder)
+            _write_tokenizer(origin.folder, folder, origin.tokenizer)
 
     control.from_first("sw.save", write_all)
 
@@ -145,7 +155,7 @@ def write(path: Path, tensors: Iterable[dict[str, Tensor]], count: int, finish: 
             control.from_first("sw.save", partial(writer.send, group))
 
 
-def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> None:
+def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype, tokenizer: Any = None) -> None:
     """Writes all but the weights: the config, the generation config, the tokenizer and any code."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -153,16 +163,30 @@ def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) 
         if part is not None:
             part.dtype = dtype
     config.save_pretrained(folder)
+    _write_generation(model, folder)
+    _write_tokenizer(source, folder, tokenizer)
+    if hasattr(config, "auto_map"):
+        copy_files(source, folder, "*.py")
+
+
+def _write_generation(model: Any, folder: Path) -> None:
     if getattr(model, "generation_config", None) is not None:
         # Its `save_pretrained` rejects settings that many published models have.
         model.generation_config.to_json_file(folder / "generation_config.json")
-    copy_companions(source, folder, *(["*.py"] if hasattr(config, "auto_map") else []))
 
 
-def copy_companions(source: Path | None, folder: Path, *others: str) -> None:
+def _write_tokenizer(source: Path | None, folder: Path, tokenizer: Any) -> None:
+    if tokenizer is None:
+        copy_files(source, folder, *hub.COMPANIONS)
+    else:
+        copy_files(source, folder, "*processor_config.json")
+        tokenizer.save_pretrained(folder)
+
+
+def copy_files(source: Path | None, folder: Path, *patterns: str) -> None:
     if source is None:
         return
-    for pattern in (*hub.COMPANIONS, *others):
+    for pattern in patterns:
         for file in filter(Path.is_file, source.glob(pattern)):
             target = folder / file.relative_to(source)
             target.parent.mkdir(exist_ok=True)

@@ -126,7 +126,7 @@ def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any
         return [], []
     reader = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     length = blueprint.length(settings.length)
-    found = corpus.read(data, reader, blueprint.vocabulary, length, settings.seed, settings.column, False, pack=False)
+    found = corpus.read(data, reader, blueprint.reading(settings.column, False), length, settings.seed, packing=None)
     if len(found) < settings.held_out + bool(wanted):
         raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
     if (count := min(wanted, len(found) - settings.held_out)) < wanted:

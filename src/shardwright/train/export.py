@@ -8,12 +8,12 @@ from torch import nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
-from shardwright.models import loading, lora, saving
+from shardwright.models import loading, lora, saving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime import devices, private
 from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.step.state.folder import Folder
-from shardwright.weights import files, shards, writing
+from shardwright.weights import files, hub, shards, writing
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,19 @@ def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool,
     adapted = any(map(peft.adapter_of, tensors))
     if adapted and not merge:
         with writing.staged(target) as folder:
-            saving.copy_companions(found.path, folder, "**/adapter_config.json")
+            saving.copy_files(found.path, folder, *hub.COMPANIONS, "generation_config.json", "**/adapter_config.json")
             lora.write_weights({name: files.read(x).to(kind or x.dtype) for name, x in tensors.items()}, folder)
         return Report(out, True)
     blueprint = Blueprint.read(found.path, None, trust_remote_code)
     if adapted:
         config = lora.read_config(found.path)
         base = Blueprint.read(config.base_model_name_or_path, config.revision, trust_remote_code)
+        if blueprint.vocabulary > base.vocabulary:
+            base = vocabulary.resized(base, blueprint.vocabulary, {})
         options = loading.options("fsdp", None, torch.float32, offload="disk")
         model = loading.load(base, options, adapter=lambda _: config, adapter_values=tensors)
-        model.config = blueprint.config
+        model.config, model.generation_config = blueprint.config, blueprint.generation or model.generation_config
+        getattr(model, loading.ORIGIN).folder = found.path  # which has the run's tokenizer
     else:
         model = blueprint.build(torch.float32)
         _point_at(model, tensors)

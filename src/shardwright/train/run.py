@@ -3,17 +3,19 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from datetime import date
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardwright.data import corpus
+from shardwright.data.selection import Selection
 from shardwright.errors import JobError, ShardwrightError
-from shardwright.models import loading, lora, saving
+from shardwright.models import loading, lora, saving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
@@ -26,13 +28,13 @@ from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, silent
 from shardwright.step import scoring, training
 from shardwright.step.state import loading as resuming
-from shardwright.train import metrics
+from shardwright.train import metrics, preview
 from shardwright.train.meter import Meter
 from shardwright.train.optimizer import adamw, peak_rate
 from shardwright.train.output import Output
 from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
-from shardwright.train.state import TrainState
+from shardwright.train.state import LABELS, TrainState
 
 RANDOM_EVAL_SEQUENCES = 8
 Automatic = Callable[[Blueprint, Settings], dict[str, Any]]
@@ -71,15 +73,22 @@ class _Run:
         settings = train_state.inherited(settings)
         overrides = {} if settings.rope_theta is None else {"rope_theta": settings.rope_theta}
         blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, overrides)
+        blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
         length = blueprint.length(settings.length)
         if automatic and is_auto(settings.layout):
             settings = replace(settings, batch_size=settings.batch_size or job.size(), **automatic(blueprint, settings))
         options = loading.options(settings.layout, request.dtype, **settings.layout_options())
         settings = replace(settings, length=length, batch_size=settings.batch_size or options.layout.data)
-        read = partial(corpus.read, tokenizer=blueprint.tokenizer, vocabulary=blueprint.vocabulary, length=length)
-        read = partial(read, column=settings.column, answers_only=not settings.all_tokens)
-        self.data = read(settings.data, seed=settings.seed)
-        self.held_out = None if settings.eval_data is None else read(settings.eval_data, seed=-1)
+        tokenizer, reading = cache(blueprint.tokenizer), blueprint.reading(settings.column, not settings.all_tokens)
+        chosen, day = settings.selection, date.fromisoformat(train_state.day)
+        self.data = corpus.read(chosen, tokenizer, reading, length, settings.seed, train_state.packing, day)
+        self.held_out = None
+        if settings.eval_data is not None:
+            held_out = Selection.of(settings.eval_data, per_turn=settings.per_turn)
+            self.held_out = corpus.read(held_out, tokenizer, reading, length, seed=-1, day=day)
+        if parts := corpus.sources_of(self.data):
+            with suppress(ShardwrightError):  # rows of token ids need no tokenizer
+                log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
         self.steps, self.end = train_state.ends(settings, self.data)
 
         torch.manual_seed(settings.seed)
@@ -87,6 +96,8 @@ class _Run:
         if settings.merge:
             lora.verify_mergeable(model)
         _record_length(model, length)
+        if stops := [stop for part in parts for stop in part.stops]:
+            vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
         self.optimizer = adamw(self.state, settings)
         self.settings = settings = replace(settings, learning_rate=peak_rate(self.state, settings))
@@ -94,7 +105,7 @@ class _Run:
             resuming.load(resumes, self.state, self.optimizer)
             self.optimizer.param_groups[0]["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
-        train_state.data, train_state.options = self.data.digest, settings.deciding()
+        train_state.data, train_state.options, train_state.labels = self.data.digest, settings.deciding(), LABELS
         self.dtype = devices.dtype_name(options.dtype)
         self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
         self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}

@@ -1,9 +1,10 @@
 """What a training run is asked to do. It imports nothing heavy, so mistakes are refused before ranks start."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from shardwright.data.selection import Selection, tokens_of
 from shardwright.errors import ShardwrightError, require_positive
 
 SCHEDULES = ("cosine", "linear", "constant")
@@ -16,7 +17,7 @@ NEEDS = {
 
 @dataclass(frozen=True)
 class Settings:
-    data: str
+    data: str | list[str]  # a list only of several
     out: str | None = None
     layout: str = "fsdp"
     zero: int | None = None
@@ -54,8 +55,17 @@ class Settings:
     profile: bool = False
     tensorboard: bool = False
     wandb: bool = False
+    data_weights: str | None = None
+    chat_template: str | None = None
+    add_tokens: list[str] | None = None
+    per_turn: bool = False
 
     def __post_init__(self) -> None:
+        names = self.selection.names
+        object.__setattr__(self, "data", names[0] if len(names) == 1 else list(names))
+        object.__setattr__(self, "add_tokens", tokens_of(self.add_tokens) or None)
+        if self.eval_data is not None:
+            Selection.of(self.eval_data)
         require_positive(
             length=self.length, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, steps=self.steps
         )
@@ -76,10 +86,19 @@ class Settings:
         if self.epochs is not None and (self.data == "random" or not self.epochs):
             raise ShardwrightError("--epochs needs data that ends, and a number above zero; use --steps")
 
+    @property
+    def selection(self) -> Selection:
+        """The template is left out: it becomes the model's own."""
+        return replace(
+            Selection.of(self.data, self.data_weights, self.chat_template, self.per_turn), chat_template=None
+        )
+
     def deciding(self) -> dict[str, Any]:
         """The options that decide the losses. The layout is not among them."""
         names = "data length batch_size steps epochs learning_rate warmup schedule weight_decay max_grad_norm seed"
-        names += " column all_tokens rope_theta lora lora_alpha lora_targets"
+        names += (
+            " column all_tokens rope_theta lora lora_alpha lora_targets data_weights chat_template add_tokens per_turn"
+        )
         return {name: getattr(self, name) for name in names.split()}
 
     def layout_options(self) -> dict[str, Any]:

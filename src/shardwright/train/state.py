@@ -3,17 +3,20 @@
 import math
 import secrets
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from shardwright.data.corpus import Corpus
-from shardwright.errors import ShardwrightError
+from shardwright.data.corpus import Corpus, sources_of
+from shardwright.errors import ShardwrightError, some
 from shardwright.runtime.logs import log
 from shardwright.step.state.folder import Folder
 from shardwright.train.settings import Settings
 
 RANDOM_STEPS = 10
-FIXED = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
+FIXED: tuple[str, ...] = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
+FIXED += ("data_weights", "add_tokens", "per_turn")
+LABELS = 2  # the version of the rules that turn rows into tokens and labels
 
 
 @dataclass
@@ -24,13 +27,16 @@ class TrainState:
     data: str = ""  # its digest
     options: dict[str, Any] = field(default_factory=dict)  # those that decide the losses
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))
+    labels: int = LABELS
+    packing: str = "best fit"
+    day: str = field(default_factory=lambda: date.today().isoformat())  # for a chat template that writes the date
 
     @classmethod
     def read(cls, path: Path) -> "TrainState":
         extra = Folder.open(path).values()["extra"]
         if not isinstance(extra, dict) or "shardwright.train" not in extra:
             raise ShardwrightError(f"{path} was not written by `train`; export it, and train the result")
-        return cls(**extra["shardwright.train"])
+        return cls(**{"labels": 1, "packing": "next fit"} | extra["shardwright.train"])
 
     @property
     def extra(self) -> dict[str, Any]:
@@ -50,25 +56,39 @@ class TrainState:
                     f"the checkpoint's run had {flag} {before}, not {value}; repeat that, "
                     f"or export it and train the result"
                 )
-            if before != value and key != "data":
+            if before != value and key not in ("data", "chat_template"):
                 log.info(f"{flag} was {before} until now, and is {value} from here on")
         return settings
 
     def ends(self, settings: Settings, data: Corpus) -> tuple[int, int]:
         """The last step, and the position after it."""
         assert settings.batch_size is not None
-        if self.data not in ("", data.digest):
+        relabelled = self.data not in ("", data.digest) and self._may_be_relabelled(settings, data)
+        if relabelled:
+            log.warning(
+                f"an earlier release began this run, and this one corrects the labels of {settings.data}, so it cannot "
+                "be checked against the checkpoint; the run goes on with the corrected ones"
+            )
+        elif self.data not in ("", data.digest):
             raise ShardwrightError(
-                f"{settings.data} is not the data of the checkpoint's run; use that, or export it and train the result"
+                f"{some(settings.selection.names)} is not the data of the checkpoint's run, or has another chat "
+                "template; use that run's, or export it and train the result"
             )
         if settings.steps or data.endless:
             steps = settings.steps or RANDOM_STEPS
             end = self.position + (steps - self.step) * settings.batch_size
         else:
             end = math.ceil((settings.epochs or 1) * len(data))
+            end = max(end, self.position) if relabelled else end
             steps = self.step + math.ceil((end - self.position) / settings.batch_size)
         if end < self.position:
             raise ShardwrightError(
                 f"the checkpoint is at step {self.step}, past this run's end; raise --steps or --epochs"
             )
         return steps, end
+
+    def _may_be_relabelled(self, settings: Settings, data: Corpus) -> bool:
+        """Whether this may be the same data, as read by later rules. Plain text is read as it always was."""
+        before, parts = str(self.options.get("data")), sources_of(data)
+        same_name = len(parts) == 1 and Path(before).name == Path(parts[0].name).name
+        return self.labels < LABELS and same_name and not parts[0].cached.is_text and settings.chat_template is None

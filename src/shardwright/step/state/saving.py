@@ -16,7 +16,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.models import lora, saving
-from shardwright.models.loading import ORIGIN
+from shardwright.models.loading import ORIGIN, Origin
 from shardwright.parallel.param import Param
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, private
@@ -99,7 +99,7 @@ class Saving:
         }
         shapes = {name: shape for _, _, theirs in every for name, shape in theirs.items()}
         self._record = {"shapes": shapes, "source": {"dtypes": dtypes, "keys": copy.copy(origin.keys)}}
-        self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin.folder))
+        self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin))
         self._writing: Future[dict[str, shards.Entry]] = Future()
         if not all(control.gather(CALL, token.exists())):
             self._writing.set_result(self._through_first(pieces))
@@ -114,12 +114,13 @@ class Saving:
         if job.rank() == 0:
             token.unlink()
 
-    def _begin(self, values: dict[str, Any], source: Path | None) -> tuple[Path, Path]:
+    def _begin(self, values: dict[str, Any], origin: Origin) -> tuple[Path, Path]:
         data, partial = folder.pickled(values), folder.begin(self.path)
         try:
             with writing.explained(self.path):
                 (partial / folder.VALUES).write_bytes(data)
-                saving.describe(self._model, source, partial, self._model.config.dtype or torch.float32)
+                dtype = self._model.config.dtype or torch.float32
+                saving.describe(self._model, origin.folder, partial, dtype, origin.tokenizer)
                 lora.write_configs(self._model, partial)
                 (token := partial / secrets.token_hex(8)).touch()
         except ShardwrightError:

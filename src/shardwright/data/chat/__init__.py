@@ -1,0 +1,1 @@
+"""Conversations to text, and the spans of it that the model is trained to write."""

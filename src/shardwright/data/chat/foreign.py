@@ -1,0 +1,65 @@
+"""A chat template that is not the model's own: a file's, or another model's."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from shardwright.data.chat.labels import Labeller
+from shardwright.data.chat.template import ANSWER, ANSWERED, USER, Rejected
+from shardwright.data.files import decoding
+from shardwright.errors import ShardwrightError, brief
+
+WAY_OUT = "give a Jinja file, or the folder or hub id of a chat model"
+
+
+def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
+    """A copy that has this template, and the control tokens that it lacks for it, with whether each is special."""
+    path, made = Path(name).expanduser(), copy.deepcopy(tokenizer)
+    donor = None if path.is_file() else _donor(name, path)
+    made.chat_template = _read(path) if donor is None else donor.chat_template
+    template, borders = Labeller(made, ()).dialect({})
+    try:
+        if ANSWERED not in template.render([USER, ANSWER]):
+            raise Rejected("it does not write a chat's messages")
+    except Rejected as error:
+        reason = str(error).removesuffix("; mend or remove it").replace("the row", "a plain chat")
+        raise ShardwrightError(f"--chat-template {name} cannot be used: {reason}; {WAY_OUT}") from None
+    wanted = {}
+    if donor is not None:
+        special = {token.content for token in donor.added_tokens_decoder.values() if token.special}
+        own = {key: getattr(tokenizer, key) or "" for key in ("bos_token", "eos_token")}
+        wanted = {token: token in special for token in Labeller(donor, ()).dialect(own)[1].added_tokens}
+    wanted |= dict.fromkeys(filter(None, (borders.inner_stop, borders.last_stop, borders.call_stop)), True)
+    return made, {token: special for token, special in wanted.items() if not is_token(made, token)}
+
+
+def is_token(tokenizer: Any, text: str) -> bool:
+    return text in tokenizer.get_added_vocab() or tokenizer.tokenize(text) == [text]
+
+
+def _read(path: Path) -> Any:
+    text = "".join(decoding.chunks(path))
+    if path.suffix.lower() != ".json":
+        return text
+    try:
+        found = json.loads(text)["chat_template"]
+        return found if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ShardwrightError(f"--chat-template {path} has no chat_template in it; {WAY_OUT}") from None
+
+
+def _donor(name: str, path: Path) -> Any:
+    if not path.is_dir() and (path.suffix in (".jinja", ".j2", ".json", ".txt") or name.startswith((".", "/", "~"))):
+        raise ShardwrightError(f"--chat-template {name} does not exist; {WAY_OUT}")
+    try:
+        donor = transformers.AutoTokenizer.from_pretrained(path if path.is_dir() else name, trust_remote_code=False)
+    except Exception as error:  # the hub and the tokenizers library have no common base for their errors
+        raise ShardwrightError(f"--chat-template {name} cannot be read ({brief(error)}); {WAY_OUT}") from None
+    if not donor.chat_template and (path / "chat_template.json").is_file():  # where a processor keeps it
+        donor.chat_template = _read(path / "chat_template.json")
+    if not donor.chat_template:
+        raise ShardwrightError(f"--chat-template {name} has no chat template; {WAY_OUT}")
+    return donor

@@ -1,0 +1,221 @@
+"""The one rule: an answer's trained text is what the model must write after its generation prompt, through its stop."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations, groupby
+from typing import Any
+
+from shardwright.data.chat.anchors import Anchor, Located, locate
+from shardwright.data.chat.borders import THINKING_SWITCHES, Borders, switched
+from shardwright.data.chat.messages import Message
+from shardwright.data.chat.rewording import REWORDINGS
+from shardwright.data.chat.template import USER, Rejected, Template
+from shardwright.data.fields import STOP, UNREAD, Notes
+from shardwright.errors import ShardwrightError
+
+OTHER_TEMPLATE = "pass a --chat-template that has them"
+DROPS_EARLIER = "the template drops the reasoning of an earlier turn, as it does at inference; --per-turn trains on it"
+MOST_DIALECTS = 256
+
+
+@dataclass(frozen=True)
+class Labelled:
+    text: str
+    spans: list[tuple[int, int]]  # of the answers that are trained on
+    context: list[tuple[int, int]]  # of the other answers
+
+
+class Labeller:
+    def __init__(self, tokenizer: Any, known_stops: Collection[str]) -> None:
+        self._tokenizer, self._known = tokenizer, known_stops
+        self._dialects: dict[tuple[str, str], tuple[Template, Borders]] = {}
+
+    def dialect(self, options: dict[str, Any], has_tools: bool = False) -> tuple[Template, Borders]:
+        if not self._tokenizer.chat_template:
+            raise ShardwrightError(
+                "the row is a conversation, and the tokenizer has no chat template; name one with --chat-template"
+            )
+        try:
+            source = self._tokenizer.get_chat_template(tools=[] if has_tools else None)
+        except ValueError:
+            raise ShardwrightError(
+                "the tokenizer has no default chat template; name one with --chat-template"
+            ) from None
+        key = source, json.dumps(options, default=str)
+        if key not in self._dialects:
+            if len(self._dialects) >= MOST_DIALECTS:
+                self._dialects.clear()
+            template = Template.probe(self._tokenizer, source, options)
+            self._dialects[key] = template, Borders(template, self._known)
+        return self._dialects[key]
+
+    def _for(self, messages: list[Message], options: dict[str, Any], has_tools: bool) -> tuple[Template, Borders]:
+        """A chat with reasoning is rendered in thinking mode, if that is what it takes for the model to write it."""
+        template, borders = self.dialect(options, has_tools)
+        is_free = not options.keys() & set(THINKING_SWITCHES) and any(message.reasoning for message in messages)
+        if is_free and not (borders.prompt_fits_reasoning and template.reads_reasoning):
+            other, theirs = self.dialect(options | switched(template, True), has_tools)
+            ours = template.reads_reasoning, borders.prompt_fits_reasoning, borders.opens_reasoning
+            if (other.reads_reasoning, theirs.prompt_fits_reasoning, theirs.opens_reasoning) > ours:
+                return other, theirs
+        return template, borders
+
+    def label(
+        self, messages: list[Message], options: dict[str, Any], given: dict[str, Any], per_turn: bool, notes: Notes
+    ) -> list[Labelled]:
+        """`options` are the template's variables, and `given` the row's tools and documents."""
+        template, borders = self._for(messages, options, "tools" in given)
+        for name, values in given.items():
+            if template.attempt([USER], **{name: values}) == template.attempt([USER]):
+                notes[f"the template drops a row's list of {name}"] += 1
+        for name in {name for message in messages for name in message.others} - {"name", "tool_call_id"}:
+            if name not in template.source:
+                notes[f"{UNREAD}{name} of a message"] += 1
+        for stop in [*borders.stops, borders.call_stop] if any(m.calls for m in messages) else borders.stops:
+            notes[f"{STOP}{stop or ''}"] += 1
+        if not per_turn:
+            return [_Chat(template, borders, given, notes).label(messages)]
+        documents: list[Labelled] = []
+        said = Notes()
+        for index in (i for i, message in enumerate(messages) if message.role == "assistant" and message.trained):
+            earlier, own = [replace(message, trained=False) for message in messages[:index]], Notes()
+            turn = _Chat(template, borders, given, own).label([*earlier, messages[index]], whole_prompt=True)
+            said |= own
+            # Where the template has rewritten nothing, the turn before is the start of this one.
+            if documents and all(
+                turn.text.startswith(documents[-1].text[:stop]) for _, stop in documents[-1].spans[-1:]
+            ):
+                before = documents.pop().spans
+                turn = Labelled(turn.text, before + turn.spans, [span for span in turn.context if span not in before])
+            documents.append(turn)
+        notes += said
+        return documents
+
+
+@dataclass(frozen=True)
+class _Chat:
+    template: Template
+    borders: Borders
+    given: dict[str, Any]
+    notes: Notes
+
+    def label(self, messages: list[Message], whole_prompt: bool = False) -> Labelled:
+        """With `whole_prompt`, the last answer gets all of its generation prompt, if the template leaves some out."""
+        messages, located = self._render(messages)
+        text, borders = located.text, self.borders
+        runs = [list(run) for _, run in groupby(located.anchors, lambda anchor: anchor.message)]
+        lost = self._report(messages, located)
+        parts, length, copied = [], 0, 0
+        spans: dict[bool, list[tuple[int, int]]] = {True: [], False: []}
+        after, role = 0, "user"
+        for index, run in enumerate(runs):
+            message = messages[run[0].message]
+            if message.role != "assistant":
+                after, role = run[-1].at, message.role
+                continue
+            fixed, start = borders.answer_start(text, role, after, run[0])
+            prompt, written = text[fixed:start], ""
+            if run[0].message in lost:
+                lost.remove(run[0].message)
+                before, behind = borders.reasoning_frame
+                prompt = before if borders.opens_reasoning else ""
+                written = f"{before}{message.reasoning}{behind}".removeprefix(prompt)
+            elif (
+                whole_prompt and index == len(runs) - 1 and not (prompt or message.reasoning or borders.opens_reasoning)
+            ):
+                prompt = borders.prompt_end(role)
+            stop, ending = self._end(text, run, runs[index + 1][0] if index + 1 < len(runs) else None, message)
+            stop = max(start, stop)
+            parts += [text[copied:fixed], prompt, written, text[start:stop], ending]
+            first = length + fixed - copied + len(prompt)
+            length = first + len(written) + stop - start + len(ending)
+            spans[message.trained].append((first, length))
+            copied, after, role = stop, stop, "assistant"
+        return Labelled("".join([*parts, text[copied:]]), spans[True], spans[False])
+
+    def _end(self, text: str, run: list[Anchor], following: Anchor | None, message: Message) -> tuple[int, str]:
+        """Where an answer ends, and the stop to add there: in GLM it would have come with the next message."""
+        borders, after = self.borders, run[-1].at
+        limit = len(text) if following is None else following.at
+        if (stop := borders.answer_stop(text, after, limit, bool(message.calls))) is not None:
+            return stop, ""
+        if following is None:
+            ending = borders.call_stop if message.calls else borders.last_stop
+            return max(after, len(text.rstrip())), ending or self.template.tokenizer.eos_token or ""
+        if run[-1].piece == "call":  # its arguments go up to the line on which the next message starts
+            return max(after, text.rfind("\n", after, limit) + 1), ""
+        return limit - len(text[after:limit].lstrip()), ""
+
+    def _render(self, messages: list[Message]) -> tuple[list[Message], Located]:
+        """As it is if the template takes that, and else with the fewest rewordings that it does take."""
+        failure, usable = None, None
+        for chosen in (way for count in range(len(REWORDINGS) + 1) for way in combinations(REWORDINGS, count)):
+            reworded: list[Message] | None = messages
+            for reword in chosen:
+                reworded = reworded and reword(reworded)
+            if not reworded:
+                continue
+            try:
+                located = self._locate(reworded)
+                roles = _verify_whole(reworded, located)
+            except Rejected as error:
+                failure = failure or error
+                continue
+            if usable is None or not roles:
+                usable = reworded, located, chosen
+            if not roles:
+                break
+        if usable is None:
+            assert failure is not None
+            raise failure
+        self.notes.update(note for reword in usable[2] if (note := REWORDINGS[reword]))
+        return usable[:2]
+
+    def _locate(self, messages: list[Message]) -> Located:
+        if self.template.reads_reasoning or self.borders.keeps_reasoning:
+            return locate(partial(self.template.render, messages, **self.given))
+        # It would cut the reasoning out of the content, and leave scraps of the tags.
+        bare = [replace(message, reasoning="", frame=None) for message in messages]
+        located = locate(partial(self.template.render, bare, **self.given))
+        held_back = [(index, "reasoning") for index, message in enumerate(messages) if message.reasoning.strip()]
+        return replace(located, dropped=located.dropped + held_back)
+
+    def _report(self, messages: list[Message], located: Located) -> set[int]:
+        """Counts what was dropped. Returns the answers whose reasoning is put back, as the model has to write it."""
+        asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
+        dropped, lost = set(located.dropped), set()
+        for index, piece in located.dropped:
+            message = messages[index]
+            if piece == "reasoning" and index > asked and not self.borders.keeps_reasoning:
+                lost.add(index)
+            elif piece == "reasoning" and message.trained:
+                self.notes[DROPS_EARLIER] += 1
+            elif piece == "content":
+                what = "the text beside a tool call" if message.calls else f"text of a message of the {message.role}"
+                self.notes[f"the template drops {what}"] += 1
+        for index, message in enumerate(messages):
+            inlined = message.reasoning and not (message.frame or self.template.reads_reasoning)
+            if inlined and (index, "reasoning") not in dropped and not self.borders.opens_reasoning:
+                self.notes[
+                    "the template has no field for reasoning, so it goes before the answer, in <think> tags"
+                ] += 1
+            if (stop := self.borders.last_stop) and stop in message.content:
+                self.notes[f"a message holds {stop}, which the model reads as the end of a turn"] += 1
+        return lost
+
+
+def _verify_whole(messages: list[Message], located: Located) -> set[str]:
+    """Refuses a chat that has lost what its answers depend on. Returns the roles of lost instructions."""
+    present, roles = {anchor.message for anchor in located.anchors}, set()
+    for index, piece in located.dropped:
+        role = messages[index].role
+        if piece == "call" or role == "tool":
+            what = "tool calls" if piece == "call" else "tool results"
+            raise Rejected(f"the row has {what}, which this chat template drops; {OTHER_TEMPLATE}")
+        if role in ("system", "developer"):
+            roles.add(role)
+        elif index not in present and piece == "content":
+            raise Rejected(f"the chat template drops message {index + 1}; remove it, or pass another --chat-template")
+    return roles

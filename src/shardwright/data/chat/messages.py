@@ -1,0 +1,159 @@
+"""Messages as OpenAI, Anthropic, ShareGPT and LlamaFactory write them, in one form."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardwright.data.fields import Notes, fields_of, is_blank, key_of, parsed, string, truth
+from shardwright.errors import ShardwrightError
+
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("ipython", "observation", "function", "environment", "tool_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # false or 0 makes an answer context
+THINK = ("<think>\n", "\n</think>\n\n")
+_OPENING, _SPACE = re.compile(r"\s*<think>\s*"), re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Any
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    trained: bool = True  # if it is an answer
+    frame: tuple[str, str] | None = None  # what stood before and after reasoning that came inside the content
+    others: dict[str, Any] = field(default_factory=dict)  # such as `name`, which the template gets as they are
+
+
+def messages_of(turns: Any, notes: Notes) -> list[Message]:
+    turns = [parsed(turn, "a message") for turn in turns] if isinstance(turns, list | tuple) else None
+    if turns is None or not all(isinstance(turn, Mapping) for turn in turns):
+        raise ShardwrightError("a conversation must be a list of messages, each with a role and content")
+    messages: list[Message] = []
+    for turn in turns:
+        fields = fields_of(turn)
+        role = _take(fields, "role", "from")
+        if key_of(role) not in ROLES:
+            raise ShardwrightError(f"a message has the role {role!r}; use system, user, assistant or tool")
+        found = _read(ROLES[key_of(role)], fields, notes)
+        before = messages[-1] if messages else Message("", "")
+        joins = before.role == "assistant" and before.trained == found[0].trained and not found[0].reasoning
+        if ROLES[key_of(role)] == "call" and joins:  # ShareGPT gives each call of an answer a turn
+            messages[-1] = replace(before, calls=before.calls + found[0].calls)
+        else:
+            messages += found
+    return messages
+
+
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    """Removes all these fields, and returns the first that has a value."""
+    values = [fields.pop(name) for name in names if name in fields]
+    return next((value for value in values if not is_blank(value)), values[0] if values else None)
+
+
+def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:
+    content, listed = _take(fields, "content", "value", "refusal"), _take(fields, "tool_calls", "function_call")
+    reasoning = string(_take(fields, *REASONING_FIELDS) or "", "reasoning")
+    calls, trained = _calls(listed), _is_trained(role, fields, notes)
+    if content is None and not calls and not reasoning:
+        raise ShardwrightError("a message has no content; give it some, or remove it")
+    if role in ("tool", "call") and isinstance(content, Mapping | list) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    texts, results = [], []
+    for part in [] if content is None else content if isinstance(content, list) else [content]:
+        kind, part = _part(part)
+        if kind in ("thinking", "reasoning"):
+            reasoning += string(_take(part, kind, "text", "value"), "reasoning")
+        elif kind == "tool_use":
+            calls += _calls(part)
+        elif kind == "tool_result":
+            result = {"content": part.get("content", ""), "tool_call_id": part.get("tool_use_id")}
+            results += _read("tool", fields_of(result), notes)
+        elif kind in ("text", "input_text", "output_text"):
+            texts.append(string(_take(part, "text", "value", "content"), "a message's content"))
+        else:
+            raise ShardwrightError(f"a message has a part of type {kind!r}, and only text is trained on; remove it")
+    if role not in ("assistant", "call") and (calls or reasoning):
+        raise ShardwrightError(f"a {role} message has tool calls or reasoning; give them to the assistant")
+    message = Message(role, "".join(texts), reasoning, calls, trained, None, fields)
+    if role in ("assistant", "call") and not reasoning:
+        message = _with_inline_reasoning(message)
+    if role == "call":
+        text = re.sub(r"^\s*<tool_call>|</tool_call>\s*$", "", message.content)
+        message = replace(message, role="assistant", content="", calls=calls + _calls(text))
+    return results if results and not texts else [*results, message]
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = ("text", "image", "image_url")
+    return isinstance(content, list) and all(isinstance(x, Mapping) and x.get("type") in kinds for x in content)
+
+
+def _part(part: Any) -> tuple[str, dict[str, Any]]:
+    fields = fields_of(part) if isinstance(part, Mapping) else {"text": part}
+    return key_of(fields.get("type", "text")), fields
+
+
+def _is_trained(role: str, fields: dict[str, Any], notes: Notes) -> bool:
+    if not is_blank(_take(fields, "train_detail", "training_detail")):
+        raise ShardwrightError("train_detail picks characters to train on, which we cannot; give input_ids and labels")
+    value = _take(fields, *SWITCHES)
+    if is_blank(value):
+        return True
+    if (trained := truth(value)) is None:
+        raise ShardwrightError(f"a message has the weight {value!r}; use 1 to train on it, or 0 to make it context")
+    if trained and role not in ("assistant", "call"):
+        notes["only answers are trained on, although another message has a weight of 1; see --all-tokens"] += 1
+    return trained
+
+
+def _with_inline_reasoning(message: Message) -> Message:
+    opening = _OPENING.match(message.content)
+    if opening is None or (closing := message.content.find("</think>", opening.end())) < 0:
+        return message
+    reasoning = message.content[opening.end() : closing].rstrip()
+    after = _SPACE.match(message.content, closing + len("</think>")).end()  # type: ignore[union-attr]
+    frame = opening.group(), message.content[opening.end() + len(reasoning) : after]
+    return replace(message, content=message.content[after:], reasoning=reasoning, frame=frame)
+
+
+def _listed(value: Any, name: str) -> list[dict[str, Any]]:
+    found = [] if is_blank(value) else parsed(value, name)
+    items = [parsed(item, name) for item in (found if isinstance(found, list | tuple) else [found])]
+    if not all(isinstance(item, Mapping) for item in items):
+        raise ShardwrightError(f"{name} must be an object with a name; mend the row")
+    return [dict(item) for item in items]
+
+
+def _calls(value: Any) -> tuple[Call, ...]:
+    calls = []
+    for outer in map(fields_of, _listed(value, "a tool call")):
+        inner = fields_of(outer["function"]) if isinstance(outer.get("function"), Mapping) else outer
+        given = _take(inner, "arguments", "parameters", "input", "args")
+        arguments = {} if is_blank(given) else parsed(given, "a tool call's arguments")
+        if not isinstance(arguments, Mapping):
+            raise ShardwrightError("a tool call's arguments must be an object, or its JSON; mend the row")
+        calls.append(Call(string(inner.get("name"), "a tool call's name"), dict(arguments), outer.get("id")))
+    return tuple(calls)
+
+
+def tools_of(value: Any) -> list[dict[str, Any]]:
+    """Each in the wrapping that servers hand to the template."""
+    tools = _listed(value, "a tool")
+    bare = ["name" in tool and "function" not in tool and "type" not in tool for tool in tools]
+    return [{"type": "function", "function": x} if wrap else x for x, wrap in zip(tools, bare, strict=True)]

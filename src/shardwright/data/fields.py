@@ -1,0 +1,72 @@
+"""Reads a field's value the same whatever held it: a CSV cell is a string, where JSON has lists, numbers and truth."""
+
+import ast
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from shardwright.errors import ShardwrightError
+
+Notes = Counter[str]  # how often each thing happened that the user should hear of
+UNREAD, STOP = "?", "!"  # start the notes that are no warnings: a field's name, and a token that ends answers
+_RECORDS = re.compile(r"""\s*\[\s*\{\s*["']""")
+
+
+def key_of(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def fields_of(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """By names in lower case, without the nulls."""
+    found: dict[str, Any] = {}
+    for name, value in record.items():
+        if value is not None and found.setdefault(key_of(name), value) is not value:
+            raise ShardwrightError(f"two fields are named {key_of(name)}; rename one")
+    return found
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and value in ("", "[]", "{}", [], {}))
+
+
+def parsed(value: Any, name: str) -> Any:
+    """A list or an object, which a cell holds as JSON or, if pandas wrote it, as Python prints it."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = ast.literal_eval(re.sub(r"\}\n \{", "}, {", value.strip()))  # numpy leaves out these commas
+        return json.loads(json.dumps(found))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise ShardwrightError(f"{name} is not valid JSON; mend the row") from None
+
+
+def as_turns(value: Any) -> list[Any] | None:
+    """The value as a list of messages, if that is what it is."""
+    if isinstance(value, str):
+        try:
+            value = parsed(value, "") if _RECORDS.match(value) else None
+        except ShardwrightError:
+            return None
+        keys = {key_of(key) for key in value[0]} if isinstance(value, list) else set()
+        return value if keys & {"role", "from"} else None
+    value = parsed(value, "")
+    return list(value) if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping | str) else None
+
+
+def truth(value: Any) -> bool | None:
+    """None for a value that is neither true nor false, nor 1 or 0."""
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(key_of(value))
+
+
+def string(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise ShardwrightError(f"{name} must be a string, and is of type {type(value).__name__}; mend the row")
+    return value

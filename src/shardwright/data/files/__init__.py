@@ -1,0 +1,1 @@
+"""Rows from files, each with its place. Memory does not grow with the file."""

@@ -1,0 +1,113 @@
+"""One source's documents, cut and packed into sequences of at most `length` tokens."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from shardwright.data import cache
+from shardwright.data.fields import STOP, UNREAD
+from shardwright.data.packing import PACKINGS
+from shardwright.errors import ShardwrightError
+from shardwright.runtime import seeds
+
+SLAB = 1 << 22  # tokens that are looked at at once
+
+
+class Tokenized:
+    """Running text is cut into windows, and any other row is cut short. With `packing`, short ones share sequences."""
+
+    endless = False
+
+    def __init__(self, name: str, cached: cache.Cached, length: int, seed: int | None, packing: str | None) -> None:
+        self.name, self.cached, self.digest, self.length = name, cached, cached.digest, length
+        stops, first_label, continuous = (cached.documents[field] for field in ("stop", "first_label", "continuous"))
+        self.lengths = sizes = np.diff(stops, prepend=0)  # of the documents, before any cut
+        useful = (first_label > 0) & (continuous | (first_label < length))
+        windows = np.where(continuous, -(-sizes // length), 1) * useful
+        long = useful & (sizes > length)
+        self.split, self.cut = 0 if cached.is_text else int((long & continuous).sum()), int((long & ~continuous).sum())
+        self.unlabelled, self.answer_too_late = int((first_label <= 0).sum()), int((~useful & (first_label > 0)).sum())
+        if not windows.sum():
+            raise ShardwrightError(
+                f"{name} has no token to predict within a length of {length}; give it text or answers, "
+                "or raise --length" + "".join(f". Note: {note}" for note in self.warnings()[:2])
+            )
+        owner = np.repeat(np.arange(len(sizes)), windows)
+        within = np.arange(len(owner)) - np.repeat(np.cumsum(windows) - windows, windows)
+        self._starts = (stops - sizes)[owner] + within * length  # in the order of the files
+        self._sizes = np.minimum(stops[owner] - self._starts, length)
+        self._order, self._borders = np.arange(len(owner)), np.arange(len(owner) + 1)
+        if packing and not cached.is_text:
+            if seed is not None:
+                self._order = np.random.default_rng(seeds.derive(seed, "rows")).permutation(len(owner))
+            order, self._borders = PACKINGS[packing](self._sizes[self._order], length)
+            self._order = self._order[order]
+        self.tokens = int(self._sizes.sum())
+
+    def __len__(self) -> int:
+        return len(self._borders) - 1
+
+    def documents(self, index: int) -> list[np.ndarray]:
+        return [self._read(at) for at in self._order[self._borders[index] : self._borders[index + 1]]]
+
+    def in_file_order(self) -> Iterator[np.ndarray]:
+        return map(self._read, range(len(self._starts)))
+
+    def _read(self, document: int) -> np.ndarray:
+        return self._copy(self._starts[document], self._sizes[document])
+
+    def _copy(self, start: int, size: int) -> np.ndarray:
+        found = np.array(self.cached.tokens[start : start + size])
+        with suppress(AttributeError):
+            self.cached.tokens.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]  # or read pages count as ours
+        return found
+
+    def labels(self) -> tuple[int, int]:
+        """How many tokens are predicted, and how many labels are lost to `length`."""
+        starts, stops = self.cached.documents["stop"] - self.lengths, self.cached.documents["stop"]
+        cuts = np.where(self.cached.documents["continuous"], stops, np.minimum(starts + self.length, stops))
+        ranges = [(self._starts + 1, self._starts + self._sizes), (cuts, stops)]
+        counts = [0, 0]
+        for at in range(0, len(self.cached.tokens), SLAB):
+            before = np.append(0, np.cumsum(self._copy(at, SLAB) >= 0, dtype=np.int32))
+            for index, (first, last) in enumerate(ranges):
+                near = slice(np.searchsorted(last, at), np.searchsorted(first, at + SLAB))
+                low, high = (before[np.clip(x[near] - at, 0, len(before) - 1)] for x in (first, last))
+                counts[index] += int((high - low).sum())
+        return counts[0], counts[1]
+
+    def _notes(self, sign: str) -> list[str]:
+        return [note[1:] for note in self.cached.notes if note.startswith(sign)]
+
+    @property
+    def stops(self) -> list[str]:
+        """The tokens that end its answers. An empty one stands for a template that has none."""
+        return self._notes(STOP)
+
+    @property
+    def unread(self) -> list[str]:
+        return self._notes(UNREAD)
+
+    def warnings(self) -> list[str]:
+        notes = ((note, *about) for note, about in self.cached.notes.items() if not note.startswith((STOP, UNREAD)))
+        found = [f"{note} ({f'{count:,} times, first' if count > 1 else 'once,'} at {at})" for note, count, at in notes]
+        if self.cut or self.answer_too_late:
+            found.append(
+                f"{self.cut + self.answer_too_late:,} of the {len(self.lengths):,} documents of {self.name} lose their "
+                f"end at a length of {self.length:,}; the longest has {self.lengths.max():,} tokens"
+            )
+        return found
+
+    def __str__(self) -> str:
+        counts = {
+            "split into windows": self.split,
+            "cut short": self.cut,
+            "left out for having no label": self.unlabelled + self.answer_too_late,
+        }
+        rows, kind = self.cached.rows, "file" if self.cached.is_text else "row"
+        return (
+            f"{self.name}: {rows:,} {kind}{'' if rows == 1 else 's'}, {self.tokens:,} tokens, {len(self):,} sequences "
+            f"of up to {self.length:,}" + "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
+        )
