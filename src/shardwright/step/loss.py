@@ -64,6 +64,8 @@ class Scorer:
             # One fused pass over the logits gives the probabilities, and the largest of them gives the log-sum-exp.
             chances = torch.softmax(logits, 1)
             del logits
+            if chances.is_cpu:  # its softmax adds up in a row, and loses two digits over a real vocabulary
+                chances /= chances.sum(1, keepdim=True)
             # It is kept apart from the peak: GPT-2's logits are in the hundreds, and their sum would lose digits.
             excess = -chances.amax(1, keepdim=True).log()
             if self.group.size > 1:
