@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import harness, page
 
-NAMES = ("training", "layouts", "context", "length", "quantizing", "loading", "planning")
+NAMES = ("training", "layouts", "context", "length", "quantizing", "loading", "reading", "planning")
 
 
 def main() -> None:

@@ -17,12 +17,13 @@ from shardwright.infer import evaluate, generate
 from shardwright.models.foreign import Loaded
 from shardwright.plan import choices
 from shardwright.quantize import settings as quantize
-from shardwright.train import export
+from shardwright.train import export, preview
 from shardwright.train import run as train
 
 ROOT = Path(__file__).parents[1]
 REPORTS = {
     "train": [train.Report],
+    "data": [preview.Report, preview.Source, preview.Sample],
     "check": [check.Report, check.Result, check.Comparison, check.Departure, check.Timing],
     "quantize": [quantize.Report, quantize.LayerReport],
     "eval": [evaluate.Report],

@@ -8,7 +8,7 @@ import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
 from shardwright.families.spec import ModelSpec
@@ -204,13 +204,18 @@ def test_a_stopped_run_resumes_to_the_same_model(model_of, tmp_path, family, met
 
 
 def test_progress_in_format_1_resumes_on_three_ranks_and_damage_is_named(on_ranks, tmp_path):
-    for name in ("out", "damaged"):
+    for name in ("out", "damaged", "chats"):
         shutil.copytree(STORED / "quantizing-1", tmp_path / name / ".quantizing")
     report = on_ranks(3, quantize, STORED / "model", tmp_path / "out", rows(4), resume=True)[0]
     assert len(report.layers) == 14
     finished, result = tensors(STORED / "quantizing-1"), tensors(tmp_path / "out")
     assert all(torch.equal(x, result[key]) for key, x in finished.items())
     oracle.load_whole(tmp_path / "out")
+    chats = [{"messages": [{"role": "user", "content": "tide" * n}]} for n in range(1, 5)]
+    with pytest.raises(sw.ShardwrightError, match="has other samples"):
+        quantize(STORED / "model", tmp_path / "chats", rows(5), resume=True)
+    tokenizer = AutoTokenizer.from_pretrained(STORED / "runs-1" / "tokenizer")  # chats may now be rendered otherwise
+    assert len(quantize(STORED / "model", tmp_path / "chats", chats, resume=True, tokenizer=tokenizer).layers) == 14
     (file,) = (tmp_path / "damaged" / ".quantizing").glob("*.safetensors")
     file.write_bytes(file.read_bytes()[:-1] + b"!")
     with pytest.raises(sw.ShardwrightError, match=f"{file.name} is damaged"):

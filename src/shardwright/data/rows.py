@@ -14,6 +14,7 @@ from shardwright.data.chat.messages import Message, messages_of, tools_of
 from shardwright.data.fields import UNREAD, Notes, as_turns, fields_of, is_blank, key_of, parsed, string, truth
 from shardwright.errors import ShardwrightError, some
 
+LABELS = 2  # the version of the rules that turn rows into tokens and labels, which stored runs record
 CHATS = ("messages", "conversations", "conversation")
 COLUMNS = ("input_ids", *CHATS, "prompt", "completion", "chosen", "instruction", "input", "output", "text")
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")

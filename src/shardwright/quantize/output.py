@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, brief
 from shardwright.models import saving
 from shardwright.quantize import recipe as recipes
@@ -54,7 +55,7 @@ class Output:
         """The one after the last block's holds all that is outside the blocks."""
         return self._work / f"model-{index + 1:05}-of-{self._blocks + 1:05}.safetensors"
 
-    def finished(self) -> tuple[int, list[LayerReport]]:
+    def finished(self, chats: bool) -> tuple[int, list[LayerReport]]:
         """How many blocks an earlier run has done, and their reports."""
         file = self._work / "progress.json"
         try:
@@ -63,7 +64,10 @@ class Output:
                 raise ShardwrightError(
                     f"{file} has format {record['version']}, from a later release; upgrade shardwright"
                 )
-            if changed := [key for key, value in self._identity.items() if record["run"][key] != value]:
+            changed = [key for key, value in self._identity.items() if record["run"][key] != value]
+            if changed == ["samples"] and chats and record.get("labels", 1) < LABELS:
+                log.warning("an earlier release began this run, and this one may render chats otherwise; it goes on")
+            elif changed:
                 raise ShardwrightError(
                     f"the unfinished run in {self.path} has other {' and '.join(changed)}; repeat its options, "
                     "or start again with --overwrite and no --resume"
@@ -96,6 +100,7 @@ class Output:
             self._write(index, tensors)
             self._checksums.append(writing.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
+            record["labels"] = LABELS
             durable.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor]) -> int:

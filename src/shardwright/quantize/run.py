@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections import Counter
 from dataclasses import asdict
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from shardwright.step import loss
 from shardwright.weights import files, keys, packed, pieces
 from shardwright.weights.pieces import Piece
 
+DAY = date(2025, 1, 1)  # for a chat template that writes the date, so that any day gives the same model
 Documents = list[np.ndarray]
 
 
@@ -59,7 +61,7 @@ def quantize(
     spec = subject.spec
     targets = choose(spec, settings.recipe, settings.strict_ignore)
     stack, recipe = Stack(spec), targets.recipe
-    samples, held_out = _samples(subject.blueprint, data, settings, tokenizer)
+    samples, held_out, chats = _samples(subject.blueprint, data, settings, tokenizer)
     digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
@@ -67,7 +69,7 @@ def quantize(
     source = Source(subject)
     identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
     folder = output.Output(Path(settings.out).expanduser(), len(spec.blocks), identity)
-    done, layers = control.from_first(CALL, folder.finished) if resumes else (0, [])
+    done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
     stack.hollow_out()
     sizes = Counter(
         {kind: source.nbytes(n for n in source.names if source.dtypes[n] == kind) for kind in source.dtypes.values()}
@@ -119,21 +121,23 @@ def quantize(
     return report
 
 
-def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any) -> tuple[Documents, Documents]:
-    """Those to calibrate on, and those that are held out. They depend on the seed, and not on the ranks."""
+def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any) -> tuple[Documents, Documents, bool]:
+    """Those to calibrate on, those that are held out, and whether any is a chat. They depend on the seed alone."""
     wanted = 0 if settings.recipe.method == "rtn" else settings.samples
     if not wanted + settings.held_out:
-        return [], []
+        return [], [], False
     reader = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     length = blueprint.length(settings.length)
-    found = corpus.read(data, reader, blueprint.reading(settings.column, False), length, settings.seed, packing=None)
+    found = corpus.read(
+        data, reader, blueprint.reading(settings.column, False), length, settings.seed, packing=None, day=DAY
+    )
     if len(found) < settings.held_out + bool(wanted):
         raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
     if (count := min(wanted, len(found) - settings.held_out)) < wanted:
         log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
     order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
     chosen = [corpus.batch_of(found, [order[i]])["input_ids"][0].numpy() for i in range(count + settings.held_out)]
-    return chosen[:count], chosen[count:]
+    return chosen[:count], chosen[count:], any(part.stops for part in corpus.sources_of(found))
 
 
 def _share(documents: Documents) -> Documents:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from shardwright.data import corpus
+from shardwright.data.rows import LABELS
 from shardwright.data.selection import Selection
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.models import loading, lora, saving, vocabulary
@@ -34,7 +35,7 @@ from shardwright.train.optimizer import adamw, peak_rate
 from shardwright.train.output import Output
 from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
-from shardwright.train.state import LABELS, TrainState
+from shardwright.train.state import TrainState
 
 RANDOM_EVAL_SEQUENCES = 8
 Automatic = Callable[[Blueprint, Settings], dict[str, Any]]

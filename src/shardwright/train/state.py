@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.data.corpus import Corpus, sources_of
+from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, some
 from shardwright.runtime.logs import log
 from shardwright.step.state.folder import Folder
@@ -16,7 +17,6 @@ from shardwright.train.settings import Settings
 RANDOM_STEPS = 10
 FIXED: tuple[str, ...] = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
 FIXED += ("data_weights", "add_tokens", "per_turn")
-LABELS = 2  # the version of the rules that turn rows into tokens and labels
 
 
 @dataclass
