@@ -1,10 +1,11 @@
 """Runs every causal language model that transformers can build tiny under every axis, and writes docs/families.md.
 
-    python -m scripts.sweep [FAMILY ...]
+    python -m scripts.sweep [--columns COLUMN,...] [FAMILY ...]
 
 Each family ends equal to plain transformers (loss, logits, every gradient) or refused. Anything else fails the sweep.
 """
 
+import argparse
 import copy
 import io
 import json
@@ -18,12 +19,15 @@ from collections import Counter
 from contextlib import redirect_stderr
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shardwright as sw
 from scripts import shrink
+from shardwright.models import loading, lora
+from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.layout import AXES
 from shardwright.runtime.comm import control
@@ -31,7 +35,8 @@ from tests.support import equal, oracle, tiny
 from tests.support.pool import Pool
 
 PAGE, RESULTS = Path("docs/families.md"), Path("build/sweep.json")
-COLUMNS = (*AXES, "quantize")
+ALONE = ("quantize", "save")  # inside a job, compressed-tensors divides its loading among the ranks
+COLUMNS = (*AXES, *ALONE)
 
 
 def build(family):
@@ -105,6 +110,39 @@ def quantized(reference, out):
     return "equal"
 
 
+def saved(reference, scratch):
+    """After a step, a full save, an adapter and a merge must each give the trained logits to their usual reader."""
+    batch, source = tiny.plain(1, 12), Path(scratch, "source")
+
+    def reopened(folder):
+        return type(reference).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+    try:
+        reference.save_pretrained(source)
+        equal.assert_close(
+            reopened(source)(**batch, use_cache=False).logits, reference(**batch, use_cache=False).logits, ""
+        )
+    except Exception:
+        return "untested"  # plain transformers cannot load its own copy of this tiny model
+    blueprint, options = Blueprint.read(source), loading.options("fsdp", "float32")
+    for adapter in (None, lambda model: lora.config(model, 2, None, [])):
+        model = loading.load(blueprint, options, adapter=adapter)
+        before = sw.logits(model, batch)
+        sw.forward_backward(model, batch)
+        torch.optim.Adam(model.parameters(), 0.01).step()
+        trained = sw.logits(model, batch)
+        if torch.allclose(before, trained, atol=1e-4):
+            return "WRONG: the step changed nothing"
+        for kind in ("adapter", "merge") if adapter else ("full save",):
+            sw.save(model, out := Path(scratch, kind), merge=kind == "merge")
+            try:
+                opened = peft.PeftModel.from_pretrained(reopened(source), out) if kind == "adapter" else reopened(out)
+                equal.assert_close(opened(**batch, use_cache=False).logits, trained, "logits")
+            except Exception as error:
+                return f"WRONG: {kind}: {type(error).__name__}: {str(error)[:300]}"
+    return "equal"
+
+
 def verdicts(family, columns):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -118,9 +156,9 @@ def verdicts(family, columns):
     found = {"sizes": "unequal" if unequal else "equal"}
     for column in columns:
         try:
-            if column == "quantize":
+            if column in ALONE:
                 with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
-                    found[column] = quantized(reference, scratch)
+                    found[column] = (quantized if column == "quantize" else saved)(reference, scratch)
                 continue
             found[column] = laid_out(reference, expected, column)
             if found[column] != "equal" and sw.check(reference, column, mode="correctness", length=24).passed:
@@ -156,7 +194,8 @@ def page(results):
         "the logits and every gradient are within 1e-4 (relative) of plain transformers in",
         "float32. *Within its noise* marks a random model that amplifies rounding past that bound, and that passes",
         "[`check`](check.md#tolerances), which measures this. Under *quantize*, equal means that plain",
-        "transformers loads the result whole, and finds the KL that we report.",
+        "transformers loads the result whole, and finds the KL that we report. Under *save*, it means that after a",
+        "step a full save, a LoRA adapter and a merge each give the trained logits in plain transformers or peft.",
         "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "\nA layout is refused because:\n",
@@ -171,17 +210,23 @@ def page(results):
 
 
 def main():
-    named = sys.argv[1:]
-    results = json.loads(RESULTS.read_text()) if named and RESULTS.exists() else {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument(
+        "--columns", type=lambda text: text.split(","), default=COLUMNS, help="keep the others' results"
+    )
+    named, columns = vars(parser.parse_args()).values()
+    results = json.loads(RESULTS.read_text()) if (named or columns != COLUMNS) and RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
     pool = Pool(2)
     torch.set_num_threads(1)
     for family in named or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         pool = pool if pool.alive else Pool(2)
         try:
-            results[family] = pool.run(verdicts, family, AXES, timeout=200)[0]
-            # Inside a job, compressed-tensors divides its loading among the ranks, so this column runs here.
-            results[family] |= verdicts(family, ["quantize"]) if "build" not in results[family] else {}
+            axes = [column for column in columns if column in AXES]
+            found = pool.run(verdicts, family, axes, timeout=200)[0] if axes else {}
+            found |= {} if "build" in found else verdicts(family, [column for column in columns if column in ALONE])
+            results[family] = found if "build" in found or columns == COLUMNS else results[family] | found
         except Exception:
             results[family] = dict.fromkeys(COLUMNS, f"FAILED: {traceback.format_exc()[-1500:]}")
         print(family, dict(Counter(verdict.partition(":")[0] for verdict in results[family].values())), flush=True)

@@ -18,7 +18,7 @@ from shardwright.parallel.layout import is_auto
 from shardwright.parallel.state import state_of
 from shardwright.plan import choices
 from shardwright.quantize import settings as quantizing
-from shardwright.runtime import devices
+from shardwright.runtime import devices, paths
 from shardwright.runtime.comm import control, job
 from shardwright.step import scoring, training
 from shardwright.weights.offload import Budget
@@ -183,7 +183,7 @@ def save(
     written in place of the source's.
     """
     job.join()
-    saving.save(model, Path(path).expanduser(), devices.parse_dtype(dtype), merge, tokenizer)
+    saving.save(model, paths.given(path), devices.parse_dtype(dtype), merge, tokenizer)
 
 
 def save_state(
@@ -197,14 +197,14 @@ def save_state(
 
     state = state_of(model)
     control.roll_call(CALL)
-    Saving(Path(path).expanduser(), state, optimizer, extra, background=False).finish()
+    Saving(paths.given(path), state, optimizer, extra, background=False).finish()
 
 
 def load_state(path: str | PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer) -> Any:
     """Restores what `save_state` or `train` wrote, under any layout, and returns its `extra`."""
     from shardwright.step.state.loading import load
 
-    return load(Path(path).expanduser(), state_of(model), optimizer)
+    return load(paths.given(path), state_of(model), optimizer)
 
 
 def load_checkpoint(

@@ -7,6 +7,10 @@ class ShardwrightError(Exception):
     """Input that is refused. The message names the value, why it fails and what would work."""
 
 
+class WriteError(ShardwrightError):
+    """The disk is full or has failed. That is no fault of the input, so a command exits as for a `JobError`."""
+
+
 class JobError(RuntimeError):
     """A job that was accepted could not finish: a rank died, or the numbers stopped being finite."""
 
@@ -22,10 +26,3 @@ def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
-
-
-def require_positive(**values: int | None) -> None:
-    """Refuses counts below one. None stands for a default."""
-    for name, value in values.items():
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise ShardwrightError(f"{name.replace('_', ' ')} is {value!r}; it must be a whole number, 1 or more")

@@ -104,6 +104,12 @@ def test_auto_says_what_it_chose_and_is_equal(on_ranks, folder_of):
     assert sw.parallelize(tiny.model(), "auto")(tiny.ids(1, 3)).logits.dtype == torch.float32
 
 
+def test_where_nothing_fits_there_is_still_a_report(folder_of):
+    report = sw.plan(folder_of(), hardware="h100", memory="1kB", ranks=2, batch_size=8, length=64, layout="ddp=2")
+    assert not report.candidates[0].fits
+    assert (report.longest_length, report.fewest_ranks) == (None, None)
+
+
 def test_a_hardware_file_takes_units_and_names_its_mistakes(tmp_path):
     found = hardware.read(STORED / "hardware-1.yaml")
     assert (found.memory, found.flops, found.bandwidth_between, found.latency_within) == pytest.approx(

@@ -118,3 +118,25 @@ def test_the_allocator_is_left_alone_where_the_user_has_tuned_it(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     found = sw.launch(lambda: [name for name in os.environ if name.startswith("MALLOC_")], ranks=1, device="cpu")
     assert found == ["MALLOC_MMAP_THRESHOLD_"]
+
+
+FUNCTION = """
+import threading, types, torch, torch.distributed.config, shardwright as sw
+LOCK, model = threading.Lock(), types.SimpleNamespace(config=7)
+def main():
+    with LOCK:
+        return torch.distributed.get_rank() + model.config {more}
+"""
+
+
+def test_a_function_from_the_command_line_may_name_torchs_config_modules_and_locks():
+    program = FUNCTION.format(more="") + "print(sw.launch(main, ranks=1))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "7\n", done.stderr
+
+
+def test_a_script_whose_globals_cannot_be_pickled_is_run_again_by_its_ranks(tmp_path):
+    ending = "numbers = (n for n in [30])\nif __name__ == '__main__':\n    print(sw.launch(main, ranks=1))"
+    (tmp_path / "job.py").write_text(FUNCTION.format(more="+ next(numbers)") + ending)
+    done = subprocess.run([sys.executable, tmp_path / "job.py"], capture_output=True, text=True)
+    assert done.stdout == "37\n", done.stderr

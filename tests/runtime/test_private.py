@@ -57,6 +57,15 @@ def test_a_function_is_compiled_for_more_shapes_than_torch_allows():
         assert [int(doubled(torch.ones(size)).sum()) for size in range(12)] == list(range(0, 24, 2))
 
 
+def test_torchs_clipping_is_seen(monkeypatch):
+    monkeypatch.setattr(torch.nn.utils.clip_grad, "_get_total_norm", torch.nn.utils.clip_grad._get_total_norm)
+    seen, weight = [], nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    private.watch_clipping(seen.extend)
+    assert torch.nn.utils.clip_grad_norm_([weight], 9) == 1
+    assert seen == [weight.grad]
+
+
 def test_writes_are_counted():
     assert private.write_count(torch.ones(1).mul_(2)) == 1
 

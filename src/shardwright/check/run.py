@@ -21,7 +21,7 @@ from shardwright.check.report import LIMIT, Departure, Report, Result
 from shardwright.check.subjects import ParallelSubject, PlainSubject, Subject, transformed
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.kernels.attention import choice
 from shardwright.maps.format import ShardingMap, grid_of
@@ -31,7 +31,7 @@ from shardwright.parallel import layout as layouts
 from shardwright.parallel.options import Options
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.parallel.state import state_of
-from shardwright.runtime import devices
+from shardwright.runtime import devices, limits
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.progress import Progress, silent
 from shardwright.weights.pieces import Piece
@@ -64,7 +64,7 @@ class Settings:
 
 def check(model: Any, settings: Settings, progress: Progress = silent) -> Report:
     """`model` is a hub id, a folder, a model of transformers, or None for the self-test."""
-    require_positive(layers=settings.layers, bench_iters=settings.bench_iters, length=settings.length)
+    limits.verify(layers=settings.layers, bench_iters=settings.bench_iters, length=settings.length)
     if settings.mode not in (*MODES, "all"):
         raise ShardwrightError(f"mode is {settings.mode!r}; use correctness, learning, benchmark or all")
     dtype = devices.dtype_name(devices.parse_dtype(settings.dtype) or torch.float32)

@@ -1,13 +1,14 @@
 """`shardwright autoshard`."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from shardwright.cli import options, running
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
+from shardwright.runtime import output, paths
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import size_text
 
@@ -36,10 +37,13 @@ def autoshard(
     as_json: options.Json = False,
 ) -> None:
     """Find a sharding map from a model's config alone."""
-    require_positive(batch_size=batch_size, length=length)
-    if out is not None and Path(out).expanduser().exists() and not overwrite:
-        raise ShardwrightError(f"{out} exists; choose another --out, or pass --overwrite")
-    with running.stdout_to_stderr():
+    with ExitStack() as stack:
+        if out is not None:
+            file = paths.given(out)
+            stack.enter_context(output.locked(file.parent / f".{file.name}.lock", file))
+            if file.exists() and not overwrite:
+                raise ShardwrightError(f"{out} exists; choose another --out, or pass --overwrite")
+        stack.enter_context(running.stdout_to_stderr())
         import torch
 
         from shardwright import api

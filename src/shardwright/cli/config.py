@@ -1,12 +1,12 @@
 """`--config`: a command's options from a file. Those on the command line win."""
 
 import difflib
-from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import paths
 
 
 def _read(context: Context, file: str | None) -> None:
@@ -14,7 +14,7 @@ def _read(context: Context, file: str | None) -> None:
         return
     from shardwright.runtime import documents
 
-    content = documents.read(Path(file).expanduser())
+    content = documents.read(paths.given(file))
     if not isinstance(content, dict):
         raise ShardwrightError(f"{file} must hold options and their values, such as `steps: 100`")
     names = {parameter.opts[0].lstrip("-").lower(): str(parameter.name) for parameter in context.command.params}

@@ -9,7 +9,6 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.errors import some
 from shardwright.models.request import Request
-from shardwright.runtime import logs
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.train.settings import Settings
 
@@ -42,7 +41,6 @@ def data(
     with running.stdout_to_stderr():
         from shardwright.train.preview import preview
 
-        logs.set_up(own_process=False)
         report = preview(Request(model, None, revision, trust_remote_code), settings, show)
     if not as_json:
         _show_samples(report.samples)

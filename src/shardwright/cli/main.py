@@ -1,12 +1,14 @@
 """The `shardwright` command. Nothing here imports torch: a command does so on its ranks."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from shardwright.cli import autoshard, check, data, export, generate, plan, quantize, running, train
+from shardwright.cli.command import Command
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
+from shardwright.runtime import logs
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -15,15 +17,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(train.train)
-app.command()(data.data)
-app.command()(check.check)
-app.command()(quantize.quantize)
-app.command("eval")(evaluate)
-app.command()(generate.generate)
-app.command()(plan.plan)
-app.command()(autoshard.autoshard)
-app.command()(export.export)
+COMMANDS: dict[str, Any] = {
+    "train": train.train,
+    "data": data.data,
+    "check": check.check,
+    "quantize": quantize.quantize,
+    "eval": evaluate,
+    "generate": generate.generate,
+    "plan": plan.plan,
+    "autoshard": autoshard.autoshard,
+    "export": export.export,
+}
+for name, command in COMMANDS.items():
+    app.command(name, cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -42,6 +48,8 @@ def _root(
 
 
 def main() -> None:
+    logs.outlive_readers()
+    logs.set_up(own_process=False)
     try:
         app(prog_name="shardwright")
     except (ShardwrightError, JobError) as error:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from shardwright.errors import JobError, ShardwrightError
+from shardwright.errors import JobError, ShardwrightError, WriteError
 from shardwright.parallel import layout as layouts
 from shardwright.runtime.environment import job_size
 from shardwright.runtime.launch.launcher import launch
@@ -155,7 +155,7 @@ def fail(error: ShardwrightError | JobError) -> None:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         if "--json" in sys.argv and os.environ.get("RANK", "0") == "0":
             print(json.dumps({"error": str(error)}))
-    sys.exit(2 if refused else 1)
+    sys.exit(2 if refused and not isinstance(error, WriteError) else 1)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

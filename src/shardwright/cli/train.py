@@ -4,7 +4,7 @@ import signal
 from dataclasses import fields
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from shardwright.cli import options, running
 from shardwright.cli.config import Config
@@ -15,6 +15,7 @@ from shardwright.train.settings import Settings
 
 
 def train(
+    context: Context,
     model: options.Model,
     data: options.Data,
     out: Annotated[str | None, Option(help="The folder for the trained model.", callback=options.named)] = None,
@@ -32,7 +33,7 @@ def train(
     ] = None,
     epochs: Annotated[float | None, Option(help="Passes over the data, in place of --steps.")] = None,
     learning_rate: Annotated[
-        float | None, Option(help="AdamW's peak rate. By default a thousandth of a typical weight.")
+        float | None, Option(help="AdamW's peak rate. By default it follows from the weights' size and the batch's.")
     ] = None,
     warmup: Annotated[float, Option(help="Steps of warm-up, or below 1, their share of the run.")] = Settings.warmup,
     schedule: Annotated[str, Option(help="The decay after warm-up: cosine, linear or constant.")] = Settings.schedule,
@@ -67,6 +68,9 @@ def train(
     eval_every: Annotated[int | None, Option(help="Also score it every so many steps.")] = None,
     save_every: Annotated[int | None, Option(help="Write a checkpoint every so many steps, and at the end.")] = None,
     keep: Annotated[int, Option(help="How many checkpoints to keep.")] = Settings.keep,
+    keep_best: Annotated[
+        bool, Option("--keep-best", help="Save the model that had the lowest held-out loss, not the last.")
+    ] = False,
     resume: Annotated[
         bool, Option("--resume", help="Go on from the newest checkpoint in --out, if it has one.")
     ] = False,
@@ -84,7 +88,10 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Train or fine-tune a model."""
-    given = locals()
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given: dict[str, Any] = locals() | {
+        "unsaid": tuple(name for name, source in sources.items() if source and source.name == "DEFAULT")
+    }
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     request = Request(model, dtype, revision, trust_remote_code)
 

@@ -12,7 +12,7 @@ from shardwright.data.packing import PACKINGS
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import seeds
 
-SLAB = 1 << 22  # tokens that are looked at at once
+SLAB = 1 << 20  # tokens that are looked at at once
 
 
 class Tokenized:

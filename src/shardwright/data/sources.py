@@ -9,6 +9,7 @@ from typing import Any
 
 from shardwright.data.files import arrow, decoding, delimited, json_rows
 from shardwright.errors import ShardwrightError, brief, some
+from shardwright.runtime import paths
 from shardwright.runtime.logs import log
 
 KINDS = {
@@ -28,7 +29,7 @@ def _suffix(path: Path) -> str:
 
 def files_of(name: str) -> list[Path] | None:
     """None for what can only be a hub data set."""
-    path = Path(name).expanduser()
+    path = paths.given(name)
     if path.is_dir() and (saved := _saved_by_datasets(path)):
         return saved
     if path.is_dir():

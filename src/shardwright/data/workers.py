@@ -1,5 +1,6 @@
 """Runs a function over a stream on all the host's cores, with the results in order and a bounded amount in flight."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -53,6 +54,9 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
     flying: deque[Future[R]] = deque()
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work, os.getpid()))
+    # A collection writes to every object, which would copy all that the workers share with this process.
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
     try:
         for item in chain(ahead, items):
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -65,3 +69,5 @@ def ordered_map(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         raise JobError("a process that was tokenizing died, which is often the system running out of memory") from None
     finally:
         pool.shutdown(cancel_futures=True)
+        if not was_frozen:
+            gc.unfreeze()

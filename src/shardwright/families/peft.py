@@ -1,11 +1,14 @@
 """peft's LoRA layers in a model, and the names that they give its tensors. peft itself is not imported."""
 
 import re
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.families.hooks import swapped
+from shardwright.runtime.patching import wrap_forward
 
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _ADDED = re.compile(r"\.(lora_\w+|modules_to_save)\.([^.]+)")
@@ -44,6 +47,22 @@ def stored_name(name: str) -> str:
 def factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear]]:
     """A and B of each adapter of a linear layer, whose output gains B(A(x))."""
     return [(a, layer.lora_B[name]) for name, a in getattr(layer, "lora_A", {}).items()]
+
+
+def adapt_fused_in_place(model: nn.Module) -> None:
+    """peft adapts fused experts by a parametrization, which takes only a Parameter, and a gathered weight is none."""
+
+    def run(layer: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        weight = layer.get_param()
+        for adapter in layer.active_adapters:
+            if adapter in layer.lora_A and not (layer.disable_adapters or layer.merged):
+                weight = weight + layer.get_delta_weight(adapter)
+        with swapped({(layer.get_base_layer(), layer.parameter_name): weight}):
+            return layer.base_layer(*args, **kwargs)
+
+    for module in model.modules():
+        if hasattr(module, "parameter_name") and hasattr(module, "lora_A"):
+            wrap_forward(module, partial(run, module))
 
 
 def verify(model: Any, tensor_axis: bool) -> None:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from shardwright.data import corpus
 from shardwright.data.selection import Selection
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
 from shardwright.infer.model import Placing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.state import state_of
+from shardwright.runtime import limits
 from shardwright.runtime.comm import control
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import Progress
@@ -42,7 +43,7 @@ def evaluate(
     all_tokens: bool,
     progress: Progress,
 ) -> Report:
-    require_positive(samples=samples, length=length)
+    limits.verify(samples=samples, length=length)
     blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
     second = None if against is None else Blueprint.read(against, None, request.trust_remote_code)
     length = blueprint.length(length)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from transformers import TextStreamer
 
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
 from shardwright.families.spec import position_limit
 from shardwright.infer.model import Placing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel import layout as layouts
+from shardwright.runtime import limits
 from shardwright.runtime.comm import job
 
 
@@ -31,9 +32,7 @@ def generate(
     raw: bool,
     write: Callable[[str], None],
 ) -> Report:
-    require_positive(max_new_tokens=max_new_tokens)
-    if not temperature >= 0:
-        raise ShardwrightError(f"--temperature is {temperature}; use 0 for the likeliest token, or more to sample")
+    limits.verify(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
     if layouts.parse(placing.layout, job.size()).pp > 1:
         raise ShardwrightError("generate does not run under pp; use tp, or --offload")
     blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)

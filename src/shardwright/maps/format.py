@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import documents, durable
+from shardwright.runtime import documents, durable, paths
 
 VERSION = 1
 SECTIONS = ("parameters", "inputs", "outputs")
@@ -85,7 +84,7 @@ class ShardingMap:
         if isinstance(source, ShardingMap):
             return source
         if isinstance(source, str | PathLike):
-            content = documents.read(Path(source).expanduser())
+            content = documents.read(paths.given(source))
             try:
                 return cls.load(content if isinstance(content, dict) else [])  # type: ignore[arg-type]
             except ShardwrightError as error:
@@ -135,7 +134,7 @@ class ShardingMap:
         return {"version": VERSION, "mesh": mesh, **sections, "prediction": self.prediction}
 
     def save(self, path: "str | PathLike[str]") -> None:
-        file = Path(path).expanduser()
+        file = paths.given(path)
         text = re.sub(
             r"\[[^{}:]*]", lambda found: json.dumps(json.loads(found[0])), json.dumps(self.to_dict(), indent=2)
         )

@@ -1,5 +1,6 @@
 """Lays a model out and fills each rank's part of it, from files, from a seed or from the model itself."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from shardwright.families.spec import ModelSpec
 from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel import direct
+from shardwright.parallel import direct, guards
 from shardwright.parallel.layout import parse
 from shardwright.parallel.options import Options
 from shardwright.parallel.parallelize import parallelize as lay_out
@@ -26,6 +27,7 @@ from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import devices, private, seeds
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
+from shardwright.runtime.memory import usage
 from shardwright.weights import files, hub, initial, keys, offload, pieces
 from shardwright.weights.pieces import Piece
 
@@ -41,6 +43,8 @@ class Origin:
     keys: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # the checkpoint's tensors that no module has
     tokenizer: Any = None  # in place of the folder's
+    name: str = ""
+    fingerprint: str | None = None  # of the weights under its adapters, if it has any
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
@@ -97,15 +101,14 @@ def load(
     if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
-    verdict = checkpoint.verdict
-    setattr(
-        model,
-        ORIGIN,
-        Origin(blueprint.source.folder, verdict.dtypes, verdict.keys, verdict.unexpected, blueprint.own_tokenizer),
-    )
+    verdict, source = checkpoint.verdict, blueprint.source
+    name = source.name if source.on_hub else str(source.folder)
+    origin = Origin(source.folder, verdict.dtypes, verdict.keys, verdict.unexpected, blueprint.own_tokenizer, name)
+    setattr(model, ORIGIN, origin)
     if config is not None:
-        source = blueprint.source
-        config.base_model_name_or_path = source.name if source.on_hub else str(source.folder)
+        config.base_model_name_or_path = origin.name
+        if not random_init:
+            origin.fingerprint = _fingerprint(model, checkpoint.tensors)
         lora.inject(model, config, checkpoint, adapter_values)
         if blueprint.growth:  # no adapter could teach a new token
             for weight in lora.vocabulary_weights(model, blueprint.growth.stored).values():
@@ -120,6 +123,21 @@ def load(
     checkpoint.fill("sw.load", ([] if tensors else _allocate(state)) + saved_buffers(model))
     direct.install(state)
     return model
+
+
+def _fingerprint(model: nn.Module, tensors: Mapping[str, files.Readable]) -> str:
+    """Tells a model from its fine-tunes by a row of each block's matrices, whatever type they are loaded in."""
+    blocks = tuple(f"{name}." for name in ModelSpec.of(model).blocks)
+    names = [n for n, p in model.named_parameters() if n.startswith(blocks) and p.ndim > 1 and not peft.adapter_of(n)]
+
+    def digest() -> str:
+        hashed = hashlib.sha256()
+        for source in (tensors[name] for name in names if tensors[name].shape.numel()):
+            row = files.read(source, next(files.slabs(source.shape, 1, size=1)))
+            hashed.update(usage.as_bytes(row.bfloat16()))
+        return hashed.hexdigest()
+
+    return control.from_first("sw.load", digest)
 
 
 def layer_of(name: str) -> str | None:
@@ -166,14 +184,18 @@ def parallelize(model: Any, options: Options) -> None:
     control.together("sw.parallelize", lambda: verify_layout(spec, options.layout))
     values = {name: files.InMemory(x) for name, x in model.state_dict().items()}
     dtypes = {peft.plain_name(name): x.dtype for name, x in values.items() if not peft.adapter_of(name)}
-    setattr(model, ORIGIN, Origin(hub.locate_cached(model.config.name_or_path), dtypes))
+    origin = Origin(hub.locate_cached(model.config.name_or_path), dtypes, name=model.config.name_or_path)
+    origin.fingerprint = _fingerprint(model, values) if peft.configs(model) else None
+    setattr(model, ORIGIN, origin)
+    keys.declare_ties(model)
     device = job.join().device
     initial.fill_buffers(model, device)
     for module in model.modules():
         slots = private.buffer_slots(module)
         slots.update({name: buffer.to(device) for name, buffer in slots.items() if buffer is not None})
-    state = lay_out(spec, options)
+    originals, state = list(model.parameters()), lay_out(spec, options)
     pieces.fill_from_first("sw.parallelize", _allocate(state, reuse=True) + saved_buffers(model), values)
+    guards.retire(originals, model)
     direct.install(state)
     if wrapper is not model:
         direct.guard_peft(state, wrapper)

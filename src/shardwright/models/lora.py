@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _peft() -> Any:
     try:
         import peft as library
     except ImportError:
-        raise ShardwrightError("LoRA needs peft; run pip install 'shardwright[lora]'") from None
+        raise ShardwrightError("LoRA needs peft; run pip install peft") from None
     return library
 
 
@@ -60,6 +61,7 @@ def inject(model: Any, lora: Any, checkpoint: Checkpoint, values: Mapping[str, f
             _peft().inject_adapter_in_model(lora, model)
     except ValueError as error:
         raise ShardwrightError(f"peft cannot adapt this model ({brief(error)}); choose other --lora-targets") from None
+    peft.adapt_fused_in_place(model)
     if values is None:
         seed = control.gather("sw.load", seeds.draw())[0]
         with seeds.seeded(seed, torch.device("cpu")):
@@ -123,7 +125,20 @@ def verify_mergeable(model: Any) -> None:
             )
 
 
-def merged(layer: Any, weight: Tensor, pairs: dict[str, tuple[Tensor, Tensor]]) -> Tensor:
-    for adapter, (a, b) in pairs.items():
+def layers_on(model: Any, name: str) -> dict[str, Any]:
+    """The LoRA layers that adapt a tensor, by their names. peft nests one for each matrix of fused experts."""
+    *parents, leaf = name.split(".")
+    paths = (".".join(parents[:depth]) for depth in range(len(parents)) if parents[depth] == "base_layer")
+    layers = {path: model.get_submodule(path) for path in paths}
+    return {path: layer for path, layer in layers.items() if getattr(layer, "parameter_name", "weight") == leaf}
+
+
+def merge(layer: Any, adapter: str, weight: Tensor, a: Tensor, b: Tensor) -> None:
+    """Adds to the whole `weight`, given the whole factors."""
+    if not hasattr(layer, "parameter_name"):
         (weight.T if isinstance(peft.plain(layer), Conv1D) else weight).addmm_(b, a, alpha=layer.scaling[adapter])
-    return weight
+        return
+    whole = copy.copy(layer)  # peft knows how it lays the experts out in the factors
+    factors = {"lora_A": {adapter: SimpleNamespace(weight=a)}, "lora_B": {adapter: SimpleNamespace(weight=b)}}
+    vars(whole).update(factors, get_param=lambda: weight)
+    weight += whole.get_delta_weight(adapter)

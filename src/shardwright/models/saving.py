@@ -1,10 +1,10 @@
 """Saves a model as an ordinary Hugging Face folder, one tensor at a time."""
 
-import copy
+import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
-from shardwright.models import lora
+from shardwright.models import config, lora
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
-from shardwright.runtime import private
+from shardwright.runtime import output, private
 from shardwright.runtime.comm import control, job
 from shardwright.weights import hub, writing
 from shardwright.weights.pieces import Collector, Piece
@@ -79,13 +79,16 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     }
 
     def collect(name: str) -> Tensor | None:
-        path = name.removesuffix(".weight")
-        if held_as[name] == name or path == name:
+        if not (layers := lora.layers_on(model, held_as[name])):
             return collector.collect(held_as[name], dtypes[name])
-        layer, wide = model.get_submodule(path), partial(collector.collect, dtype=torch.float32)
-        active = [adapter for adapter in layer.active_adapters if adapter in layer.lora_A]
-        pairs: Any = {a: tuple(wide(f"{path}.lora_{side}.{a}.weight") for side in "AB") for a in active}
-        return None if (weight := wide(held_as[name])) is None else lora.merged(layer, weight, pairs).to(dtypes[name])
+        wide = partial(collector.collect, dtype=torch.float32)
+        weight = wide(held_as[name])
+        for path, layer in layers.items():
+            for adapter in (adapter for adapter in layer.active_adapters if adapter in layer.lora_A):
+                a, b = (wide(f"{path}.lora_{side}.{adapter}.weight") for side in "AB")
+                if weight is not None and a is not None and b is not None:
+                    lora.merge(layer, adapter, weight, a, b)
+        return None if weight is None else weight.to(dtypes[name])
 
     groups = control.from_first("sw.save", lambda: _groups(model, origin, dtypes))
 
@@ -103,28 +106,39 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     for name, key in held_as.items():
         sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
-    write(
-        path,
-        tensors(),
-        len(dtypes),
-        lambda folder: describe(model, origin.folder, folder, main_dtype, origin.tokenizer),
-    )
+    described = partial(describe, model, origin.folder, dtype=main_dtype, tokenizer=origin.tokenizer)
+    _write(_staged(path, origin), tensors(), len(dtypes), described)
+
+
+@contextmanager
+def _staged(path: Path, origin: Origin) -> Iterator[Path]:
+    with output.owning(path) as owner, owner.staged(origin.tokenizer is None, origin.folder) as folder:
+        yield folder
 
 
 def _save_adapters(model: Any, path: Path, dtype: torch.dtype | None, origin: Origin) -> None:
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if (stored := _stored_vocabulary(origin)) not in (None, model.config.get_text_config().vocab_size):
+        trained |= lora.vocabulary_weights(model, stored).keys()  # as peft does, or the new rows would be lost
     mine = [piece for piece in first_copies(model) if piece.name in trained or lora.belongs(model, piece.name)]
     collector = Collector("sw.save", mine)
     tensors: Any = {name: collector.collect(name, dtype or held) for name, held in collector.dtypes.items()}
 
     def write_all() -> None:
-        with writing.staged(path) as folder:
+        with _staged(path, origin) as folder:
             lora.write_configs(model, folder)
             lora.write_weights(tensors, folder)
             _write_generation(model, folder)
             _write_tokenizer(origin.folder, folder, origin.tokenizer)
 
     control.from_first("sw.save", write_all)
+
+
+def _stored_vocabulary(origin: Origin) -> Any:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        stored = json.loads((origin.folder / "config.json").read_bytes())  # type: ignore[operator]
+        return (stored.get("text_config") or stored)["vocab_size"]
+    return None
 
 
 def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[list[str]]:
@@ -137,11 +151,16 @@ def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[
     return list(groups.values())
 
 
-def write(path: Path, tensors: Iterable[dict[str, Tensor]], count: int, finish: Callable[[Path], None]) -> None:
+def _write(
+    staging: AbstractContextManager[Path],
+    tensors: Iterable[dict[str, Tensor]],
+    count: int,
+    finish: Callable[[Path], None],
+) -> None:
     """All ranks run through `tensors`, which may be a collective. Rank 0 writes them, and then calls `finish`."""
 
     def steps() -> Generator[None, dict[str, Tensor] | None, None]:
-        with writing.staged(path) as folder:
+        with staging as folder:
             with writing.Shards(folder, count) as shards:
                 while (group := (yield)) is not None:
                     for key in list(group):
@@ -157,15 +176,10 @@ def write(path: Path, tensors: Iterable[dict[str, Tensor]], count: int, finish: 
 
 def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype, tokenizer: Any = None) -> None:
     """Writes all but the weights: the config, the generation config, the tokenizer and any code."""
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype
-    config.save_pretrained(folder)
+    config.write(model, source, folder, dtype)
     _write_generation(model, folder)
     _write_tokenizer(source, folder, tokenizer)
-    if hasattr(config, "auto_map"):
+    if hasattr(model.config, "auto_map"):
         copy_files(source, folder, "*.py")
 
 

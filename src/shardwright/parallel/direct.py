@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import change_output
+from shardwright.parallel import guards
 from shardwright.parallel.fsdp.shard import HEAD, refuse_alone, unsharded
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, seeds
@@ -59,6 +60,7 @@ def install(state: ParallelState) -> None:
 
     if state.options.offload or state.options.cpu_offload:
         report_device(model, mesh.device)
+    guards.install(state)
     wrap_forward(model, laid_out_forward)
     model.generate = laid_out_generate
     if state.is_split:
@@ -105,7 +107,9 @@ def _verify(state: ParallelState, inputs: list[Any]) -> None:
             "model(...) and generate do not run under pp; use sw.logits or sw.forward_backward, or generate under tp"
         )
     given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in inputs if isinstance(x, Tensor)]
-    if any(theirs != given for theirs in control.gather("model(...)", given)):
+    every = control.gather("model(...)", (given, collectives.unfinished()))
+    collectives.settle([theirs for _, theirs in every])
+    if any(theirs != given for theirs, _ in every):
         raise ShardwrightError("model(...) was given different inputs on different ranks; give all ranks the same")
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -44,6 +44,13 @@ class ParallelState:
         self.around_forward: list[Callable[[ForwardContext], AbstractContextManager[Any]]] = []
         self.context: ForwardContext | None = None
         self.recent_calls: deque[str] = deque(maxlen=2)  # that all ranks make together
+        self.optimizer_steps = 0
+
+    def __reduce__(self) -> NoReturn:
+        raise ShardwrightError(
+            "a laid-out model cannot be copied or pickled; for a second one call sw.load again, or copy it before "
+            "sw.parallelize; to store it, call sw.save"
+        )
 
     @property
     def is_split(self) -> bool:

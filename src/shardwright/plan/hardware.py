@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.runtime import documents
+from shardwright.runtime import documents, paths
 
 VERSION = 1
 
@@ -96,11 +95,11 @@ def read(source: "str | PathLike[str] | Mapping[str, Any] | Hardware") -> Hardwa
         return _of_values(source, Hardware.name)
     if str(source).lower() in PRESETS:
         return replace(PRESETS[str(source).lower()], name=str(source).lower())
-    if not Path(source).expanduser().is_file():
+    if not paths.given(source).is_file():
         raise ShardwrightError(
             f"the hardware {source} is neither a file nor a preset; the presets are {', '.join(PRESETS)}"
         )
-    return _of_values(documents.read(Path(source).expanduser()), str(source))
+    return _of_values(documents.read(paths.given(source)), str(source))
 
 
 def _of_values(given: Any, name: str) -> Hardware:

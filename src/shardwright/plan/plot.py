@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from shardwright.plan.choices import Report
-from shardwright.weights import writing
+from shardwright.runtime import output
 
 
 def draw(report: Report, file: Path) -> None:
@@ -26,5 +26,5 @@ def draw(report: Report, file: Path) -> None:
     speed.set_xlabel("predicted tokens/s")
     memory.set_xlabel("predicted GB on a rank")
     figure.legend(loc="outside upper right", ncols=4)
-    with writing.explained(file):
+    with output.explained(file):
         figure.savefig(file, dpi=120)

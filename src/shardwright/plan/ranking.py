@@ -39,6 +39,11 @@ class Ranking:
             (int(row), int(self._scores[row].argmin())) for row in self._scores.min(1).argsort(kind="stable")[:count]
         ]
 
+    def smallest(self) -> At | None:
+        """Of those that are thought to fit."""
+        row, column = np.unravel_index(np.where(self.fits, self._costs.peak, np.inf).argmin(), self.fits.shape)
+        return (int(row), int(column)) if self.fits.any() else None
+
     def candidate(self, at: At) -> Candidate:
         costs, layout, seconds = self._costs, self.layouts[at[0]], float(self._seconds[at])
         choice = replace(self._choices[at[1]], micro_batch_size=int(costs.rows[at]))

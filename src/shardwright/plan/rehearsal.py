@@ -6,6 +6,7 @@ A deep model is run at two small depths, and a step of many micro-batches with a
 import copy
 import logging
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -26,9 +27,12 @@ from shardwright.runtime import devices
 from shardwright.runtime.comm import collectives, job
 from shardwright.runtime.logs import log
 from shardwright.step import training
+from shardwright.step.batch import Batch
 
 MOST_NEIGHBOURS = 4
 DEPTHS = (3, 4)  # weights are fetched a layer ahead, and gradients leave two behind
+_blank_batch = lru_cache(maxsize=2)(Batch.blank)
+forget = _blank_batch.cache_clear
 
 
 @dataclass(frozen=True)
@@ -129,15 +133,13 @@ class _Stage:
             first_of(output).register_hook(lambda _: setattr(tracker, "phase", 1))
 
         def to_host(parameter: torch.Tensor) -> None:
-            tracker.ignore(parameter.grad)  # type: ignore[arg-type]
+            if parameter.grad is not None:  # replicas have none until the last micro-batch
+                tracker.ignore(parameter.grad)
 
         hooks = [next(iter(state.blocks.values())).register_forward_hook(before_first_layer)]
         if self.choice.cpu_offload and self.device != "cpu":
             hooks += [p.register_post_accumulate_grad_hook(to_host) for p in model.parameters() if p.requires_grad]
-        batch, before = (
-            {"input_ids": torch.zeros(rows, self.asked.length, dtype=torch.long)},
-            collectives.bytes_sent.total(),
-        )
+        batch, before = _blank_batch(rows, self.asked.length), collectives.bytes_sent.total()
         with tracker.watching(), torch.enable_grad():
             training.forward_backward(state, batch, self.choice.micro_batch_size, local=True)
         model.zero_grad()

@@ -1,17 +1,16 @@
 """From `plan`'s options, as a user gives them, to its report."""
 
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.layout import is_auto, ranks_asked
 from shardwright.plan import measure, run
 from shardwright.plan.choices import Job, Report
-from shardwright.runtime import devices
+from shardwright.runtime import devices, limits, paths
 from shardwright.runtime.comm import job
 
 
@@ -31,7 +30,7 @@ def plan(
     longest = str(length).strip().lower() == "max"
     if not (longest or length is None or str(length).isdecimal()):
         raise ShardwrightError(f"the length is {length!r}; give a number of tokens, or max")
-    require_positive(ranks=ranks, batch_size=batch_size, top=top)
+    limits.verify(ranks=ranks, batch_size=batch_size, top=top)
     tokens, kind = blueprint.length(None if longest or length is None else int(length)), devices.parse_dtype(dtype)
     only = None if layout is None or is_auto(layout) else layout
     ranks = ranks or (ranks_asked(only) if only else None)
@@ -43,5 +42,5 @@ def plan(
     if plot is not None and job.rank() == 0:
         from shardwright.plan.plot import draw
 
-        draw(report, Path(plot).expanduser())
+        draw(report, paths.given(plot))
     return report

@@ -1,6 +1,7 @@
 """Ranks layouts by the cost model, and confirms the best by rehearsing them."""
 
 import shlex
+import time
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -18,10 +19,12 @@ from shardwright.plan import rehearsal
 from shardwright.plan.choices import Candidate, Choice, Job, Report
 from shardwright.plan.cost import HEADROOM, Costs
 from shardwright.plan.hardware import Hardware
-from shardwright.plan.ranking import Ranking
+from shardwright.plan.ranking import At, Ranking
 from shardwright.plan.shape import Shape
+from shardwright.runtime.logs import log
 
 CONFIRMED = 3
+QUIET_SECONDS = 2.0  # after which each rehearsal is announced
 MOST_REHEARSALS = 6
 MOST_RANKS = 1 << 14
 LONGEST = 1 << 24
@@ -35,6 +38,7 @@ class Planner:
         self.shape = Shape.of(self.spec)
         self._shallow = ModelSpec.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
         self.notes: list[str] = []
+        self._began = time.monotonic()
         self._allows, self._every = cache(self._is_allowed), cache(layouts.every)
         self._rehearsed: dict[object, Candidate] = {}
         probe_packing(self._shallow)
@@ -86,8 +90,35 @@ class Planner:
     def _fits(self, job: Job) -> bool:
         return bool(Costs(self.shape, job, self.hardware, self._layouts(job), self._choices(job, True)).fits.any())
 
-    def _really_fits(self, job: Job) -> bool:
-        return self.candidates(job, 1, 1)[0].fits
+    def fitting(self, job: Job) -> Candidate | None:
+        """One that a rehearsal finds to fit. The smallest are tried, since rehearsals of long sequences are slow."""
+        ranking = self._ranking(job)
+        for _ in range(CONFIRMED):
+            if (at := ranking.smallest()) is None:
+                break
+            if (found := self._rehearse(job, ranking, at)).fits:
+                return found
+        return None
+
+    def _ranking(self, job: Job) -> Ranking:
+        choices = self._choices(job, False)
+        return Ranking(self.shape, job, self.hardware, self._layouts(job), choices, partial(self._command, job))
+
+    def _rehearse(self, job: Job, ranking: Ranking, at: At) -> Candidate:
+        guess = ranking.candidate(at)
+        if guess.command not in self._rehearsed:
+            self._rehearsed[guess.command] = guess if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
+        ranking.correct(at, self._rehearsed[guess.command])
+        return self._rehearsed[guess.command]
+
+    def at_longest(self, job: Job, top: int) -> list[Candidate]:
+        """As `candidates`, but only one is tried before the one that is known to fit is put first."""
+        if (known := self.fitting(job)) is None:
+            return self.candidates(job, top, 1)
+        ranking = self._ranking(job)
+        first = leader if (leader := self._rehearse(job, ranking, ranking.best(1)[0])).fits else known
+        others = (ranking.candidate(at) for at in ranking.best(top + 1))
+        return [first, *(one for one in others if one.layout != first.layout)][:top]
 
     def longest(self, job: Job) -> int | None:
         """By the cost model, and then shorter until a rehearsal agrees."""
@@ -97,20 +128,18 @@ class Planner:
             low, high = (middle, high) if self._fits(replace(job, length=middle)) else (low, middle)
         low = high - 1 if high - 1 == self.spec.position_limit else low
         lengths = (_round(int(low * share)) for share in (1, 0.9, 0.8, 0.65, 0.5, 0.25))
-        return next((n for n in lengths if n > 1 and self._really_fits(replace(job, length=n))), None)
+        return next((n for n in lengths if n > 1 and self.fitting(replace(job, length=n))), None)
 
     def fewest_ranks(self, job: Job) -> int | None:
         """Among the doublings of the count that was asked for."""
         jobs = (replace(job, ranks=job.ranks << power) for power in range(1, 15) if not self._only)
         return next(
-            (one.ranks for one in jobs if one.ranks <= MOST_RANKS and self._fits(one) and self._really_fits(one)), None
+            (one.ranks for one in jobs if one.ranks <= MOST_RANKS and self._fits(one) and self.fitting(one)), None
         )
 
     def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
         """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
-        ranking = Ranking(
-            self.shape, job, self.hardware, self._layouts(job), self._choices(job, False), partial(self._command, job)
-        )
+        ranking = self._ranking(job)
         if job.frozen:  # only training is rehearsed
             return [ranking.candidate(at) for at in ranking.best(top)]
         for turn in range(MOST_REHEARSALS):
@@ -118,13 +147,12 @@ class Planner:
             leaders = ranking.best(min(top, confirmed) if ranking.fits.any() and turn < confirmed else 1)
             if (at := next((at for at in leaders if at not in ranking.rehearsed), None)) is None:
                 break
-            guess = ranking.candidate(at)
-            if guess.command not in self._rehearsed:
-                self._rehearsed[guess.command] = self._confirm(job, ranking.layouts[at[0]], guess)
-            ranking.correct(at, self._rehearsed[guess.command])
+            self._rehearse(job, ranking, at)
         return [ranking.candidate(at) for at in ranking.best(top)]
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
+        if time.monotonic() - self._began > QUIET_SECONDS:
+            log.info(f"rehearsing {layout} at {job.length:,} tokens")
         choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
         try:
             figures = rehearsal.rehearse(self.blueprint, self.spec, job, layout, choice, self.hardware.device)
@@ -173,8 +201,9 @@ def plan(blueprint: Blueprint, hardware: Hardware, job: Job, longest: bool, only
         raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
     planner = Planner(blueprint, hardware, only)
     job = replace(job, length=planner.longest(job) or 2) if longest else job
-    found = planner.candidates(job, top, 1 if longest else CONFIRMED)
+    found = planner.at_longest(job, top) if longest else planner.candidates(job, top)
     length, ranks = (None, None) if found[0].fits else (planner.longest(job), planner.fewest_ranks(job))
+    rehearsal.forget()
     sizes = job.ranks, int(hardware.memory), job.length, job.batch_size
     return Report(
         found,

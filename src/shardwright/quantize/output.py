@@ -4,7 +4,6 @@ Until all is done they are in `.quantizing` inside the output folder. Only rank 
 """
 
 import json
-import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -21,26 +20,24 @@ from shardwright.models import saving
 from shardwright.quantize import recipe as recipes
 from shardwright.quantize.settings import LayerReport, Report, Settings
 from shardwright.quantize.targets import Targets, stored
-from shardwright.runtime import durable
+from shardwright.runtime import durable, output
 from shardwright.runtime.logs import log
-from shardwright.weights import writing
 from shardwright.weights.packed import Quantized
 
 VERSION = 1
 REPORT = "quantization_report.json"
 
 
-def verify(settings: Settings) -> bool:
+def verify(owner: output.Owner, settings: Settings) -> bool:
     """Whether there is a run to continue."""
-    out = Path(settings.out).expanduser()
-    writing.verify_writable(out)
+    out = owner.path
     begun = (out / ".quantizing" / "progress.json").exists()
     if begun and settings.resume:
+        owner.overwrite = True  # the folder was vacant when that run began, or it was told to overwrite
         return True
     if begun and not settings.overwrite:
         raise ShardwrightError(f"{out} holds an unfinished run; pass --resume to go on with it, or --overwrite")
-    if writing.holds_model(out) and not settings.overwrite:
-        raise ShardwrightError(f"{out} already holds a model; choose another --out, or pass --overwrite")
+    owner.verify_vacant()
     if settings.resume:
         log.info(f"{out} holds no unfinished run, so this one starts at the first block")
     return False
@@ -75,7 +72,7 @@ class Output:
             done, layers = int(record["blocks"]), [LayerReport(**layer) for layer in record["layers"]]
             for index in range(done):
                 file = self.file(index)
-                if writing.checksum(file) != record["checksums"][index]:
+                if output.checksum(file) != record["checksums"][index]:
                     raise ValueError("its checksum differs")
         except (OSError, ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
             raise ShardwrightError(f"{file} is damaged ({brief(error)}); start again with --overwrite") from None
@@ -96,16 +93,16 @@ class Output:
         durable.sync(self.file(index))
 
     def add(self, index: int, tensors: dict[str, Tensor], layers: list[LayerReport]) -> None:
-        with writing.explained(self.path):
+        with output.explained(self.path):
             self._write(index, tensors)
-            self._checksums.append(writing.checksum(self.file(index)))
+            self._checksums.append(output.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
             record["labels"] = LABELS
             durable.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor]) -> int:
         """Returns the size of all the files."""
-        with writing.explained(self.path):
+        with output.explained(self.path):
             self._write(self._blocks, tensors)
             return sum(self.file(index).stat().st_size for index in range(self._blocks + 1))
 
@@ -113,22 +110,17 @@ class Output:
         self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
     ) -> None:
         model.config.quantization_config = config(targets)
-        with writing.staged(self.path) as folder:
+        with output.owning(self.path) as owner, owner.staged() as folder:
             places: dict[str, str] = {}
             for file in map(self.file, range(self._blocks + 1)):
-                try:
-                    os.link(file, folder / file.name)
-                except OSError:  # a file system with no hard links
-                    shutil.copyfile(file, folder / file.name)
+                output.link(file, folder / file.name)
                 with safe_open(file, "np") as opened:
                     places |= dict.fromkeys(opened.keys(), file.name)
             index = {"metadata": {"total_size": report.bytes_after}, "weight_map": places}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
             (folder / "recipe.yaml").write_text(recipes.text(targets.recipe, targets.ignore))
             (folder / REPORT).write_text(json.dumps({"version": VERSION} | asdict(report), indent=1))
-            saving.describe(model, source, folder, dtype)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
+            saving.describe(model, source, folder, dtype, tokenizer)
         shutil.rmtree(self._work)
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.quantize.settings import CHANNEL, METHODS, Recipe, parse_group_size, parse_scheme
-from shardwright.runtime import documents
+from shardwright.runtime import documents, paths
 
 MODIFIERS = {"GPTQModifier": "gptq", "QuantizationModifier": "rtn"}
 # They steer how that tool works, and not what it makes.
@@ -26,7 +26,7 @@ def resolve(
     file: str | Path | None, method: str | None, scheme: str | None, group_size: object, ignore: Sequence[str]
 ) -> Recipe:
     """The options that are given take the place of the file's, and `ignore` adds to it."""
-    recipe = Recipe() if file is None else read(Path(file).expanduser())
+    recipe = Recipe() if file is None else read(paths.given(file))
     if method is not None:
         if method.lower() not in METHODS:
             raise ShardwrightError(f"the method is {method!r}; use one of {', '.join(METHODS)}")

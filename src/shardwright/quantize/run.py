@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import date
 from functools import partial
@@ -24,11 +25,12 @@ from shardwright.quantize.settings import LayerReport, Report, Settings
 from shardwright.quantize.stack import Stack
 from shardwright.quantize.subject import CALL, Source, Subject
 from shardwright.quantize.targets import Targets, choose, stored, weights_of
-from shardwright.runtime import devices
+from shardwright.runtime import devices, limits, paths
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.store import OffloadStore
+from shardwright.runtime.output import owning
 from shardwright.runtime.progress import Progress, silent, size_text
 from shardwright.step import loss
 from shardwright.weights import files, keys, packed, pieces
@@ -49,10 +51,27 @@ def quantize(
     tokenizer: Any = None,
     progress: Progress = silent,
 ) -> Report:
-    began, device = time.perf_counter(), job.join().device
+    job.join()
     if data is None and (settings.recipe.method != "rtn" or settings.held_out):
         raise ShardwrightError("this needs samples; give --data, or use --method rtn with no --held-out")
-    resumes = control.from_first(CALL, lambda: output.verify(settings))
+    with ExitStack() as owned:
+        claim = owning(paths.given(settings.out), settings.overwrite)
+        resumes = control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings))
+        return _quantize(model, data, settings, dtype, revision, trust_remote_code, tokenizer, progress, resumes)
+
+
+def _quantize(
+    model: Any,
+    data: Any,
+    settings: Settings,
+    dtype: str | torch.dtype | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    tokenizer: Any,
+    progress: Progress,
+    resumes: bool,
+) -> Report:
+    began, device = time.perf_counter(), job.join().device
     compute = devices.parse_dtype(dtype) or devices.fast_dtype(device)
     if isinstance(model, torch.nn.Module):
         subject = control.together(CALL, lambda: Subject.of_model(model, compute))
@@ -68,7 +87,7 @@ def quantize(
 
     source = Source(subject)
     identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
-    folder = output.Output(Path(settings.out).expanduser(), len(spec.blocks), identity)
+    folder = output.Output(paths.given(settings.out), len(spec.blocks), identity)
     done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
     stack.hollow_out()
     sizes = Counter(
@@ -131,6 +150,8 @@ def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any
     found = corpus.read(
         data, reader, blueprint.reading(settings.column, False), length, settings.seed, packing=None, day=DAY
     )
+    if found.endless and wanted + settings.held_out > limits.ROWS.most:
+        raise ShardwrightError(f"--data random has no end; ask for at most {limits.ROWS.most:,} samples of it")
     if len(found) < settings.held_out + bool(wanted):
         raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
     if (count := min(wanted, len(found) - settings.held_out)) < wanted:

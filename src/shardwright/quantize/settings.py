@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
+from shardwright.runtime import limits
 
 SCHEMES = {"W4A16": (4, True), "W4A16_ASYM": (4, False), "W8A16": (8, True), "W8A16_ASYM": (8, False)}
 METHODS = ("gptq", "gptaq", "rtn")
@@ -45,7 +46,7 @@ class Settings:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        require_positive(samples=self.samples, length=self.length, held_out=self.held_out or None)
+        limits.verify(samples=self.samples, length=self.length, held_out=self.held_out, seed=self.seed)
         if self.offload not in ("cpu", "disk", "auto"):
             raise ShardwrightError(f"offload is {self.offload!r}; use cpu, disk or auto")
 

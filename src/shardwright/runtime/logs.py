@@ -1,9 +1,11 @@
 """Log lines that carry their rank. Only rank 0 speaks, unless SHARDWRIGHT_LOG=all."""
 
+import errno
 import logging
 import os
 import sys
 import warnings
+from typing import Any
 
 log = logging.getLogger("shardwright")
 
@@ -38,3 +40,34 @@ def set_up(own_process: bool) -> None:
         warnings.simplefilter("ignore")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+class _Outliving:
+    """A standard stream that goes quiet when its pipe or its terminal has gone."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _call(self, name: str, *args: Any) -> Any:
+        try:
+            return getattr(self._stream, name)(*args)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+        return getattr(self._stream, name)(*args)
+
+    def write(self, text: str) -> int:
+        return self._call("write", text)
+
+    def flush(self) -> None:
+        self._call("flush")
+
+
+def outlive_readers() -> None:
+    """For a process of our own, which must not lose its work because nobody reads its log."""
+    sys.stdout, sys.stderr = (stream and _Outliving(stream) for stream in (sys.stdout, sys.stderr))

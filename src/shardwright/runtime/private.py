@@ -110,3 +110,19 @@ def aliased_arguments(operator: Any) -> tuple[list[str], set[str]]:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
+
+
+def watch_clipping(see: Callable[[list[Tensor]], None]) -> None:
+    """`see` gets the gradients of every call of torch's `clip_grad_norm_`, however that was imported."""
+    clipping: Any = torch.nn.utils.clip_grad
+    real = clipping._get_total_norm
+
+    def total_norm(grads: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        see(grads)
+        return real(grads, *args, **kwargs)
+
+    clipping._get_total_norm = total_norm
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from shardwright.parallel.state import ParallelState
 
 IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
-# transformers' flattening collator adds these, which say again what the positions do.
-REDUNDANT = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+# transformers' flattening collator adds these, which mark documents as the positions do.
+BORDERS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Batch:
 
     @classmethod
     def read(cls, batch: Any, state: ParallelState) -> "Batch":
+        if isinstance(batch, cls):  # the planner's, which it reads once for many rehearsals
+            return batch
         arrays = _arrays(batch)
         ids = arrays["input_ids"]
         mask = arrays.get("attention_mask", np.ones_like(ids))
@@ -38,14 +41,31 @@ class Batch:
                 "attention_mask holds more than 0 and 1; mark packed documents with position_ids instead"
             )
         places = np.flatnonzero(mask)
-        positions = arrays.get("position_ids", mask.cumsum(1) - 1).ravel()[places]
+        positions = arrays["position_ids"].ravel()[places] if "position_ids" in arrays else places
         rows = places // ids.shape[1]
-        starts = (np.diff(rows, prepend=-1) != 0) | (positions == 0)
+        starts = (np.diff(rows, prepend=-1) != 0) | (np.diff(positions, prepend=0) <= 0)
+        if "seq_idx" in arrays:
+            starts |= np.diff(arrays["seq_idx"].ravel()[places], prepend=0) != 0
+        for key in ("cu_seq_lens_q", "cu_seq_lens_k"):
+            if batch.get(key) is not None:
+                starts[_document_starts(key, batch[key], places, mask.size)] = True
+        if "position_ids" not in arrays:
+            positions = np.arange(len(places)) - np.flatnonzero(starts)[starts.cumsum() - 1]
         targets = np.roll(arrays.get("labels", ids).ravel()[places], -1)
         targets[np.roll(starts, -1)] = IGNORED
         found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts)
         found._verify(state)
         return found
+
+    @classmethod
+    def blank(cls, rows: int, length: int) -> "Batch":
+        """Full rows of one token."""
+        places, zeros = np.arange(rows * length), np.zeros(rows * length, np.int64)
+        positions = places % length
+        targets = np.where(positions == length - 1, IGNORED, 0)
+        made = cls((rows, length), zeros, positions, targets, places, positions == 0)
+        vars(made)["digest"] = b"blank"
+        return made
 
     def _verify(self, state: ParallelState) -> None:
         labels = self.targets[self.targets != IGNORED]
@@ -63,18 +83,19 @@ class Batch:
                 "use shorter rows"
             )
 
-    @property
+    @cached_property
     def max_position(self) -> int:
         return int(self.positions.max(initial=0))
 
-    @property
+    @cached_property
     def labelled(self) -> int:
         return int((self.targets != IGNORED).sum())
 
+    @cached_property
     def digest(self) -> bytes:
         hashed = hashlib.blake2b(repr(self.shape).encode(), digest_size=8)
         for array in (self.ids, self.positions, self.targets, self.places):
-            hashed.update(array.tobytes())
+            hashed.update(np.ascontiguousarray(array).data)
         return hashed.digest()
 
     def tokens_of(self, rows: range) -> range:
@@ -85,15 +106,27 @@ class Batch:
         return np.diff(np.flatnonzero(self.starts[tokens.start : tokens.stop]), append=len(tokens)).tolist()
 
 
+def _document_starts(key: str, given: Any, places: np.ndarray, slots: int) -> np.ndarray:
+    """Among the real tokens, from running totals that count those, or every slot of the batch."""
+    try:
+        totals = torch.as_tensor(given).to("cpu", torch.int64).flatten().numpy()
+    except (ValueError, TypeError, RuntimeError):
+        totals = np.zeros(0, np.int64)
+    if not totals.size or totals[0] or (np.diff(totals) < 0).any() or totals[-1] not in (len(places), slots):
+        raise ShardwrightError(f"{key} must rise from 0 to the batch's {len(places)} tokens; mend it, or leave it out")
+    starts = totals if totals[-1] == len(places) else np.searchsorted(places, totals)
+    return starts[starts < len(places)]
+
+
 def _arrays(batch: Any) -> dict[str, np.ndarray]:
     if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
         raise ShardwrightError(
             "a batch is a dict with input_ids, and optionally labels, attention_mask and position_ids"
         )
-    if unknown := [key for key, value in batch.items() if key not in KEYS + REDUNDANT and value is not None]:
+    if unknown := [key for key, value in batch.items() if key not in KEYS + BORDERS and value is not None]:
         raise ShardwrightError(f"the batch has {unknown[0]!r}, which would be ignored; keep only {', '.join(KEYS)}")
     arrays: dict[str, np.ndarray] = {}
-    for key in (key for key in KEYS if batch.get(key) is not None):
+    for key in (key for key in (*KEYS, "seq_idx") if batch.get(key) is not None):
         try:
             value = torch.as_tensor(batch[key]).detach()
         except (ValueError, TypeError, RuntimeError) as error:
@@ -101,7 +134,7 @@ def _arrays(batch: Any) -> dict[str, np.ndarray]:
                 f"{key} is not a table of numbers ({brief(error)}); pad its rows to one length"
             ) from None
         shape = arrays["input_ids"].shape if arrays else tuple(value.shape)
-        if key == "position_ids" and value.shape in (shape[1:], (1, *shape[1:])):
+        if key in ("position_ids", "seq_idx") and value.shape in (shape[1:], (1, *shape[1:])):
             value = value.expand(shape)
         if value.ndim != 2 or value.shape != shape or not value.numel():
             wanted = f"that of input_ids, {list(shape)}" if arrays else "(rows, length), and not empty"

@@ -15,6 +15,7 @@ from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, private
 from shardwright.runtime.comm import collectives, mappings
 from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.partition import worth_running
 
 # (most logits, most tokens) in a chunk. Each chunk rereads the head and its gradient, so chunks must not be small.
 CHUNK_LIMITS = {"cpu": (1 << 24, 1024)}
@@ -54,7 +55,7 @@ class Scorer:
         dhidden = torch.empty_like(hidden) if needs[0] else None
         dweight: Tensor | None = None
         dbias = hidden.new_zeros(len(weight), dtype=dtype) if needs[2] else None
-        for part in self.parts:
+        for part in worth_running(self.parts, hidden):
             logits = self.transform(matmul.product(hidden[part], weight.T, bias).to(dtype))
             slope = (
                 None if upstream is None or self.transform.cap is None else 1 - (logits / self.transform.cap).square_()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.kernels.attention.tiled import wide
+from shardwright.parallel import guards
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
 from shardwright.step import loss, shares
@@ -38,7 +39,9 @@ def token_logprobs(state: ParallelState, batch: Any, local: bool = False) -> Ten
         labels = micro.slots(labelled=True)[1] + 1  # a target is the label of the next token
         table = table.index_copy(0, micro.on_device(work.batch.places[labels]), scores)
     holders = mesh.group("pp", "ring", "ulysses", *(() if local else ("ddp", "fsdp")))
-    return mappings.reduce_from_tensor_parallel(table, holders).view(rows, length)
+    table = mappings.reduce_from_tensor_parallel(table, holders)
+    guards.verify_at_backward(state, table)
+    return table.view(rows, length)
 
 
 @torch.no_grad()

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import seeds
-from shardwright.runtime.comm import control
+from shardwright.runtime import limits, seeds
+from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.memory import transfer
 from shardwright.runtime.partition import share
 from shardwright.step.batch import IGNORED, Batch
@@ -35,9 +35,16 @@ class MicroBatch:
         return transfer.upload(array, self.device)
 
     def _of_slots(self, values: np.ndarray, filler: int) -> np.ndarray:
-        return np.append(values, filler)[self.tokens]
+        if not len(values):
+            return np.full_like(self.tokens, filler)
+        found = values.take(self.tokens)
+        found[self.tokens == FILLER] = filler
+        return found
 
     def inputs(self) -> dict[str, Tensor]:
+        if self.device.type == "meta" and self.attention is not None:  # a rehearsal, perhaps of millions of tokens
+            names = "input_ids", "attention_mask", "position_ids"
+            return {name: self.on_device(self.tokens) for name in names}
         real = self.tokens != FILLER
         positions = self._of_slots(self.batch.positions, 0)
         # With a mask present, transformers does not wait for the device to look for packing in the positions.
@@ -70,6 +77,7 @@ class _Summary(NamedTuple):
     max_position: int
     trainable: bool
     seed: int | None
+    unfinished: bool
 
 
 def _agree(
@@ -79,16 +87,17 @@ def _agree(
     read: list[Batch] = []
 
     def summarise() -> tuple[Any, ...]:
-        require_positive(micro_batch_size=micro_batch_size)
+        limits.verify(micro_batch_size=micro_batch_size)
         state.verify_unchanged()
         read.append(batch := Batch.read(given, state))
         options = micro_batch_size, local, training, torch.is_grad_enabled()
         trainable = any(weight.parameter.requires_grad for weight in state.params)
         sizes = batch.shape[0], batch.labelled, batch.max_position
         seed = seeds.draw() if training else None
-        return state.mesh.data.index * local, batch.digest(), options, *sizes, trainable, seed
+        return state.mesh.data.index * local, batch.digest, options, *sizes, trainable, seed, collectives.unfinished()
 
     summaries = [_Summary(*values) for values in control.gather_results(call, summarise)]
+    collectives.settle([theirs.unfinished for theirs in summaries])
     digests: dict[int, bytes] = {}
     for rank, theirs in enumerate(summaries):
         if theirs.options != summaries[0].options:

@@ -86,7 +86,12 @@ def _summed_across_stages(state: ParallelState) -> Iterator[None]:
     tied = [(w, w.stages, w.parameter.grad) for w in state.params if w.stages and w.parameter.requires_grad]
     for weight, _, _ in tied:
         weight.parameter.grad = None
-    yield
+    try:
+        yield
+    except BaseException:
+        for weight, _, earlier in tied:
+            weight.parameter.grad = earlier
+        raise
     for weight, stages, earlier in tied:
         grad = weight.parameter.grad
         local = torch.zeros_like(private.local(weight.parameter)) if grad is None else private.local(grad)

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.runtime import durable
+from shardwright.runtime import durable, output
 from shardwright.train.settings import Settings
-from shardwright.weights import writing
 
 
 def verify(settings: Settings) -> None:
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and find_spec(package) is None:
-            raise ShardwrightError(f"--{package} needs that package; run pip install 'shardwright[{package}]'")
+            raise ShardwrightError(f"--{package} needs that package; run pip install {package}")
 
 
 class Metrics:
@@ -24,7 +23,7 @@ class Metrics:
         self._file = out / "metrics.jsonl"
         self._board: Any = None
         self._wandb: Any = None
-        with writing.explained(self._file):
+        with output.explained(self._file):
             kept = [row for row in self._rows() if row["step"] <= start] if start else []
             durable.replace_text(self._file, "".join(json.dumps(row) + "\n" for row in kept))
         if settings.tensorboard:
@@ -49,7 +48,7 @@ class Metrics:
         return rows
 
     def add(self, step: int, values: dict[str, float]) -> None:
-        with writing.explained(self._file), self._file.open("a") as file:
+        with output.explained(self._file), self._file.open("a") as file:
             file.write(json.dumps({"step": step} | values) + "\n")
         if self._board:
             for name, value in values.items():

@@ -9,11 +9,14 @@ from shardwright.runtime import private
 from shardwright.runtime.comm import control
 from shardwright.train.settings import Settings
 
+SMALL_STEP = 2048  # tokens
+
 
 def peak_rate(state: ParallelState, settings: Settings) -> float:
     """Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
 
-    So a fine-tune moves by a thousandth of the root mean square of the blocks' matrices: 2e-5 where that is 0.02.
+    So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
+    which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
@@ -29,7 +32,9 @@ def peak_rate(state: ParallelState, settings: Settings) -> float:
     ]
     sums = sum(float(torch.linalg.vector_norm(x, dim=-1).square().sum()) for x in mine), sum(x.numel() for x in mine)
     squares, count = (sum(column) for column in zip(*control.gather("train", sums), strict=True))
-    return float(f"{math.sqrt(squares / count) / 1000:.0e}")
+    tokens = (settings.batch_size or 1) * (settings.length or 1)
+    share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
+    return float(f"{math.sqrt(squares / count) * share:.0e}")
 
 
 def adamw(state: ParallelState, settings: Settings) -> torch.optim.Optimizer:

@@ -1,118 +1,168 @@
-"""The output folder of a run: whose it is, its options, and its checkpoints."""
+"""The output folder of a run: where it starts from, its options, and its checkpoints."""
 
-import fcntl
-import os
 import re
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
 
-from shardwright.errors import JobError, ShardwrightError
+from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import documents, durable, environment
+from shardwright.runtime import documents, durable, environment, output, paths
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
 from shardwright.step.state import folder
+from shardwright.step.state.folder import Damaged, Folder
 from shardwright.step.state.saving import Saving
 from shardwright.train.settings import Settings
-from shardwright.weights import writing
 
 OPTIONS = "options.yaml"
+BEST = ".best"  # the best model so far
+RECORDS = (OPTIONS, "metrics.jsonl", "loss.png")
+# Under --overwrite, the old run's records wait here until the new run has something whole. While it exists, the
+# checkpoints are the old run's.
+EARLIER = ".earlier-run"
+
+
+def _numbered(out: Path) -> dict[int, Path]:
+    found = {int(p.name[11:]): p for p in out.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", p.name)}
+    return dict(sorted(found.items()))
 
 
 def checkpoints(out: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    found = {int(p.name[11:]): p for p in out.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", p.name)}
-    return dict(sorted(found.items()))
+    """Ours, by step, in the order in which they were written. After --resume-from, that is not the steps' order."""
+    found = {step: path for step, path in _numbered(out).items() if folder.is_ours(path)}
+    serials = {}
+    for step, path in found.items():
+        with suppress(Damaged):
+            serials[step] = Folder.open(path).record.get("history", {}).get("serial", 0)
+    order = sorted(serials, key=lambda step: (serials[step], step))
+    # One that cannot be read is the newest, unless a later one was written after it was damaged.
+    unread = [step for step in found if step not in serials]
+    newest = found[order[-1]].stat().st_mtime if order else 0
+    later = [step for step in unread if not order or (step > order[-1] and found[step].stat().st_mtime >= newest)]
+    return {step: found[step] for step in [*(step for step in unread if step not in later), *order, *later]}
+
+
+def last_sound(out: Path) -> Path | None:
+    for path in reversed(checkpoints(out).values()):
+        with suppress(ShardwrightError):
+            found = Folder.open(path)
+            found.verify(list(found.record["files"]))
+            return path
+    return None
 
 
 class Output:
     def __init__(self, settings: Settings, given: dict[str, Any]) -> None:
         """`given` are the command's options. All ranks make one, and rank 0 alone touches the folder."""
         self._settings, self._given = settings, given
-        self.path = None if settings.out is None else Path(settings.out).expanduser()
+        self.path = None if settings.out is None else paths.given(settings.out)
         self._saving: Saving | None = None
-        self._lock: int | None = None
+        self._owned, self._serial = ExitStack(), 0
+        self._replaces = False  # on rank 0: the folder holds an old run, which goes once this one has something whole
         restarted = any(control.gather("train", environment.was_restarted()))
         try:
             self.resumes = control.from_first("train", lambda: self._starting_point(restarted))
-        except ShardwrightError:
+        except BaseException:
             self.close()
             raise
 
     def _starting_point(self, restarted: bool) -> Path | None:
         settings, out = self._settings, self.path
-        named = None if settings.resume_from is None else Path(settings.resume_from).expanduser()
+        named = None if settings.resume_from is None else paths.given(settings.resume_from)
         if out is None:
             log.info("there is no --out, so the result will not be saved")
             return named
-        writing.verify_writable(out)
-        if out.is_dir():
-            self._take()
+        owner = self._owned.enter_context(output.owning(out, settings.overwrite))
+        with output.explained(out):
             folder.tidy(out, "checkpoint-*")
+            self._restore_records()
         newest = next(reversed(checkpoints(out).values()), None)
-        again = (restarted or (environment.may_be_restarted() and not settings.overwrite)) and self._holds_this_run()
-        if newest is not None and (settings.resume or again):
-            return newest
+        may_be_again = restarted or (environment.may_be_restarted() and not settings.overwrite)
+        again = may_be_again and not (out / EARLIER).exists() and self._holds_this_run()
         own = named is not None and named.resolve().parent == out.resolve()
-        if (newest or writing.holds_model(out)) and not (settings.overwrite or own or again):
-            held, advice = ("another run", "pass --resume, ") if newest else ("a model", "")
-            raise ShardwrightError(f"{out} already holds {held}; {advice}choose another --out, or pass --overwrite")
+        if newest is not None and (again or (settings.resume and not own)):
+            return self._continuing(owner, newest)
+        if again or own:
+            return self._continuing(owner, named)
+        if newest and not settings.overwrite:
+            raise ShardwrightError(
+                f"{out} already holds another run; pass --resume, choose another --out, or pass --overwrite"
+            )
+        # A run of ours that stopped before it saved anything has left only its records.
+        owner.verify_vacant(*(() if self._saved_options().keys() >= {"model", "data", "layout"} else RECORDS))
         if settings.resume and named is None:
             log.info(f"{out} holds no checkpoint, so the run starts at its first step")
+        self._replaces = settings.overwrite
         return named
 
-    def _holds_this_run(self) -> bool:
+    def _continuing(self, owner: output.Owner, checkpoint: Path | None) -> Path | None:
+        if (owner.path / EARLIER).exists():
+            shutil.rmtree(owner.path / EARLIER)
+        # Releases that kept no list of their files wrote the model that is there.
+        owner.overwrite |= output.MANIFEST not in owner.names() and any(map(output.WEIGHTS.fullmatch, owner.names()))
+        return checkpoint
+
+    def _saved_options(self) -> dict[str, Any]:
         assert self.path is not None
-        with suppress(ShardwrightError, AttributeError):
-            saved = documents.read(self.path / OPTIONS)
-            asked = {"model": self._given["model"]} | self._settings.deciding()
-            return all(value is None or saved.get(key) == value for key, value in asked.items())
-        return False
+        with suppress(ShardwrightError):
+            if isinstance(saved := documents.read(self.path / OPTIONS), dict):
+                return saved
+        return {}
 
-    def _take(self) -> None:
-        if self._lock is None and self.path is not None:
-            self._lock = os.open(self.path, os.O_RDONLY)
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ShardwrightError(f"another run is writing to {self.path}; choose another --out") from None
-            except OSError:
-                pass  # some network file systems have no locks
+    def _holds_this_run(self) -> bool:
+        saved, asked = self._saved_options(), {"model": self._given["model"]} | self._settings.deciding()
+        return all(value is None or saved.get(key, False) == value for key, value in asked.items())
 
-    def begin(self, resolved: dict[str, Any]) -> None:
-        def prepare(out: Path) -> None:
-            with writing.explained(out):
-                out.mkdir(parents=True, exist_ok=True)
-                self._take()
-                if self.resumes is None or self.resumes.resolve().parent != out.resolve():
-                    for old in checkpoints(out).values():
-                        folder.remove(old)
-                for left in out.glob(".partial-*"):
-                    shutil.rmtree(left, ignore_errors=True)
-                kept = {
-                    k: v for k, v in (self._given | resolved).items() if k not in ("resume", "resume_from", "overwrite")
-                }
+    def _restore_records(self) -> None:
+        assert self.path is not None
+        for file in (self.path / EARLIER).glob("*"):
+            file.replace(self.path / file.name)
+
+    def begin(self, settings: Settings, resolved: dict[str, Any], steps: range) -> None:
+        """`settings` have what the run has inherited, and `steps` are those that it will end."""
+        self._settings, every = settings, settings.save_every
+
+        def prepare(out: Path) -> int:
+            due = [
+                step for step in _numbered(out) if step in steps and every and (not step % every or step == steps[-1])
+            ]
+            if taken := [f"checkpoint-{step}" for step in due if not folder.may_replace(out / f"checkpoint-{step}")]:
+                raise ShardwrightError(
+                    f"{out} holds {some(taken, 3)}, which another tool wrote; move that away, or choose another --out"
+                )
+            with output.explained(out):
+                if self._replaces:
+                    (out / EARLIER).mkdir(exist_ok=True)
+                    for name in (name for name in RECORDS if (out / name).exists()):
+                        (out / name).replace(out / EARLIER / name)
+                left_out = "resume", "resume_from", "overwrite", "unsaid"
+                kept = {key: value for key, value in (self._given | resolved).items() if key not in left_out}
                 durable.replace_text(out / OPTIONS, yaml.safe_dump(kept, sort_keys=False))
+            serials = [0]
+            for path in checkpoints(out).values():
+                with suppress(Damaged):
+                    serials.append(Folder.open(path).record.get("history", {}).get("serial", 0))
+            return max(serials)
 
-        control.from_first("train", lambda: self.path and prepare(self.path))  # type: ignore[func-returns-value]
+        if (out := self.path) is not None:
+            self._serial = control.from_first("train", lambda: prepare(out))
 
     def save(
         self, step: int, state: ParallelState, optimizer: torch.optim.Optimizer, extra: dict[str, Any], background: bool
     ) -> None:
         assert self.path is not None
         self.finish()
+        self._step, self._serial = step, self._serial + 1
+        history = {"serial": self._serial, "resumed_from": self.resumes and str(self.resumes.absolute())}
         try:
-            self._saving, self._step = (
-                Saving(self.path / f"checkpoint-{step}", state, optimizer, extra, background),
-                step,
-            )
+            self._saving = Saving(self.path / f"checkpoint-{step}", state, optimizer, extra, background, history)
         except ShardwrightError as error:
-            raise self._failed(error) from None
+            raise self.failed(error) from None
         if not background:
             self.finish()
 
@@ -128,22 +178,47 @@ class Output:
         try:
             saving.finish()
         except ShardwrightError as error:
-            raise self._failed(error) from None
+            raise self.failed(error) from None
 
         def prune() -> None:
-            for old in [p for step, p in checkpoints(saving.path.parent).items() if step <= self._step][
-                : -self._settings.keep
-            ]:
+            self._supersede(self._step)
+            earlier = [path for step, path in checkpoints(saving.path.parent).items() if step <= self._step]
+            for old in earlier[: -self._settings.keep]:
                 folder.remove(old)
 
         control.from_first("train", prune)
 
-    def _failed(self, error: ShardwrightError) -> JobError:
-        assert self.path is not None
-        newest = next(reversed(checkpoints(self.path).values()), None)
-        return JobError(f"{error}" + (f". {newest} is whole, and --resume goes on from it" if newest else ""))
+    def publish_best(self, base: Path | None) -> None:
+        """A resumed run that has found none better leaves the model that is there."""
+
+        def publish(out: Path) -> None:
+            if (out / BEST).is_dir():
+                with output.owning(out) as owner, owner.staged(base=base) as staging:
+                    ignored = shutil.ignore_patterns(".*")
+                    shutil.copytree(out / BEST, staging, ignore=ignored, copy_function=output.link, dirs_exist_ok=True)
+                shutil.rmtree(out / BEST)
+
+        if (out := self.path) is not None:
+            control.from_first("train", lambda: publish(out))
+
+    def model_is_saved(self) -> None:
+        control.from_first("train", self._supersede)
+
+    def _supersede(self, own: int | None = None) -> None:
+        if self._replaces and self.path is not None:
+            for old in (path for step, path in checkpoints(self.path).items() if step != own):
+                folder.remove(old)
+            shutil.rmtree(self.path / EARLIER)
+            self._replaces = False
+
+    def failed(self, error: ShardwrightError) -> JobError:
+        """All ranks call it."""
+        sound = control.from_first("train", lambda: None if self._replaces or not self.path else last_sound(self.path))
+        return JobError(
+            f"{error}" + (f". {sound} is whole, and --resume-from {sound} goes on from it" if sound else "")
+        )
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        with self._owned, suppress(OSError):
+            if self._replaces:
+                self._restore_records()

@@ -54,8 +54,6 @@ class Report:
 
 
 def preview(request: Request, settings: Settings, show: int) -> Report:
-    if show < 0:
-        raise ShardwrightError(f"--show is {show}; it must be 0 or more")
     if settings.data == "random":
         raise ShardwrightError("--data random has no rows to show; give a file, a folder or a hub data set")
     blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
 from shardwright.parallel.state import ParallelState, state_of
-from shardwright.runtime import devices
+from shardwright.runtime import devices, private
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.launch.signals import noting_sigterm
 from shardwright.runtime.logs import log
@@ -29,13 +30,14 @@ from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, silent
 from shardwright.step import scoring, training
 from shardwright.step.state import loading as resuming
+from shardwright.step.state.folder import Damaged
 from shardwright.train import metrics, preview
 from shardwright.train.meter import Meter
 from shardwright.train.optimizer import adamw, peak_rate
-from shardwright.train.output import Output
+from shardwright.train.output import BEST, Output, last_sound
 from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
-from shardwright.train.state import TrainState
+from shardwright.train.state import TrainState, verify_config
 
 RANDOM_EVAL_SEQUENCES = 8
 Automatic = Callable[[Blueprint, Settings], dict[str, Any]]
@@ -62,7 +64,15 @@ def train(
     job.join()
     control.from_first("train", lambda: metrics.verify(settings))
     with closing(Output(settings, asdict(request) | asdict(settings))) as output:
-        return _Run(request, settings, output, automatic).run(progress)
+        try:
+            run = _Run(request, settings, output, automatic)
+        except Damaged as error:
+            sound = control.from_first("train", lambda: output.resumes and last_sound(output.resumes.parent))
+            cause = str(error).rpartition("; ")[0]
+            raise ShardwrightError(
+                f"{cause}; pass --resume-from {sound}, the last sound one" if sound else str(error)
+            ) from None
+        return run.run(progress)
 
 
 class _Run:
@@ -103,10 +113,11 @@ class _Run:
         self.optimizer = adamw(self.state, settings)
         self.settings = settings = replace(settings, learning_rate=peak_rate(self.state, settings))
         if resumes:
+            control.from_first("train", lambda: verify_config(resumes, model.config))
             resuming.load(resumes, self.state, self.optimizer)
             self.optimizer.param_groups[0]["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
-        train_state.data, train_state.options, train_state.labels = self.data.digest, settings.deciding(), LABELS
+        train_state.data, train_state.options, train_state.labels = self.data.digest, settings.lasting(), LABELS
         self.dtype = devices.dtype_name(options.dtype)
         self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
         self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
@@ -119,7 +130,7 @@ class _Run:
         losses: list[float] = []
         with ExitStack() as stack:
             told_to_stop = stack.enter_context(noting_sigterm())
-            output.begin(self.resolved)
+            output.begin(settings, self.resolved, range(train_state.step + 1, self.steps + 1))
             control.from_first("train", lambda: self._open_metrics(stack))
             log.info(
                 f"training {self.steps:,} steps of {settings.batch_size} x {settings.length:,} tokens under "
@@ -127,7 +138,8 @@ class _Run:
                 f"in {self.dtype} on {devices.device_name(mesh.device)}"
             )
             traces = output.path / "profile" if settings.profile and output.path else None
-            if not train_state.step and self.held_out is not None:
+            has_no_best = settings.keep_best and train_state.best_eval_loss is None
+            if self.held_out is not None and (has_no_best or not train_state.step):
                 self._record(self._evaluate())
             stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
             progress(train_state.step, self.steps, "")
@@ -144,8 +156,9 @@ class _Run:
                 self._checkpoint(stopping, writing, last)
             output.finish()
             finished = train_state.step == self.steps
-            if finished and output.path is not None:
-                saving.save(self.state.spec.model, output.path, None, settings.merge)
+            if finished:
+                self._finish()
+            self._compare_held_out()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
         after = self._loss(self.data, first) if finished else math.nan
         figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
@@ -216,11 +229,50 @@ class _Run:
     def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
         every = self.settings.save_every
         if self.output.path and (stopping or (every and last) or _is_due(self.train_state.step, every)):
+            self._verify_finite()
             self.output.save(
                 self.train_state.step, self.state, self.optimizer, self.train_state.extra, not (stopping or last)
             )
         elif not writing:
             self.output.finish()
+
+    def _verify_finite(self) -> None:
+        """A step with a finite loss can still overflow, which only the next one would show."""
+        mine = [private.local(w.parameter) for w in self.state.params if w.parameter.requires_grad]
+        ends = [end for x in mine if x.numel() for end in x.aminmax()]
+        if not all(control.gather("train", not ends or bool(torch.stack(ends).isfinite().all()))):
+            self.output.finish()
+            raise JobError(
+                f"step {self.train_state.step} left weights that are not finite, and they were not saved; "
+                "lower --learning-rate, or use --dtype float32"
+            )
+
+    def _finish(self) -> None:
+        if self.output.path is None:
+            self._verify_finite()
+        elif self.settings.keep_best:
+            self.output.publish_best(getattr(self.state.spec.model, loading.ORIGIN).folder)
+            log.info(
+                f"the saved model is that of step {self.train_state.best_step}, whose held-out loss was the lowest"
+            )
+        else:
+            self._save(self.output.path)
+        self.output.model_is_saved()
+
+    def _save(self, path: Path) -> None:
+        self._verify_finite()
+        try:
+            saving.save(self.state.spec.model, path, None, self.settings.merge)
+        except ShardwrightError as error:
+            raise self.output.failed(error) from None
+
+    def _compare_held_out(self) -> None:
+        first, last = self.train_state.first_eval_loss, self.eval_losses.get(self.steps)
+        if first is not None and last is not None and not last <= first:
+            log.warning(
+                f"the held-out loss ended at {last:.4f}, above the {first:.4f} at which it began; lower "
+                "--learning-rate, train for fewer steps, or pass --keep-best with --eval-every"
+            )
 
     def _loss(self, data: corpus.Corpus, indices: list[int]) -> float:
         model, size = self.state.spec.model.eval(), self.settings.batch_size or 1
@@ -234,6 +286,15 @@ class _Run:
         count = RANDOM_EVAL_SEQUENCES if self.held_out.endless else len(self.held_out)
         loss = self.eval_losses[self.train_state.step] = self._loss(self.held_out, list(range(count)))
         log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}")
+        state = self.train_state
+        state.first_eval_loss = state.first_eval_loss if state.step else loss
+        if (
+            self.settings.keep_best
+            and self.output.path
+            and (state.best_eval_loss is None or loss < state.best_eval_loss)
+        ):
+            self._save(self.output.path / BEST)
+            state.best_eval_loss, state.best_step = loss, state.step
         return {"eval_loss": loss}
 
 

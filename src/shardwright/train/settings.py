@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.data.selection import Selection, tokens_of
-from shardwright.errors import ShardwrightError, require_positive
+from shardwright.errors import ShardwrightError
+from shardwright.runtime import limits
 
 SCHEDULES = ("cosine", "linear", "constant")
 NEEDS = {
-    "out": ("save_every", "resume", "profile", "tensorboard", "wandb"),
-    "eval_data": ("eval_every",),
+    "out": ("save_every", "resume", "profile", "tensorboard", "wandb", "keep_best"),
+    "eval_data": ("eval_every", "keep_best"),
     "lora": ("lora_alpha", "lora_targets", "merge"),
 }
 
@@ -59,6 +60,8 @@ class Settings:
     chat_template: str | None = None
     add_tokens: list[str] | None = None
     per_turn: bool = False
+    keep_best: bool = False
+    unsaid: tuple[str, ...] = ()  # the options that have their defaults because the user left them out
 
     def __post_init__(self) -> None:
         names = self.selection.names
@@ -66,25 +69,19 @@ class Settings:
         object.__setattr__(self, "add_tokens", tokens_of(self.add_tokens) or None)
         if self.eval_data is not None:
             Selection.of(self.eval_data)
-        require_positive(
-            length=self.length, batch_size=self.batch_size, micro_batch_size=self.micro_batch_size, steps=self.steps
-        )
-        require_positive(lora=self.lora, eval_every=self.eval_every, save_every=self.save_every, keep=self.keep)
+        limits.verify(**{name: value for name, value in vars(self).items() if name in limits.RANGES})
         for needed, names in NEEDS.items():
-            if getattr(self, needed) is not None or (needed == "lora" and (self.resume or self.resume_from)):
+            if getattr(self, needed) is not None or (needed != "out" and (self.resume or self.resume_from)):
                 continue
             for name in names:
                 if getattr(self, name):
                     raise ShardwrightError(f"--{name} needs --{needed}; give that too".replace("_", "-"))
-        for name in ("learning_rate", "warmup", "weight_decay", "max_grad_norm", "epochs", "seed", "lora_alpha"):
-            if (value := getattr(self, name)) is not None and not 0 <= value < 2**63:
-                raise ShardwrightError(f"--{name.replace('_', '-')} is {value}; it must be finite, and not negative")
         if self.schedule not in SCHEDULES:
             raise ShardwrightError(f"--schedule is {self.schedule!r}; use one of {', '.join(SCHEDULES)}")
         if self.steps is not None and self.epochs is not None:
             raise ShardwrightError("--steps and --epochs both set the length of the run; give one")
-        if self.epochs is not None and (self.data == "random" or not self.epochs):
-            raise ShardwrightError("--epochs needs data that ends, and a number above zero; use --steps")
+        if self.epochs is not None and self.data == "random":
+            raise ShardwrightError("--epochs needs data that ends; use --steps")
 
     @property
     def selection(self) -> Selection:
@@ -100,6 +97,11 @@ class Settings:
             " column all_tokens rope_theta lora lora_alpha lora_targets data_weights chat_template add_tokens per_turn"
         )
         return {name: getattr(self, name) for name in names.split()}
+
+    def lasting(self) -> dict[str, Any]:
+        """The options that a resumed run inherits."""
+        names = "merge random_init eval_data eval_every save_every keep keep_best"
+        return self.deciding() | {name: getattr(self, name) for name in names.split()}
 
     def layout_options(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,9 @@
 """A run's step, its place in the data, and its options. This is what a checkpoint of `train` keeps as its `extra`."""
 
+import json
 import math
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -10,11 +12,14 @@ from typing import Any
 from shardwright.data.corpus import Corpus, sources_of
 from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, some
+from shardwright.runtime import documents
 from shardwright.runtime.logs import log
 from shardwright.step.state.folder import Folder
+from shardwright.train.output import OPTIONS
 from shardwright.train.settings import Settings
 
 RANDOM_STEPS = 10
+INCIDENTAL = "architectures dtype torch_dtype transformers_version use_cache tie_word_embeddings rope_scaling".split()
 FIXED: tuple[str, ...] = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
 FIXED += ("data_weights", "add_tokens", "per_turn")
 
@@ -25,18 +30,25 @@ class TrainState:
     position: int = 0  # sequences that have been trained on
     first_loss: float = math.nan
     data: str = ""  # its digest
-    options: dict[str, Any] = field(default_factory=dict)  # those that decide the losses
+    options: dict[str, Any] = field(default_factory=dict)  # those that a resumed run inherits
     run_id: str = field(default_factory=lambda: secrets.token_hex(6))
     labels: int = LABELS
     packing: str = "best fit"
     day: str = field(default_factory=lambda: date.today().isoformat())  # for a chat template that writes the date
+    first_eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    best_step: int = 0
 
     @classmethod
     def read(cls, path: Path) -> "TrainState":
         extra = Folder.open(path).values()["extra"]
         if not isinstance(extra, dict) or "shardwright.train" not in extra:
             raise ShardwrightError(f"{path} was not written by `train`; export it, and train the result")
-        return cls(**{"labels": 1, "packing": "next fit"} | extra["shardwright.train"])
+        found = cls(**{"labels": 1, "packing": "next fit"} | extra["shardwright.train"])
+        with suppress(ShardwrightError, TypeError, KeyError):  # the first release kept this one beside its checkpoints
+            if "merge" not in found.options and found.options["lora"]:
+                found.options["merge"] = documents.read(path.parent / OPTIONS)["merge"] is True
+        return found
 
     @property
     def extra(self) -> dict[str, Any]:
@@ -44,8 +56,14 @@ class TrainState:
 
     def inherited(self, settings: Settings) -> Settings:
         """What is left unsaid stays as it was, also where its default depends on the layout."""
-        asked = settings.deciding()
-        unsaid = [key for key in self.options if asked[key] is None]
+        asked = settings.lasting()
+        unsaid = [
+            key
+            for key in self.options
+            if asked[key] is None or key in settings.unsaid or (key == "merge" and not settings.merge)
+        ]
+        if settings.out is None:
+            unsaid = [key for key in unsaid if key not in ("save_every", "keep_best")]
         if settings.steps or settings.epochs:
             unsaid = [key for key in unsaid if key not in ("steps", "epochs")]
         settings = replace(settings, **{key: self.options[key] for key in unsaid})
@@ -58,6 +76,9 @@ class TrainState:
                 )
             if before != value and key not in ("data", "chat_template"):
                 log.info(f"{flag} was {before} until now, and is {value} from here on")
+        if self.options and settings.eval_data != self.options.get("eval_data"):
+            self.first_eval_loss = self.best_eval_loss = None
+        replace(settings, resume=False, resume_from=None)  # checks them against each other, now that all are known
         return settings
 
     def ends(self, settings: Settings, data: Corpus) -> tuple[int, int]:
@@ -92,3 +113,19 @@ class TrainState:
         before, parts = str(self.options.get("data")), sources_of(data)
         same_name = len(parts) == 1 and Path(before).name == Path(parts[0].name).name
         return self.labels < LABELS and same_name and not parts[0].cached.is_text and settings.chat_template is None
+
+
+def verify_config(path: Path, config: Any) -> None:
+    """The weights come from the checkpoint, and all else from the model that was named."""
+    with suppress(OSError, ValueError):
+        before, now = json.loads((path / "config.json").read_bytes()), json.loads(config.to_json_string())
+        shared = (before.keys() & now.keys()) - set(INCIDENTAL)
+        if differing := sorted(key for key in shared if _plain(before[key]) != _plain(now[key])):
+            raise ShardwrightError(
+                f"{path} is of a model whose config has another {some(differing, 3)}; name the run's own model"
+            )
+
+
+def _plain(value: Any) -> Any:
+    """Of an inner config, the keys that came or went with a release of transformers would differ."""
+    return None if isinstance(value, dict) and "model_type" in value else value

@@ -11,6 +11,8 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime import paths
+from shardwright.runtime.output import TOKENIZER
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -19,10 +21,11 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 # What a model needs besides its config and weights. `save` carries these along.
-COMPANIONS = (
-    *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model", "*.tiktoken"),
-    *("chat_template*", "additional_chat_templates/*", "*processor_config.json", "tekken.json"),
-)
+COMPANIONS = (*TOKENIZER, "additional_chat_templates/*", "*processor_config.json")
+
+
+class _Unreached(ShardwrightError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,16 @@ class Source:
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
+        unreached = None
         for name in WEIGHT_FILES:
-            if found := self._file(name):
+            try:
+                found = self._file(name)
+            except _Unreached as error:  # the cache may have another kind
+                found, unreached = None, unreached or error
+            if found:
                 return shards_of(found, self._file)
+        if unreached:
+            raise unreached
         for pattern in ("*.index.json", "*.safetensors"):  # under a name of the user's own
             only = list(self.folder.glob(pattern))
             if not self.on_hub and len(only) == 1 and "-of-" not in only[0].name and "adapter" not in only[0].name:
@@ -52,7 +62,7 @@ class Source:
         if (self.folder / name).is_file():
             return self.folder / name
         if self.on_hub:
-            with _explained(self.name), suppress(hub_errors.EntryNotFoundError):
+            with _explained(self.name), suppress(hub_errors.RemoteEntryNotFoundError):
                 return Path(hub.hf_hub_download(self.name, name, revision=self.folder.name, **self.access))
         return None
 
@@ -82,7 +92,7 @@ def locate(
     model: str | Path, revision: str | None = None, code: bool = False, access: dict[str, Any] | None = None
 ) -> Source:
     """A folder, a config file or a hub id. From the hub it fetches all but the weights."""
-    name, path = str(model), Path(model).expanduser()
+    name, path = str(model), paths.given(model)
     if path.is_dir():
         return Source(name, path.absolute())
     if path.is_file():
@@ -99,7 +109,7 @@ def locate(
 
 def weights_at(path: str | Path) -> list[Path]:
     """The weight files of a file, an index, a folder or a hub id."""
-    file = Path(path).expanduser()
+    file = paths.given(path)
     if file.is_file():
         return shards_of(file)
     if file.suffix in (".safetensors", ".bin", ".json", ".pt", ".pth") and not file.is_dir():
@@ -131,6 +141,11 @@ def _explained(name: str) -> Iterator[None]:
         raise ShardwrightError(
             f"{name} is neither a folder nor a model on the hub; check the name, "
             "or run `hf auth login` if it is private"
+        ) from None
+    except hub_errors.LocalEntryNotFoundError:
+        raise _Unreached(
+            f"the hub cannot be reached, and {name} is neither a folder nor whole in its cache; check the network and "
+            "HF_HUB_OFFLINE, or give the model's folder"
         ) from None
     except (OSError, hub_errors.HTTPError) as error:
         raise ShardwrightError(

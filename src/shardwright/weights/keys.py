@@ -176,3 +176,17 @@ def untie(model: nn.Module, names: list[str]) -> None:
         shared = model.get_parameter(name)
         setattr(model.get_submodule(path), leaf, nn.Parameter(shared.detach().clone(), shared.requires_grad))
         getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+    if names:
+        declare_ties(model)
+
+
+def declare_ties(model: Any) -> None:
+    """A config that says "tied" of a head with values of its own would have other readers drop that head."""
+    if not isinstance(model, PreTrainedModel) or (head := model.get_output_embeddings()) is None:
+        return
+    embedding = model.get_input_embeddings()
+    wrapped = any(hasattr(module, "original_module") for module in (head, embedding))  # peft's copies
+    if not wrapped and head.weight is not embedding.weight and len(getattr(model, "all_tied_weights_keys", ())) <= 1:
+        for config in (model.config, model.config.get_text_config()):
+            if getattr(config, "tie_word_embeddings", False):
+                config.tie_word_embeddings = False

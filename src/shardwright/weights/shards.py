@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from shardwright.errors import ShardwrightError
-from shardwright.weights import files, writing
+from shardwright.runtime import output
+from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 from shardwright.weights.pieces import Piece
 
@@ -74,7 +75,7 @@ def write(folder: Path, number: int, pieces: list[Piece]) -> dict[str, Entry]:
         raise error.failures[0][0] from None
     (file,) = folder.glob(f"shard-{number:05}-*")
     starts = {piece.name: [part.start for part in piece.box] for piece in pieces}
-    return {file.name: {"sha256": writing.checksum(file), "starts": starts}}
+    return {file.name: {"sha256": output.checksum(file), "starts": starts}}
 
 
 @dataclass(frozen=True)

@@ -1,47 +1,16 @@
-"""Writes a model folder: safetensors shards a tensor at a time, out of sight until all of it is there."""
+"""Writes safetensors shards, a tensor at a time."""
 
-import hashlib
 import json
-import os
-import re
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError
-from shardwright.runtime.durable import sync
 from shardwright.runtime.memory.usage import as_bytes
 from shardwright.weights.files import SAFETENSORS_TYPES
 
 SHARD_BYTES = 5 * 10**9
-WEIGHT_FILE = re.compile(
-    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json"
-)
 _TYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_TYPES.items()}
-
-
-@contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ShardwrightError(
-            f"cannot write to {path}: {error.strerror or error}; make room there, or choose another path"
-        ) from None
-
-
-def verify_writable(path: Path) -> None:
-    """Tries it, since permission bits say nothing of read-only mounts. It leaves nothing behind."""
-    with explained(path):
-        nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
-        if not nearest.is_dir():
-            raise ShardwrightError(f"cannot write to {path}: {nearest} is not a folder; choose another path")
-        os.rmdir(tempfile.mkdtemp(prefix=".partial-", dir=nearest))
 
 
 class Shards:
@@ -93,54 +62,3 @@ class Shards:
             del places["__metadata__"]
             index_text = json.dumps({"metadata": {"total_size": self._total}, "weight_map": places}, indent=2)
             (self._folder / "model.safetensors.index.json").write_text(index_text)
-
-
-def holds_model(path: Path) -> bool:
-    return path.is_dir() and any(WEIGHT_FILE.fullmatch(file.name) for file in path.iterdir())
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A hidden folder inside `path`, whose files replace the model that is there only once all are written."""
-    verify_writable(path)
-    made = [folder for folder in (path, *path.parents) if not folder.exists()]
-    with explained(path):
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=path) as folder:
-                yield Path(folder)
-                publish(Path(folder), path)
-        finally:
-            for empty in made:
-                with suppress(OSError):
-                    empty.rmdir()
-
-
-def publish(folder: Path, path: Path) -> None:
-    """Moves a model's files into `path`. The old ones are set aside first, and put back if a move fails."""
-    new = sorted(folder.iterdir(), key=lambda file: file.name == "config.json")
-    names = {file.name for file in new}
-    old = [file for file in path.iterdir() if file.name in names or WEIGHT_FILE.fullmatch(file.name)]
-    if "adapter_config.json" in names:  # the folder may hold the model that the adapter is for
-        old = [file for file in old if file.name in names or file.name.startswith("adapter_")]
-    for file in new:
-        sync(file)
-    aside = Path(tempfile.mkdtemp(prefix=".replaced-", dir=path))
-    moves = [(file, aside / file.name) for file in old] + [(file, path / file.name) for file in new]
-    done = 0
-    try:
-        for source, target in moves:
-            source.rename(target)
-            done += 1
-    except BaseException:
-        for source, target in reversed(moves[:done]):
-            target.rename(source)
-        aside.rmdir()
-        raise
-    sync(path)
-    shutil.rmtree(aside)

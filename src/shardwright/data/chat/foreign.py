@@ -11,13 +11,14 @@ from shardwright.data.chat.labels import Labeller
 from shardwright.data.chat.template import ANSWER, ANSWERED, USER, Rejected
 from shardwright.data.files import decoding
 from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime import paths
 
 WAY_OUT = "give a Jinja file, or the folder or hub id of a chat model"
 
 
 def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
     """A copy that has this template, and the control tokens that it lacks for it, with whether each is special."""
-    path, made = Path(name).expanduser(), copy.deepcopy(tokenizer)
+    path, made = paths.given(name), copy.deepcopy(tokenizer)
     donor = None if path.is_file() else _donor(name, path)
     made.chat_template = _read(path) if donor is None else donor.chat_template
     template, borders = Labeller(made, ()).dialect({})

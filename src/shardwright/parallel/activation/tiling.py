@@ -17,6 +17,7 @@ from shardwright.families.hooks import swapped
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, seeds
+from shardwright.runtime.partition import worth_running
 from shardwright.runtime.patching import wrap_forward
 
 # (values in a tile's widest tensor, fewest tokens). Each tile rereads the weights and adds to their gradient.
@@ -82,7 +83,7 @@ class _Tiles(torch.autograd.Function):
         ctx.about = forward, count, seed, kept[0], {slot: p.detach() for slot, p in slots.items()}
         out, done = None, 0
         with seeds.seeded(seed, x.device):
-            for tile in map(forward, x.tensor_split(count, 1)):
+            for tile in map(forward, worth_running(x.tensor_split(count, 1), x)):
                 out = tile.new_empty(*x.shape[:2], *tile.shape[2:]) if out is None else out
                 out[:, done : done + tile.shape[1]] = tile
                 done += tile.shape[1]
@@ -97,7 +98,8 @@ class _Tiles(torch.autograd.Function):
         ]
         dx, sums = torch.empty_like(x), dict[Tensor, Tensor]()
         with swapped(slots), seeds.seeded(seed, x.device), torch.enable_grad():
-            for tile, dout, din in zip(*(t.tensor_split(count, 1) for t in (x, grad, dx)), strict=True):
+            tiles = (worth_running(whole.tensor_split(count, 1), x) for whole in (x, grad, dx))
+            for tile, dout, din in zip(*tiles, strict=True):
                 first, *rest = torch.autograd.grad(
                     forward(tile.requires_grad_()), [tile, *trained], dout, allow_unused=True
                 )

@@ -41,7 +41,7 @@ class Zigzag:
     def tokens(self, rank: int) -> np.ndarray:
         """Where this rank's tokens are in the joined documents."""
         runs = [
-            np.arange(len(chunk.rows)) + offset + chunk.start
+            np.arange(offset + chunk.start, offset + chunk.start + len(chunk.rows))
             for offset, pair in zip(accumulate(self.lengths, initial=0), self._chunks[rank], strict=False)
             for chunk in pair
         ]

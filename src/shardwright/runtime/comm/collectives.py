@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardwright.errors import JobError
 from shardwright.runtime import devices
-from shardwright.runtime.comm import job
+from shardwright.runtime.comm import control, job
 
 T = TypeVar("T")
 
@@ -80,13 +81,40 @@ class Pending(Generic[T]):
         return self._finish()
 
 
-@dataclass(frozen=True)
 class _Watched:
-    work: Any
+    """It lives until it has been waited for, even if an exception drops its owner: gloo cancels what is freed."""
+
+    def __init__(self, work: Any) -> None:
+        self.work, self._open = work, job.join().unfinished
+        self._open[self] = None
 
     def wait(self) -> None:
-        with job.waiting():
-            self.work.wait()
+        if self in self._open:  # gloo would wait for a second message
+            del self._open[self]
+            with job.waiting():
+                self.work.wait()
+
+
+def unfinished() -> bool:
+    """Between calls, only an exception leaves collectives open."""
+    return bool(job.join().unfinished)
+
+
+def settle(theirs: Sequence[bool]) -> None:
+    """Given every rank's `unfinished`, completes them, if all ranks stopped at one point."""
+    if not any(theirs):
+        return
+    every = control.gather("settling", job.join().begun)
+    for rank, begun in enumerate(every):
+        for (kind, *others), count in begun.items():
+            mirror = {"send": ("receive", rank), "receive": ("send", rank)}.get(kind, (kind, *others))
+            if any(every[other][mirror] != count for other in others):
+                raise JobError(
+                    "an error stopped the ranks at different points of a step, so their messages no longer pair up; "
+                    "start the job again from a checkpoint"
+                )
+    for work in list(job.join().unfinished):
+        work.wait()
 
 
 def count(kind: str, size: int) -> None:
@@ -97,6 +125,7 @@ def count(kind: str, size: int) -> None:
 def _start(collective: Any, *args: Any, group: Group) -> list[Any]:
     if job.fake.get():
         return []
+    job.join().begun["collective", *group.ranks] += 1
     with job.waiting():
         return [_Watched(collective(*args, group=group.handle, async_op=True))]
 
@@ -108,6 +137,9 @@ def _post(sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Ten
     ops += [dist.P2POp(dist.isend, x, group.ranks[peer], group.handle) for peer, x in sends]
     if not ops:
         return []
+    job.join().begun.update(
+        [("send", group.ranks[peer]) for peer, _ in sends] + [("receive", group.ranks[peer]) for peer, _ in receives]
+    )
     with job.waiting():
         return [_Watched(work) for work in dist.batch_isend_irecv(ops)]
 

@@ -4,11 +4,13 @@ import atexit
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,6 +32,9 @@ class Job:
     control: dist.ProcessGroup | None = None
     groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
     roll_calls: int = 0
+    # By ("collective", *ranks), ("send", peer) and ("receive", peer); and those that nobody has waited for, in order.
+    begun: Counter[tuple[Any, ...]] = field(default_factory=Counter)
+    unfinished: dict[Any, None] = field(default_factory=dict)
     watchdog: "watchdog.Watchdog | None" = None
 
 
@@ -113,6 +118,8 @@ def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
         return Job(None, torch.device("meta"), timedelta(seconds=timeout))
     world = dist.group.WORLD if dist.is_initialized() else None
     if _job is not None and _job.world is world and (world is not None or job_size() is None):
+        if device is not None and devices.device_type(device) != _job.device.type:
+            raise ShardwrightError(f"this job already runs on {_job.device.type}; leave the device {device} out")
         return _job
     logs.set_up(own_process=False)
     if world is not None and device is None and dist.get_backend() == "gloo":

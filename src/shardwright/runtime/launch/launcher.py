@@ -15,8 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardwright.errors import JobError, ShardwrightError, brief, require_positive
+from shardwright.errors import JobError, ShardwrightError, brief
+from shardwright.runtime import limits
 from shardwright.runtime.environment import ALLOCATOR, DEFAULT_TIMEOUT, job_size
+from shardwright.runtime.launch import sending
+from shardwright.runtime.launch.signals import STOPPING
 
 T = TypeVar("T")
 
@@ -46,9 +49,7 @@ def launch(
     many seconds a rank waits for the others. If a rank fails, all stop and its error is raised here. Under
     torchrun this joins that job instead, and ranks other than 0 get None.
     """
-    require_positive(ranks=ranks)
-    if not timeout > 0:
-        raise ShardwrightError(f"timeout is {timeout}; give a number of seconds above zero")
+    limits.verify(ranks=ranks, timeout=timeout)
     size = job_size()
     if size is not None:
         if ranks not in (None, size):
@@ -58,6 +59,7 @@ def launch(
         from shardwright.runtime.comm import job
 
         job.join(device, timeout)
+        sending.hand_over(fn, args)
         try:
             result = fn(*args)
         except RuntimeError as error:
@@ -72,15 +74,12 @@ def launch(
 
         ranks = devices.default_ranks(device)
 
-    import cloudpickle
-
-    try:
-        work = cloudpickle.dumps((fn, args))
-    except (TypeError, AttributeError, pickle.PicklingError, RuntimeError) as error:
+    if ranks > limits.MOST_LOCAL_RANKS:
         raise ShardwrightError(
-            f"the function or its arguments cannot be sent to the ranks ({brief(error)}); "
-            "create that object inside the function"
-        ) from None
+            f"{ranks} ranks are more than the {limits.MOST_LOCAL_RANKS} that we start on one host; ask for fewer, or "
+            "run on several hosts with torchrun or srun"
+        )
+    work = sending.packed(fn, args)
     with tempfile.TemporaryDirectory(prefix="shardwright-") as name:
         folder = Path(name)
         (folder / "work").write_bytes(pickle.dumps((sys.path, sys.argv, device, timeout, work)))
@@ -109,19 +108,22 @@ def _started(ranks: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
     processes: list[subprocess.Popen[bytes]] = []
     # The ranks hold the reading end, and exit when it closes: that also covers this process being killed.
     lifeline, held = os.pipe()
-    catches = threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM)
+    is_main = threading.current_thread() is threading.main_thread()
+    caught = [number for number in STOPPING if is_main and not signal.getsignal(number)]
     terminated: list[float] = []
 
     def pass_on(number: int, _: object) -> None:
         """Ranks may want to save first. A later signal does not wait for them; `timeout` sends two at once."""
+        if number == signal.SIGHUP and terminated:  # the shell and the terminal each send one
+            return
         if len(processes) < ranks or (terminated and time.monotonic() > terminated[0] + 1):
             sys.exit(128 + number)
         terminated.append(time.monotonic())
         for process in processes:
             process.terminate()
 
-    if catches:
-        signal.signal(signal.SIGTERM, pass_on)
+    for number in caught:
+        signal.signal(number, pass_on)
     try:
         # Rank 0 inherits the bound socket, so no other job can take the port in between.
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -145,8 +147,8 @@ def _started(ranks: int, folder: Path) -> Iterator[list[subprocess.Popen[bytes]]
         _stop(processes)
         os.close(lifeline)
         os.close(held)
-        if catches:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -5,15 +5,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+STOPPING = (signal.SIGTERM, signal.SIGHUP)
+
 
 @contextmanager
 def noting_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yields what tells whether this rank has had the signal."""
+    """Yields what tells whether this rank has had the signal. A hang-up counts, unless nohup ignores it."""
     heard: list[int] = []
-    catches = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number)) if catches else None
+    is_main = threading.current_thread() is threading.main_thread()
+    caught = [n for n in STOPPING if is_main and (n == signal.SIGTERM or signal.getsignal(n) != signal.SIG_IGN)]
+    before = {number: signal.signal(number, lambda number, _: heard.append(number)) for number in caught}
     try:
         yield lambda: bool(heard)
     finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -33,7 +33,8 @@ def _sendable(error: BaseException, rank: str) -> BaseException:
 
 
 def main() -> None:
-    # Ctrl-C reaches the whole process group. The launcher answers it for all, by stopping the ranks.
+    # Ctrl-C and a hang-up reach the whole process group. The launcher answers them for all, by stopping the ranks.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     folder, rank = Path(sys.argv[1]), os.environ["RANK"]
     lifeline, *server = (int(fd) for fd in sys.argv[2:])
@@ -45,11 +46,13 @@ def main() -> None:
 
     from shardwright.runtime import logs
     from shardwright.runtime.comm import job, watchdog
+    from shardwright.runtime.launch import sending
     from shardwright.runtime.launch.launcher import Outcome
 
     gc.freeze()
     gc.enable()
     logs.set_up(own_process=True)
+    logs.outlive_readers()
 
     def leave(outcome: bytes) -> None:
         partial = folder / f"partial-{rank}"
@@ -64,9 +67,9 @@ def main() -> None:
 
     try:
         job.start(device, timeout, server[0] if server else None, fail)
-        fn, args = pickle.loads(work)
+        fn, args = sending.unpacked(work)
         value = fn(*args)
-        outcome = cloudpickle.dumps(Outcome(time.monotonic(), value if rank == "0" else None))
+        outcome = sending.result(Outcome(time.monotonic(), value if rank == "0" else None))
         job.finish()
     except BaseException as error:
         fail(error)

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.runtime import durable
-from shardwright.weights import writing
+from shardwright.runtime import durable, output
 
 VERSION = 1
 RECORD, VALUES = "state.json", "values.pt"
+
+
+class Damaged(ShardwrightError):
+    """A checkpoint cannot be read."""
 
 
 def _hidden(path: Path, kind: str) -> Path:
@@ -27,8 +31,8 @@ def _digest(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def _damaged(file: Path, reason: str) -> ShardwrightError:
-    return ShardwrightError(f"{file} is damaged ({reason}); use an earlier checkpoint, or a sound copy of this one")
+def _damaged(file: Path, reason: str) -> Damaged:
+    return Damaged(f"{file} is damaged ({reason}); use an earlier checkpoint, or a sound copy of this one")
 
 
 def pickled(values: Any) -> bytes:
@@ -45,13 +49,26 @@ def pickled(values: Any) -> bytes:
     return stream.getvalue()
 
 
+def is_ours(path: Path) -> bool:
+    """Whether it is one of our checkpoints, or what is left of one."""
+    with suppress(OSError):
+        if (path / VALUES).exists() or any(path.glob("shard-*-model-*.safetensors")):
+            return True
+        return b'"shapes"' in (path / RECORD).read_bytes()
+    return False
+
+
+def may_replace(path: Path) -> bool:
+    return not path.exists() or is_ours(path) or (path.is_dir() and not any(path.iterdir()))
+
+
 def begin(path: Path) -> Path:
     """The hidden folder to write in."""
-    writing.verify_writable(path.parent)
-    if path.exists() and not (path / RECORD).exists() and (not path.is_dir() or any(path.iterdir())):
+    output.verify_writable(path.parent)
+    if not may_replace(path):
         raise ShardwrightError(f"{path} holds something other than a training checkpoint; choose another path")
     partial = _hidden(path, "partial")
-    with writing.explained(path):
+    with output.explained(path):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     return partial
@@ -59,11 +76,11 @@ def begin(path: Path) -> Path:
 
 def commit(partial: Path, path: Path, record: dict[str, Any]) -> None:
     """Every file that `record` does not yet list is added to it."""
-    with writing.explained(path):
+    with output.explained(path):
         for file in filter(Path.is_file, sorted(partial.rglob("*"))):
             if (name := file.relative_to(partial).as_posix()) not in record["files"]:
                 durable.sync(file)
-                record["files"][name] = {"sha256": writing.checksum(file)}
+                record["files"][name] = {"sha256": output.checksum(file)}
         record = {"version": VERSION} | record
         durable.replace_text(partial / RECORD, json.dumps(record | {"sha256": _digest(record)}))
         durable.sync(partial)
@@ -74,7 +91,7 @@ def commit(partial: Path, path: Path, record: dict[str, Any]) -> None:
         partial.rename(path)
         durable.sync(path.parent)
         for file in old.glob("*"):  # what the user put beside our files stays
-            if not file.name.startswith("shard-") and not (path / file.name).exists():
+            if not (file.name.startswith("shard-") or output.is_loaded(file.name)) and not (path / file.name).exists():
                 file.rename(path / file.name)
         shutil.rmtree(old, ignore_errors=True)
 
@@ -108,6 +125,8 @@ class Folder:
         if not file.is_file():
             inside = sorted(path.glob(f"*/{RECORD}"), key=lambda found: (len(str(found)), found))
             example = f", such as {inside[-1].parent}" if inside else ""
+            if is_ours(path):
+                raise _damaged(file, "it is missing")
             raise ShardwrightError(f"{file} does not exist; give a training checkpoint's folder{example}")
         try:
             record = json.loads(file.read_bytes())
@@ -126,10 +145,19 @@ class Folder:
     def verify(self, names: list[str]) -> None:
         for name in names:
             try:
-                if writing.checksum(self.path / name) != self.record["files"][name]["sha256"]:
+                if output.checksum(self.path / name) != self.record["files"][name]["sha256"]:
                     raise _damaged(self.path / name, "its checksum differs")
             except OSError as error:
                 raise _damaged(self.path / name, str(error.strerror)) from None
+
+    def verify_base(self, fingerprint: str | None, name: str) -> None:
+        """Adapters mean nothing on other weights than they were trained on."""
+        base = self.record.get("base", {})
+        if fingerprint and base.get("fingerprint") not in (None, fingerprint):
+            raise ShardwrightError(
+                f"{self.path} holds adapters for {base['name']} as it was then, and {name} has other weights; "
+                "use that model, or put it back there"
+            )
 
     def values(self) -> dict[str, Any]:
         self.verify([VALUES])

@@ -8,7 +8,7 @@ import torch
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import peft
 from shardwright.models import lora
-from shardwright.models.loading import saved_buffers
+from shardwright.models.loading import ORIGIN, saved_buffers
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control, job
@@ -38,6 +38,7 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     values, shapes = control.from_first(CALL, found.values), found.record["shapes"]
 
     model = state.spec.model
+    found.verify_base((origin := getattr(model, ORIGIN)).fingerprint, origin.name)
     targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params] + saved_buffers(model)
     if peft.configs(model):
         trained = {weight.name for weight in state.params if weight.parameter.requires_grad}

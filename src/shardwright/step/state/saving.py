@@ -19,11 +19,11 @@ from shardwright.models import lora, saving
 from shardwright.models.loading import ORIGIN, Origin
 from shardwright.parallel.param import Param
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import devices, private
+from shardwright.runtime import devices, output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.memory import usage
 from shardwright.step.state import folder
-from shardwright.weights import shards, writing
+from shardwright.weights import shards
 from shardwright.weights.pieces import Collector, Piece
 
 CALL = "sw.save_state"
@@ -72,7 +72,13 @@ class Saving:
     """All ranks make one, and call `finish`. With `background`, training may go on in between."""
 
     def __init__(
-        self, path: Path, state: ParallelState, optimizer: torch.optim.Optimizer, extra: Any, background: bool
+        self,
+        path: Path,
+        state: ParallelState,
+        optimizer: torch.optim.Optimizer,
+        extra: Any,
+        background: bool,
+        history: dict[str, Any] | None = None,
     ) -> None:
         self.path, self._model = path.absolute(), state.spec.model
         pieces, small = control.together(CALL, lambda: _contents(state, optimizer))
@@ -98,7 +104,9 @@ class Saving:
             for name, kind in origin.dtypes.items()
         }
         shapes = {name: shape for _, _, theirs in every for name, shape in theirs.items()}
-        self._record = {"shapes": shapes, "source": {"dtypes": dtypes, "keys": copy.copy(origin.keys)}}
+        self._record: dict[str, Any] = {"shapes": shapes, "source": {"dtypes": dtypes, "keys": copy.copy(origin.keys)}}
+        self._record["base"] = {"name": origin.name, "fingerprint": origin.fingerprint}
+        self._record["history"] = history or {}
         self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin))
         self._writing: Future[dict[str, shards.Entry]] = Future()
         if not all(control.gather(CALL, token.exists())):
@@ -117,7 +125,7 @@ class Saving:
     def _begin(self, values: dict[str, Any], origin: Origin) -> tuple[Path, Path]:
         data, partial = folder.pickled(values), folder.begin(self.path)
         try:
-            with writing.explained(self.path):
+            with output.explained(self.path):
                 (partial / folder.VALUES).write_bytes(data)
                 dtype = self._model.config.dtype or torch.float32
                 saving.describe(self._model, origin.folder, partial, dtype, origin.tokenizer)
@@ -129,7 +137,7 @@ class Saving:
         return partial, token
 
     def _file(self, index: int, pieces: list[Piece]) -> dict[str, shards.Entry]:
-        with writing.explained(self.path):
+        with output.explained(self.path):
             return shards.write(self._partial, 1 + job.rank() + index * job.size(), pieces)
 
     def _write(self, pieces: list[Piece]) -> dict[str, shards.Entry]:

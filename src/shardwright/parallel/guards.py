@@ -1,0 +1,107 @@
+"""What PyTorch lets one do to a laid-out model that could not be right. Each raises, and leaves the model usable."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardwright.errors import ShardwrightError
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import private
+
+RETIRED = "_shardwright_retired"  # on a parameter that a layout has replaced
+_states: "weakref.WeakSet[ParallelState]" = weakref.WeakSet()
+# For each optimizer: how many parameters it had, and the models that they belong to.
+_trains: "weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakSet[ParallelState]]]" = weakref.WeakKeyDictionary()
+
+
+def install(state: ParallelState) -> None:
+    model = state.spec.model
+
+    def refusal(message: str) -> Callable[..., None]:
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise ShardwrightError(message)
+
+        return refuse
+
+    model.__reduce_ex__ = lambda protocol: state.__reduce__()  # before pickle meets any wrapper of ours
+    model.resize_token_embeddings = refusal(
+        "a laid-out model cannot be resized; call resize_token_embeddings before sw.parallelize"
+    )
+    if state.options.grad_checkpoint:
+        model.gradient_checkpointing_enable = lambda *args, **kwargs: None
+    elif not state.packing.obstacle or any(unit.buckets for unit in state.units):  # or else its own is sound
+        model.gradient_checkpointing_enable = refusal(
+            "checkpointing is a part of the layout; pass grad_checkpoint=True to sw.load or sw.parallelize"
+        )
+    _states.add(state)
+    _trains.clear()
+    _watch_optimizers()
+    if state.mesh.pipeline.size > 1:
+        _watch_norms()
+
+
+def retire(parameters: Iterable[nn.Parameter], model: nn.Module) -> None:
+    """Marks those that the model no longer has."""
+    for parameter in set(parameters) - set(model.parameters()):
+        setattr(parameter, RETIRED, True)
+        parameter.grad = None
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Any, *_: Any) -> None:
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    if _trains.get(optimizer, (None,))[0] != count:
+        held = {p for group in optimizer.param_groups for p in group["params"]}
+        if any(hasattr(p, RETIRED) and p.requires_grad and p.grad is None for p in held):
+            raise ShardwrightError(
+                "the optimizer was made before sw.parallelize, and holds parameters that the model no longer has; "
+                "make it afterwards"
+            )
+        _trains[optimizer] = count, weakref.WeakSet(s for s in _states if any(w.parameter in held for w in s.params))
+    for state in _trains[optimizer][1]:
+        state.optimizer_steps += 1
+
+
+def version(state: ParallelState) -> tuple[int, int]:
+    """It changes with the weights. Fused optimizers leave no trace on a tensor, so their steps are counted."""
+    return state.optimizer_steps, sum(private.write_count(w.parameter) for w in state.params)
+
+
+def verify_at_backward(state: ParallelState, output: Tensor) -> None:
+    """The backward gathers the weights again, and so must find them as they were."""
+    before = version(state)
+
+    def verify(_: Tensor) -> None:
+        if version(state) != before:
+            raise ShardwrightError(
+                "the weights have changed since sw.token_logprobs, so its gradient would be wrong; call backward "
+                "before the optimizer's step, or detach what you keep"
+            )
+
+    if output.requires_grad:
+        output.register_hook(verify)
+
+
+@cache
+def _watch_norms() -> None:
+    def warn(grads: list[Tensor]) -> None:
+        given = set(map(id, grads))
+        for state in _states:
+            if state.mesh.pipeline.size > 1 and any(id(w.parameter.grad) in given for w in state.params):
+                warnings.warn(
+                    "under pp, torch's clip_grad_norm_ takes one stage's norm; use sw.clip_grad_norm(model, max_norm)",
+                    stacklevel=5,
+                )
+
+    private.watch_clipping(warn)

@@ -1,0 +1,250 @@
+"""The owner of an output folder: its lock, which of its files are ours, and how a new model replaces the old.
+
+One process owns a folder, which in a job is rank 0. docs/output.md gives the rules.
+"""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from shardwright.errors import ShardwrightError, WriteError, some
+from shardwright.runtime import durable
+from shardwright.runtime.logs import log
+
+VERSION = 1
+MANIFEST, LOCK = ".shardwright.json", ".shardwright.lock"
+WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json")
+TOKENIZER = (
+    *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model", "*.tiktoken"),
+    *("chat_template*", "additional_chat_templates", "tekken.json"),
+)
+DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "recipe.yaml",
+    "quantization_report.json",
+)
+_DATA = re.compile(r"(tokenizer|vocab|chat_template)\w*\.(py|ipynb|sh|md|log|csv|jsonl)$")  # no loader opens these
+LARGEST_HASHED = 1 << 26
+_owners: dict[tuple[Path, int], "Owner"] = {}
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = (
+            WriteError
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, None)
+            else ShardwrightError
+        )
+        raise kind(
+            f"cannot write to {path}: {error.strerror or error}; make room there, or choose another path"
+        ) from None
+
+
+def verify_writable(path: Path) -> None:
+    """Tries it, since permission bits say nothing of read-only mounts. It leaves nothing behind."""
+    with explained(path):
+        nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
+        if not nearest.is_dir():
+            raise ShardwrightError(f"cannot write to {path}: {nearest} is not a folder; choose another path")
+        os.rmdir(tempfile.mkdtemp(prefix=".trial-", dir=nearest))
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def link(source: "str | Path", target: "str | Path") -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system with no hard links
+        shutil.copyfile(source, target)
+
+
+def is_tokenizer(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in TOKENIZER) and not _DATA.fullmatch(name)
+
+
+def is_loaded(name: str) -> bool:
+    """Whether a loader would take a file of this name for a part of the model."""
+    return bool(WEIGHTS.fullmatch(name)) or is_tokenizer(name) or any(fnmatch(name, p) for p in DESCRIPTIONS)
+
+
+@contextmanager
+def locked(file: Path, what: Path) -> Iterator[None]:
+    """The kernel drops the lock with its process. It is on a file that is open for writing, which NFS needs."""
+    verify_writable(file.parent)
+    with ExitStack() as stack:
+        for made in reversed([folder for folder in file.absolute().parents if not folder.exists()]):
+            stack.callback(_remove_if_empty, made)
+        with explained(what):
+            while not _lock(file, what, stack):
+                pass  # its last holder removed it as we opened it
+        yield
+
+
+def _lock(file: Path, what: Path, stack: ExitStack) -> bool:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as attempt:
+        attempt.callback(os.close, descriptor := os.open(file, os.O_RDWR | os.O_CREAT, 0o666))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ShardwrightError(f"another run is writing to {what}; wait for it, or choose another --out") from None
+        except OSError as error:
+            log.warning(f"{what} cannot be locked ({error.strerror}), so make sure that no other job writes there")
+        if not (file.exists() and os.path.samestat(os.fstat(descriptor), file.stat())):
+            return False
+        stack.push(attempt.pop_all())
+        stack.callback(file.unlink, missing_ok=True)
+        return True
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def owning(path: Path, overwrite: bool = False) -> Iterator["Owner"]:
+    """Inside, no other job writes to `path`. A job that owns it already gets the same owner again."""
+    key = path.resolve(), threading.get_ident()
+    if key in _owners:
+        yield _owners[key]
+        return
+    with locked(path / LOCK, path):
+        _owners[key] = owner = Owner(path, overwrite)
+        try:
+            with explained(path):
+                owner.recover()
+            yield owner
+        finally:
+            del _owners[key]
+
+
+def _signature(file: Path) -> str:
+    if file.is_dir():
+        return " ".join(f"{inner.name} {_signature(inner)}" for inner in sorted(file.iterdir()))
+    size = file.stat().st_size
+    return f"{size} bytes" if size > LARGEST_HASHED or file.suffix == ".safetensors" else checksum(file)
+
+
+class Owner:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        self.overwrite = overwrite  # the user has asked that the model there be replaced, whoever wrote it
+
+    def names(self) -> list[str]:
+        return sorted(file.name for file in self.path.iterdir())
+
+    def ours(self) -> dict[str, str]:
+        """The files that we published there, and that have not changed since."""
+        file = self.path / MANIFEST
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            if (record := json.loads(file.read_bytes()))["version"] != VERSION:
+                raise ShardwrightError(
+                    f"{file} has format {record['version']}, from a later release; upgrade shardwright"
+                )
+            listed = {name: record["files"][name] for name in self.names() if name in record["files"]}
+            return {name: known for name, known in listed.items() if _signature(self.path / name) == known}
+        return {}
+
+    def verify_vacant(self, *others: str) -> None:
+        """Refuses a folder with files that a new model would replace or mix with. `others` are the job's files."""
+        if self.overwrite:
+            return
+        if taken := [name for name in self.names() if is_loaded(name) or name in others]:
+            held = "a model" if any(map(WEIGHTS.fullmatch, taken)) else some(taken, 3)
+            raise ShardwrightError(f"{self.path} already holds {held}; choose another --out, or pass --overwrite")
+
+    def recover(self) -> None:
+        """After an owner that was killed: finishes the swap that it had begun, and clears away what was not whole."""
+        for ready in self.path.glob(".ready-*"):
+            self._swap(ready)
+        for left in self.path.glob(".partial-*"):
+            shutil.rmtree(left, ignore_errors=True)
+
+    @contextmanager
+    def staged(self, keeps_tokenizer: bool = False, base: Path | None = None) -> Iterator[Path]:
+        """A hidden folder, whose files replace the model only once all are written.
+
+        With `keeps_tokenizer`, one that the user put there stays in place of the new one. `base` is an adapter's.
+        """
+        with explained(self.path), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as name:
+            (new := Path(name, "new")).mkdir()
+            yield new
+            ours = self.ours()
+            kept = self._users_tokenizer(new, ours) if keeps_tokenizer and not self.overwrite else []
+            names = {file.name for file in new.iterdir()}
+            stale = [name for name in self.names() if name in names or self._is_stale(name, names, ours, base)]
+            files = {name: known for name, known in ours.items() if name not in stale and name not in kept}
+            files |= {file.name: _signature(file) for file in new.iterdir()}
+            (new / MANIFEST).write_text(json.dumps({"version": VERSION, "files": files}, indent=1))
+            replaced = [name for name in (*stale, MANIFEST) if name not in kept]
+            Path(name, "replaced.json").write_text(json.dumps(replaced))
+            for file in Path(name).rglob("*"):
+                durable.sync(file)
+            # From here on the new model is whole, and the next owner would finish the swap.
+            self._swap(Path(name).rename(self.path / Path(name).name.replace("partial", "ready", 1)))
+
+    def _users_tokenizer(self, new: Path, ours: dict[str, str]) -> list[str]:
+        """If any file there is not ours and not the same as the new one, all of that tokenizer stays."""
+        there = list(filter(is_tokenizer, self.names()))
+        theirs = [name for name in there if name not in ours]
+        if all((new / name).exists() and _signature(new / name) == _signature(self.path / name) for name in theirs):
+            return []
+        log.info(f"{self.path} has a tokenizer of its own, which stays; to replace it, pass tokenizer= or remove it")
+        is_whole = any(not name.startswith("chat_template") for name in theirs)  # and not just a template
+        for file in new.iterdir():
+            if is_tokenizer(file.name) and (is_whole or file.name in theirs):
+                shutil.rmtree(file) if file.is_dir() else file.unlink()
+        return there if is_whole else theirs
+
+    def _is_stale(self, name: str, new: set[str], ours: dict[str, str], base: Path | None) -> bool:
+        if "adapter_config.json" not in new:
+            return bool(WEIGHTS.fullmatch(name)) or name in ours or (self.overwrite and is_loaded(name))
+        if base is not None and base.resolve() == self.path.resolve():  # the adapter is for the model that is there
+            return name.startswith("adapter_") and is_loaded(name)
+        return name in ours or (is_loaded(name) and (self.overwrite or name.startswith("adapter_")))
+
+    def _swap(self, ready: Path) -> None:
+        """Old files go aside and new ones in. If a move fails, all are undone."""
+        new, old, listed = ready / "new", ready / "old", ready / "replaced.json"
+        old.mkdir(exist_ok=True)
+        done: list[tuple[Path, Path]] = []
+
+        def move(source: Path, target: Path) -> None:
+            source.rename(target)
+            done.append((source, target))
+
+        try:
+            if listed.exists():
+                for name in set(json.loads(listed.read_text())) & set(self.names()):
+                    move(self.path / name, old / name)
+                move(listed, ready / "set aside")
+            # Loaders look for the config first, so it comes last.
+            for file in sorted(new.glob("*"), key=lambda file: file.name.endswith("config.json")):
+                move(file, self.path / file.name)
+        except BaseException:
+            for source, target in reversed(done):
+                target.rename(source)
+            if listed.exists() and not any(old.iterdir()):
+                shutil.rmtree(ready, ignore_errors=True)
+            raise
+        durable.sync(self.path)
+        shutil.rmtree(ready)
