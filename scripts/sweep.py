@@ -17,6 +17,7 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -124,7 +125,7 @@ def saved(reference, scratch):
         )
     except Exception:
         return "untested"  # plain transformers cannot load its own copy of this tiny model
-    blueprint, options = Blueprint.read(source), loading.options("fsdp", "float32")
+    blueprint, options, verdict = Blueprint.read(source), loading.options("fsdp", "float32"), "equal"
     for adapter in (None, lambda model: lora.config(model, 2, None, [])):
         model = loading.load(blueprint, options, adapter=adapter)
         before = sw.logits(model, batch)
@@ -139,8 +140,19 @@ def saved(reference, scratch):
                 opened = peft.PeftModel.from_pretrained(reopened(source), out) if kind == "adapter" else reopened(out)
                 equal.assert_close(opened(**batch, use_cache=False).logits, trained, "logits")
             except Exception as error:
+                if kind == "adapter" and not peft_reopens_its_own(partial(reopened, source), out, batch):
+                    verdict = "equal, but for peft"
+                    continue
                 return f"WRONG: {kind}: {type(error).__name__}: {str(error)[:300]}"
-    return "equal"
+    return verdict
+
+
+def peft_reopens_its_own(base, folder, batch):
+    config = peft.PeftConfig.from_pretrained(folder)
+    config.init_lora_weights = False
+    (own := peft.get_peft_model(base(), config).eval()).save_pretrained(folder / "own")
+    again = peft.PeftModel.from_pretrained(base(), folder / "own")
+    return torch.allclose(own(**batch, use_cache=False).logits, again(**batch, use_cache=False).logits, atol=1e-4)
 
 
 def verdicts(family, columns):
@@ -164,7 +176,7 @@ def verdicts(family, columns):
             if found[column] != "equal" and sw.check(reference, column, mode="correctness", length=24).passed:
                 found[column] = "within its noise"
         except sw.ShardwrightError as error:
-            found[column] = "refused: " + str(error)
+            found[column] = "refused: " + re.sub(r"^\S+/source", "the saved model", str(error))
     return found
 
 
@@ -196,12 +208,13 @@ def page(results):
         "[`check`](check.md#tolerances), which measures this. Under *quantize*, equal means that plain",
         "transformers loads the result whole, and finds the KL that we report. Under *save*, it means that after a",
         "step a full save, a LoRA adapter and a merge each give the trained logits in plain transformers or peft.",
+        "*But for peft* marks a family whose adapters peft does not read back whole, even from its own save.",
         "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "\nA layout is refused because:\n",
         *(f"{number}. {reason}" for reason, number in reasons.items()),
         "\nThese ran in plain transformers only with their unequal sizes made equal: "
-        + (", ".join(family for family, row in built.items() if row["sizes"] == "equal") or "none")
+        + (", ".join(family for family, row in built.items() if row.get("sizes") == "equal") or "none")
         + ".",
         "\nThe script could not get plain transformers to run a tiny model of these families, so they are untested:",
         ", ".join(sorted(set(results) - set(built))) + ".",

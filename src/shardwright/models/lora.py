@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,9 @@ from shardwright.runtime import seeds
 from shardwright.runtime.comm import control
 from shardwright.weights import files
 
+# Their kernels read that layer's weight and never call it, so peft refuses to adapt it.
+FUSE_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
 
 def _peft() -> Any:
     try:
@@ -29,15 +33,29 @@ def _peft() -> Any:
     return library
 
 
+def _is_plain_linear(module: Any) -> bool:
+    """DeepSeek-V4 has a subclass that multiplies in groups."""
+    return isinstance(module, LINEAR) and getattr(module, "n_groups", 1) == 1
+
+
 def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> Any:
     """By default, for every linear layer of the blocks but routers."""
     layers = {
         name: module
         for prefix, block in ModelSpec.of(model).blocks.items()
         for name, module in block.named_modules(prefix=prefix)
-        if isinstance(module, LINEAR)
+        if _is_plain_linear(module)
     }
-    known = sorted({name.rpartition(".")[2] for name in layers} - set(ROUTER_NAMES))
+    others = [f".{name}" for name, module in model.named_modules() if not _is_plain_linear(module)]
+
+    def short(name: str) -> str:
+        """peft matches the ends of names, and would take a list's layer 0 for block 0."""
+        parts = name.split(".")
+        ends = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+        return next(end for end in ends if not any(other.endswith(f".{end}") for other in others))
+
+    left_out = (*ROUTER_NAMES, "out_proj") if model.config.model_type in FUSE_OUT_PROJ else ROUTER_NAMES
+    known = sorted({short(name) for name in layers if name.rpartition(".")[2] not in left_out})
     for target in targets:
         if target != "lm_head" and not any(f".{name}".endswith(f".{target}") for name in layers):
             raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {', '.join(known)}")
@@ -115,8 +133,12 @@ def _home(folder: Path, adapter: str) -> Path:
 def verify_mergeable(model: Any) -> None:
     if not peft.configs(model):
         return
+    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     for name, module in model.named_modules():
-        tied = module is model.get_output_embeddings() and model.config.get_text_config().tie_word_embeddings
+        tied = module is model.get_output_embeddings() and getattr(
+            model.config.get_text_config(), "tie_word_embeddings", False
+        )
+        tied = tied or holders[getattr(peft.plain(module), "weight", None)] > 1  # type: ignore[index]
         odd = any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A", "original_module"))
         if odd or any(tied or b.bias is not None for _, b in peft.factors(module)):
             raise ShardwrightError(
