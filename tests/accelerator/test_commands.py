@@ -13,8 +13,12 @@ import transformers
 
 from shardwright.cli.main import app
 from shardwright.data import corpus
-from tests.support import cli, oracle, tiny
+from shardwright.models.request import Request
+from shardwright.train.run import train
+from shardwright.train.settings import Settings
+from tests.support import cli, oracle, templates, tiny
 from tests.support.equal import assert_close
+from tests.support.machine import run_machine
 
 ROWS = tiny.ids(8, 16)
 
@@ -113,3 +117,25 @@ def test_plan_and_autoshard_give_what_then_runs_and_is_equal(command, folder_of,
     command("autoshard", folder, "--mesh", 2, "--length", 16, *hardware, "--out", tmp_path / "map.json")
     options = "--layout", layout, "--sharding-map", tmp_path / "map.json", "--length", 16, "--mode", "correctness"
     assert [result["passed"] for result in command("check", folder, *options)["results"]] == [True, True]
+
+
+def test_a_base_model_learns_new_tokens_as_on_the_cpu_and_keeps_its_best(command, tmp_path):
+    tokenizer = templates.tokenizer_for(None)
+    tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    (template := tmp_path / "a.jinja").write_text("{% for m in messages %}{{ m.role }}{{ m.content }}<end>{% endfor %}")
+    chat = [templates.say("user", "Tide?"), templates.say("assistant", "<plan>High.")]
+    (data := tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat}))
+    options = {"chat_template": str(template), "length": 40, "batch_size": 2, "steps": 3, "eval_data": str(data)}
+    expected = train(Request(str(tmp_path), "float32"), Settings(str(data), add_tokens=["<plan>"], **options))
+    flags = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value)]
+    flags += ["--add-tokens", "<plan>", "--keep-best", "--layout", "tp=2", "--dtype", "float32"]
+    report = command("train", tmp_path, "--data", data, *flags, "--out", tmp_path / "out")
+    assert report["losses"] == pytest.approx(expected.losses, rel=1e-5)
+    assert oracle.load_whole(tmp_path / "out").generation_config.eos_token_id[0] == len(tokenizer) + 1
+
+
+@pytest.mark.parametrize(("layout", "options"), [("fsdp", {}), ("ring", {"activation_offload": "cpu"})])
+@pytest.mark.sample(most=1)
+def test_any_order_of_ordinary_calls_equals_plain_transformers(on_accelerator, folder_of, tmp_path, layout, options):
+    on_accelerator(2, run_machine, folder_of(), tmp_path, layout, 0, **options)

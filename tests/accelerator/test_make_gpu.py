@@ -34,6 +34,7 @@ def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path):
         assert kernel in text
 
 
+@pytest.mark.thorough
 def test_a_part_rewrites_its_section_alone(tmp_path):
     assert "One block of a tiny Llama" in rehearse("gptq", tmp_path)
 

@@ -89,6 +89,10 @@ def answers_of(document):
     return found
 
 
+def test_the_real_templates_are_installed():
+    assert len(templates.NAMES) >= 108
+
+
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_what_the_model_must_write_is_trained_on_and_nothing_else(name):
     source = templates.source(name)

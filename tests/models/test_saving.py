@@ -29,11 +29,12 @@ def assert_same_tensors(ours, theirs):
 
 @pytest.mark.parametrize("layout", ["ddp=2", "fsdp=3", "ddp=2,tp=2", "fsdp=2,odysseus=2", "fsdp=2,pp=2"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral"])
+@pytest.mark.sample
 def test_a_model_is_saved_bit_for_bit_under_its_own_keys(on_ranks, folder_of, tmp_path, family, layout):
     source = folder_of(family)
     on_ranks(ranks_of(layout), lambda: sw.save(sw.load(source, layout, "bfloat16", grad_checkpoint=True), tmp_path))
     assert_same_tensors(tensors_in(tmp_path), tensors_in(source))
-    assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(source))
+    assert sorted(os.listdir(tmp_path)) == sorted([*os.listdir(source), ".shardwright.json"])
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -135,6 +135,7 @@ def test_a_function_from_the_command_line_may_name_torchs_config_modules_and_loc
     assert done.stdout == "7\n", done.stderr
 
 
+@pytest.mark.thorough
 def test_a_script_whose_globals_cannot_be_pickled_is_run_again_by_its_ranks(tmp_path):
     ending = "numbers = (n for n in [30])\nif __name__ == '__main__':\n    print(sw.launch(main, ranks=1))"
     (tmp_path / "job.py").write_text(FUNCTION.format(more="+ next(numbers)") + ending)

@@ -9,9 +9,9 @@ from shardwright.runtime import private
 from shardwright.runtime.comm import collectives
 
 
-def _wait_and_yield(watched):
+def _wait_and_yield(watched, wait=collectives._Watched.wait):
     """The profiler misses what another thread frees. So gloo's must let go of a collective's tensors before we do."""
-    watched.work.wait()
+    wait(watched)
     time.sleep(0.005)
 
 

@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerFast
 from shardwright.data.fields import STOP, UNREAD
 from shardwright.data.rows import Encoder, Reading
 
-FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
+_TRL = find_spec("trl")  # which a bare GPU host lacks
+FOLDER = Path(_TRL.origin if _TRL else __file__).with_name("chat_templates")
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja") if not file.stem.endswith("_training"))
 MARKER = r"<[^<>\s'\"{}]{1,40}>|\[/?[A-Z_]{3,30}\]"
 

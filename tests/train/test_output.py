@@ -208,6 +208,7 @@ def test_a_rising_held_out_loss_is_a_warning_and_keep_best_saves_the_lowest(fold
     assert not [path for path in (tmp_path / "out").iterdir() if path.is_dir()]
 
 
+@pytest.mark.thorough
 def test_a_run_outlives_the_reader_of_its_log_and_saves_at_a_hang_up(folder_of, tmp_path):
     with jobs.running(*jobs.command(folder_of(), tmp_path, "--steps", 10**6), start_new_session=True) as process:
         process.stdout.close()

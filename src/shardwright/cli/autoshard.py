@@ -1,5 +1,6 @@
 """`shardwright autoshard`."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import output, paths
-from shardwright.runtime.environment import DEFAULT_TIMEOUT
+from shardwright.runtime.environment import DEFAULT_TIMEOUT, job_size
 from shardwright.runtime.progress import size_text
 
 
@@ -37,8 +38,9 @@ def autoshard(
     as_json: options.Json = False,
 ) -> None:
     """Find a sharding map from a model's config alone."""
+    writes = job_size() is None or os.environ.get("RANK", "0") == "0"
     with ExitStack() as stack:
-        if out is not None:
+        if writes and out is not None:
             file = paths.given(out)
             stack.enter_context(output.locked(file.parent / f".{file.name}.lock", file))
             if file.exists() and not overwrite:
@@ -57,7 +59,7 @@ def autoshard(
         found = api.autoshard(
             built, inputs, mesh, hardware=hardware, memory=memory, time_limit=time_limit, device=device
         )
-        if out is not None:
+        if writes and out is not None:
             found.save(out)
     running.show(Report(found.to_dict(), out), as_json, _text)
 

@@ -28,6 +28,7 @@ from shardwright.runtime import devices, private, seeds
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
+from shardwright.runtime.progress import announced
 from shardwright.weights import files, hub, initial, keys, offload, pieces
 from shardwright.weights.pieces import Piece
 
@@ -79,6 +80,7 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     return checkpoint
 
 
+@announced("loading the model")
 def load(
     blueprint: Blueprint,
     options: Options,

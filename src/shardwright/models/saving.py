@@ -23,6 +23,7 @@ from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import output, private
 from shardwright.runtime.comm import control, job
+from shardwright.runtime.progress import announced
 from shardwright.weights import hub, writing
 from shardwright.weights.pieces import Collector, Piece
 
@@ -59,6 +60,7 @@ def first_copies(model: Any) -> list[Piece]:
     return mine
 
 
+@announced("saving the model")
 def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False, tokenizer: Any = None) -> None:
     control.roll_call("sw.save")
     model = peft.unwrapped(model)

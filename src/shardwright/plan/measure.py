@@ -21,6 +21,7 @@ from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.environment import job_size
 from shardwright.runtime.launch.launcher import launch
 from shardwright.runtime.memory import usage
+from shardwright.runtime.progress import announced
 
 ASSUMED_BETWEEN = 12.5e9  # 100 Gb/s for a host, where there is no second one to measure against
 
@@ -109,6 +110,7 @@ def this_machine(ranks: int | None, device: str | None) -> Hardware:
     )
 
 
+@announced("measuring this machine")
 def resolve(hardware: Any, rank_memory: int | str | None, ranks: int | None, device: str | None) -> Hardware:
     limit = None if rank_memory is None else quantity(rank_memory, "the memory")
     found = this_machine(ranks, device) if hardware is None else read(hardware)

@@ -31,7 +31,7 @@ from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.output import owning
-from shardwright.runtime.progress import Progress, silent, size_text
+from shardwright.runtime.progress import Progress, announced, silent, size_text
 from shardwright.step import loss
 from shardwright.weights import files, keys, packed, pieces
 from shardwright.weights.pieces import Piece
@@ -233,6 +233,7 @@ def _outside_blocks(stack: Stack, source: Source) -> dict[str, Tensor]:
     return {name: files.read(source.checkpoint.tensors[name]) for name in source.names if not name.startswith(inside)}
 
 
+@announced("measuring the KL")
 def _divergence(stack: Stack, source: Source, flows: list[Flow]) -> float:
     """The mean KL(original || quantized) over the held-out tokens that predict another."""
     weights, head = stack.slots(source.read(sorted(stack.chain.after))), stack.spec.head

@@ -26,11 +26,11 @@ class Range:
         return self.least <= number <= self.most or (self.or_zero and number == 0)
 
 
-COUNT, ROWS, AMOUNT = Range(1, 10**9), Range(1, 1 << 20), Range(0, 10**9, whole=False)
+COUNT, ROWS, AMOUNT = Range(1, 10**9), Range(1, 1 << 20), Range(0, 1e19, whole=False)
 RANGES = {
     **dict.fromkeys(("steps", "samples", "eval_every", "save_every", "keep", "top", "max_new_tokens"), COUNT),
     **dict.fromkeys(("batch_size", "bench_iters"), ROWS),
-    **dict.fromkeys(("learning_rate", "warmup", "weight_decay", "lora_alpha"), AMOUNT),
+    **dict.fromkeys(("learning_rate", "warmup", "weight_decay", "lora_alpha", "max_grad_norm"), AMOUNT),
     **dict.fromkeys(("held_out", "show"), Range(0, 10**9)),
     **dict.fromkeys(("lora", "layers"), Range(1, 1 << 14)),
     "micro_batch_size": COUNT,
@@ -39,7 +39,6 @@ RANGES = {
     "seed": Range(-(1 << 63), (1 << 63) - 1),
     "zero": Range(2, 3, or_zero=True),
     "epochs": Range(1e-9, 10**6, whole=False),
-    "max_grad_norm": Range(0, 1e18, whole=False),
     "rope_theta": Range(1e-9, 1e30, whole=False),
     "temperature": Range(1e-6, 10**6, whole=False, or_zero=True),
     **dict.fromkeys(("timeout", "time_limit"), Range(1e-3, 10**9, whole=False)),

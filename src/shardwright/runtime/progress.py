@@ -1,6 +1,14 @@
 """How a job tells of its progress, without knowing how that is shown."""
 
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
+
+from shardwright.runtime.logs import log
+
+QUIET_SECONDS = 5.0
 
 
 class Progress(Protocol):
@@ -9,6 +17,22 @@ class Progress(Protocol):
 
 def silent(done: int, total: int, status: str) -> None:
     """Shows nothing."""
+
+
+@contextmanager
+def announced(work: str) -> Iterator[None]:
+    """For work that has no count of its own: while it lasts, the log says so, ever less often."""
+    done, began = threading.Event(), time.monotonic()
+
+    def announce() -> None:
+        while not done.wait(min(60.0, max(QUIET_SECONDS, (time.monotonic() - began) / 2))):
+            log.info(f"{work}: {time.monotonic() - began:.0f} s so far")
+
+    threading.Thread(target=announce, name="shardwright-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def size_text(count: float) -> str:

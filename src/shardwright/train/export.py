@@ -12,6 +12,7 @@ from shardwright.models import loading, lora, saving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime import devices, output, paths, private
 from shardwright.runtime.memory.lazy import LazyTensor
+from shardwright.runtime.progress import announced
 from shardwright.step.state.folder import Folder
 from shardwright.weights import files, hub, shards
 
@@ -29,6 +30,7 @@ def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool,
         return Report(out, _export(found, owner, kind, merge, trust_remote_code))
 
 
+@announced("exporting")
 def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust_remote_code: bool) -> bool:
     """Returns whether it wrote an adapter."""
     found.verify(list(found.record["files"]))

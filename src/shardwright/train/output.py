@@ -101,8 +101,6 @@ class Output:
         return named
 
     def _continuing(self, owner: output.Owner, checkpoint: Path | None) -> Path | None:
-        if (owner.path / EARLIER).exists():
-            shutil.rmtree(owner.path / EARLIER)
         # Releases that kept no list of their files wrote the model that is there.
         owner.overwrite |= output.MANIFEST not in owner.names() and any(map(output.WEIGHTS.fullmatch, owner.names()))
         return checkpoint
@@ -140,6 +138,8 @@ class Output:
                     (out / EARLIER).mkdir(exist_ok=True)
                     for name in (name for name in RECORDS if (out / name).exists()):
                         (out / name).replace(out / EARLIER / name)
+                else:
+                    shutil.rmtree(out / EARLIER, ignore_errors=True)
                 left_out = "resume", "resume_from", "overwrite", "unsaid"
                 kept = {key: value for key, value in (self._given | resolved).items() if key not in left_out}
                 durable.replace_text(out / OPTIONS, yaml.safe_dump(kept, sort_keys=False))

@@ -27,7 +27,7 @@ from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.launch.signals import noting_sigterm
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import transfer, usage
-from shardwright.runtime.progress import Progress, silent
+from shardwright.runtime.progress import Progress, announced, silent
 from shardwright.step import scoring, training
 from shardwright.step.state import loading as resuming
 from shardwright.step.state.folder import Damaged
@@ -281,6 +281,7 @@ class _Run:
         model.train()
         return sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
 
+    @announced("scoring the held-out data")
     def _evaluate(self) -> dict[str, float]:
         assert self.held_out is not None
         count = RANDOM_EVAL_SEQUENCES if self.held_out.endless else len(self.held_out)

@@ -78,7 +78,8 @@ class TrainState:
                 log.info(f"{flag} was {before} until now, and is {value} from here on")
         if self.options and settings.eval_data != self.options.get("eval_data"):
             self.first_eval_loss = self.best_eval_loss = None
-        replace(settings, resume=False, resume_from=None)  # checks them against each other, now that all are known
+        if settings.eval_data is None and (settings.eval_every or settings.keep_best):
+            raise ShardwrightError("--eval-every and --keep-best need --eval-data; give that too")
         return settings
 
     def ends(self, settings: Settings, data: Corpus) -> tuple[int, int]:

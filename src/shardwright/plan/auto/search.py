@@ -17,7 +17,7 @@ from shardwright.plan.auto.graph import Node
 from shardwright.plan.auto.program import Program
 from shardwright.plan.auto.strategies import SHARED, WHOLE
 from shardwright.plan.hardware import Hardware
-from shardwright.runtime.progress import size_text
+from shardwright.runtime.progress import announced, size_text
 
 FORBIDDEN = Cost(math.inf)
 
@@ -188,6 +188,7 @@ class Search:
         return ShardingMap(*sections)
 
 
+@announced("searching for a map")
 def autoshard(module: nn.Module, inputs: Any, mesh: Any, hardware: Hardware, time_limit: float) -> ShardingMap:
     began, grid = time.perf_counter(), grid_of(mesh)
     if grid.ndim > 2:

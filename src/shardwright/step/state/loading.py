@@ -12,6 +12,7 @@ from shardwright.models.loading import ORIGIN, saved_buffers
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control, job
+from shardwright.runtime.progress import announced
 from shardwright.step.state.folder import Folder
 from shardwright.step.state.saving import optimized
 from shardwright.weights import pieces, shards
@@ -30,6 +31,7 @@ def _sees(first: Folder) -> bool:
         return False
 
 
+@announced("reading the checkpoint")
 def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> Any:
     found = control.from_first(CALL, lambda: Folder.open(path))
     shared, names = all(control.gather(CALL, _sees(found))), list(found.record["files"])
