@@ -7,7 +7,18 @@ from pathlib import Path
 
 from benchmarks import harness, page
 
-NAMES = ("training", "layouts", "context", "length", "quantizing", "loading", "reading", "planning")
+NAMES = (
+    "training",
+    "layouts",
+    "experts",
+    "hybrids",
+    "context",
+    "length",
+    "quantizing",
+    "loading",
+    "reading",
+    "planning",
+)
 
 
 def main() -> None:

@@ -4,7 +4,19 @@ import re
 from pathlib import Path
 
 PAGE = Path("docs/performance.md")
-TITLES = ("Training", "Layouts", "Context", "Length", "Quantizing", "Loading", "Reading", "Planning", "GPU")
+TITLES = (
+    "Training",
+    "Layouts",
+    "Experts",
+    "Hybrids",
+    "Context",
+    "Length",
+    "Quantizing",
+    "Loading",
+    "Reading",
+    "Planning",
+    "GPU",
+)
 INTRODUCTION = """# Performance
 
 `make bench` writes this page; `python -m benchmarks NAME` rewrites one section, and `make gpu` the last.

@@ -4,7 +4,7 @@ import statistics
 import time
 
 import torch
-from transformers import LlamaConfig
+from transformers import GptOssConfig, LlamaConfig, Qwen3MoeConfig
 
 import shardwright as sw
 from benchmarks import harness
@@ -32,7 +32,9 @@ SHAPES = {
         128,
     ),
 }
-LLAMAS = {
+MODELS = {
+    "Qwen3-30B-A3B": Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, max_position_embeddings=40960),
+    "gpt-oss-20B": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
     "7b": LlamaConfig(max_position_embeddings=32768),
     "8b": LlamaConfig(
         intermediate_size=14336, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072
@@ -109,7 +111,7 @@ def section(bench: harness.Bench) -> str:
                     choice,
                 ]
             )
-    for name, config in LLAMAS.items():
+    for name, config in MODELS.items():
         config.save_pretrained(bench.folder / name)
 
     def seconds(model: str, preset: str, layout: str, length: int, batch: int, **fixed: object) -> float:
@@ -127,6 +129,10 @@ def section(bench: harness.Bench) -> str:
             f"{guess / 5762 - 1:+.0%}",
         ]
     ]
+    for model, theirs in (("Qwen3-30B-A3B", 11842), ("gpt-oss-20B", 13058)):
+        guess = 4096 * 512 / 8 / seconds(model, "h100", "ep", 4096, 512)
+        title = f"{model}, `ep=8`, 8 H100s, 4,096 tokens (NeMo Automodel; we assume 512 rows a step): tokens/s a GPU"
+        published.append([title, f"{theirs:,}", f"{guess:,.0f}", f"{guess / theirs - 1:+.0%}"])
     for axis, theirs in (("ring", 20.2), ("ulysses", 13.8), ("odysseus", 15.0), ("tpsp", 15.2)):
         guess = 10 * seconds("7b", "a100", axis, 32768, 1, grad_checkpoint=False, cpu_offload=False)
         published.append(

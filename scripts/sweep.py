@@ -27,10 +27,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import shardwright as sw
 from scripts import shrink
+from shardwright.families.spec import ModelSpec
 from shardwright.models import loading, lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.layout import AXES
+from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import control
 from tests.support import equal, oracle, tiny
 from tests.support.pool import Pool
@@ -78,7 +80,7 @@ def truths(model):
 
 def laid_out(reference, expected, axis):
     """A mismatch is noted and not raised, so that the ranks stay in step."""
-    model = sw.parallelize(copy.deepcopy(reference), axis, grad_checkpoint=axis in ("ring", "tpsp"))
+    model = sw.parallelize(copy.deepcopy(reference), axis, grad_checkpoint=axis in ("ring", "tpsp", "ep"))
     verdict = "equal"
     for batch, truth in zip(batches(), expected, strict=True):
         model.zero_grad()
@@ -94,7 +96,8 @@ def laid_out(reference, expected, axis):
                 equal.assert_close(ours, theirs, name, floor=1e-7 * truth.norm)
         except AssertionError as error:
             verdict = f"WRONG: {error}"
-    return next((theirs for theirs in control.gather("sweep", verdict) if theirs != "equal"), "equal")
+    wrong = [theirs for theirs in control.gather("sweep", verdict) if theirs != "equal"]
+    return wrong[0] if wrong else "equal, gathered" if state_of(model).packing.gathering else "equal"
 
 
 def quantized(reference, out):
@@ -172,8 +175,11 @@ def verdicts(family, columns):
                 with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
                     found[column] = (quantized if column == "quantize" else saved)(reference, scratch)
                 continue
+            if column == "ep" and not any(layer.experts for layer in ModelSpec.of(reference).layers.values()):
+                found[column] = "-"
+                continue
             found[column] = laid_out(reference, expected, column)
-            if found[column] != "equal" and sw.check(reference, column, mode="correctness", length=24).passed:
+            if found[column].startswith("WRONG") and sw.check(reference, column, mode="correctness", length=24).passed:
                 found[column] = "within its noise"
         except sw.ShardwrightError as error:
             found[column] = "refused: " + re.sub(r"^\S+/source", "the saved model", str(error))
@@ -192,8 +198,13 @@ def page(results):
         )
         return f"refused ({reasons.setdefault(because, len(reasons) + 1)})"
 
-    totals = {column: sum(row[column] == "equal" for row in built.values()) for column in COLUMNS}
-    counts = list(map(str, totals.values()))
+    def total(column):
+        found = Counter(row[column] for row in built.values())
+        gathered, tried = found["equal, gathered"], len(built) - found["-"]
+        notes = (f" ({gathered} gathered)" if gathered else "") + (f" of {tried}" if found["-"] else "")
+        return f"{found['equal'] + gathered}{notes}"
+
+    counts = list(map(total, COLUMNS))
     table = [["family", *COLUMNS], ["---"] * (len(COLUMNS) + 1), [f"**equal, of {len(built)}**", *counts]]
     table += [[family, *(cell(row[axis]) for axis in COLUMNS)] for family, row in built.items()]
     lines = [
@@ -209,6 +220,8 @@ def page(results):
         "transformers loads the result whole, and finds the KL that we report. Under *save*, it means that after a",
         "step a full save, a LoRA adapter and a merge each give the trained logits in plain transformers or peft.",
         "*But for peft* marks a family whose adapters peft does not read back whole, even from its own save.",
+        "*Gathered* marks a family in which some layers [run on the whole sequence](layouts.md#hybrid-models) on every",
+        "rank. Under *ep*, a dash marks a family with no experts.",
         "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "\nA layout is refused because:\n",

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
-parser.add_argument("way", choices=["fully_shard", "tp", "zero3", "ulysses"])
+parser.add_argument("way", choices=["fully_shard", "tp", "ep", "zero3", "ulysses"])
 parser.add_argument("model")
 parser.add_argument("--length", type=int)
 parser.add_argument("--steps", type=int)
@@ -44,10 +44,11 @@ def load(**options):
 
 
 def with_torch():
-    if asked.way == "tp":
+    if asked.way in ("tp", "ep"):
         from transformers.distributed import DistributedConfig
 
-        model = load(distributed_config=DistributedConfig(tp_size=ranks))
+        sizes = {"tp_size": ranks} if asked.way == "tp" else {"fsdp_size": ranks, "ep_size": ranks}
+        model = load(distributed_config=DistributedConfig(**sizes))
     else:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -58,8 +59,9 @@ def with_torch():
             for parameter in model.to_empty(device=device).parameters():
                 parameter.detach().to_local().normal_(float(parameter.ndim == 1), 0.02)
             model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
-    # Fused kernels take DTensors or plain tensors, and not a mix.
-    groups = [[p for p in model.parameters() if type(p) is kind] for kind in {type(p): 0 for p in model.parameters()}]
+    # Fused kernels take the tensors of one mesh, or plain tensors, and not a mix.
+    meshes = {p: getattr(p, "device_mesh", None) for p in model.parameters()}
+    groups = [[p for p in meshes if meshes[p] == mesh] for mesh in dict.fromkeys(meshes.values())]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], lr=1e-5, fused=True)
 
     def step(ids):
@@ -125,8 +127,8 @@ def with_deepspeed():
     return step, model.config
 
 
-step, config = with_torch() if asked.way in ("fully_shard", "tp") else with_deepspeed()
-sequences = ranks if asked.way in ("fully_shard", "zero3") else 1
+step, config = with_torch() if asked.way in ("fully_shard", "tp", "ep") else with_deepspeed()
+sequences = ranks if asked.way in ("fully_shard", "ep", "zero3") else 1
 generator, ends = torch.Generator().manual_seed(rank % sequences), [time.time()]
 for _ in range(asked.steps):
     step(torch.randint(config.vocab_size, (1, asked.length), generator=generator).to(device))

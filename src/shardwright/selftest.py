@@ -26,7 +26,7 @@ from shardwright.data import corpus
 from shardwright.infer.model import Placing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
-from shardwright.parallel.layout import AXES
+from shardwright.parallel.layout import RANK_AXES
 from shardwright.quantize import recipe
 from shardwright.quantize import run as quantizing
 from shardwright.quantize import settings as quantize_settings
@@ -54,9 +54,11 @@ def check(model: Any, settings: checking.Settings, progress: Progress = silent) 
         return checking.check(model, settings, progress)
     brief = replace(settings, mode="correctness", length=LENGTH)
     other = "float32" if devices.parse_dtype(settings.dtype) == torch.bfloat16 else "bfloat16"
-    axes = [axis for axis in AXES if axis != "pp" or job.size() <= material.MOST_LAYERS]
+    axes = [axis for axis in RANK_AXES if axis != "pp" or job.size() <= material.MOST_LAYERS]
     variants: dict[str, tuple[Any, checking.Settings]] = {other: (None, replace(brief, dtype=other, layouts=axes))}
     variants["bfloat16, soft cap"] = material.capped_model(), replace(brief, dtype="bfloat16", layouts=["ring"])
+    variants["experts"] = material.expert_model(), replace(brief, dtype="float32", layouts=["ep"])
+    variants["hybrid"] = material.hybrid_model(), replace(brief, dtype="float32", layouts=["ring", "ulysses"])
     for options in OFFLOADS:
         flags = " ".join(f"--{key.replace('_', '-')} {value}".removesuffix(" True") for key, value in options.items())
         variants[flags] = None, replace(brief, dtype="float32", layouts=["fsdp", "ring"], options=options)

@@ -5,7 +5,7 @@ import torch
 
 import shardwright as sw
 from shardwright.models.request import Request
-from shardwright.parallel.layout import AXES
+from shardwright.parallel.layout import RANK_AXES
 from shardwright.runtime.comm import job
 from shardwright.train.run import train
 from shardwright.train.settings import Settings
@@ -32,9 +32,10 @@ def starting_with(prefix, counts):
 @pytest.mark.parametrize(
     ("family", "layout", "options"),
     [
-        *(("llama", axis, {}) for axis in AXES),
+        *(("llama", axis, {}) for axis in RANK_AXES),
         ("llama", "ring", {"dtype": "float32"}),
         ("gemma2", "ring", {"grad_checkpoint": True}),
+        ("mamba", "ulysses", {}),
         ("gpt2", "fsdp", {"micro_batch_size": 1}),
         ("mistral", "ulysses", {"activation_offload": "cpu", "keep_attention": True}),
     ],
@@ -42,6 +43,15 @@ def starting_with(prefix, counts):
 def test_a_dense_step_never_waits_for_the_device(on_accelerator, folder_of, family, layout, options):
     for counts in on_accelerator(2, counted_step, folder_of(family), layout, **options):
         assert starting_with("wait", counts) == {}
+
+
+def test_experts_run_as_grouped_products_with_one_wait_a_layer(on_accelerator, folder_of):
+    few, many = (
+        on_accelerator(2, counted_step, folder_of("qwen3_moe", num_experts=count), "ep")[0] for count in (4, 16)
+    )
+    assert starting_with("kernel", few) == starting_with("kernel", many)
+    assert few["kernel aten::_grouped_mm"] == 3 * 2 * 2 * 3  # layers, waves, matrices, and products for each
+    assert sum(starting_with("wait", few).values()) == 3
 
 
 def for_each_block(on_accelerator, folder_of, ranks, *arguments, **options):

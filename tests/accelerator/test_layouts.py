@@ -5,9 +5,9 @@ import torch
 import transformers
 
 import shardwright as sw
-from shardwright.parallel.layout import AXES
+from shardwright.parallel.layout import RANK_AXES
 from shardwright.runtime.comm import job
-from tests.support import modules, oracle, tiny
+from tests.support import modules, oracle, published, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole
 
 OFFLOADS = {
@@ -18,7 +18,7 @@ OFFLOADS = {
 }
 
 
-@pytest.mark.parametrize("axis", AXES)
+@pytest.mark.parametrize("axis", RANK_AXES)
 def test_every_axis_is_equal(on_accelerator, folder_of, axis):
     on_accelerator(2, assert_equal, folder_of(), axis)
 
@@ -30,7 +30,8 @@ def test_every_axis_is_equal(on_accelerator, folder_of, axis):
         ("gpt_oss", "ulysses=2"),
         ("mixtral", "tpsp=2"),
         ("gpt2", "tp=2"),
-        ("mamba", "fsdp=2"),
+        ("qwen3_moe", "ep=2"),
+        ("mamba", "ring=2"),
         ("bloom", "pp=2"),
         *(
             pytest.param(family, layout, marks=pytest.mark.thorough)
@@ -47,6 +48,14 @@ def test_every_axis_is_equal(on_accelerator, folder_of, axis):
 def test_other_families_and_pairs_of_axes_are_equal(on_accelerator, folder_of, family, layout):
     folder = folder_of(family, num_hidden_layers=4) if layout == "pp=4" else folder_of(family)
     on_accelerator(ranks_of(layout), assert_equal, folder, layout, grad_checkpoint=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen4_moe_text", "ring=2,ep=2"), ("nemotron_h", "tpsp=2"), ("llama4_text", "ulysses=2"), ("bloom", "ring=2")],
+)
+def test_hybrids_are_equal_with_the_sequence_split(on_accelerator, family, layout):
+    on_accelerator(2, published.assert_equal, family, layout, grad_checkpoint=True)
 
 
 @pytest.mark.parametrize("layout", ["ring=2", "ddp=2", "pp=2"])

@@ -61,8 +61,8 @@ def dropped_window(model):
 def documents_see_each_other(model):
     state = state_of(model)
     forward = state.forward
-    state.forward = lambda attention, max_position: forward(
-        replace(attention, zigzag=Zigzag([sum(attention.zigzag.lengths)], 1)), max_position
+    state.forward = lambda attention, *rest: forward(
+        replace(attention, zigzag=Zigzag([sum(attention.zigzag.lengths)], 1)), *rest
     )
 
 

@@ -50,4 +50,5 @@ def test_the_bare_check_covers_both_types_the_offloads_and_the_jobs():
     assert report.passed
     assert {result.mode for result in report.results} >= {"correctness", "resume", "generate", "quantize"}
     assert {result.variant for result in report.results} >= {"bfloat16", "--cpu-offload", "--activation-offload disk"}
+    assert {result.variant for result in report.results} >= {"experts", "hybrid"}
     assert "bfloat16 with a soft cap: tiled attention (unfused)" in report.kernels

@@ -25,9 +25,14 @@ def spec_of(family):
 def test_each_layer_has_its_own_mixer_and_its_own_verdict(family, kinds):
     spec = spec_of(family)
     assert [mixer.kind for layer in spec.layers.values() for mixer in layer.mixers] == kinds
-    assert probe_packing(spec).layers == {
-        name for name, kind in zip(spec.blocks, kinds, strict=True) if kind != "attention"
-    }
+    packing, calls = probe_packing(spec), {"attention": 0, "convolution": 1, "recurrent": 2}
+    assert not packing.obstacle and list(packing.mixes.values()) == [calls[kind] for kind in kinds]
+
+
+def test_only_the_layers_that_need_it_run_on_the_gathered_sequence():
+    spec = spec_of("minimax")
+    assert probe_packing(spec).layers == {"model.layers.1", "model.layers.3"}
+    assert str(probe_packing(spec, split=True).gathering) == "the self_attn of 2 layers"
 
 
 def test_sizes_are_read_for_each_layer():

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -43,6 +44,20 @@ def test_the_rings_blocks_cover_each_allowed_pair_once_and_none_is_wholly_masked
                     )
                     covered[rows[:, None], columns] += seen
     assert torch.equal(covered, allowed_pairs(lengths, window).long())
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(1, 5), st.integers(1, 30))
+def test_chunked_blocks_cover_each_allowed_pair_once(lengths, ranks, chunk):
+    zigzag, covered = Zigzag(lengths, ranks), torch.zeros(sum(lengths), sum(lengths), dtype=torch.long)
+    for rank, source in product(range(ranks), repeat=2):
+        for blocks in zigzag.blocks(rank, source, None, chunk):
+            for queries, keys in zip(blocks.queries.runs, blocks.keys.runs, strict=True):
+                seen = torch.ones(len(queries), len(keys), dtype=torch.long)
+                rows, columns = torch.tensor(zigzag.tokens(rank)[queries]), torch.tensor(zigzag.tokens(source)[keys])
+                covered[rows[:, None], columns] += seen.tril() if blocks.causal else seen
+    stretch = torch.cat([torch.arange(length) // chunk for length in lengths])
+    assert torch.equal(covered, (allowed_pairs(lengths, None) & (stretch[:, None] == stretch)).long())
 
 
 def test_zigzag_gives_every_rank_the_same_causal_work():

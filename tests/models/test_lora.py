@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.parallel.layout import AXES
+from shardwright.parallel.layout import RANK_AXES
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_step, ranks_of
 
@@ -39,7 +39,7 @@ def is_equal_and_saves(folder, layout, out, merges=True, **options):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("llama", f"{axis}=2") for axis in AXES]
+    [("llama", f"{axis}=2") for axis in RANK_AXES]
     + [("gpt2", "tp=3"), ("phi3", "tpsp=2,pp=2"), ("qwen3", "fsdp=2,odysseus=2"), ("opt", "tp=2")],
 )
 @pytest.mark.sample("layout")

@@ -35,9 +35,8 @@ def test_layers_that_reuse_earlier_keys_and_values_are_equal_with_the_sequence_s
 
 
 @pytest.mark.parametrize("axis", ["ddp", "fsdp", "pp"])
-@pytest.mark.parametrize("family", ["bloom", "mamba"])
-def test_a_model_with_its_own_attention_is_equal_under_batch_and_pipeline_axes(on_ranks, folder_of, family, axis):
-    on_ranks(2, assert_equal, folder_of(family), axis)
+def test_a_model_with_its_own_attention_is_equal_under_batch_and_pipeline_axes(on_ranks, folder_of, axis):
+    on_ranks(2, assert_equal, folder_of("bloom"), axis)
 
 
 @pytest.mark.parametrize("axis", SINGLE)

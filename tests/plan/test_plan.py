@@ -7,7 +7,7 @@ import torch
 
 import shardwright as sw
 from shardwright.models.blueprint import Blueprint
-from shardwright.parallel.layout import AXES, parse
+from shardwright.parallel.layout import RANK_AXES, parse
 from shardwright.plan import hardware, rehearsal
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
@@ -25,7 +25,7 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     ("layout", "choice"),
     [
         (f"{axis}=2", Choice(3, axis in ("ring", "tp"), False, None, False, 1 if axis in ("pp", "ddp") else 7))
-        for axis in AXES
+        for axis in RANK_AXES
     ]
     + [("fsdp=2,ring=2", Choice(2, True, True, None, False, 1))],
 )

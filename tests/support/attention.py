@@ -2,6 +2,7 @@
 
 import torch
 
+from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence.ring import Ring, attend
 from shardwright.parallel.sequence.zigzag import Zigzag
@@ -24,7 +25,7 @@ def directly(q, k, v, sinks, lengths, window, softcap):
 
 
 def alone(lengths, window, softmax, seed=None):
-    return Ring(Group((0,), 0), Zigzag(lengths, 1), window, softmax, seed)
+    return Ring(Group((0,), 0), Zigzag(lengths, 1), Pattern(window), softmax, seed)
 
 
 def assert_exact(device, dtype, tolerance, window, softcap, width=16):

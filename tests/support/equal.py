@@ -58,4 +58,5 @@ def assert_equal(folder, layout, batches=None, micro_batch_size=None, **options)
 
 
 def ranks_of(layout):
-    return int(torch.tensor([int(axis.split("=")[1]) for axis in layout.split(",")]).prod())
+    axes = [axis for axis in layout.split(",") if not axis.startswith("ep=")] or [layout]
+    return int(torch.tensor([int(axis.split("=")[1]) for axis in axes]).prod())

@@ -35,6 +35,9 @@ FAMILIES = {
     "opt": {"ffn_dim": 53, "word_embed_proj_dim": 24, "dropout": 0.0},
     "mixtral": _LLAMA | _EXPERTS | {"num_local_experts": 5},
     "qwen3_moe": _LLAMA | _EXPERTS | {"num_experts": 5, "moe_intermediate_size": 24},
+    "qwen2_moe": _LLAMA
+    | _EXPERTS
+    | {"num_experts": 5, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 29},
     "gpt_oss": _LLAMA | _EXPERTS | _MIXED | {"num_local_experts": 5},
     "bloom": {},
     "granite": _LLAMA | {"logits_scaling": 3.0},

@@ -97,6 +97,20 @@ def capped_model() -> Any:
     return _tiny(transformers.Gemma2Config, num_hidden_layers=2, sliding_window=24, **caps)
 
 
+def expert_model() -> Any:
+    """Five experts with biases, which no even rank count divides, beside attention with sinks."""
+    experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 43, "sliding_window": 24}
+    return _tiny(transformers.GptOssConfig, num_hidden_layers=2, **experts)
+
+
+def hybrid_model() -> Any:
+    """A gated delta rule after a convolution, then attention."""
+    heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+    widths = {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return _tiny(transformers.Qwen3_5TextConfig, **layers, **heads, **widths)
+
+
 def _tiny(kind: Any, **more: Any) -> Any:
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 96, "intermediate_size": 203, "tie_word_embeddings": True}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}

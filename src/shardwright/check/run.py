@@ -22,6 +22,7 @@ from shardwright.check.subjects import ParallelSubject, PlainSubject, Subject, t
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError
+from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.kernels.attention import choice
 from shardwright.maps.format import ShardingMap, grid_of
@@ -163,7 +164,8 @@ def _candidates(
         loading.options, dtype=dtype, zero=settings.zero, grad_checkpoint=settings.grad_checkpoint, **settings.options
     )
     named = [options(name) for name in names if name != "all"]
-    every = layouts.every(job.size(), 2 if self_test else len(layouts.AXES)) if "all" in names else []
+    experts = max((one.count for one in Experts.all_of(ModelSpec.of(specimen.blank))), default=0)
+    every = layouts.every(job.size(), 2 if self_test else len(layouts.AXES), experts) if "all" in names else []
     candidates: list[Options | None] = []
     refused = []
     base = options("fsdp")

@@ -59,6 +59,7 @@ def _row(one: Candidate) -> list[str]:
         *choices,
         "yes" if one.fits else "no",
         *memory,
+        size_text(one.host_memory_bytes) if one.host_memory_bytes else "-",
         size_text(one.bytes_sent),
         f"{one.seconds_per_step:.3g}",
         f"{one.tokens_per_second:,.0f}",
@@ -66,7 +67,7 @@ def _row(one: Candidate) -> list[str]:
 
 
 def _text(report: Report) -> str:
-    header = ["layout", "zero", "savings", "micro", "fits", "peak", "GB by kind", "sent", "s/step", "tokens/s"]
+    header = ["layout", "zero", "savings", "micro", "fits", "peak", "GB by kind", "host", "sent", "s/step", "tokens/s"]
     best = report.candidates[0]
     verdict = f"To run the first:\n  {best.command}"
     if not best.fits:

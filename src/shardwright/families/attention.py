@@ -1,9 +1,8 @@
 """The function that we register with transformers' `AttentionInterface`. It is on only while we run the model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import internals
+from shardwright.families import packed
 from shardwright.families.heads import Heads
+from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.runtime.partition import pick
 
@@ -23,15 +23,11 @@ NAME = "shardwright"
 OWN_COLUMNS = "_shardwright_columns"
 
 
-# (q, k, v, sinks, window, softmax) to the output. q and the output are (T', H, D), and k and v (T', G, D).
-Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, int | None, Softmax], Tensor]
-
-
 @dataclass(frozen=True)
-class Mask:
+class Mask(Pattern):
     """Stands in for the length-by-length mask. Some families state their window here and nowhere else."""
 
-    window: int | None
+    known: bool = True  # models also make masks that none of their layers uses
 
     def __getitem__(self, index: Any) -> "Mask":
         """Gemma 4 takes the rows of the tokens whose logits are wanted, which in a step are all."""
@@ -39,39 +35,31 @@ class Mask:
             return self
         raise TypeError("a part of a Mask was asked for")
 
-
-_current: ContextVar[Attention] = ContextVar("attention")  # carries it across the model's own forward
-
-
-def is_packed() -> bool:
-    return _current.get(None) is not None
-
-
-@contextmanager
-def using_attention(config: Any, attention: Attention | None) -> Iterator[None]:
-    """Inside, the model takes one row of packed documents. With None, nothing changes."""
-    if attention is None:
-        yield
-        return
-    before, token = internals.attention_name(config), _current.set(attention)
-    internals.set_attention(config, NAME)
-    try:
-        yield
-    finally:
-        internals.set_attention(config, before)
-        _current.reset(token)
+    def to(self, *_: Any, **__: Any) -> "Mask":
+        return self
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
-    """Reads the window off a few rows of the model's own mask function, and refuses any other pattern."""
+    """Reads the window off a few rows of the model's own mask function."""
     span = local_size or 64
     queries = torch.tensor([0, 1, span - 1, span, span + 1, 2 * span + 1], device="cpu")[:, None]
     keys = torch.tensor([0, 1, 2, span - 1, span, span + 1, span + 2, 2 * span + 1, 2 * span + 2], device="cpu")
     expected = (keys <= queries) & (queries - keys < (local_size or 4 * span))
     zero = torch.zeros((), dtype=torch.long, device="cpu")
-    if not torch.equal(mask_function(zero, zero, queries, keys).cpu().expand_as(expected), expected):
-        raise ShardwrightError("its attention mask is neither causal nor a sliding window")
-    return Mask(local_size)
+    found = mask_function(zero, zero, queries, keys).cpu().expand_as(expected)
+    return Mask(local_size, known=torch.equal(found, expected))
+
+
+def chunked_mask(_: Any, config: Any, **__: Any) -> Mask:
+    return Mask(chunk=config.attention_chunk_size)
+
+
+def with_true_positions(forward: Callable[..., Any], module: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
+    """Llama 4 scales a query by its place in the row plus the cache's length, so a stand-in cache makes up the rest."""
+    positions = packed.scope().row.tokens(hidden_states[0]).positions
+    offsets = positions - torch.arange(len(positions), device=positions.device)
+    cache = SimpleNamespace(get_seq_length=lambda *_: offsets, update=lambda k, v, *_, **__: (k, v))
+    return forward(module, hidden_states, **kwargs | {"cache" if "cache" in kwargs else "past_key_values": cache})
 
 
 def _attention(
@@ -88,6 +76,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Mask) or len(query) != 1:
         raise ShardwrightError("it builds its own attention mask")
+    if not attention_mask.known:
+        raise ShardwrightError("its attention mask is neither causal nor a sliding window")
     softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     # Latent attention has values narrower than its keys; the kernels want one width.
     width = max(query.shape[-1], value.shape[-1])
@@ -100,7 +90,8 @@ def _attention(
         heads = Heads(own, q.shape[1] // k.shape[1])
         q, k, v = pick(q, 1, own), heads.even_out(pick(k, 1, heads.kv)), heads.even_out(pick(v, 1, heads.kv))
         s_aux = None if s_aux is None else pick(s_aux, 0, own)
-    out = _current.get()(q, k, v, s_aux, attention_mask.window, softmax)
+    out = packed.scope().row(q, k, v, s_aux, attention_mask, softmax)
+    packed.scope().calls["attention"] += 1
     if own is not None:
         out = pad(out, (0, 0, own.start, query.shape[1] - own.stop), value=blank)
     return (out if width == value.shape[-1] else out[..., : value.shape[-1]].contiguous())[None], None

@@ -78,6 +78,19 @@ def expert_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
+def has_experts_interface(module: nn.Module) -> bool:
+    """`use_experts_implementation` wraps the class's forward, which a subclass may have replaced."""
+    return (
+        hasattr(module, "is_transposed")
+        and hasattr(module, "has_gate")
+        and hasattr(type(module).forward, "__wrapped__")
+    )
+
+
+def post_expert_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+
+
 def without_gpu_kernels() -> AbstractContextManager[Any]:
     """Below 5.25, `fla`, `causal_conv1d` and `mamba_ssm` are called even on the CPU, except during an export."""
     return replace_attributes(hub_kernels, is_torchdynamo_exporting=lambda: True)

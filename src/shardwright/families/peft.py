@@ -1,13 +1,15 @@
 """peft's LoRA layers in a model, and the names that they give its tensors. peft itself is not imported."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import swapped
+from shardwright.families.internals import LINEAR
 from shardwright.runtime.patching import wrap_forward
 
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -49,14 +51,26 @@ def factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear]]:
     return [(a, layer.lora_B[name]) for name, a in getattr(layer, "lora_A", {}).items()]
 
 
+def _active(layer: Any) -> list[str]:
+    on = not (layer.disable_adapters or layer.merged)
+    return [adapter for adapter in layer.active_adapters if on and adapter in layer.lora_A]
+
+
+def expert_factors(layer: Any, experts: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each adapter, (E, rows, r) and (E, r, columns), whose product is added to the stacked matrices."""
+    for adapter in _active(layer):
+        a = layer.lora_A[adapter].weight.unflatten(0, (experts, -1)) * layer.scaling[adapter]
+        b = layer.lora_B[adapter].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        yield (b, a) if getattr(layer, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+
+
 def adapt_fused_in_place(model: nn.Module) -> None:
     """peft adapts fused experts by a parametrization, which takes only a Parameter, and a gathered weight is none."""
 
     def run(layer: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         weight = layer.get_param()
-        for adapter in layer.active_adapters:
-            if adapter in layer.lora_A and not (layer.disable_adapters or layer.merged):
-                weight = weight + layer.get_delta_weight(adapter)
+        for adapter in _active(layer):
+            weight = weight + layer.get_delta_weight(adapter)
         with swapped({(layer.get_base_layer(), layer.parameter_name): weight}):
             return layer.base_layer(*args, **kwargs)
 
@@ -68,15 +82,17 @@ def adapt_fused_in_place(model: nn.Module) -> None:
 def verify(model: Any, tensor_axis: bool) -> None:
     for config in configs(model).values():
         kind = str(getattr(config.peft_type, "value", config.peft_type))
-        unknown = ("target_parameters", "layer_replication", "trainable_token_indices", "alora_invocation_tokens")
+        unknown = ("layer_replication", "trainable_token_indices", "alora_invocation_tokens")
         lacking = [option for option in unknown if getattr(config, option, None)] if kind == "LORA" else [kind]
         if lacking:
             raise ShardwrightError(f"we lack peft's {lacking[0]}; use LoRA on whole layers")
     if not (tensor_axis and configs(model)):
         return
     for name, module in model.named_modules():
-        if any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A")) or (
-            hasattr(module, "original_module") and any(p.ndim > 1 for p in module.parameters())
+        if (
+            any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A"))
+            or (hasattr(module, "original_module") and any(p.ndim > 1 for p in module.parameters()))
+            or (hasattr(module, "parameter_name") and isinstance(plain(module), LINEAR | nn.Embedding))
         ):
             raise ShardwrightError(
                 f"a tensor axis splits only plain LoRA on linear layers, which {name} is not; use fsdp, ulysses, "

@@ -13,7 +13,7 @@ from shardwright.errors import ShardwrightError
 
 # Patterns of class names. The first that matches gives a module's kind, and the probes test what follows from it.
 MIXERS = {
-    "recurrent": r"(Mixer|Mamba\w*|Delta\w+|Recurrent\w*|(Linear|Lightning|RwkvSelf)Attention\w*|LSTMLayer|SSM)$",
+    "recurrent": r"(Mixer|Mamba\w*|Delta\w+|RecurrentBlock|(Linear|Lightning|RwkvSelf)Attention\w*|LSTMLayer|SSM)$",
     "attention": r"Attention|Attn|MLA$",
     "convolution": r"Conv(1d|olution)?$",
 }
@@ -94,6 +94,10 @@ class ModelSpec:
     def layers(self) -> dict[str, Layer]:
         """By block. Sizes are read at the first use, which must come before the model is split."""
         return {name: self._layer(index, name) for index, name in enumerate(self.blocks)}
+
+    @cached_property
+    def classes(self) -> frozenset[type]:
+        return frozenset(map(type, self.model.modules()))
 
     @cached_property
     def active_parameters(self) -> int:

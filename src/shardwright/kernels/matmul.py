@@ -28,14 +28,14 @@ def prefers_onednn() -> bool:
     return False
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def suits(x: Tensor, weight: Tensor) -> bool:
     plain = type(x) is Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
     return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a @ b + bias, outside autograd."""
-    if not _suits(a, b.T):
+    if not suits(a, b.T):
         return nn.functional.linear(a, b.T, bias)
     # It copies an `a` that is not contiguous, and is very slow with a `b` that has gaps.
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
@@ -44,7 +44,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def over_rows(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
-    if not _suits(a.T, b.T):
+    if not suits(a.T, b.T):
         if onto is None:
             return a.T @ b
         return onto.addmm_(a.T, b) if onto.dtype == a.dtype else onto.add_(a.T @ b)
@@ -81,6 +81,6 @@ def apply(blocks: Iterable[nn.Module], device: torch.device) -> None:
 
 
 def _linear(layer: nn.Linear, _: Any, input: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not _suits(input, layer.weight):
+    if torch.compiler.is_compiling() or not suits(input, layer.weight):
         return nn.functional.linear(input, layer.weight, layer.bias)
     return _Linear.apply(input, layer.weight, layer.bias)

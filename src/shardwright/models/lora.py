@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import peft
+from shardwright.families.experts import Experts
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ROUTER_NAMES, ModelSpec
 from shardwright.models.checkpoint import Checkpoint
@@ -39,10 +40,11 @@ def _is_plain_linear(module: Any) -> bool:
 
 
 def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> Any:
-    """By default, for every linear layer of the blocks but routers."""
+    """By default, for every linear layer of the blocks but routers. Fused experts' matrices are adapted on request."""
+    spec = ModelSpec.of(model)
     layers = {
         name: module
-        for prefix, block in ModelSpec.of(model).blocks.items()
+        for prefix, block in spec.blocks.items()
         for name, module in block.named_modules(prefix=prefix)
         if _is_plain_linear(module)
     }
@@ -56,13 +58,19 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
 
     left_out = (*ROUTER_NAMES, "out_proj") if model.config.model_type in FUSE_OUT_PROJ else ROUTER_NAMES
     known = sorted({short(name) for name in layers if name.rpartition(".")[2] not in left_out})
-    for target in targets:
+    matrices = (f"{one.name.rpartition('.')[2]}.{name}" for one in Experts.all_of(spec) for name in one.matrices)
+    fused = sorted(set(matrices))
+    wanted = [name for name in fused if name in targets or name.partition(".")[0] in targets]
+    modules = [target for target in targets if not any(target in (name, name.partition(".")[0]) for name in fused)]
+    for target in modules:
         if target != "lm_head" and not any(f".{name}".endswith(f".{target}") for name in layers):
-            raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {', '.join(known)}")
+            choices = ", ".join(known + fused)
+            raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {choices}")
     return _peft().LoraConfig(
         r=rank,
         lora_alpha=2 * rank if alpha is None else alpha,
-        target_modules=targets or known,
+        target_modules=modules if targets else known,
+        target_parameters=wanted or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
         task_type="CAUSAL_LM",
     )
@@ -79,7 +87,6 @@ def inject(model: Any, lora: Any, checkpoint: Checkpoint, values: Mapping[str, f
             _peft().inject_adapter_in_model(lora, model)
     except ValueError as error:
         raise ShardwrightError(f"peft cannot adapt this model ({brief(error)}); choose other --lora-targets") from None
-    peft.adapt_fused_in_place(model)
     if values is None:
         seed = control.gather("sw.load", seeds.draw())[0]
         with seeds.seeded(seed, torch.device("cpu")):

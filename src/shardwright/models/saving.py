@@ -20,6 +20,7 @@ from shardwright.families import internals, peft
 from shardwright.models import config, lora
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
+from shardwright.parallel.mesh import NESTING
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import output, private
 from shardwright.runtime.comm import control, job
@@ -54,7 +55,7 @@ def first_copies(model: Any) -> list[Piece]:
         ]
     else:
         mine = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params if w.is_first_copy]
-    if state.mesh.group(*state.mesh.data_axes, "tensor").index == 0:
+    if state.mesh.index(*NESTING) == 0:
         stage = state.mesh.pipeline.index
         mine += [piece for piece in saved_buffers(model) if state.stages_of(piece.name)[0] == stage]
     return mine

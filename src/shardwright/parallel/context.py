@@ -5,11 +5,15 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from shardwright.parallel.activation.offload import ActivationOffloader
 from shardwright.parallel.fsdp.unit import Prefetcher
 from shardwright.parallel.sequence.attention import PackedAttention
 
 Scope = Callable[[], AbstractContextManager[Any]]
+# The model's inputs for each whole document, and a tensor with a row for each of this rank's slots.
+Documents = tuple[list[dict[str, Tensor]], Tensor]
 
 
 @dataclass
@@ -17,6 +21,7 @@ class ForwardContext:
     attention: PackedAttention | None  # None where the model runs its own, on padded rows
     max_position: int | None  # in the whole batch
     prefetcher: Prefetcher
+    documents: Documents | None = None  # where some layers run on the gathered sequence
     offloader: ActivationOffloader | None = None
     scopes: list[Scope] = field(default_factory=list)
 

@@ -3,11 +3,12 @@
 import difflib
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from shardwright.errors import ShardwrightError
 
-AXES = ("ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp")
+RANK_AXES = ("ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp")  # the rank count is their product
+AXES = (*RANK_AXES, "ep")
 TENSOR_AXES = ("tp", "tpsp", "odysseus")
 
 
@@ -21,17 +22,23 @@ class Layout:
     tpsp: int = 1
     odysseus: int = 1
     pp: int = 1
+    ep: int = 1  # spreads the experts over this many of a stage's ranks
 
     def __post_init__(self) -> None:
         if len(used := [axis for axis in TENSOR_AXES if getattr(self, axis) > 1]) > 1:
             raise ShardwrightError(f"{' and '.join(used)} split the same weights; keep one of them")
+        if (stage := self.ranks // self.pp) % self.ep:
+            raise ShardwrightError(
+                f"ep={self.ep} does not divide the {stage} rank{'s' * (stage > 1)} that the other axes give a stage; "
+                f"use {replace(self, fsdp=self.fsdp * self.ep // math.gcd(stage, self.ep))}"
+            )
 
     def __str__(self) -> str:
         return ",".join(f"{axis}={degree}" for axis, degree in asdict(self).items() if degree > 1) or "fsdp=1"
 
     @property
     def ranks(self) -> int:
-        return math.prod(asdict(self).values())
+        return math.prod(getattr(self, axis) for axis in RANK_AXES)
 
     @property
     def data(self) -> int:
@@ -50,11 +57,19 @@ class Layout:
     def sequence(self) -> int:
         return self.ring * self.ulysses
 
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence * self.between_blocks > 1
 
-def _read(text: str) -> tuple[dict[str, int], str | None]:
-    """The degrees that are spelled out, and the axis that takes the ranks left over."""
-    degrees: dict[str, int] = {}
-    bare = None
+    @property
+    def expert(self) -> int:
+        """How many ranks the experts are spread over. Those of the tensor axis are always among them."""
+        return math.lcm(self.ep, self.tensor)
+
+
+def _read(text: str) -> tuple[dict[str, int], str | None, int | None]:
+    """The degrees that are spelled out, the axis that takes the ranks left over, and `ep` (None for a whole stage)."""
+    given: dict[str, int | None] = {}
     for item in str(text).lower().split(","):
         name, equals, value = (part.strip() for part in item.partition("="))
         axis = "fsdp" if name == "dp" else name
@@ -62,17 +77,17 @@ def _read(text: str) -> tuple[dict[str, int], str | None]:
             close = difflib.get_close_matches(name, AXES, 1)
             advice = f"did you mean {close[0]}?" if close else "write it like fsdp=2,ulysses=2."
             raise ShardwrightError(f"layout {text!r} has no axis {name!r}; {advice} The axes are {', '.join(AXES)}")
-        if axis in degrees or axis == bare:
+        if axis in given:
             raise ShardwrightError(f"layout {text!r} names {axis} twice; name it once")
-        if not equals:
-            if bare:
-                raise ShardwrightError(f"layout {text!r} leaves both {bare} and {axis} without a degree; only one may")
-            bare = axis
-        elif value.isascii() and value.isdigit() and len(value) < 8 and int(value) > 0:
-            degrees[axis] = int(value)
-        else:
+        if equals and not (value.isascii() and value.isdigit() and len(value) < 8 and int(value) > 0):
             raise ShardwrightError(f"layout {text!r} gives {axis} the degree {value!r}; use a whole number, 1 or more")
-    return degrees, bare
+        given[axis] = int(value) if equals else None
+    ep = given.pop("ep", 1)
+    given = given or {"fsdp": ep}
+    bare = [axis for axis, degree in given.items() if degree is None]
+    if len(bare) > 1:
+        raise ShardwrightError(f"layout {text!r} leaves both {bare[0]} and {bare[1]} without a degree; only one may")
+    return {axis: degree for axis, degree in given.items() if degree}, next(iter(bare), None), ep
 
 
 def is_auto(text: object) -> bool:
@@ -81,31 +96,32 @@ def is_auto(text: object) -> bool:
 
 def ranks_asked(text: str) -> int | None:
     """The rank count of a layout that fixes it."""
-    degrees, bare = _read(text)
-    return None if bare else Layout(**degrees).ranks
+    degrees, bare, ep = _read(text)
+    return None if bare else Layout(**degrees, ep=ep or 1).ranks
 
 
 def fewest_ranks(text: str) -> int:
-    return Layout(**_read(text)[0]).ranks
+    degrees, _, ep = _read(text)
+    fixed = Layout(**degrees)
+    return fixed.pp * math.lcm(fixed.ranks // fixed.pp, ep or 1)
 
 
 def parse(text: str | Layout, ranks: int) -> Layout:
-    degrees, bare = _read(str(text))
-    product = math.prod(degrees.values())
-    if bare and ranks % product == 0:
-        return Layout(**degrees, **{bare: ranks // product})
+    degrees, bare, ep = _read(str(text))
     layout = Layout(**degrees)
-    if product != ranks:
-        needs = f"a multiple of {product}" if bare else product
+    if bare and ranks % layout.ranks == 0:
+        layout = replace(layout, **{bare: ranks // layout.ranks})
+    if layout.ranks != ranks:
+        needs = f"a multiple of {layout.ranks}" if bare else layout.ranks
         raise ShardwrightError(
             f"layout {str(text)!r} needs {needs} ranks, and the job has {ranks}; "
             "change the layout, or the rank count (--ranks, or ranks= in launch)"
         )
-    return layout
+    return replace(layout, ep=ep or ranks // layout.pp)
 
 
-def every(ranks: int, most_axes: int = len(AXES)) -> list[Layout]:
-    """All the layouts of this many ranks, those with fewer axes first."""
+def every(ranks: int, most_axes: int = len(AXES), experts: int = 0) -> list[Layout]:
+    """All the layouts of this many ranks for a model with this many experts a layer, those with fewer axes first."""
 
     def spread(left: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
         if left == 1:
@@ -115,4 +131,9 @@ def every(ranks: int, most_axes: int = len(AXES)) -> list[Layout]:
             for degree in (degree for degree in range(2, left + 1) if left % degree == 0):
                 yield from ({axis: degree} | others for others in spread(left // degree, rest))
 
-    return [Layout(**degrees) for degrees in sorted(spread(ranks, AXES), key=len) if len(degrees) <= most_axes]
+    found = list(spread(ranks, RANK_AXES))
+    for degrees in found[:]:
+        layout = Layout(**degrees)
+        stage, tensor = ranks // layout.pp, layout.tensor
+        found += [degrees | {"ep": ep} for ep in range(2 * tensor, min(stage, experts) + 1, tensor) if stage % ep == 0]
+    return [Layout(**degrees) for degrees in sorted(found, key=len) if len(degrees) <= most_axes]

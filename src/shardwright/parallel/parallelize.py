@@ -9,6 +9,7 @@ from shardwright.families.spec import ModelSpec
 from shardwright.kernels import matmul
 from shardwright.parallel import pipeline
 from shardwright.parallel.activation import checkpoint, tiling
+from shardwright.parallel.expert import split as expert
 from shardwright.parallel.fsdp import shard as fsdp
 from shardwright.parallel.layout import Layout
 from shardwright.parallel.options import Options
@@ -24,7 +25,7 @@ def verify_layout(spec: ModelSpec, layout: Layout) -> None:
     if layout.ranks > 1 and any(getattr(spec.config, name, None) for name in ("layerdrop", "decoder_layerdrop")):
         raise ShardwrightError("layerdrop would make ranks skip different layers; set it to 0 in the config")
     probe_packing(spec)
-    for strategy in (sequence, tensor, pipeline):
+    for strategy in (sequence, expert, tensor, pipeline):
         strategy.verify(spec, layout)
 
 
@@ -32,7 +33,8 @@ def parallelize(spec: ModelSpec, options: Options, stages: list[range] | None = 
     """Afterwards the model's parameters are still the old ones, until each of `state.params` is stored."""
     state = ParallelState(spec, options)
 
-    # Where each parameter goes. The tensor axis reads whole shapes, so it comes before any parameter is dropped.
+    # Where each parameter goes. The first two read whole shapes, so they come before any parameter is dropped.
+    expert.apply(state)
     tensor.apply(state)
     pipeline.apply(state, stages)
     fsdp.place(state)

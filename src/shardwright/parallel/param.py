@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardwright.parallel.mesh import Mesh
+from shardwright.parallel.mesh import REPLICA_AXES, SHARD_AXES, Mesh
 from shardwright.runtime import private
 from shardwright.runtime.comm.collectives import Group
-from shardwright.runtime.partition import chunk
 
 Owners = list[tuple[nn.Module, str]]
 MOST_PADDING = 1 / 16  # that is cheaper than the extra copy which sharding a later dim costs
@@ -67,18 +67,22 @@ class Param:
         self.stages: Group | None = None  # the ranks of other pipeline stages that hold it too
         self._like: Tensor | None = None
 
+        others = [axis for axis in (*REPLICA_AXES, *SHARD_AXES) if axis not in placement.splits]
         # A scalar cannot be sharded, so it is replicated over those axes too.
-        shard_axes, replica_axes = (mesh.shard_axes, mesh.replica_axes) if shape else ((), mesh.data_axes)
+        self._shard_axes = shard_axes = [axis for axis in others if shape and axis in SHARD_AXES]
+        replica_axes = [axis for axis in others if axis not in shard_axes]
         self.gather = mesh.group(*shard_axes, *placement.gathered, purpose="weights")
         self.reduce = mesh.group(*replica_axes, *placement.partial, purpose="replicas")
 
-        box = [range(size) for size in shape]
-        for axis, dim in placement.splits.items():
-            box[dim] = chunk(shape[dim], mesh.group(axis).size, mesh.group(axis).index)
+        box, largest = [range(size) for size in shape], list(shape)
+        for dim in set(placement.splits.values()):
+            axes = [axis for axis, cut in placement.splits.items() if cut == dim]
+            parts = mesh.parts(shape[dim], *axes)
+            box[dim], largest[dim] = parts[mesh.index(*axes)], len(parts[0])
         self.used_shape = shape if placement.gathered else torch.Size(map(len, box))
-        self.shard_dim = dim = 0 if placement.gathered else shard_dim(self.used_shape, mesh.shard.size)
+        self.shard_dim = dim = 0 if placement.gathered else shard_dim(largest, self.gather.size)
         if shape:
-            rows = chunk(len(box[dim]), mesh.shard.size, mesh.shard.index)
+            rows = mesh.parts(len(box[dim]), *shard_axes)[mesh.index(*shard_axes)]
             box[dim] = box[dim][rows.start : rows.stop]
         self.box = tuple(slice(part.start, part.start + len(part)) for part in box)
         self.local_shape = torch.Size(map(len, box))
@@ -103,7 +107,7 @@ class Param:
         if mesh is None or self.offloaded:
             return local
         if self._like is None or self._like.dtype != local.dtype:
-            dims = {**self.placement.splits, "shard": self.shard_dim} if self.shape else {}
+            dims = dict.fromkeys(self._shard_axes, self.shard_dim) | dict(self.placement.splits)
             placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in mesh.mesh_dim_names or ()]
             blank, stride = torch.empty_like(local, device="meta"), torch.empty(self.shape, device="meta").stride()
             self._like = DTensor.from_local(blank, mesh, placements, shape=self.shape, stride=stride)
@@ -116,11 +120,10 @@ class Param:
 
     def row_order(self) -> Tensor | None:
         """Where each row is among the gathered slots, if two axes shard it and so the slots are not in order."""
-        outer, shard = self.gather.size // self.mesh.shard.size, self.mesh.shard.size
-        if not self.placement.gathered or shard == 1:
+        axes = *self._shard_axes, *self.placement.gathered
+        if sum(self.mesh.size(axis) > 1 for axis in axes) < 2:
             return None
-        slot, order = self.slot_shape[0], []
-        for t in range(outer):
-            rows = len(chunk(self.shape[0], outer, t))
-            order += [(s * outer + t) * slot + i for s in range(shard) for i in range(len(chunk(rows, shard, s)))]
-        return torch.tensor(order, device=self.mesh.device)
+        order, slot = np.zeros(self.used_shape[self.shard_dim], np.int64), self.slot_shape[self.shard_dim]
+        for member, rows in enumerate(self.mesh.parts(len(order), *axes)):
+            order[rows.start : rows.stop] = member * slot + np.arange(len(rows))
+        return torch.from_numpy(order).to(self.mesh.device)

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 from torch import nn
 
 from shardwright.errors import ShardwrightError, some
+from shardwright.families.experts import Experts
 from shardwright.families.head import Trunk
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.regions import Region, features
 from shardwright.families.router import Routers
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel.context import ForwardContext
+from shardwright.parallel.context import Documents, ForwardContext
 from shardwright.parallel.fsdp.unit import Prefetcher, Units
 from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.options import Options
@@ -28,12 +29,13 @@ class ParallelState:
     """It starts as one stage with whole weights. `parallelize` hands it to each strategy, which fills in its part."""
 
     def __init__(self, spec: ModelSpec, options: Options) -> None:
-        self.spec, self.options, self.packing = spec, options, probe_packing(spec)
+        self.spec, self.options, self.packing = spec, options, probe_packing(spec, options.layout.splits_sequence)
         self.mesh = mesh = Mesh(options.layout, options.zero)
         self.active_parameters, self.embedded = spec.active_parameters, len(spec.embedding.weight)
         self.vocabulary = features(spec.head)[1]
         self.own_vocabulary = chunk(self.vocabulary, mesh.tensor.size, mesh.tensor.index)
         self.trunk, self.routers = Trunk(spec, self.vocabulary), Routers.of(spec)
+        self.experts = Experts.all_of(spec)
         self.blocks = dict(spec.blocks)  # of this pipeline stage
         self.stages_of: Callable[[str], list[int]] = lambda name: [0]  # the stages that hold a tensor
         self.stage_width = 0  # of the hidden states that pass between stages
@@ -59,10 +61,13 @@ class ParallelState:
 
     @contextmanager
     def forward(
-        self, attention: PackedAttention | None = None, max_position: int | None = None
+        self,
+        attention: PackedAttention | None = None,
+        max_position: int | None = None,
+        documents: Documents | None = None,
     ) -> Iterator[ForwardContext]:
         """Inside, the model can be run. A head with weights of its own also needs `fsdp.unsharded`."""
-        self.context = context = ForwardContext(attention, max_position, Prefetcher(self.units))
+        self.context = context = ForwardContext(attention, max_position, Prefetcher(self.units), documents)
         try:
             with ExitStack() as stack:
                 for enter in self.around_forward:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.parallel.expert.dispatch import chance_of_visit
 from shardwright.parallel.layout import Layout
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.hardware import Hardware
@@ -43,6 +44,7 @@ class Costs:
         self.stored = (
             np.where(self.ody & (self.zero > 0), self.used - shape.mlp * (1 - 1 / self.t), self.used) / self.shard
         )
+        self._spread_experts(np.array([[layout.expert] for layout in layouts]))
         self.head = shape.vocabulary * shape.width / self.t
         self.outer = np.where(self.pp > 1, self.head, shape.outer / self.t)
         self.parameters = self.layers * self.stored + self.outer / self.shard
@@ -51,11 +53,24 @@ class Costs:
         idle = (self.zero != 3) & (self.fsdp * self.seq * np.where(self.ody, 2, 1) == 1)
         self.valid = ~(idle & ("zero" not in job.fixed)) & ((micro < 2 * share) | ("micro_batch_size" in job.fixed))
 
+    def _spread_experts(self, ranks: Array) -> None:
+        s, beyond = self.shape, ranks // self.t.astype(int)
+        held = np.ceil(s.expert_count / ranks)
+        self.experts = s.experts * held / max(1, s.expert_count)
+        self.expert_shard = self.shard / np.gcd(beyond, self.shard.astype(int))
+        self.expert_replicas = self.data * self.seq / beyond / self.expert_shard
+        self.dense, self.used = self.used, self.used + self.experts
+        self.stored = self.stored + self.experts / self.expert_shard
+        self.dispatch = beyond * self.between  # the ranks that exchange tokens
+        self.visits = chance_of_visit(s.expert_count, held, s.top_k)
+        self.routed = s.experts * s.top_k / max(1, s.expert_count) / self.t  # a rank's weights for a token
+
     def _memory(self) -> None:
         s, e, tokens, trains = self.shape, self.e, self.tokens, not self.job.frozen
         own = tokens / self.between
         attended = tokens / self.t * s.heads * s.head_width * e
-        mlp = (tokens / self.t * s.mlp + own * s.other_used) / s.width * 4 / 3 * e
+        mlp = (tokens / self.t * s.mlp + own * s.other_used + tokens * self.routed) / s.width * 4 / 3 * e
+        mlp = mlp + tokens / self.t * s.top_k * s.routed_width * e
         inputs = tokens * s.width * e * np.where(self.ody, 1 + 1 / self.t, 2)
         self.layer_bytes = (
             2 * own * s.width * (4 + e) + inputs + 2 * attended * (1 + s.kv_heads / max(1, s.heads)) + mlp
@@ -72,9 +87,12 @@ class Costs:
         state = self.parameters * (1 - self.on_host)
         copied = (self.shard > 1) | (self.on_host > 0) | self.ody
         held = np.where(copied & (self.zero == 3), 3, self.layers * (copied | (e < 4 and trains)))
-        buffers = e * (held * self.used + self.outer * (copied | (e < 4))) + trains * (
-            self.head * (4 + e) + 8 * self.used * copied
+        experts_copied = (self.expert_shard > 1) | (self.on_host > 0)
+        experts_held = np.where(
+            experts_copied & (self.zero == 3), 3, self.layers * (experts_copied | (e < 4 and trains))
         )
+        buffers = e * (held * self.dense + experts_held * self.experts + self.outer * (copied | (e < 4)))
+        buffers = buffers + trains * (self.head * (4 + e) + 8 * (self.dense * copied + self.experts * experts_copied))
         gradients = 4 * state * trains
         self.memory = {
             "weights": state * (4 if trains else e),
@@ -107,7 +125,7 @@ class Costs:
         rate, attends = h.rate(e), self.again * (1 - self.keeps)
         # On a CPU the cores that compute also move the data, so nothing hides behind anything.
         overlapped = np.add if h.device == "cpu" else np.maximum
-        weights = (s.attention + s.mlp) / t + s.other_used / self.between
+        weights = (s.attention + s.mlp) / t + s.other_used / self.between + self.routed
         multiplying = 2 * tokens * weights * (2 + trains + self.again) / (rate * h.matmul_share)
         heads, kv_heads = (np.ceil(count / (self.ulysses * t)) for count in (s.heads, s.kv_heads))
         attending = (
@@ -120,7 +138,8 @@ class Costs:
             * (3.5 + attends)
             / (rate * h.attention_share)
         )
-        streaming = self.layer_bytes * PASSES * (3 + self.again) / h.memory_bandwidth
+        # Each expert gets few tokens, so reading its weights counts too.
+        streaming = (self.layer_bytes * PASSES + self.experts * e) * (3 + self.again) / h.memory_bandwidth
 
         def share(ranks: Array) -> Array:
             return 1 - 1 / ranks
@@ -133,11 +152,17 @@ class Costs:
         tensor = 2 * share(t) * tokens * s.width * e * reductions
         regrouping = bool(s.heads) * ((s.heads % t > 0) | (s.kv_heads % t > 0))
         tensor = tensor + regrouping * tokens * s.head_width * e * 4 * (2 + self.again) * share(t)
+        own, holders = tokens / self.between, self.seq * self.between
+        dispatched = (self.dispatch - 1) * own * self.visits * 2 * s.routed_width * e * (2 + self.again)
+        scanned = share(holders) * own * s.recurrent / s.width * 3 / 4 * e * (2 + self.again)
         moving = e * np.where(self.zero == 3, 2, 1 / self.count) + 4 * trains
         zero = (self.used - self.stored) * moving
         spread = np.where(self.ody & (self.zero > 0), self.shard * t, self.shard)
         replicas = self.data * self.seq / self.shard
-        summed = 8 * trains * share(replicas) * self.parameters
+        own_experts = self.layers * self.experts / self.expert_shard
+        summed = (
+            8 * trains * (share(replicas) * (self.parameters - own_experts) + share(self.expert_replicas) * own_experts)
+        )
         outer = share(self.shard) * self.outer * (e / self.count + 4 * trains) + 4 * share(t) * tokens * s.width * e
         stage = (self.pp > 1) * tokens / self.between * s.width * e * np.minimum(2, self.pp - 1)
 
@@ -148,6 +173,9 @@ class Costs:
         blocking = self._sending(ulysses, self.ulysses, t, 4 + 2 * self.again, pools=False) + self._sending(
             tensor, t, 1, 2 * reductions + 8 * regrouping
         )
+        exchanges = 3 * (2 + self.again) * bool(s.experts)
+        blocking = blocking + self._sending(dispatched, self.dispatch, t / self.between, exchanges, pools=False)
+        blocking = blocking + self._sending(scanned, holders, t / self.between, 6 * bool(s.recurrent), pools=False)
         background = self._sending(zero, spread, np.where(self.ody, 1, t), 2 + (self.zero == 3))
         background = overlapped(
             background, self._sending(summed / self.layers / self.count, replicas, t * self.shard, 2 / self.count)
@@ -155,11 +183,9 @@ class Costs:
         offloading = (
             self.on_host * self.stored * 8 + self.spills * 2 * tokens / self.between * s.width * e
         ) / h.host_bandwidth
-        copying = (
-            self.used
-            * (3 * moving * (spread > 1) + (12 * (e < 4) + 12 * (self.count > 1)) * trains / self.shard)
-            / h.memory_bandwidth
-        )
+        packing = 3 * moving * (self.dense * (spread > 1) + self.experts * (self.expert_shard > 1))
+        summing = (self.dense / self.shard + self.experts / self.expert_shard) * 12 * ((e < 4) + 1.0 * (self.count > 1))
+        copying = (packing + summing * trains) / h.memory_bandwidth
         layer = overlapped(compute + blocking + copying, background) + offloading
         head = (
             2 * tokens * self.head * (2 + trains) / (rate * h.matmul_share)
@@ -172,4 +198,6 @@ class Costs:
         slowest = slowest + self._sending(stage, self.pp, self.job.ranks / self.pp, 2, pools=False)
         updating = self.parameters * 32 * trains / np.where(self.on_host, h.host_bandwidth, h.memory_bandwidth)
         seconds = (self.count + self.pp - 1) * slowest + updating
-        return seconds, self.count * (self.layers * (ring + ulysses + tensor + zero) + outer + stage) + summed
+        return seconds, self.count * (
+            self.layers * (ring + ulysses + tensor + zero + dispatched + scanned) + outer + stage
+        ) + summed

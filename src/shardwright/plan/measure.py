@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwright.kernels import matmul
+from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence.ring import Ring, attend
 from shardwright.parallel.sequence.zigzag import Zigzag
@@ -64,7 +65,7 @@ def in_job() -> Hardware:
         rates[dtype] = 2 * size**3 / _seconds(lambda a=a: matmul.product(a, a.T), device)  # type: ignore[misc]
     q, around = (
         torch.ones(size, 4, 64, dtype=fast, device=device),
-        Ring(ALONE, Zigzag([size], 1), None, Softmax(0.1), None),
+        Ring(ALONE, Zigzag([size], 1), Pattern(), Softmax(0.1), None),
     )
     attention = 2 * q.numel() * size / _seconds(lambda: attend(q, q, q, None, around), device)
     stream, host = torch.ones(8 * size * size, device=device), torch.ones(4 * size * 1024)

@@ -39,7 +39,10 @@ class Planner:
         self._shallow = ModelSpec.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
         self.notes: list[str] = []
         self._began = time.monotonic()
-        self._allows, self._every = cache(self._is_allowed), cache(layouts.every)
+        self._allows, self._every = (
+            cache(self._is_allowed),
+            cache(partial(layouts.every, experts=self.shape.expert_count)),
+        )
         self._rehearsed: dict[object, Candidate] = {}
         probe_packing(self._shallow)
 
@@ -59,7 +62,9 @@ class Planner:
             verify_layout(self.spec, only := layouts.parse(self._only, job.ranks))
             return [only]
         allowed = [
-            one for one in self._every(job.ranks) if all(self._allows(a, d) for a, d in vars(one).items() if d > 1)
+            one
+            for one in self._every(job.ranks)
+            if all(self._allows(axis, degree) for axis, degree in vars(one).items() if degree > 1 and axis != "ep")
         ]
         busy = [
             one

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardwright.families import regions
+from shardwright.families.experts import Experts
 from shardwright.families.regions import features
 from shardwright.families.spec import Mixer, ModelSpec
 
@@ -18,8 +19,13 @@ class Shape:
     outer: int  # parameters outside the layers
     attention: float  # a layer's parameters that a tensor axis splits, in attention
     mlp: float  # ... and in the MLP
-    other: float  # those that it does not split, such as experts
+    other: float  # those that it does not split
     other_used: float  # ... and of those, the ones that multiply a token
+    recurrent: float  # ... and those of recurrent mixers
+    experts: float  # those of the experts that `ep` can spread
+    expert_count: int
+    top_k: int
+    routed_width: float  # of the tokens that go to them, counting a layer without any as 0
     attentions: list[Mixer]  # the sizes above are those of the widest
 
     @classmethod
@@ -32,6 +38,13 @@ class Shape:
                 )
         inside, (width, vocabulary) = sum(layer.parameters for layer in spec.layers.values()), features(spec.head)
         widest = max(spec.attentions, key=lambda one: one.heads * one.head_dim, default=Mixer("", "other"))
+        every = Experts.all_of(spec)
+        experts, count = (
+            sum(p.numel() for one in every for p in one.stacked()),
+            max((one.count for one in every), default=0),
+        )
+        top_k = min(spec.top_k or count, count)
+        mixers = (mixer for layer in spec.layers.values() for mixer in layer.mixers if mixer.kind == "recurrent")
         return cls(
             layers,
             spec.config.hidden_size,
@@ -42,8 +55,14 @@ class Shape:
             sum(p.numel() for p in spec.model.parameters()) - inside,
             split[True] / layers,
             split[False] / layers,
-            (inside - sum(split.values())) / layers,
-            (spec.active_parameters - width * vocabulary - sum(split.values())) / layers,
+            (inside - sum(split.values()) - experts) / layers,
+            (spec.active_parameters - width * vocabulary - sum(split.values()) - experts * top_k / max(1, count))
+            / layers,
+            sum(p.numel() for mixer in mixers for p in spec.model.get_submodule(mixer.name).parameters()) / layers,
+            experts / layers,
+            count,
+            top_k,
+            sum(one.module.down_proj.shape[2 if one.module.is_transposed else 1] for one in every) / layers,
             spec.attentions,
         )
 

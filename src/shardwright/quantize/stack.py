@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals
-from shardwright.families.attention import using_attention
 from shardwright.families.head import Trunk
 from shardwright.families.hooks import Arguments, Slots, first_of, hidden_of, swapped, with_hidden
+from shardwright.families.mixers.standins import using_row
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_chain, probe_packing
 from shardwright.families.regions import features
@@ -109,7 +109,7 @@ class Stack:
 
     @contextmanager
     def running(self, samples: Samples, weights: Slots) -> Iterator[None]:
-        with swapped(weights), using_attention(self.spec.config, samples.attention):
+        with swapped(weights), using_row(self.spec, samples.attention):
             yield
 
     def _arguments(self, index: int, samples: Samples) -> Arguments:

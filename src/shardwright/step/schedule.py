@@ -44,10 +44,11 @@ class Schedule:
     def _forward(self, micro: MicroBatch, received: Tensor | None) -> _InFlight:
         state, routers = self.state, self.state.routers if self.router_fn else None
         recording: Any = routers.recording() if routers else nullcontext([])
+        documents = micro.documents() if state.packing.gathering else None
         with (
             seeds.seeded(micro.seed, micro.device),
             recording as router_logits,
-            state.forward(micro.attention, micro.max_position) as context,
+            state.forward(micro.attention, micro.max_position, documents) as context,
         ):
             output = pipeline.run_stage(state, micro.inputs(), received)
             if self.is_last:

@@ -1,6 +1,7 @@
 """Divides a batch: its rows over data ranks and micro-batches, and their tokens over sequence ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.parallel.context import Documents
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import ParallelState
@@ -26,6 +28,7 @@ class MicroBatch:
 
     batch: Batch
     tokens: np.ndarray  # (rows, length): each slot's token in the batch, or FILLER
+    span: range  # the batch's tokens that this rank and its sequence's other ranks run
     attention: PackedAttention | None
     max_position: int
     seed: int | None
@@ -53,6 +56,13 @@ class MicroBatch:
         if self.attention is not None or (positions != np.arange(real.shape[1]))[real].any():
             arrays["position_ids"] = positions
         return {name: self.on_device(array) for name, array in arrays.items()}
+
+    def documents(self) -> Documents:
+        """Each whole document as the model would get it alone. Filler alone is one document of one token."""
+        starts = np.cumsum([self.span.start, *self.batch.lengths(self.span)])
+        rows = [np.arange(start, stop)[None] for start, stop in pairwise(starts)] or [np.full((1, 1), FILLER)]
+        inputs = [replace(self, tokens=row, attention=None).inputs() for row in rows]
+        return inputs, torch.empty(self.tokens.shape[1], 0, device=self.device)
 
     def slots(self, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
         """The flat slots that hold a token, or one with a target, and which token each holds."""
@@ -134,7 +144,7 @@ def divide(
         tokens = batch.tokens_of(rows[start : start + size]) if rows[start : start + size] else range(0)
         slots, attention = _padded(batch, tokens) if state.packing.obstacle else _packed(state, batch, tokens)
         seed = None if step_seed is None else seeds.derive(step_seed, place, start)
-        micro_batches.append(MicroBatch(batch, slots, attention, max_position, seed, mesh.device))
+        micro_batches.append(MicroBatch(batch, slots, tokens, attention, max_position, seed, mesh.device))
     return Work(
         batch, micro_batches, sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
     )
@@ -148,7 +158,8 @@ def _packed(state: ParallelState, batch: Batch, tokens: range) -> tuple[np.ndarr
     longest = max(1, *(zigzag.count(rank) for rank in range(mesh.ring.size)))
     slots = np.full(-(-longest // multiple) * multiple, FILLER)
     slots[: zigzag.count(mesh.ring.index)] = zigzag.tokens(mesh.ring.index) + tokens.start
-    attention = PackedAttention(zigzag, mesh.ring, mesh.ulysses, mesh.tensor.index)
+    holders = mesh.sequence, mesh.between_blocks
+    attention = PackedAttention(zigzag, len(slots), mesh.ring, mesh.ulysses, holders, mesh.tensor.index)
     return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], attention
 
 

@@ -20,6 +20,7 @@ from shardwright.errors import JobError, ShardwrightError
 from shardwright.models import loading, lora, saving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
+from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.layout import is_auto
 from shardwright.parallel.state import ParallelState, state_of
 from shardwright.runtime import devices, private
@@ -122,6 +123,7 @@ class _Run:
         self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
         self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
         self.output, self.order, self.meter = output, corpus.Order(self.data, settings.seed), Meter(self.state)
+        self.expert_load = ExpertLoad(self.state) if self.state.experts else None
         self.eval_losses: dict[int, float] = {}
         self.metrics: metrics.Metrics | None = None
 
@@ -220,11 +222,8 @@ class _Run:
             "tokens_per_second": int(batch["attention_mask"].sum()) / seconds,
             "peak_memory_bytes": self.meter.peak_memory,
         }
-        return (
-            {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | speed,
-            bool(stopping),
-            bool(writing),
-        )
+        figures = {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | speed
+        return figures | (self.expert_load.take() if self.expert_load else {}), bool(stopping), bool(writing)
 
     def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
         every = self.settings.save_every

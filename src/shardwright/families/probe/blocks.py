@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.families import regions
-from shardwright.families.attention import OWN_COLUMNS, using_attention
+from shardwright.families.attention import OWN_COLUMNS
 from shardwright.families.head import Trunk
 from shardwright.families.hooks import Arguments, change_input, change_output, first_of, hidden_of, swapped, with_hidden
+from shardwright.families.mixers import gathered
+from shardwright.families.mixers.gathered import Gathering
 from shardwright.families.probe.trial import Failed, Trial, close, cut, sources
 from shardwright.families.regions import Part, Region
 from shardwright.runtime.partition import pick
@@ -35,11 +37,15 @@ class Chain:
 class Blocks:
     """Records one forward, with the autograd graph cut at the borders of each block, and replays parts of it."""
 
-    def __init__(self, trial: Trial, packed: bool) -> None:
+    def __init__(self, trial: Trial, packed: bool, plan: Gathering | None = None) -> None:
         self.spec = spec = trial.spec
         self.names: dict[Tensor, str] = {p: name for name, p in spec.model.named_parameters()}
         self.calls: dict[str, Arguments] = {}
-        inputs, self.attention = trial.inputs(packed)
+        if plan is not None:
+            gathered.install(spec, plan)
+        inputs, self.scope = (
+            trial.packed(torch.arange(trial.ids.numel()), plan) if packed else (trial.padded(), ExitStack)
+        )
         self.tokens = inputs["input_ids"].shape
         self.entered: list[Tensor] = []
         self.left: list[Any] = []
@@ -50,7 +56,7 @@ class Blocks:
             self.calls[name] = with_hidden(args, kwargs, self.entered[-1].detach().clone())
             return with_hidden(args, kwargs, cut(self.entered[-1], self.leaves))
 
-        with ExitStack() as hooks, using_attention(spec.config, self.attention):
+        with ExitStack() as hooks, self.scope():
             for name, block in spec.blocks.items():
                 hooks.enter_context(block.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(lambda _, args, output: self.left.append(output)))
@@ -87,12 +93,14 @@ class Blocks:
     def _run(self, name: str, hidden: Tensor | None = None) -> Tensor:
         args, kwargs = self.calls[name]
         args, kwargs = with_hidden(args, kwargs, (hidden_of(args, kwargs) if hidden is None else hidden).clone())
-        with using_attention(self.spec.config, self.attention):
+        with self.scope():
             return first_of(self.spec.blocks[name](*args, **kwargs))
 
-    def regions(self, block: str) -> list[Region]:
-        """Those of the block's regions that can be split, each in the cheapest way that is exact."""
-        found = (self._settle(block, region) for region in regions.find(self.spec, block))
+    def regions(self, block: str, apart: list[str]) -> list[Region]:
+        """Those outside the modules `apart` that can be split, each in the cheapest way that is exact."""
+        within = tuple(f"{name}." for name in apart)
+        candidates = (region for region in regions.find(self.spec, block) if not f"{region.name}.".startswith(within))
+        found = (self._settle(block, region) for region in candidates)
         return [region for region in found if region is not None]
 
     def _settle(self, block: str, region: Region) -> Region | None:
@@ -152,8 +160,9 @@ class Blocks:
         return not part.makes or close(made[0], pick(expected, -1, part.makes))
 
     @torch.no_grad()
-    def verify_token_split(self, block: str, gathering: list[Region]) -> None:
-        """Plays a rank that has some tokens only, except inside these regions."""
+    def verify_token_split(self, block: str, gathering: list[Region], mixers: list[str]) -> None:
+        """Plays a rank that has some tokens only, except inside these regions and mixers."""
+        ends = {region.entry: f"{region.name}.{region.row}" for region in gathering} | {name: name for name in mixers}
         model, piece = self.spec.model, range(3, self.tokens[1] - 2)
         whole: dict[str, Tensor] = {}
 
@@ -166,14 +175,13 @@ class Blocks:
             return whole[entry]
 
         with ExitStack() as hooks:
-            for region in gathering:
-                hooks.enter_context(change_input(model.get_submodule(region.entry), partial(record, region.entry)))
+            for entry in ends:
+                hooks.enter_context(change_input(model.get_submodule(entry), partial(record, entry)))
             expected = self._run(block)
         with ExitStack() as hooks:
-            for region in gathering:
-                hooks.enter_context(change_input(model.get_submodule(region.entry), partial(gather, region.entry)))
-                row = model.get_submodule(f"{region.name}.{region.row}")
-                hooks.enter_context(change_output(row, partial(pick, dim=-2, part=piece)))
+            for entry, last in ends.items():
+                hooks.enter_context(change_input(model.get_submodule(entry), partial(gather, entry)))
+                hooks.enter_context(change_output(model.get_submodule(last), partial(pick, dim=-2, part=piece)))
             output = self._run(block, pick(hidden_of(*self.calls[block]), -2, piece))
         if not close(output, pick(expected, -2, piece)):
             raise Failed("its layers need all the tokens outside attention")

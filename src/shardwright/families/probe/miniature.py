@@ -14,7 +14,7 @@ from shardwright.families.spec import ModelSpec
 VOCABULARY = 64
 HEADS = 4
 # A length at which the model starts to act differently. Cut short, it shows in a dozen tokens.
-THRESHOLDS = re.compile(r"window$|window_size$|attention_chunk_size|floor_scale|index_topk")
+THRESHOLDS = re.compile(r"window$|window_size$|attention_chunk_size|floor_scale|index_topk|indexer_budget")
 WIDTHS = re.compile(r"intermediate_size(_mlp)?$|ffn_dim$|ffn_hidden_size$|^n_inner$")
 LARGEST_UNCUT = 1 << 28  # values in one parameter
 
@@ -27,6 +27,8 @@ def _cut(config: Any, level: int) -> None:
             setattr(text, name, 4)
         elif type(value) is int and WIDTHS.search(name) and value > 48 and level:
             setattr(text, name, 48)
+    if getattr(text, "indexer_compress_ratio", 0) > 2:  # so that the budget is still a multiple of it
+        text.indexer_compress_ratio = 2
     if level and text.vocab_size > VOCABULARY:
         for part in (config, text):
             for name, value in list(vars(part).items()):

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from shardwright.families.attention import using_attention
+from shardwright.families import packed
 from shardwright.families.head import Trunk
 from shardwright.families.hooks import first_of
+from shardwright.families.mixers import gathered
+from shardwright.families.mixers.gathered import Gathering
+from shardwright.families.mixers.standins import mixing_calls
 from shardwright.families.probe.trial import Failed, Trial, close
 from shardwright.families.router import Routers
 from shardwright.runtime.patching import wrap_forward
@@ -26,7 +29,7 @@ def _our_logits(trial: Trial, inputs: dict[str, Any]) -> Tensor:
 @torch.no_grad()
 def verify_loss(trial: Trial) -> None:
     """Our head and loss must give the model's own."""
-    inputs, _ = trial.inputs(packed=False)
+    inputs = trial.padded()
     with ExitStack() as stack:
         routers = Routers.of(trial.spec)
         routed = stack.enter_context(routers.recording()) if routers else []
@@ -56,61 +59,102 @@ def verify_padding(trial: Trial) -> None:
         raise Failed("its result for a row depends on the padding or on the other rows, so the batch cannot be split")
 
 
-def _packed_logits(trial: Trial, order: Tensor) -> tuple[Tensor, int]:
-    """With the tokens in this order everywhere but inside attention. It also counts attention's calls."""
-    (inputs, attention), back, calls = trial.inputs(packed=True), order.argsort(), list[None]()
-
-    def in_order(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-        assert attention is not None
-        calls.append(None)
-        return attention(q[back], k[back], v[back], *rest)[order]
-
-    with using_attention(trial.spec.config, in_order):
-        return _our_logits(trial, {name: value[:, order] for name, value in inputs.items()})[0], len(calls)
-
-
 def _shuffle(trial: Trial) -> Tensor:
     return torch.randperm(trial.ids.numel(), generator=torch.Generator().manual_seed(0))
 
 
+def _packed_logits(trial: Trial, plan: Gathering | None, around_block: Any) -> tuple[Tensor, int]:
+    """With the tokens shuffled everywhere but inside our functions. It also counts attention's calls."""
+    with ExitStack() as undo:
+        if plan is not None:
+            undo.enter_context(gathered.install(trial.spec, plan))
+        for name, block in trial.spec.blocks.items():
+            undo.enter_context(wrap_forward(block, partial(around_block, name)))
+        inputs, scope = trial.packed(_shuffle(trial), plan)
+        with scope():
+            return _our_logits(trial, inputs)[0], packed.scope().calls["attention"]
+
+
 @torch.no_grad()
-def verify_packing(trial: Trial) -> None:
-    """With two documents shuffled into one row, anything but attention that mixes or counts tokens shows."""
+def verify_packing(trial: Trial, plan: Gathering | None = None) -> dict[str, int]:
+    """With two documents shuffled into one row, anything else that mixes or counts tokens shows.
+
+    It returns how many convolutions and scans each block sends our way.
+    """
+    mixes = {}
+
+    def count(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before, output = mixing_calls(), forward(*args, **kwargs)
+        mixes[name] = mixing_calls() - before
+        return output
+
     try:
-        logits, calls = _packed_logits(trial, order := _shuffle(trial))
+        logits, attended = _packed_logits(trial, plan, count)
     except (TypeError, AttributeError) as error:
         if "Mask" not in str(error):
             raise
         raise Failed("it applies the attention mask itself, outside transformers' attention interface") from None
-    if not calls:
+    if close(logits, trial.logits.flatten(0, 1)[_shuffle(trial)]):
+        return mixes
+    if not attended and not any(mixes.values()):
         raise Failed("it never calls transformers' attention interface")
-    if not close(logits, trial.logits.flatten(0, 1)[order]):
-        raise Failed(
-            "it mixes tokens, or counts them, outside its attention function (recurrence, convolution or ALiBi, say)"
-        )
+    raise Failed("it mixes tokens, or counts them, in a way of its own")
 
 
-@torch.no_grad()
-def unpackable_layers(trial: Trial) -> frozenset[str]:
-    """The same test for each block, whose output is then set right for the next. One that never runs is at fault."""
-    spec, order, truths, sound = trial.spec, _shuffle(trial), {}, set()
+def _block_outputs(trial: Trial) -> dict[str, Any]:
+    outputs = {}
 
     def record(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        truths[name] = output, first_of(output).flatten(0, 1)[order][None]
+        outputs[name] = output.clone() if isinstance(output, Tensor) else (output[0].clone(), *output[1:])
         return output
 
+    with ExitStack() as undo:
+        for name, block in trial.spec.blocks.items():
+            undo.enter_context(wrap_forward(block, partial(record, name)))
+        _our_logits(trial, trial.padded())
+    return outputs
+
+
+@torch.no_grad()
+def unpackable_layers(trial: Trial, plan: Gathering | None = None) -> frozenset[str]:
+    """The same test for each block, whose output is then set right for the next. One that never runs is at fault."""
+    sound = set()
+
     def compare(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output, expected = truths[name]
+        output = truths[name]
+        expected = first_of(output).flatten(0, 1)[_shuffle(trial)][None]
         with suppress(Exception):
             if close(first_of(output := forward(*args, **kwargs)), expected):
                 sound.add(name)
-        return expected.clone() if isinstance(output, Tensor) else (expected.clone(), *output[1:])
+        return expected if isinstance(output, Tensor) else (expected, *output[1:])
 
-    passes = {record: lambda: _our_logits(trial, trial.inputs(False)[0]), compare: lambda: _packed_logits(trial, order)}
-    for wrapper, run in passes.items():
-        with ExitStack() as undo, suppress(Exception):  # whatever the model's own code makes of it
-            for name, block in spec.blocks.items():
-                undo.enter_context(wrap_forward(block, partial(wrapper, name)))
-            run()
-    return frozenset(spec.blocks.keys() - sound)
+    with suppress(Exception):  # whatever the model's own code makes of it
+        truths = _block_outputs(trial)
+        _packed_logits(trial, plan, compare)
+    return frozenset(trial.spec.blocks.keys() - sound)
+
+
+@torch.no_grad()
+def least_gathering(trial: Trial) -> Gathering:
+    """For each block, the least that must run on whole documents: some mixers, all of them, or the block."""
+    layers, output = trial.spec.layers, next(iter(_block_outputs(trial).values()))
+    outputs = None if isinstance(output, Tensor) else len(output)
+
+    def ways(name: str) -> list[list[str]]:
+        mixers = layers[name].mixers
+        attentions, others = ([m.name for m in mixers if (m.kind == "attention") == wanted] for wanted in (True, False))
+        # Experts exchange and count their tokens once a layer, so they stay split.
+        return [others, attentions, attentions + others, [] if layers[name].experts else [name]]
+
+    # Gathering the embedding costs less than gathering a whole block.
+    for embedding, depth in ((False, 3), (True, 3), (False, 4), (True, 4)):
+        chosen: dict[str, list[str]] = {}
+        for level in range(depth + 1):
+            modules = tuple((module, name) for name, names in chosen.items() for module in names)
+            faulty = unpackable_layers(trial, plan := Gathering(modules, embedding, outputs))
+            if not faulty:
+                return plan
+            if level < depth:
+                chosen |= {name: ways(name)[level] for name in layers if name in faulty}
+    raise Failed("it mixes tokens, or counts them, outside the layers that we can run on the gathered sequence")

@@ -1,18 +1,23 @@
 """What the probes share: a miniature, a few tokens, and ways to compare and to trace."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwright.families.attention import Attention
+from shardwright.families.mixers import gathered
+from shardwright.families.mixers.gathered import Gathering
+from shardwright.families.mixers.standins import using_row
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
+from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.runtime import private
+from shardwright.runtime.comm.collectives import ALONE
+from shardwright.runtime.comm.tokens import Tokens
 
 LENGTH = 11
 
@@ -46,32 +51,57 @@ class Trial:
             raise Failed("its narrow copy gives logits that are not finite")
         return cls(spec, ids, output.logits, output.loss)
 
-    def inputs(self, packed: bool) -> tuple[dict[str, Any], Attention | None]:
-        if not packed:
-            return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}, None
-        ids, length = self.ids.view(1, -1), self.ids.shape[1]
-        inputs = {
-            "input_ids": ids,
-            "attention_mask": torch.ones_like(ids),
-            "position_ids": torch.arange(length).repeat(1, 2),
-        }
-        return inputs, partial(_dense_attention, length)
+    def padded(self) -> dict[str, Any]:
+        return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}
+
+    def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Callable[[], ExitStack]]:
+        """Both documents in one row, in this order; and what makes the scope in which the model takes that."""
+        ids, length = self.ids.view(1, -1)[:, order], self.ids.shape[1]
+        row = _Row(Tokens(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
+        records = None
+        if plan is not None:
+            documents = [{"input_ids": one, "attention_mask": torch.ones_like(one)} for one in self.ids.split(1)]
+            with using_row(self.spec, row):
+                records = gathered.record(self.spec, plan, documents, order)
+
+        def scope() -> ExitStack:
+            stack = ExitStack()
+            stack.enter_context(using_row(self.spec, row))
+            if records is not None:
+                stack.enter_context(gathered.using_records(records))
+            return stack
+
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": order[None] % length}, scope
 
 
-def _dense_attention(
-    length: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window: int | None, softmax: Softmax
-) -> Tensor:
-    """Causal attention within documents of one length, as it is defined."""
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores, rows = torch.einsum("qhd,khd->hqk", q, k) * softmax.scale, torch.arange(len(q))
-    if softmax.softcap:
-        scores = (scores / softmax.softcap).tanh() * softmax.softcap
-    behind = rows[:, None] - rows
-    seen = (behind >= 0) & (behind <= rows[:, None] % length) & (behind < (window or length))
-    scores = scores.masked_fill(~seen, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).contiguous()
+@dataclass(frozen=True)
+class _Row:
+    """Two documents of one length, on one rank. Slot i has token `order[i]`."""
+
+    spread: Tokens
+    order: Tensor
+
+    def tokens(self, x: Tensor) -> Tokens:
+        if len(x) != len(self.order):
+            raise Failed("it mixes rows that are not its tokens")
+        return self.spread
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, softmax: Softmax
+    ) -> Tensor:
+        """Attention as it is defined."""
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        scores, length = torch.einsum("qhd,khd->hqk", q, k) * softmax.scale, self.spread.lengths[0]
+        if softmax.softcap:
+            scores = (scores / softmax.softcap).tanh() * softmax.softcap
+        behind, position = self.order[:, None] - self.order, self.order[:, None] % length
+        seen = (behind >= 0) & (behind <= position % (pattern.chunk or length)) & (behind < (pattern.window or length))
+        if pattern.keys is not None:
+            seen &= (pattern.keys[:, :, None] == self.order).any(1)
+        scores = scores.masked_fill(~seen, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v).contiguous()
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:

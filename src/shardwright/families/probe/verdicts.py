@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import internals
+from shardwright.families.mixers.gathered import Gathering
 from shardwright.families.peft import plain
 from shardwright.families.probe import miniature, tokens
 from shardwright.families.probe.blocks import Blocks, Chain
@@ -26,10 +27,12 @@ _known: dict[tuple[object, ...], Any] = {}
 
 @dataclass(frozen=True)
 class Packing:
-    """Whether documents can share a row, and the row be split, because tokens meet only in the attention function."""
+    """Whether documents can share a row, and the row be split, because tokens meet only in functions that we know."""
 
     obstacle: str | None = None  # why the model must run its own attention, on padded rows
     layers: frozenset[str] = frozenset()  # the blocks that are at fault
+    mixes: dict[str, int] = field(default_factory=dict)  # how many convolutions and scans each block has
+    gathering: Gathering | None = None  # what makes up for those blocks, where the sequence is split
 
 
 @contextmanager
@@ -41,44 +44,53 @@ def needed_for(spec: ModelSpec, purpose: str, way_out: str) -> Iterator[None]:
         raise ShardwrightError(f"{spec.family} cannot {purpose} exactly, because {reason}; {way_out}") from reason
 
 
-def probe_packing(spec: ModelSpec) -> Packing:
-    """It also refuses a model whose loss we cannot compute."""
+def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
+    """It refuses a model whose loss we cannot compute. If the sequence is `split`, it raises `Failed` for an obstacle."""
     with needed_for(spec, "be run", "use plain transformers for this model"):
         if not isinstance(plain(spec.head), nn.Linear):
             raise Failed("its head is not a linear layer")
-        return _probed(spec, "packing", _packing)
+        packing = _probed(spec, "packing", _packing)
+    return _probed(spec, "gathering", _gathering) if split and packing.obstacle else packing
+
+
+def _gathering(trial: Trial) -> Packing:
+    plan = tokens.least_gathering(trial)
+    return Packing(mixes=tokens.verify_packing(trial, plan), gathering=plan)
 
 
 def _packing(trial: Trial) -> Packing:
     tokens.verify_loss(trial)
     try:
         with _as_failure():
-            tokens.verify_packing(trial)
+            return Packing(mixes=tokens.verify_packing(trial))
     except Failed as reason:
         tokens.verify_padding(trial)
         return Packing(str(reason), tokens.unpackable_layers(trial))
-    return Packing()
 
 
-def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ...] = ()) -> Chain:
+def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ...] = (), split: bool = False) -> Chain:
     """Raises `Failed` unless the blocks form a chain. With `regions`, it finds those of each block.
 
     `gathering` names the kinds of region ("attention", "mlp") outside which a rank is to hold only some tokens.
     """
-    packed = not probe_packing(spec).obstacle
-    return _probed(spec, ("chain", regions, gathering), partial(_chain, packed, regions, gathering))
+    packing = probe_packing(spec, split)
+    return _probed(spec, ("chain", regions, gathering, packing.gathering), partial(_chain, packing, regions, gathering))
 
 
-def _chain(packed: bool, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
-    blocks = Blocks(trial, packed)
+def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
+    blocks = Blocks(trial, not packing.obstacle, packing.gathering)
     chain, found = blocks.chain(), []
     if not regions:
         return chain
     for name in trial.spec.blocks:
-        found += (own := blocks.regions(name))
+        # Where the tensor axis splits tokens, these take their share of the work by themselves.
+        apart = [m.name for m in trial.spec.layers[name].mixers if gathering and m.kind in ("recurrent", "convolution")]
+        apart += [module for module, block in (packing.gathering or Gathering()).modules if block == name]
+        found += (own := blocks.regions(name, apart))
         if gathering:
-            blocks.verify_token_split(name, [r for r in own if ("attention" if r.attention else "mlp") in gathering])
-    if not found:
+            entered = [region for region in own if ("attention" if region.attention else "mlp") in gathering]
+            blocks.verify_token_split(name, entered, list(dict.fromkeys(apart)))
+    if not found and not (gathering and any(packing.mixes.values())):
         raise Failed("it has no column and row layers that we can tell apart")
     return replace(chain, regions=tuple(found))
 

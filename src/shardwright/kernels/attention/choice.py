@@ -51,6 +51,8 @@ used: dict[Demands, str] = {}  # the name of the kernel that each kind of call l
 
 
 def choose(q: Tensor, blocks: Blocks, softmax: Softmax) -> Kernel:
+    if blocks.chosen is not None:  # no fused kernel takes a mask without its being whole
+        return Tiled()
     limits = blocks.causal, blocks.reach is not None, bool(softmax.softcap), bool(softmax.dropout)
     demands = Demands(q.device, q.dtype, q.shape[-1], *limits)
     kind: type[Kernel] = Tiled

@@ -11,6 +11,15 @@ from torch import Tensor
 from shardwright.runtime.memory.transfer import upload
 
 
+@dataclass(frozen=True)
+class Pattern:
+    """Which keys a query sees, of those in its document that are not later than itself."""
+
+    window: int | None = None  # the last so many
+    chunk: int | None = None  # those in its own stretch of so many positions
+    keys: Tensor | None = None  # (queries, K): these tokens of the joined documents; -1 stands for none
+
+
 @dataclass
 class Rows:
     """Runs of token rows, in rising order."""
@@ -54,3 +63,5 @@ class Blocks:
     causal: bool
     reach: int | None
     masks: dict[str, Any] = field(default_factory=dict)  # what a kernel has made of it, for all layers to share
+    # Where an indexer has chosen: each query's `Pattern.keys`, and each token's row among these keys, or else -1.
+    chosen: tuple[Tensor, Tensor] | None = None

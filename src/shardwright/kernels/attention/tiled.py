@@ -49,6 +49,8 @@ class Tile:
 
     def hidden(self, device: torch.device) -> Tensor | None:
         """(queries, keys), true where the key is masked."""
+        if self.blocks.chosen is not None:
+            return self._unchosen(*self.blocks.chosen)
         if not self.blocks.causal and self.blocks.reach is None:
             return None
         rows = torch.arange(self.queries.stop - self.queries.start, device=device)[:, None] + self.lead
@@ -57,6 +59,12 @@ class Tile:
             return columns > rows
         early = columns < rows - self.blocks.reach
         return early | (columns > rows) if self.blocks.causal else early
+
+    def _unchosen(self, tokens: Tensor, rows: Tensor) -> Tensor:
+        width = self.keys.stop - self.keys.start
+        columns = (rows[tokens[self.queries]] - self.keys.start + 1).clamp_(0, width + 1)
+        hidden = torch.ones(len(columns), width + 2, dtype=torch.bool, device=columns.device)
+        return hidden.scatter_(1, columns, False)[:, 1:-1]
 
 
 def tiles(blocks: Blocks, height: int) -> Iterator[Tile]:
@@ -99,7 +107,8 @@ class Tiled:
         seed = seeds.draw() if softmax.dropout else None
         with seeds.seeded(seed, q.device):
             for tile, scores, _ in self._strips(q, k, blocks, softmax):
-                total = scores.logsumexp(-1, keepdim=True)
+                # A query may have chosen none of these keys.
+                total = scores.logsumexp(-1, keepdim=True).clamp_(min=torch.finfo(lse.dtype).min)
                 weights = scores.sub_(total).exp_()
                 if softmax.dropout:
                     weights.mul_(_kept(weights, softmax.dropout))

@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from shardwright.families.attention import using_attention
+from shardwright.families.mixers.standins import using_row
 from shardwright.parallel.activation.offload import ActivationOffloader
 from shardwright.parallel.context import ForwardContext
 from shardwright.parallel.sequence.ring import Attended
@@ -74,7 +74,7 @@ def _checkpointed(
     context = state.context
     if context is None or not torch.is_grad_enabled() or any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
-    keep, scopes, runs, config = _keeper(context, store), tuple(context.scopes), count(), state.spec.config
+    keep, scopes, runs = _keeper(context, store), tuple(context.scopes), count()
     memo = _KeptAttention(keep)
     attention = replace(context.attention, memo=memo) if context.attention and state.options.keep_attention else None
     hidden = id(args[0]) if args else None  # the hooks live until the backward, and must not hold it
@@ -85,7 +85,7 @@ def _checkpointed(
             if next(runs):  # the recomputation comes after the forward's scopes have closed
                 for scope in scopes:
                     stack.enter_context(scope())
-            stack.enter_context(using_attention(config, attention))
+            stack.enter_context(using_row(state.spec, attention))
             return forward(*inputs, **kwargs)
 
     def pack(x: Tensor) -> Handle:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.families.attention import is_packed
 from shardwright.families.hooks import swapped
+from shardwright.families.packed import is_packed
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, seeds

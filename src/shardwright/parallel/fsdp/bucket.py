@@ -76,11 +76,13 @@ class Bucket:
         ]
         for param, whole, slots in zip(self.params, wholes, landed, strict=True):
             dim, order = param.shard_dim, self._orders[param]
-            if order is not None:
-                torch.index_select(slots.view(-1, *param.used_shape[1:]), 0, order, out=whole)
-            elif dim:
-                joined = slots.view(len(slots), *param.slot_shape).movedim(0, dim).flatten(dim, dim + 1)
+            if order is None and not dim:
+                continue
+            joined = slots.view(len(slots), *param.slot_shape).movedim(0, dim).flatten(dim, dim + 1)
+            if order is None:
                 whole.copy_(joined.narrow(dim, 0, whole.shape[dim]))
+            else:
+                torch.index_select(joined, dim, order, out=whole)
         return [whole.data for whole in wholes]
 
     def _storage(self, param: Param, freed: Tensor | None) -> Tensor:
@@ -109,8 +111,9 @@ class Bucket:
         if grad is None:
             grad = torch.zeros(param.used_shape, dtype=self.codec.compute, device=self.device)
         if order is not None:
-            return grad.new_zeros(ranks * param.slot_shape[0], *grad.shape[1:]).index_copy_(0, order, grad)
-        if dim and (short := -grad.shape[dim] % ranks):
+            shape = [size * ranks if index == dim else size for index, size in enumerate(param.slot_shape)]
+            grad = grad.new_zeros(shape).index_copy_(dim, order, grad)
+        elif dim and (short := -grad.shape[dim] % ranks):
             grad = torch.nn.functional.pad(grad, [0, 0] * (grad.ndim - 1 - dim) + [0, short])
         return (grad.unflatten(dim, (ranks, -1)).movedim(dim, 0) if dim else torch.atleast_1d(grad)).contiguous()
 

@@ -63,7 +63,7 @@ def make_units(state: ParallelState) -> Units:
 
 def apply(state: ParallelState) -> None:
     state.units = make_units(state)
-    state.around_forward.append(partial(_root, state.options.cpu_offload, state.mesh.device))
+    state.around_forward.insert(0, partial(_root, state.options.cpu_offload, state.mesh.device))
     for index, block in enumerate(state.blocks.values(), 1):
         wrap_forward(block, partial(_run_block, state, index))
     if state.options.offload and state.mesh.device.type == "cpu":

@@ -1,16 +1,21 @@
 """Attention over packed documents whose tokens are spread over the `ulysses` and `ring` axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
+from shardwright.errors import ShardwrightError
+from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence import ring, ulysses
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
+from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import ALONE, Group
+from shardwright.runtime.comm.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -18,18 +23,36 @@ class PackedAttention:
     """Of one micro-batch."""
 
     zigzag: Zigzag
+    slots: int  # that each ring rank has, filler included
     ring_group: Group = ALONE
     ulysses_group: Group = ALONE
+    holders: tuple[Group, ...] = (ALONE,)  # of the tokens: within the tensor axis's regions, and between them
     rank: int = 0  # keeps dropout apart between ranks that share a random stream
     memo: ring.Memo | None = None  # under `keep_attention`, what a recomputation takes in place of attending again
+    _tokens: dict[int, Tokens] = field(default_factory=dict)
 
     @classmethod
     def on_one_rank(cls, lengths: Sequence[int]) -> "PackedAttention":
-        return cls(Zigzag(lengths, 1))
+        return cls(Zigzag(lengths, 1), sum(lengths))
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window: int | None, softmax: Softmax
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, softmax: Softmax
     ) -> Tensor:
         seed = seeds.derive(seeds.draw(), self.rank) if softmax.dropout else None
-        around = ring.Ring(self.ring_group, self.zigzag, window, softmax, seed, self.memo)
+        if pattern.keys is not None and self.ulysses_group.size > 1:
+            pattern = replace(pattern, keys=collectives.all_gather(pattern.keys, self.ulysses_group).flatten(0, 1))
+        around = ring.Ring(self.ring_group, self.zigzag, pattern, softmax, seed, self.memo)
         return ulysses.attend(q, k, v, sinks, self.ulysses_group, partial(ring.attend, ring=around))
+
+    def tokens(self, x: Tensor) -> Tokens:
+        if len(x) not in self._tokens:
+            zigzag, held = self.zigzag, np.full((self.zigzag.ranks, self.slots), -1)
+            group = next((group for group in self.holders if group.size * len(x) == held.size), None)
+            if group is None:
+                raise ShardwrightError("a layer mixes rows that are not the sequence's tokens; use ddp or fsdp")
+            for rank in range(zigzag.ranks):
+                held[rank, : zigzag.count(rank)] = zigzag.tokens(rank)
+            if not zigzag.lengths:  # filler alone still takes every step, so that all ranks' graphs are alike
+                held[0, 0] = 0
+            self._tokens[len(x)] = Tokens(group, held.reshape(group.size, -1), zigzag.lengths or [1], x.device)
+        return self._tokens[len(x)]

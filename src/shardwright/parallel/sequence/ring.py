@@ -5,19 +5,21 @@ In the backward they go round again, followed by their gradient, which ends at i
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwright.kernels.attention.choice import choose
-from shardwright.kernels.attention.geometry import Blocks, Rows
+from shardwright.kernels.attention.geometry import Blocks, Pattern, Rows
 from shardwright.kernels.attention.tiled import Softmax, wide
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
 from shardwright.runtime.comm.collectives import Group, Pending, send_receive
+from shardwright.runtime.memory.transfer import upload
 
 Attended = tuple[Tensor, Tensor, list[Any]]  # output, log-sum-exp, and the kernels' states
 Memo = Callable[[Callable[[], Attended]], Attended]
@@ -27,7 +29,7 @@ Memo = Callable[[Callable[[], Attended]], Attended]
 class Ring:
     group: Group
     zigzag: Zigzag
-    window: int | None
+    pattern: Pattern
     softmax: Softmax
     seed: int | None
     memo: Memo | None = None
@@ -38,12 +40,25 @@ class Ring:
             [(after, x) for x in tensors], [(before, x.new_empty(x.shape)) for x in tensors], self.group
         )
 
+    def _work(self, source: int) -> list[Blocks]:
+        pattern = self.pattern
+        work = self.zigzag.blocks(self.group.index, source, pattern.window, pattern.chunk)
+        return work if pattern.keys is None else [self._chosen(blocks, source, pattern.keys) for blocks in work]
+
+    def _chosen(self, blocks: Blocks, source: int, keys: Tensor) -> Blocks:
+        if "rows" not in blocks.masks:
+            theirs, rows = self.zigzag.tokens(source), np.full(sum(self.zigzag.lengths) + 1, -1)
+            here = np.concatenate([theirs[run.start : run.stop] for run in blocks.keys.runs])
+            rows[here] = np.arange(len(here))
+            blocks.masks["rows"] = upload(rows, keys.device)
+        return replace(blocks, chosen=(*_take(blocks.queries, keys), blocks.masks["rows"]))  # type: ignore[arg-type]
+
     def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, list[Blocks]]]:
         """Each rank's K and V in turn, starting with our own, and the work to do on them."""
         size, index = self.group.size, self.group.index
         for step in range(size):
             coming = self.pass_on([k, v]) if step < size - 1 else None
-            yield k, v, self.zigzag.blocks(index, (index - step) % size, self.window)
+            yield k, v, self._work((index - step) % size)
             if coming:
                 k, v = coming.wait()
 

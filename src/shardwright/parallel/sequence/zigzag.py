@@ -23,7 +23,7 @@ class Zigzag:
     def __init__(self, lengths: Sequence[int], ranks: int) -> None:
         self.lengths, self.ranks = lengths, ranks
         self._chunks = [list(self._cut(rank)) for rank in range(ranks)]
-        self._blocks: dict[tuple[int, int, int | None], list[Blocks]] = {}
+        self._blocks: dict[object, list[Blocks]] = {}
 
     def _cut(self, rank: int) -> Iterator[tuple[Chunk, Chunk]]:
         row, parts = 0, 2 * self.ranks
@@ -47,20 +47,23 @@ class Zigzag:
         ]
         return np.concatenate(runs) if runs else np.zeros(0, np.int64)
 
-    def blocks(self, rank: int, source: int, window: int | None) -> list[Blocks]:
-        """The work of `rank`'s queries on `source`'s keys. What is wholly masked is left out."""
-        if window is not None and window >= max(self.lengths, default=0):
-            window = None
-        if (rank, source, window) not in self._blocks:
+    def blocks(self, rank: int, source: int, window: int | None, chunk: int | None = None) -> list[Blocks]:
+        """The work of `rank`'s queries on `source`'s keys, under a `Pattern`. What is wholly masked is left out."""
+        longest = max(self.lengths, default=0)
+        window, chunk = (None if limit is None or limit >= longest else limit for limit in (window, chunk))
+        if (key := (rank, source, window, chunk)) not in self._blocks:
             calls: dict[tuple[int, bool, int | None], Blocks] = {}
             for mine, theirs in zip(self._chunks[rank], self._chunks[source], strict=True):
-                for slot, (queries, keys, causal, reach) in self._meetings(mine, theirs, rank, source, window):
+                meetings = (
+                    _in_chunks(mine, theirs, chunk) if chunk else self._meetings(mine, theirs, rank, source, window)
+                )
+                for slot, (queries, keys, causal, reach) in meetings:
                     if queries and keys:
                         call = calls.setdefault((slot, causal, reach), Blocks(Rows([]), Rows([]), causal, reach))
                         call.queries.runs.append(queries)
                         call.keys.runs.append(keys)
-            self._blocks[rank, source, window] = list(calls.values())
-        return self._blocks[rank, source, window]
+            self._blocks[key] = list(calls.values())
+        return self._blocks[key]
 
     def _meetings(
         self, mine: tuple[Chunk, Chunk], theirs: tuple[Chunk, Chunk], rank: int, source: int, window: int | None
@@ -80,6 +83,26 @@ class Zigzag:
                     yield slot, (queries.rows, keys.rows, True, reach)
                 elif keys.start + len(keys.rows) <= queries.start and queries.rows:
                     yield from enumerate(_earlier_keys(queries, keys, reach), start=3 * slot)
+
+
+def _in_chunks(
+    mine: tuple[Chunk, Chunk], theirs: tuple[Chunk, Chunk], size: int
+) -> Iterator[tuple[int, tuple[range, range, bool, int | None]]]:
+    """As `Zigzag._meetings`, for queries that see only their own stretch of `size` positions."""
+
+    def joined(first: Chunk, second: Chunk) -> list[Chunk]:
+        adjoin = first.start + len(first.rows) == second.start
+        return [Chunk(range(first.rows.start, second.rows.stop), first.start)] if adjoin else [first, second]
+
+    def within(part: Chunk, start: int) -> range:
+        return part.rows[max(0, start - part.start) : max(0, start + size - part.start)]
+
+    for index, queries in enumerate(joined(*mine)):
+        for other, keys in enumerate(joined(*theirs)):
+            first, same = queries.start // size * size, mine is theirs and index == other
+            if same or keys.start + len(keys.rows) <= queries.start:
+                for start in range(first, keys.start + len(keys.rows), size):
+                    yield 2 * index + other, (within(queries, start), within(keys, start), same, None)
 
 
 def _earlier_keys(queries: Chunk, keys: Chunk, reach: int) -> Iterator[tuple[range, range, bool, int | None]]:

@@ -7,7 +7,8 @@ module needs them (heads that do not divide, fused QKV or gate and up), an all-t
     tpsp      tokens are split between regions: all-gathered into one, reduce-scattered out of it
     odysseus  attention as tpsp; the MLP keeps its tokens and gathers its weights instead
 
-The embedding and the head are split by vocabulary in all three.
+Under the last two, recurrent layers keep their tokens and gather their weights too. The embedding and the head are
+split by vocabulary in all three.
 """
 
 from collections.abc import Callable
@@ -19,9 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.families.attention import is_packed
 from shardwright.families.hooks import change_input, change_output
 from shardwright.families.internals import Conv1D
+from shardwright.families.packed import is_packed
 from shardwright.families.peft import factors, plain
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_chain
@@ -41,6 +42,7 @@ from shardwright.runtime.patching import wrap_forward
 NEEDS = "_shardwright_needs"  # on a column layer: the columns of its whole output that it gives on this rank
 Placements = dict[nn.Parameter, Placement]
 PARTIAL = Placement(partial=("tensor",))  # whole on each rank, which finds a part of its gradient
+GATHERED = Placement({"tensor": 0}, gathered=("tensor",))
 
 
 def _split(dim: int) -> Placement:
@@ -53,7 +55,7 @@ def _regions(spec: ModelSpec, layout: Layout) -> tuple[Region, ...]:
         embedding = spec.embedding
         if not isinstance(embedding, nn.Embedding) or embedding.num_embeddings != features(spec.head)[1]:
             raise Failed("its embedding and its head do not share one vocabulary")
-        return probe_chain(spec, True, gathering).regions
+        return probe_chain(spec, True, gathering, layout.splits_sequence).regions
 
 
 def verify(spec: ModelSpec, layout: Layout) -> None:
@@ -77,7 +79,7 @@ def apply(state: ParallelState) -> None:
     state.regions = _regions(spec, layout)
     if layout.between_blocks > 1:
         blocks = list(spec.blocks.values())
-        placements |= {p: PARTIAL for block in blocks for p in block.parameters()}
+        placements |= {p: PARTIAL for block in blocks for p in block.parameters() if p not in placements}
         change_input(blocks[0], _if_packed(mappings.scatter_to_sequence_parallel, group))
         change_output(blocks[-1], _if_packed(mappings.gather_from_sequence_parallel, group))
     for region in state.regions:
@@ -86,7 +88,12 @@ def apply(state: ParallelState) -> None:
             placements |= _split_region(spec.model, region, group, layout.between_blocks > 1)
         elif state.mesh.zero:
             weights = (p for name in (*region.columns, region.row) for p in getattr(module, name).parameters())
-            placements |= dict.fromkeys(weights, Placement({"tensor": 0}, gathered=("tensor",)))
+            placements |= dict.fromkeys(weights, GATHERED)
+    if layout.between_blocks > 1 and state.mesh.zero:  # as odysseus's MLP, these keep their tokens
+        mixers = (mixer for layer in spec.layers.values() for mixer in layer.mixers if mixer.kind != "attention")
+        layers = (layer for mixer in mixers for layer in spec.model.get_submodule(mixer.name).modules())
+        weights = (layer.weight for layer in layers if isinstance(layer, nn.Linear))
+        placements |= {weight: GATHERED for weight in weights if placements[weight] is PARTIAL}
     placements |= _split_vocabulary(spec, group, first_stage=state.mesh.pipeline.index == 0)
     whole = {name: p.numel() for name, p in spec.model.named_parameters() if not placements.get(p, PARTIAL).splits}
     if layout.odysseus == 1 and (part := sum(whole.values()) / sum(p.numel() for p in spec.model.parameters())) > 0.25:

@@ -202,13 +202,12 @@ def all_reduce(x: Tensor, group: Group) -> Pending[Tensor]:
     return Pending(lambda: x, _start(dist.all_reduce, x, group=group))
 
 
-def all_to_all(flat: Tensor, sizes_out: list[int], sizes_in: list[int], group: Group) -> Tensor:
+def all_to_all(flat: Tensor, sizes_out: list[int], sizes_in: list[int], group: Group) -> Pending[Tensor]:
     """Sends consecutive pieces of `flat` to the ranks in turn, and joins the pieces that arrive."""
     count("all_to_all", (sum(sizes_out) - sizes_out[group.index]) * flat.element_size())
-    arrived = flat.new_empty(sum(sizes_in))
-    return Pending(
-        lambda: arrived, _start(dist.all_to_all_single, arrived, flat.contiguous(), sizes_in, sizes_out, group=group)
-    ).wait()
+    arrived, flat = flat.new_empty(sum(sizes_in)), flat.contiguous()
+    works = _start(dist.all_to_all_single, arrived, flat, sizes_in, sizes_out, group=group)
+    return Pending(lambda: arrived, works, flat)
 
 
 def broadcast(x: Tensor, source: int, group: Group) -> Tensor:

@@ -6,13 +6,14 @@ true value, or the true gradient, is the sum over ranks.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwright.runtime.comm import collectives
-from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.comm.collectives import Group, Pending
 
 Move = Callable[[Tensor], Tensor]
 
@@ -93,7 +94,28 @@ def exchange(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: G
     out, back = [piece.numel() for piece in pieces], [math.prod(shape) for shape in shapes]
     arrived = _Paired.apply(
         torch.cat([piece.reshape(-1) for piece in pieces]),
-        lambda flat: collectives.all_to_all(flat, out, back, group),
-        lambda flat: collectives.all_to_all(flat, back, out, group),
+        lambda flat: collectives.all_to_all(flat, out, back, group).wait(),
+        lambda flat: collectives.all_to_all(flat, back, out, group).wait(),
     )
     return [flat.view(*shape) for flat, shape in zip(arrived.split(back), shapes, strict=True)]
+
+
+class AllToAll:
+    """Sends consecutive runs of rows to the ranks in turn. Work between its making and `wait` hides it, both ways."""
+
+    def __init__(self, rows: Tensor, counts_out: list[int], counts_in: list[int], group: Group) -> None:
+        width, flying = rows.shape[1], list[Pending[Tensor]]()
+
+        def start(sending: list[int], coming: list[int], x: Tensor) -> Tensor:
+            sizes = ([count * width for count in counts] for counts in (sending, coming))
+            flying.append(collectives.all_to_all(x.reshape(-1), *sizes, group))  # type: ignore[call-arg, arg-type]
+            return x.new_empty(0)
+
+        def finish(_: Tensor) -> Tensor:
+            return flying.pop().wait().view(-1, width).detach()
+
+        self._moves = finish, partial(start, counts_in, counts_out)
+        self._token = _Paired.apply(rows, partial(start, counts_out, counts_in), finish)
+
+    def wait(self) -> Tensor:
+        return _Paired.apply(self._token, *self._moves)

@@ -1,0 +1,57 @@
+"""`ep` beside transformers' own expert parallelism, and its traffic beside the formula."""
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+import shardwright as sw
+from benchmarks import harness
+from shardwright.runtime.comm import collectives
+from shardwright.runtime.environment import ALLOCATOR
+
+SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
+SMALL |= {"num_experts": 64, "moe_intermediate_size": 256, "num_experts_per_tok": 4, "vocab_size": 4096}
+LENGTH, STEPS = 1024, 10
+
+
+def traffic(folder: str) -> tuple[int, int]:
+    """On each rank: the bytes that both sent in a step's all-to-alls, and how often a token had experts elsewhere."""
+    model, visits = sw.load(folder, "ep=2", "float32"), torch.zeros((), dtype=torch.long)
+
+    def count(_: object, args: tuple[torch.Tensor, ...]) -> None:
+        visits.add_((args[1] // (SMALL["num_experts"] // 2) != dist.get_rank()).any(1).sum().cpu())
+
+    for layer in model.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(count)
+    sw.forward_backward(model, {"input_ids": torch.randint(4096, (2, LENGTH), generator=torch.manual_seed(0))})
+    every: list[tuple[int, int]] = [(0, 0)] * 2
+    dist.all_gather_object(every, (collectives.bytes_sent["all_to_all"], int(visits)))
+    return every[0][0] + every[1][0], every[0][1] + every[1][1]
+
+
+def section(bench: harness.Bench) -> str:
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(Qwen3MoeConfig(**SMALL)).save_pretrained(model := bench.folder / "moe")
+    ways = {
+        "ours, `ep=2`": harness.our_training(model, "ep=2", LENGTH, STEPS),
+        "ours, `fsdp=2`": harness.our_training(model, "fsdp=2", LENGTH, STEPS),
+        "transformers' `DistributedConfig(fsdp_size=2, ep_size=2)`": harness.peer_training("ep", model, LENGTH, STEPS),
+    }
+    turns = [
+        {name: harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report for name, command in ways.items()}
+        for _ in range(bench.repeats)
+    ]
+    speeds = {name: [turn[name]["tokens_per_second"] for turn in turns] for name in ways}
+    rows = [
+        [name, harness.spread(found, ".0f"), harness.ratios(speeds["ours, `ep=2`"], found)]
+        for name, found in speeds.items()
+    ]
+    sent, visits = sw.launch(traffic, str(model), ranks=2)
+    formula = visits * 4 * (SMALL["hidden_size"] + SMALL["num_experts_per_tok"]) * 4
+    return f"""A Qwen3-MoE of 4 layers (width 256, 8 heads, 2 KV heads, 64 experts of 256, top 4, a vocabulary of 4,096) in float32, on two
+ranks of one thread with {LENGTH:,} tokens each, fused AdamW and clipping. All have our allocator settings. Steps 3 to {STEPS} are timed, in
+{bench.repeats} runs.
+
+{harness.table(["way", "tokens/s", "speed-up of `ep=2`"], rows)}
+
+In one step the ranks' all-to-alls send {sent:,} bytes. The [formula](layouts.md#traffic) gives {formula:,} for that routing."""

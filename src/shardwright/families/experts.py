@@ -1,0 +1,78 @@
+"""A layer's experts, as transformers' experts interface describes them, with any LoRA that peft has put on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardwright.families import internals, peft
+from shardwright.families.spec import ModelSpec
+from shardwright.kernels.grouped import Groups
+from shardwright.runtime.partition import pick
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Their module is called with tokens (T, C), and for each the chosen experts (T, K) and their weights (T, K)."""
+
+    name: str
+    module: Any
+    count: int
+    adapters: list[Any]  # peft nests a layer round the module for each matrix that it adapts
+
+    @classmethod
+    def all_of(cls, spec: ModelSpec) -> list["Experts"]:
+        """Those that go through the interface. It reads their count, so it comes before they are spread."""
+        found = []
+        for name, module in (pair for layer in spec.layers.values() for pair in layer.experts.items()):
+            if internals.has_experts_interface(module) and getattr(module, "down_proj", None) is not None:
+                adapters, outer = [], name
+                while outer.endswith(".base_layer"):
+                    adapters.append(spec.model.get_submodule(outer := outer.removesuffix(".base_layer")))
+                found.append(cls(name, module, len(module.down_proj), adapters))
+        return found
+
+    @property
+    def matrices(self) -> tuple[str, str]:
+        return "gate_up_proj" if self.module.has_gate else "up_proj", "down_proj"
+
+    def stacked(self) -> list[nn.Parameter]:
+        """The parameters whose first dim is the expert."""
+        biases = [f"{name}_bias" for name in self.matrices] if self.module.has_bias else []
+        return [getattr(self.module, name) for name in (*self.matrices, *biases)]
+
+    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, groups: Groups, own: range) -> Tensor:
+        """Rows x, sorted by their expert `chosen`, through it and times `weights`. The module holds experts `own`."""
+        module, (up, down), weights = self.module, self.matrices, weights[:, None]
+        inner = internals.expert_activation(module)(self._linear(up, x, chosen, groups, own))
+        norm = internals.post_expert_norm(module)
+        if norm is None and not module.has_bias:  # so the wide output need not be kept for the weights' gradient
+            return self._linear(down, (inner * weights).to(x.dtype), chosen, groups, own)
+        out = self._linear(down, inner.to(x.dtype), chosen, groups, own)
+        return ((out if norm is None else norm(out, chosen)) * weights).to(x.dtype)
+
+    def _linear(self, name: str, x: Tensor, chosen: Tensor, groups: Groups, own: range) -> Tensor:
+        weight = getattr(self.module, name)
+        out = groups.product(x.to(weight.dtype), weight if self.module.is_transposed else weight.mT)
+        for first, second in self._low_rank(name, own):
+            out = out + groups.product(groups.product(x.to(first.dtype), first), second).to(out.dtype)
+        if self.module.has_bias:
+            out = out + nn.functional.embedding(chosen - own.start, getattr(self.module, f"{name}_bias"))
+        return out
+
+    def _low_rank(self, name: str, own: range) -> Iterator[tuple[Tensor, Tensor]]:
+        for layer in self.adapters:
+            if layer.parameter_name == name:
+                for left, right in peft.expert_factors(layer, self.count):
+                    first, second = (left, right) if self.module.is_transposed else (right.mT, left.mT)
+                    yield pick(first, 0, own).contiguous(), pick(second, 0, own).contiguous()
+
+
+def arguments(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens, choices and weights of a call. The interface's own implementations take them by these names."""
+    x, chosen, weights = (
+        *args,
+        *(kwargs[name] for name in ("hidden_states", "top_k_index", "top_k_weights")[len(args) :]),
+    )
+    return x, chosen, weights

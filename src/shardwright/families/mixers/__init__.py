@@ -1,0 +1,1 @@
+"""What stands in for the functions, besides attention, in which a stock model's tokens meet."""

@@ -1,0 +1,101 @@
+"""Finds the functions that mix tokens in a model's own modules, and puts ours in their place while a row is packed.
+
+Each stand-in is called with the function that it replaces, then with that one's arguments. The probes test the result.
+"""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+
+from shardwright.families import attention, internals, packed
+from shardwright.families.mixers import convolution, indexer, recurrence
+from shardwright.families.spec import ModelSpec
+
+Place = tuple[Any, str]
+# By the name of a global in a family's modeling module.
+MIXING: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_fn": convolution.convolve,
+    "torch_chunk_gated_delta_rule": partial(recurrence.scan, recurrence.DELTA_RULE),
+    "chunk_kimi_delta_attention": partial(recurrence.scan, recurrence.DELTA_RULE),
+    "mamba2_chunk_scan": partial(recurrence.scan, recurrence.MAMBA_2),
+    "mamba_selective_scan": partial(recurrence.scan, recurrence.MAMBA_1),
+}
+OTHERS: dict[str, Callable[..., Any]] = {
+    # These do a whole layer at once. Given None, the layer calls the kernels above instead.
+    "mamba2_split_conv1d_scan_combined": partial(recurrence.unfused, recurrence.MAMBA_2),
+    "mamba_inner_fn": partial(recurrence.unfused, recurrence.MAMBA_1),
+    # A packed row has no padding, and looking for some would make the host wait.
+    "create_recurrent_attention_mask": lambda *_, **__: None,
+    "apply_mask_to_padding_states": lambda _, hidden_states, *__, **___: hidden_states,
+    "create_chunked_causal_mask": attention.chunked_mask,
+    "prepare_indexer_keys": indexer.prepare,
+    "prepare_compression_groups": indexer.prepare,
+    "build_attention_mask_from_topk": indexer.mask,
+}
+
+_lock, _users = threading.Lock(), Counter[Place]()
+_originals: dict[Place, Any] = {}
+
+
+@cache
+def _places(classes: frozenset[type]) -> dict[Place, Callable[..., Any]]:
+    found: dict[Place, Callable[..., Any]] = {}
+    for kind in classes:
+        module = sys.modules.get(kind.__module__)
+        found |= {(module, name): ours for name, ours in (MIXING | OTHERS).items() if hasattr(module, name)}
+        prepares = any(ours is indexer.prepare and hasattr(module, name) for name, ours in OTHERS.items())
+        if prepares and "forward" in vars(kind) and kind.__name__.endswith("Indexer"):
+            found[kind, "forward"] = indexer.choose
+        elif kind.__name__ == "Llama4TextAttention":
+            found[kind, "forward"] = attention.with_true_positions
+    return found
+
+
+@cache  # so that a compiled block meets the same function each time
+def _switch(name: str, own: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    @wraps(own, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (scope := packed.current()) is None:
+            return own(*args, **kwargs)
+        scope.calls[name] += 1
+        return ours(own, *args, **kwargs)
+
+    return run
+
+
+@contextmanager
+def using_row(spec: ModelSpec, row: packed.Row | None) -> Iterator[None]:
+    """Inside, the model takes one row of packed documents. With None, nothing changes."""
+    if row is None:
+        yield
+        return
+    places, outer = _places(spec.classes), packed.current()
+    own = outer.own_attention if outer else internals.attention_name(spec.config)
+    with _lock:
+        for place, ours in places.items():
+            if not _users[place]:
+                _originals[place] = getattr(*place)
+                setattr(*place, _switch(place[1], _originals[place], ours))
+            _users[place] += 1
+    try:
+        calls = outer.calls if outer else Counter()
+        with packed.entered(spec.config, attention.NAME, packed.Scope(row, spec.config, own, calls)):
+            yield
+    finally:
+        with _lock:
+            for place in places:
+                _users[place] -= 1
+                if not _users[place]:
+                    setattr(*place, _originals.pop(place))
+
+
+def mixing_calls() -> int:
+    """How many convolutions and scans the running forward has sent our way so far."""
+    return sum(packed.scope().calls[name] for name in MIXING)

@@ -1,0 +1,106 @@
+"""The two operations that experts are made of: products by groups of rows, and copying rows out and summing them back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, grouped_mm, pad
+
+from shardwright.kernels import matmul
+from shardwright.runtime import devices
+
+ALIGNMENT = 16  # bytes in a row, for the accelerators' kernel
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Consecutive runs of rows, one for each matrix."""
+
+    sizes: list[int]
+    ends: Tensor  # their running sum, as int32 on the device
+
+    def product(self, x: Tensor, weights: Tensor) -> Tensor:
+        """(rows, outputs), from x (rows, inputs) and weights (groups, inputs, outputs)."""
+        if not (devices.is_accelerator(x.device) and len(x) and x.element_size() <= 4):
+            return _Loop.apply(x, weights, self.sizes)
+        inputs, outputs = (-size % (ALIGNMENT // x.element_size()) for size in weights.shape[1:])
+        if not (inputs or outputs):
+            return grouped_mm(x.contiguous(), weights, offs=self.ends)
+        padded = pad(x, (0, inputs)).contiguous(), pad(weights, (0, outputs, 0, inputs)).contiguous()
+        return grouped_mm(*padded, offs=self.ends)[:, : weights.shape[2]]
+
+
+def _multiply(into: Tensor, a: Tensor, b: Tensor) -> None:
+    if matmul.suits(a, b.T):
+        into.copy_(matmul.product(a, b))
+    else:
+        torch.mm(a, b, out=into)
+
+
+class _Loop(torch.autograd.Function):
+    """Each product is written in its place. On meta there is only the memory to account for."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights)
+        ctx.sizes = sizes
+        return _Loop.rows(x, weights, sizes)
+
+    @staticmethod
+    def rows(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+        out = x.new_empty(len(x), weights.shape[2])
+        if len(x) and not x.is_meta:
+            for operands in zip(out.split(sizes), x.split(sizes), weights.unbind(), strict=True):
+                _multiply(*operands)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weights), sizes, dweights = ctx.saved_tensors, ctx.sizes, None
+        if x is not None:
+            dweights = torch.empty_like(weights) if len(x) else torch.zeros_like(weights)
+            if len(x) and not x.is_meta:
+                into, a, b = (dweights, x, grad) if dweights.is_contiguous() else (dweights.mT, grad, x)
+                for operands in zip(into.unbind(), a.T.split(sizes, 1), b.split(sizes), strict=True):
+                    _multiply(*operands)
+        return _Loop.rows(grad, weights.mT, sizes) if ctx.needs_input_grad[0] else None, dweights, None
+
+
+class Copies:
+    """Copy i is of row `sources[i]`, among `rows`. Sums need no atomic additions, so they repeat bit for bit."""
+
+    def __init__(self, sources: Tensor, rows: int) -> None:
+        by_row, order = sources.sort(stable=True)
+        starts = torch.searchsorted(by_row, torch.arange(rows, device=sources.device))
+        self._indices = sources, order, starts
+
+    def spread(self, x: Tensor) -> Tensor:
+        """(rows, C) to (copies, C)."""
+        return _Adjoint.apply(x, _spread, _add_up, *self._indices)
+
+    def add_up(self, x: Tensor) -> Tensor:
+        """(copies, C) to (rows, C)."""
+        return _Adjoint.apply(x, _add_up, _spread, *self._indices)
+
+
+def _spread(x: Tensor, sources: Tensor, order: Tensor, starts: Tensor) -> Tensor:
+    return x.index_select(0, sources)
+
+
+def _add_up(x: Tensor, sources: Tensor, order: Tensor, starts: Tensor) -> Tensor:
+    if not len(x) or x.is_meta:
+        return x.new_zeros(len(starts), x.shape[1])
+    return embedding_bag(order, x.detach().contiguous(), starts, mode="sum")
+
+
+class _Adjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Any, back: Any, *indices: Tensor) -> Tensor:
+        ctx.save_for_backward(*indices)
+        ctx.back = back
+        return there(x, *indices)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(grad, *ctx.saved_tensors), None, None, None, None, None

@@ -1,0 +1,64 @@
+"""Expert parallelism (Lepikhin et al., 2020): each rank holds some of a layer's experts, and tokens travel to them.
+
+The experts are spread over `ep` of a stage's ranks and over the tensor axis, and ZeRO shards them over the rest.
+Under plain `tp` the tensor axis's ranks all have the same tokens. Each then serves those choices that fall to its own
+experts, and an all-reduce adds up the outputs.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import ShardwrightError
+from shardwright.families import peft
+from shardwright.families.experts import Experts, arguments
+from shardwright.families.packed import is_packed
+from shardwright.families.spec import ModelSpec
+from shardwright.parallel.expert.dispatch import Dispatcher
+from shardwright.parallel.layout import Layout
+from shardwright.parallel.mesh import EXPERT_AXES, Mesh
+from shardwright.parallel.param import Placement
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime.comm import mappings
+from shardwright.runtime.patching import wrap_forward
+
+
+def verify(spec: ModelSpec, layout: Layout) -> None:
+    if layout.ep > 1 and not Experts.all_of(spec):
+        mixture = any(layer.experts for layer in spec.layers.values())
+        reason = "its experts do not go through transformers' experts interface" if mixture else "it has no experts"
+        raise ShardwrightError(f"{spec.family} cannot run under {layout}, because {reason}; leave ep out")
+
+
+def apply(state: ParallelState) -> None:
+    """Experts that are neither spread nor adapted are left to the implementation that the config names."""
+    mesh = state.mesh
+    peft.adapt_fused_in_place(state.spec.model)
+    for experts in state.experts:
+        if mesh.layout.expert == 1 and not experts.adapters:
+            continue
+        if mesh.tensor.size > 1:
+            shared = (experts.adapters or [experts.module])[-1].parameters()
+            state.placements |= dict.fromkeys(shared, Placement(partial=("tensor",)))
+        if mesh.layout.expert > 1:
+            state.placements |= dict.fromkeys(experts.stacked(), Placement(dict.fromkeys(EXPERT_AXES, 0)))
+        for layer in experts.adapters:  # the dispatcher multiplies by the factors, and never forms their product
+            wrap_forward(layer, lambda _, *args, _layer=layer, **kwargs: _layer.base_layer(*args, **kwargs))
+        held, tensor = mesh.parts(experts.count, *EXPERT_AXES), mesh.tensor
+        along = held[tensor.index :: tensor.size], mesh.group(*EXPERT_AXES[:-1], purpose="experts")
+        replicated, split = Dispatcher(experts, *along, mesh.device), None
+        if mesh.layout.between_blocks > 1:
+            split = Dispatcher(experts, held, mesh.group(*EXPERT_AXES, purpose="experts"), mesh.device)
+        wrap_forward(experts.module, torch.compiler.disable(partial(_run, mesh, replicated, split)))  # type: ignore[arg-type]
+
+
+def _run(
+    mesh: Mesh, replicated: Dispatcher, split: Dispatcher | None, _: Any, /, *args: Tensor, **kwargs: Tensor
+) -> Tensor:
+    x, chosen, weights = arguments(args, kwargs)
+    if split is not None and is_packed():
+        return split(x, chosen, weights)
+    x, weights = (mappings.copy_to_tensor_parallel(whole, mesh.tensor) for whole in (x, weights))
+    return mappings.reduce_from_tensor_parallel(replicated(x, chosen, weights), mesh.tensor)
