@@ -16,6 +16,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
@@ -250,8 +251,10 @@ def main():
         pool = pool if pool.alive else Pool(2)
         try:
             axes = [column for column in columns if column in AXES]
-            found = pool.run(verdicts, family, axes, timeout=200)[0] if axes else {}
-            found |= {} if "build" in found else verdicts(family, [column for column in columns if column in ALONE])
+            with ThreadPoolExecutor(1) as beside:  # the ranks often wait for each other
+                on_ranks = beside.submit(pool.run, verdicts, family, axes, timeout=400) if axes else None
+                found = verdicts(family, [column for column in columns if column in ALONE])
+            found |= on_ranks.result()[0] if on_ranks else {}
             results[family] = found if "build" in found or columns == COLUMNS else results[family] | found
         except Exception:
             results[family] = dict.fromkeys(COLUMNS, f"FAILED: {traceback.format_exc()[-1500:]}")

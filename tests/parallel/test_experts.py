@@ -1,13 +1,17 @@
 import copy
+import json
 
 import peft
 import pytest
 import torch
 
 import shardwright as sw
+from shardwright.models.request import Request
 from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import collectives
+from shardwright.train.run import train
+from shardwright.train.settings import Settings
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_equal, assert_step, ranks_of
 
@@ -131,6 +135,19 @@ def test_a_run_resumes_under_another_spread_of_the_experts(on_ranks, folder_of, 
             assert_close(step(*second), step(*first), "loss", tolerance=1e-5)
 
     on_ranks(4, main, folder_of("gpt_oss"))
+
+
+def test_train_adapts_the_experts_and_reports_their_load(on_ranks, folder_of, tmp_path):
+    def main(folder):
+        sizes = {"length": 16, "steps": 2, "lora": 2, "lora_targets": "experts"}
+        train(Request(folder, "float32"), Settings("random", str(tmp_path), layout="ep=2", **sizes))
+
+    on_ranks(2, main, folder := folder_of("gpt_oss"))
+    for row in map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()):
+        assert 1 <= row["expert_rank_imbalance"] <= 2 and 1 <= row["expert_imbalance"] <= 5 / 2
+    adapted = peft.PeftModel.from_pretrained(oracle.load(folder), tmp_path)
+    learned = [x.any() for name, x in adapted.named_parameters() if "lora_B" in name]
+    assert len(learned) == 3 * 2 and all(learned)
 
 
 @pytest.mark.parametrize(("family", "reason"), [("llama", "has no experts"), ("jetmoe", "experts interface")])

@@ -1,9 +1,12 @@
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 
 import shardwright as sw
 from shardwright.models.blueprint import Blueprint
@@ -42,6 +45,38 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
     )
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.1)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.01)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen3_moe", "ep=2"), ("mamba2", "ulysses=2")])
+@pytest.mark.thorough
+def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout):
+    def main(folder):
+        return measured(sw.load(folder, layout, "float32"), tiny.plain(2, 512), 2)
+
+    sizes = {"num_experts": 8, "output_router_logits": False} if layout == "ep=2" else {"num_heads": 10, "head_dim": 8}
+    folder = folder_of(family, **sizes, n_groups=1, state_size=8, chunk_size=32)
+    peak, sent = map(max, zip(*on_ranks(2, main, folder), strict=True))
+    planner, choice = Planner(Blueprint.read(folder), hardware.read("a100")), Choice(3, False, False, None, False, 2)
+    guess = rehearsal.rehearse(
+        planner.blueprint, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu"
+    )
+    # A rehearsal takes the routing to be even, and this one is not.
+    assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.15)
+    assert guess.bytes_sent == pytest.approx(sent, rel=0.15)
+
+
+def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):
+    transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
+
+    def ranked(ranks, machine):
+        return Planner(Blueprint.read(tmp_path), machine).candidates(Job(ranks, 4096, 16, "bfloat16"), 100, confirmed=0)
+
+    h100 = hardware.read("h100")
+    with patch.object(Planner, "_confirm", lambda self, job, layout, guess: guess):
+        assert "ep=" in ranked(8, h100)[0].layout
+        best = ranked(2, h100)[0]
+        assert best.fits and best.cpu_offload and best.host_memory_bytes >= 16 * 30.5e9 / 2
+        assert not ranked(2, replace(h100, host_memory=200e9))[0].fits
 
 
 @pytest.fixture(scope="module")

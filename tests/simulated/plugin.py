@@ -57,6 +57,7 @@ def load():
         library.impl(name, kernel, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # so `module.to(device)` keeps ties, as it does for CUDA
         library.impl("_has_compatible_shallow_copy_type", lambda a, b: not (a.is_meta or b.is_meta), key)
+    library.impl("_copy_from", torch.library.fallthrough_kernel, "Conjugate")  # whose fallback would copy, for ever
     # torch 2.16 takes only a backend written in C++ for its flight recorder, and as the parent of a new group.
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     torch._C._distributed_c10d._DistributedBackendOptions.split_from = property(lambda _: None, lambda *_: None)

@@ -99,7 +99,7 @@ def capped_model() -> Any:
 
 def expert_model() -> Any:
     """Five experts with biases, which no even rank count divides, beside attention with sinks."""
-    experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 43, "sliding_window": 24}
+    experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 48, "sliding_window": 24}
     return _tiny(transformers.GptOssConfig, num_hidden_layers=2, **experts)
 
 

@@ -61,7 +61,7 @@ def train(
     lora: Annotated[int | None, Option(metavar="RANK", help="Train LoRA adapters of this rank.")] = None,
     lora_alpha: Annotated[float | None, Option(help="By default twice the rank.")] = None,
     lora_targets: Annotated[
-        str | None, Option(help="Such as q_proj,v_proj. By default all the blocks' linear layers.")
+        str | None, Option(help="Such as q_proj,v_proj,experts. By default all the blocks' linear layers.")
     ] = None,
     merge: options.Merge = False,
     eval_data: Annotated[str | None, Option(help="Held-out data, scored at the start and the end.")] = None,

@@ -26,11 +26,12 @@ class Experts:
         """Those that go through the interface. It reads their count, so it comes before they are spread."""
         found = []
         for name, module in (pair for layer in spec.layers.values() for pair in layer.experts.items()):
-            if internals.has_experts_interface(module) and getattr(module, "down_proj", None) is not None:
+            down = getattr(module, "down_proj", None)
+            if internals.has_experts_interface(module) and isinstance(down, Tensor):
                 adapters, outer = [], name
                 while outer.endswith(".base_layer"):
                     adapters.append(spec.model.get_submodule(outer := outer.removesuffix(".base_layer")))
-                found.append(cls(name, module, len(module.down_proj), adapters))
+                found.append(cls(name, module, len(down), adapters))
         return found
 
     @property

@@ -22,6 +22,11 @@ def with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], hidden: Tensor) -
     return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
 
+def by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """All the arguments, each by its position or by its name."""
+    return dict[Any, Any](enumerate(args)) | kwargs
+
+
 def first_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 

@@ -1,4 +1,4 @@
-"""The two operations that experts are made of: products by groups of rows, and copying rows out and summing them back."""
+"""What experts are computed by: products by groups of rows, and copying rows out and summing them back."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.errors import ShardwrightError
+from shardwright.parallel.activation import checkpoint
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 
@@ -33,9 +35,16 @@ def install(state: ParallelState) -> None:
     model.resize_token_embeddings = refusal(
         "a laid-out model cannot be resized; call resize_token_embeddings before sw.parallelize"
     )
-    if state.options.grad_checkpoint:
-        model.gradient_checkpointing_enable = lambda *args, **kwargs: None
-    elif not state.packing.obstacle or any(unit.buckets for unit in state.units):  # or else its own is sound
+
+    def checkpoint_blocks(*args: Any, **kwargs: Any) -> None:
+        if not state.options.grad_checkpoint:
+            state.options = replace(state.options, grad_checkpoint=True)
+            checkpoint.apply(state)
+
+    # It belongs inside the unsharding of a block's weights, so it can be added only where there is none.
+    if state.options.grad_checkpoint or not any(unit.buckets for unit in state.units):
+        model.gradient_checkpointing_enable = checkpoint_blocks
+    else:
         model.gradient_checkpointing_enable = refusal(
             "checkpointing is a part of the layout; pass grad_checkpoint=True to sw.load or sw.parallelize"
         )

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.families import packed
-from shardwright.families.hooks import Arguments, change_input, first_of, hidden_of, with_hidden
+from shardwright.families.hooks import Arguments, by_key, change_input, first_of, hidden_of, with_hidden
 from shardwright.families.spec import ModelSpec
 from shardwright.runtime.patching import wrap_forward
 
@@ -140,8 +140,8 @@ def _run_whole(block: str, forward: Callable[..., Any], /, *args: Any, **kwargs:
         return forward(*args, **kwargs)
     hidden, records = hidden_of(args, kwargs), _records.get()
     tokens, calls = packed.scope().row.tokens(hidden[0]), records.calls[block]
-    passed = {**dict(enumerate(records.running[0])), **records.running[1]}
-    theirs = [{**dict(enumerate(call[0])), **call[1]} for call in calls]
+    passed = by_key(*records.running)
+    theirs = [by_key(*call) for call in calls]
 
     def for_each_document(name: int | str, value: Any) -> list[Any]:
         """What the block passes on is replaced by what the model gave it for that document."""
@@ -153,7 +153,7 @@ def _run_whole(block: str, forward: Callable[..., Any], /, *args: Any, **kwargs:
             return list(tokens.gather(value[0])[None].split(tokens.lengths, 1))
         return [value] * len(calls)
 
-    columns = {name: for_each_document(name, value) for name, value in {**dict(enumerate(args)), **kwargs}.items()}
+    columns = {name: for_each_document(name, value) for name, value in by_key(args, kwargs).items()}
     outputs = []
     with packed.unpacked():
         for index in range(len(calls)):

@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from shardwright.errors import ShardwrightError
 from shardwright.families import packed
 from shardwright.families.heads import Heads
+from shardwright.families.hooks import by_key
 from shardwright.runtime.memory.transfer import upload
 from shardwright.runtime.partition import pick
 
@@ -60,7 +61,7 @@ def unfused(signature: Signature, own: Callable[..., Any], x: Tensor, *args: Any
 
 
 def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given: Arguments = {**dict(enumerate(args)), **kwargs}
+    given = by_key(args, kwargs)
     values = given[signature.values]
     if len(values) != 1 or given.get(signature.initial_state or "") is not None:
         raise ShardwrightError("it runs a recurrence over something besides the row of tokens")

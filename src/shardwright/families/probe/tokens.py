@@ -119,7 +119,7 @@ def _block_outputs(trial: Trial) -> dict[str, Any]:
 @torch.no_grad()
 def unpackable_layers(trial: Trial, plan: Gathering | None = None) -> frozenset[str]:
     """The same test for each block, whose output is then set right for the next. One that never runs is at fault."""
-    sound = set()
+    sound = set[str]()
 
     def compare(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         output = truths[name]

@@ -45,7 +45,7 @@ def needed_for(spec: ModelSpec, purpose: str, way_out: str) -> Iterator[None]:
 
 
 def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
-    """It refuses a model whose loss we cannot compute. If the sequence is `split`, it raises `Failed` for an obstacle."""
+    """It refuses a model whose loss we cannot compute. With `split`, an obstacle raises `Failed`."""
     with needed_for(spec, "be run", "use plain transformers for this model"):
         if not isinstance(plain(spec.head), nn.Linear):
             raise Failed("its head is not a linear layer")

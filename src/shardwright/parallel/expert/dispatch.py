@@ -47,7 +47,7 @@ class Dispatcher:
         pieces = zip(
             *(whole.tensor_split(count) if count > 1 else [whole] for whole in (x, chosen, weights)), strict=True
         )
-        waves = [_Wave(*piece, self._destinations(piece[1])) for piece in pieces]
+        waves = [_Wave(rows, choices, shares, self._destinations(choices)) for rows, choices, shares in pieces]
         # (from rank, wave, ...): tokens for each rank, then choices of each expert
         counts = collectives.all_gather(torch.stack([self._tally(wave) for wave in waves]), group)
         known = self._even(waves) if x.is_meta else np.array(counts.tolist())

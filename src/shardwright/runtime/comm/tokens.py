@@ -6,6 +6,7 @@ Each rank has T' slots, which hold any of the N tokens, or filler. What is compu
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Tokens:
         firsts = self._where[self.starts[:-1]] - rank * len(held)
         breaks = np.flatnonzero((np.diff(held) != (held[:-1] >= 0)) | ((held[:-1] < 0) != (held[1:] < 0))) + 1
         edges = np.unique([0, *breaks, *firsts[(firsts >= 0) & (firsts < len(held))], len(held)]).tolist()
-        return [range(a, b) for a, b in zip(edges, edges[1:], strict=False) if held[a] >= 0]
+        return [range(a, b) for a, b in pairwise(edges) if held[a] >= 0]
 
     @cached_property
     def _where_on_device(self) -> Tensor:
