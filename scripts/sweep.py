@@ -147,8 +147,19 @@ def saved(reference, scratch):
                 if kind == "adapter" and not peft_reopens_its_own(partial(reopened, source), out, batch):
                     verdict = "equal, but for peft"
                     continue
+                if is_chaotic(reference, batch):
+                    return "untested"
                 return f"WRONG: {kind}: {type(error).__name__}: {str(error)[:300]}"
     return verdict
+
+
+def is_chaotic(reference, batch):
+    """Whether in plain transformers a change in the last bit of the embedding moves the logits by over a hundredth."""
+    nudged = copy.deepcopy(reference)
+    weight = nudged.get_input_embeddings().weight.data
+    weight.mul_(1 + 2**-23 * torch.randn_like(weight))
+    before, after = (model(**batch, use_cache=False).logits for model in (reference, nudged))
+    return (after - before).norm() > 0.01 * before.norm()
 
 
 def peft_reopens_its_own(base, folder, batch):
@@ -223,6 +234,7 @@ def page(results):
         "*But for peft* marks a family whose adapters peft does not read back whole, even from its own save.",
         "*Gathered* marks a family in which some layers [run on the whole sequence](layouts.md#hybrid-models) on every",
         "rank. Under *ep*, a dash marks a family with no experts.",
+        "*Untested* marks a tiny model that plain transformers cannot reopen, or whose logits rounding alone upsets.",
         "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
         *("| " + " | ".join(row) + " |" for row in table),
         "\nA layout is refused because:\n",

@@ -95,6 +95,7 @@ STALL = """
 """
 
 
+@pytest.mark.thorough
 def test_the_rank_that_stalls_is_named_and_not_those_that_wait_for_it(environment):
     ((said, status),) = run_ranks([{}], STALL, environment)
     assert status == 1

@@ -9,12 +9,12 @@ from tests.support import cli, tiny
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
 @pytest.mark.sample("dtype", most=1)
 def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
-    """Eight cases of eight layouts each."""
+    """Eight cases of eight layouts each, and for a mixture four more with `ep`."""
     mode = "all" if seed == 0 else "correctness"
     report = on_ranks(
         2, sw.check, folder_of(family), "all", mode=mode, length=40, dtype=dtype, seed=seed, bench_iters=1
     )[0]
-    assert [r.passed for r in report.results if r.mode == "correctness"] == [True] * 8
+    assert [r.passed for r in report.results if r.mode == "correctness"] == [True] * (12 if family == "mixtral" else 8)
     assert report.passed
 
 

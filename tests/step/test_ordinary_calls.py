@@ -15,7 +15,7 @@ from tests.support.machine import REFUSED, run_machine
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("options", [{}, {"grad_checkpoint": True}, {"zero": 2}, {"cpu_offload": True}], ids=str)
 @pytest.mark.parametrize("layout", ["fsdp", "ddp", "ring", "tpsp", "pp"])
-@pytest.mark.sample
+@pytest.mark.sample(most=3)
 def test_any_order_of_ordinary_calls_equals_plain_transformers(on_ranks, folder_of, tmp_path, layout, options, seed):
     on_ranks(2, run_machine, folder_of(), tmp_path, layout, seed, **options)
 
@@ -67,6 +67,8 @@ def test_changes_after_loading_work_or_name_the_call_to_use(folder_of):
     model.gradient_checkpointing_enable()
     assert_step(model, plain, tiny.packed())
     assert len(runs) == 2
+    model.train()(input_ids=tiny.ids(1, 9), labels=tiny.ids(1, 9)).loss.backward()
+    assert len(runs) == 4
     with pytest.raises(REFUSED, match=r"before sw\.parallelize"):
         model.resize_token_embeddings(200)
 

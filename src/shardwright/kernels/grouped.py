@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, grouped_mm, pad
 
 from shardwright.kernels import matmul
-from shardwright.runtime import devices
+from shardwright.runtime import accelerators, devices
 
 ALIGNMENT = 16  # bytes in a row, for the accelerators' kernel
 
@@ -22,13 +22,19 @@ class Groups:
 
     def product(self, x: Tensor, weights: Tensor) -> Tensor:
         """(rows, outputs), from x (rows, inputs) and weights (groups, inputs, outputs)."""
-        if not (devices.is_accelerator(x.device) and len(x) and x.element_size() <= 4):
+        if not (_has_kernel(x.device) and len(x) and x.element_size() <= 4):
             return _Loop.apply(x, weights, self.sizes)
         inputs, outputs = (-size % (ALIGNMENT // x.element_size()) for size in weights.shape[1:])
         if not (inputs or outputs):
             return grouped_mm(x.contiguous(), weights, offs=self.ends)
         padded = pad(x, (0, inputs)).contiguous(), pad(weights, (0, outputs, 0, inputs)).contiguous()
         return grouped_mm(*padded, offs=self.ends)[:, : weights.shape[2]]
+
+
+def _has_kernel(device: torch.device) -> bool:
+    if not (devices.is_accelerator(device) and accelerators.of(device.type).cuda_like):
+        return False
+    return bool(torch.get_device_module(device).get_device_capability(device)[0] >= 8)
 
 
 def _multiply(into: Tensor, a: Tensor, b: Tensor) -> None:

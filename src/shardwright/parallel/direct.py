@@ -34,6 +34,9 @@ def install(state: ParallelState) -> None:
                 "sw.token_logprobs, or use sw.logits or torch.no_grad()"
             )
 
+        if state.options.grad_checkpoint and model.training and torch.is_grad_enabled():
+            kwargs.setdefault("use_cache", False)  # as in transformers: a block that fills a cache cannot be run again
+
         def run_head(project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
             with unsharded(context, HEAD) as outputs:
                 outputs.append(project(hidden))

@@ -6,7 +6,6 @@ family's own function runs on those, and another all-to-all brings the result ba
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.families import packed
 from shardwright.families.heads import Heads
 from shardwright.families.hooks import by_key
-from shardwright.runtime.memory.transfer import upload
+from shardwright.runtime.comm.collectives import ALONE
+from shardwright.runtime.comm.tokens import Tokens
 from shardwright.runtime.partition import pick
 
 Arguments = dict[int | str, Any]  # by position or by name
@@ -51,15 +51,6 @@ MAMBA_1 = Signature(0, (0, 1, "z"), (3, 4), (2, "D", "delta_bias"), "return_last
 _heeds_borders: dict[object, bool] = {}
 
 
-def unfused(signature: Signature, own: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The fused kernel of a whole layer serves one document on one rank. It stands for a convolution and a scan."""
-    tokens = packed.scope().row.tokens(x[0].T if signature.tokens_last else x[0])
-    if tokens.group.size > 1 or len(tokens.lengths) > 1 or (out := own(x, *args, **kwargs)) is None:
-        return None
-    packed.scope().calls["causal_conv1d_fn"] += 2
-    return out
-
-
 def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = by_key(args, kwargs)
     values = given[signature.values]
@@ -78,7 +69,7 @@ def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: An
             key: _as_given(signature, key, heads.even_out(x) if heads.group > 1 else x, given[key].ndim)
             for key, x, heads in zip(keys, inputs, mine, strict=True)
         }
-        out = _Recurrence(signature, own, given | constants).over(moved, tokens.lengths)
+        out = _Recurrence(signature, own, given | constants).over(moved, tokens)
         out = _token_first(signature, signature.values, out if group.size == 1 else out.to(values.dtype))
     else:  # with fewer heads than ranks some have none. This keeps them in the backward's exchange
         out = inputs[0] + sum(x.sum() for x in constants.values())
@@ -125,15 +116,18 @@ class _Recurrence:
         columns = zip(*(x.split(lengths, self._dim) for x in inputs.values()), strict=True)
         return [dict(zip(inputs, column, strict=True)) for column in columns]
 
-    def _borders(self, lengths: list[int], device: torch.device) -> dict[str, Tensor]:
+    def _borders(self, tokens: Tokens) -> dict[str, Tensor]:
+        if len(tokens.lengths) == 1:
+            return {}
         if self.signature.borders == "seq_idx":
-            return {"seq_idx": upload(np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None], device)}
-        return {"cu_seqlens": upload(np.array([0, *accumulate(lengths)]), device)}
+            return {"seq_idx": tokens.documents[None]}
+        # Given the host's copy too, fla need not wait for the device's.
+        return {"cu_seqlens": tokens.borders, "cu_seqlens_cpu": torch.from_numpy(tokens.starts)}
 
-    def over(self, inputs: Arguments, lengths: list[int]) -> Tensor:
-        signature, device = self.signature, inputs[self.signature.values].device
+    def over(self, inputs: Arguments, tokens: Tokens) -> Tensor:
+        signature, lengths, device = self.signature, tokens.lengths, tokens.device
         if self._is_fast_kernel(inputs):
-            return self._call(inputs, **self._borders(lengths, device) if len(lengths) > 1 else {})[0]
+            return self._call(inputs, **self._borders(tokens))[0]
         if device.type == "meta":
             return self._rehearsed(inputs, sum(lengths))
         most = SEGMENT_TOKENS.get(device.type, ACCELERATOR_SEGMENT_TOKENS) if signature.initial_state else max(lengths)
@@ -171,8 +165,9 @@ class _Recurrence:
             lengths = [TRIED_TOKENS // 2 - 1, TRIED_TOKENS // 2 + 1]
             trial[self.signature.values][:, : lengths[0]] = 1000.0
             alone = self._call(self._pieces(trial, lengths)[1])[0].float()
+            two = Tokens(ALONE, np.arange(TRIED_TOKENS)[None], lengths, values.device)
             try:
-                packed_too = self._call(trial, **self._borders(lengths, values.device))[0][:, lengths[0] :]
+                packed_too = self._call(trial, **self._borders(two))[0][:, lengths[0] :]
                 _heeds_borders[key] = bool((packed_too - alone).norm() < 0.02 * alone.norm())
             except ValueError:
                 _heeds_borders[key] = False

@@ -27,9 +27,9 @@ MIXING: dict[str, Callable[..., Any]] = {
     "mamba_selective_scan": partial(recurrence.scan, recurrence.MAMBA_1),
 }
 OTHERS: dict[str, Callable[..., Any]] = {
-    # These do a whole layer at once. Given None, the layer calls the kernels above instead.
-    "mamba2_split_conv1d_scan_combined": partial(recurrence.unfused, recurrence.MAMBA_2),
-    "mamba_inner_fn": partial(recurrence.unfused, recurrence.MAMBA_1),
+    # These do a whole layer at once, past any adapter. Given None, the layer calls the kernels above instead.
+    "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
+    "mamba_inner_fn": lambda *_, **__: None,
     # A packed row has no padding, and looking for some would make the host wait.
     "create_recurrent_attention_mask": lambda *_, **__: None,
     "apply_mask_to_padding_states": lambda _, hidden_states, *__, **___: hidden_states,

@@ -51,6 +51,15 @@ class Tokens:
         mine = self.held[self.group.index].clip(0)
         return upload(mine - self.start_of(mine), self.device)
 
+    @cached_property
+    def borders(self) -> Tensor:
+        return upload(self.starts, self.device)
+
+    @cached_property
+    def documents(self) -> Tensor:
+        """(N,), each token's."""
+        return upload(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths), self.device)
+
     def runs(self, rank: int) -> list[range]:
         """A rank's slots, in runs that hold consecutive tokens of one document."""
         held = self.held[rank]
