@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the tests run on. The package itself allows a range.
 TORCH ?= torch==2.13.0
+# The tests read one file of each. Both need other releases of torch or transformers, so they stay off the path.
+ORACLES := --no-deps --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64 \
+	auto-gptq==0.7.1 autoawq==0.2.7.post3
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -13,6 +16,7 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --upgrade --target $(VENV)/oracles $(ORACLES)
 	touch $@
 
 demo: install

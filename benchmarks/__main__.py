@@ -12,6 +12,7 @@ NAMES = (
     "layouts",
     "experts",
     "hybrids",
+    "qlora",
     "context",
     "length",
     "quantizing",
@@ -33,7 +34,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
             body = import_module(f"benchmarks.{name}").section(harness.Bench(Path(folder), asked.repeats, asked.text))
         print(body)
-        page.write(name.title(), f"{harness.machine()}\n\n{body}")
+        page.write({"qlora": "QLoRA"}.get(name, name.title()), f"{harness.machine()}\n\n{body}")
 
 
 if __name__ == "__main__":

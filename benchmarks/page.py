@@ -9,6 +9,7 @@ TITLES = (
     "Layouts",
     "Experts",
     "Hybrids",
+    "QLoRA",
     "Context",
     "Length",
     "Quantizing",

@@ -13,6 +13,7 @@ from shardwright.parallel import layout as layouts
 from shardwright.plan import hardware, measure
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
+from shardwright.plan.subject import Subject
 from shardwright.runtime.comm import control, job
 from tests.support.allocations import measured
 
@@ -59,7 +60,8 @@ def compared(folder: str, rows: int, length: int, repeats: int) -> list[tuple[st
         {"input_ids": torch.arange(rows * length).view(rows, -1) % 4000},
     )
     mine = {
-        one: Planner(blueprint, machine, str(one)).candidates(asked, 1)[0] for one in every[job.rank() :: job.size()]
+        one: Planner(Subject(blueprint), machine, str(one)).candidates(asked, 1)[0]
+        for one in every[job.rank() :: job.size()]
     }
     guesses, found = {k: v for theirs in control.gather("planning", mine, patient=True) for k, v in theirs.items()}, []
     for one, guess in guesses.items():
@@ -115,7 +117,7 @@ def section(bench: harness.Bench) -> str:
         config.save_pretrained(bench.folder / name)
 
     def seconds(model: str, preset: str, layout: str, length: int, batch: int, **fixed: object) -> float:
-        planner = Planner(Blueprint.read(bench.folder / model), hardware.read(preset), layout)
+        planner = Planner(Subject(Blueprint.read(bench.folder / model)), hardware.read(preset), layout)
         return planner.candidates(Job(8, length, batch, "bfloat16", fixed={"zero": 3} | fixed), 1, confirmed=0)[
             0
         ].seconds_per_step

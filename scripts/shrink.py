@@ -37,6 +37,7 @@ SIZES = {
 }
 # Defaults that are None, and that a model needs or that should be tried.
 UNSET = r"num_key_value_heads|sliding_window|num_experts_per_tok|n_(routed|shared)_experts|n_group|topk_group"
+TOWER_WIDTHS = "out_hidden_size embed_dim vision_output_dim projector_input_dim projector_output_dim".split()
 _DENSE_FIRST = {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
 _CONVOLUTIONS = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
 # Layers that published models have and the default config lacks, by the type of the text model.
@@ -74,6 +75,8 @@ def shrunk(values, keep=(), unequal=True):
             small[name] = value
         elif isinstance(value, dict) and name.endswith("_config"):
             small[name] = shrunk(value, keep, unequal) | ({"depth": 1} if "depth" in value else {})
+            if name != "text_config":  # a tower's output is as wide as the text model
+                small[name] |= {key: 64 for key in TOWER_WIDTHS if type(value.get(key)) is int}
         elif pattern and type(value) is int:
             smaller = {v for k, v in values.items() if re.fullmatch(pattern, k) and type(v) is int and 0 < v < value}
             small[name] = SIZES[pattern][0] + (SIZES[pattern][1] * len(smaller) if unequal else 0)
@@ -95,9 +98,9 @@ def shrunk(values, keep=(), unequal=True):
     return small | PUBLISHED.get(values.get("model_type"), {})
 
 
-def configs(family):
+def configs(family, values=None):
     """(whether unequal sizes stayed so, config values), best first. A family takes the first that transformers runs."""
-    values = transformers.CONFIG_MAPPING[family]().to_dict()
+    values = values or transformers.CONFIG_MAPPING[family]().to_dict()
     heads = {"head_dim", "global_head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"}
     ways = [
         ((), {}),

@@ -24,7 +24,10 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 import shardwright as sw
 from scripts import shrink
@@ -41,24 +44,27 @@ from tests.support.pool import Pool
 PAGE, RESULTS = Path("docs/families.md"), Path("build/sweep.json")
 ALONE = ("quantize", "save")  # inside a job, compressed-tensors divides its loading among the ranks
 COLUMNS = (*AXES, *ALONE)
+# Vision-language models, by class. They are loaded from files, as published ones are.
+WITH_TOWERS = {
+    name: kind
+    for kind, name in reversed(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items())
+    if name.endswith(("Generation", "Text2Text", "Model"))
+}
 
 
-def build(family):
+def build(family, configs=None):
     """The first way of shrinking the default config that plain transformers can run."""
-    failure = None
-    for unequal, values in shrink.configs(family):
+    failure, kind = None, WITH_TOWERS.get(family, family)
+    auto = transformers.AutoModelForImageTextToText if family in WITH_TOWERS else transformers.AutoModelForCausalLM
+    for unequal, values in shrink.configs(kind) if configs is None else configs:
         try:
-            config = transformers.CONFIG_MAPPING[family].from_dict(values)
+            config = transformers.CONFIG_MAPPING[kind].from_dict(values)
             with torch.device("meta"):
-                count = sum(
-                    p.numel() for p in transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).parameters()
-                )
+                count = sum(p.numel() for p in auto.from_config(copy.deepcopy(config)).parameters())
             if count > 3e7:
                 raise MemoryError("it stays large")
             torch.manual_seed(0)
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, attn_implementation="eager", dtype=torch.float32
-            )
+            model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
             model = tiny.randomize(model).eval()
             expected = truths(model)
             if not all(e.loss.isfinite() and e.norm < float("inf") for e in expected):
@@ -79,10 +85,13 @@ def truths(model):
     return [oracle.run(own, batch) for batch in batches()]
 
 
-def laid_out(reference, expected, axis):
+def laid_out(reference, expected, axis, folder):
     """A mismatch is noted and not raised, so that the ranks stay in step."""
-    model = sw.parallelize(copy.deepcopy(reference), axis, grad_checkpoint=axis in ("ring", "tpsp", "ep"))
-    verdict = "equal"
+    lay_out = partial(sw.load, folder) if folder else partial(sw.parallelize, copy.deepcopy(reference))
+    model = lay_out(axis, "float32", grad_checkpoint=axis in ("ring", "tpsp", "ep"))
+    towers = tuple(f"{name}." for name in ModelSpec.of(model).towers)
+    used = [name for name, grad in expected[0].grads.items() if grad is not None and name.startswith(towers)]
+    verdict = f"WRONG: {used[0]} is set aside" if used else "equal"
     for batch, truth in zip(batches(), expected, strict=True):
         model.zero_grad()
         loss, logits = sw.forward_backward(model, batch), sw.logits(model, batch)
@@ -101,21 +110,29 @@ def laid_out(reference, expected, axis):
     return wrong[0] if wrong else "equal, gathered" if state_of(model).packing.gathering else "equal"
 
 
-def quantized(reference, out):
+def quantized(reference, out, folder):
     """What plain transformers makes of the saved model must be as far from the original as the report says."""
-    if type(reference.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not folder and type(reference.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return "untested"  # plain transformers cannot load its own copy of this tiny model
     rows = [{"input_ids": row.tolist()} for row in tiny.ids(5, 24)]
-    report = sw.quantize(reference, rows, out=out, samples=4, held_out=1, shuffle=False, dtype="float32")
+    report = sw.quantize(folder or reference, rows, out=out, samples=4, held_out=1, shuffle=False, dtype="float32")
     try:
         kl = oracle.divergence(copy.deepcopy(reference), oracle.load_whole(out), tiny.ids(5, 24)[4:])
         equal.assert_close(report.kl, kl, "KL", floor=1e-6, tolerance=1e-3)
+        assert not folder or carries(reference, oracle.load(out)), "a tower has changed"
     except Exception as error:
         return f"WRONG: {type(error).__name__}: {str(error)[:300]}"
     return "equal"
 
 
-def saved(reference, scratch):
+def carries(reference, reopened):
+    """Whether what has no gradient outside the blocks is as it was, bit for bit."""
+    blocks, own, theirs = tuple(ModelSpec.of(reference).blocks), copy.deepcopy(reference), reopened.state_dict()
+    idle = (name for name, grad in oracle.run(own, tiny.plain(1, 4)).grads.items() if grad is None)
+    return all(torch.equal(own.get_parameter(name), theirs[name]) for name in idle if not name.startswith(blocks))
+
+
+def saved(reference, scratch, folder):
     """After a step, a full save, an adapter and a merge must each give the trained logits to their usual reader."""
     batch, source = tiny.plain(1, 12), Path(scratch, "source")
 
@@ -143,6 +160,7 @@ def saved(reference, scratch):
             try:
                 opened = peft.PeftModel.from_pretrained(reopened(source), out) if kind == "adapter" else reopened(out)
                 equal.assert_close(opened(**batch, use_cache=False).logits, trained, "logits")
+                assert not folder or kind == "adapter" or carries(reference, opened), "a tower has changed"
             except Exception as error:
                 if kind == "adapter" and not peft_reopens_its_own(partial(reopened, source), out, batch):
                     verdict = "equal, but for peft"
@@ -180,21 +198,35 @@ def verdicts(family, columns):
         reference, expected, unequal = build(family)
     except Exception as error:
         return {"build": f"{type(error).__name__}: {str(error)[:200]}"}
+    if family not in WITH_TOWERS:
+        return _verdicts(reference, expected, unequal, columns, None)
+    with tempfile.TemporaryDirectory() as own:
+        try:
+            reference.save_pretrained(own)
+            equal.assert_close(oracle.run(oracle.load(own), batches()[0]).logits, expected[0].logits, "its own copy")
+        except Exception as error:
+            return {"build": f"{type(error).__name__}: {str(error)[:200]}"}
+        folder = control.gather("sweep", own, patient=True)[0] if set(columns) & set(AXES) else own
+        found = _verdicts(reference, expected, unequal, columns, folder)
+        return control.gather("sweep", found, patient=True)[0] if set(columns) & set(AXES) else found
+
+
+def _verdicts(reference, expected, unequal, columns, folder):
     found = {"sizes": "unequal" if unequal else "equal"}
     for column in columns:
         try:
             if column in ALONE:
                 with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
-                    found[column] = (quantized if column == "quantize" else saved)(reference, scratch)
+                    found[column] = (quantized if column == "quantize" else saved)(reference, scratch, folder)
                 continue
             if column == "ep" and not any(layer.experts for layer in ModelSpec.of(reference).layers.values()):
                 found[column] = "-"
                 continue
-            found[column] = laid_out(reference, expected, column)
+            found[column] = laid_out(reference, expected, column, folder)
             if found[column].startswith("WRONG") and sw.check(reference, column, mode="correctness", length=24).passed:
                 found[column] = "within its noise"
         except sw.ShardwrightError as error:
-            found[column] = "refused: " + re.sub(r"^\S+/source", "the saved model", str(error))
+            found[column] = "refused: " + re.sub(r"^/\S+", "the saved model", str(error))
     return found
 
 
@@ -210,15 +242,19 @@ def page(results):
         )
         return f"refused ({reasons.setdefault(because, len(reasons) + 1)})"
 
-    def total(column):
-        found = Counter(row[column] for row in built.values())
-        gathered, tried = found["equal, gathered"], len(built) - found["-"]
+    def total(rows, column):
+        found = Counter(row[column] for row in rows.values())
+        gathered, tried = found["equal, gathered"], len(rows) - found["-"]
         notes = (f" ({gathered} gathered)" if gathered else "") + (f" of {tried}" if found["-"] else "")
         return f"{found['equal'] + gathered}{notes}"
 
-    counts = list(map(total, COLUMNS))
-    table = [["family", *COLUMNS], ["---"] * (len(COLUMNS) + 1), [f"**equal, of {len(built)}**", *counts]]
-    table += [[family, *(cell(row[axis]) for axis in COLUMNS)] for family, row in built.items()]
+    def table(title, has_towers):
+        rows = {family: row for family, row in built.items() if (family in WITH_TOWERS) == has_towers}
+        counts = [total(rows, column) for column in COLUMNS]
+        cells = [[title, *COLUMNS], ["---"] * (len(COLUMNS) + 1), [f"**equal, of {len(rows)}**", *counts]]
+        cells += [[family, *(cell(row[axis]) for axis in COLUMNS)] for family, row in rows.items()]
+        return ["| " + " | ".join(row) + " |" for row in cells]
+
     lines = [
         "# Model families\n",
         f"Written by `python -m scripts.sweep` with transformers {transformers.__version__} and torch "
@@ -236,7 +272,10 @@ def page(results):
         "rank. Under *ep*, a dash marks a family with no experts.",
         "*Untested* marks a tiny model that plain transformers cannot reopen, or whose logits rounding alone upsets.",
         "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
-        *("| " + " | ".join(row) + " |" for row in table),
+        *table("family", False),
+        "\nThe [vision-language classes](models.md#towers-and-draft-heads) are loaded from files and run on text.",
+        "Their towers must also come out of *save* and *quantize* bit for bit.\n",
+        *table("class", True),
         "\nA layout is refused because:\n",
         *(f"{number}. {reason}" for reason, number in reasons.items()),
         "\nThese ran in plain transformers only with their unequal sizes made equal: "
@@ -259,7 +298,7 @@ def main():
     RESULTS.parent.mkdir(exist_ok=True)
     pool = Pool(2)
     torch.set_num_threads(1)
-    for family in named or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for family in named or (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *sorted(WITH_TOWERS)):
         pool = pool if pool.alive else Pool(2)
         try:
             axes = [column for column in columns if column in AXES]

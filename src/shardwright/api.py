@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from shardwright.check.report import Report
 from shardwright.errors import ShardwrightError
 from shardwright.maps.format import ShardingMap, grid_of
-from shardwright.models import foreign, loading, offloading, saving
+from shardwright.models import foreign, loading, offloading, packing, saving
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.request import Tuning
 from shardwright.parallel.layout import is_auto
 from shardwright.parallel.state import state_of
 from shardwright.plan import choices
@@ -49,6 +50,8 @@ def load(
     trainable: bool = True,
     offload: str | None = None,
     max_memory: Budget = None,
+    adapter: Any = None,
+    packed: bool | str | None = None,
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
 
@@ -56,18 +59,26 @@ def load(
     it, else float32. `config` overrides entries of the model's config. With `broadcast`, only rank 0 needs the files.
     `offload` ("cpu", "disk" or "auto", within `max_memory`) keeps one frozen copy of the weights for each host, off
     the devices.
+
+    `adapter` is a peft config or an adapter's folder, and so may `model` be; the result is then a peft model. With
+    `packed` the base is frozen and stays quantized in memory: True keeps a checkpoint's own format, "nf4" makes one.
     """
     job.join()
-    blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast)
+    is_folder, kind = isinstance(adapter, str | PathLike), packing.parse(packed)
+    if kind and offload not in (None, "disk"):
+        raise ShardwrightError(f"offload={offload!r} holds weights decoded; with packed, use cpu_offload=True instead")
+    blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast, adapter if is_folder else None)
+    new = None if adapter is None or is_folder else lambda _: adapter
+    if new and blueprint.adapter:
+        raise ShardwrightError(f"{model} is an adapter already; name its base, or leave adapter= out")
     given: dict[str, Any] = dict(
         zip(_CHOICES, (zero, grad_checkpoint, keep_attention, activation_offload, cpu_offload), strict=True)
     )
     if is_auto(layout):
-        layout, given = _automatic(
-            blueprint, dtype, length, batch_size, given, trainable and not offload, bool(offload)
-        )
+        trains = trainable and not offload and bool(new or blueprint.adapter or not kind)
+        layout, given = _automatic(blueprint, dtype, length, batch_size, given, trains, bool(offload), new, kind)
     options = loading.options(layout, dtype, **given, compile=compile, offload=offload)
-    return loading.load(blueprint, options, random_init, trainable, max_memory)
+    return loading.load(blueprint, options, random_init, trainable, max_memory, new, packed=kind)
 
 
 def parallelize(
@@ -115,12 +126,14 @@ def _automatic(
     given: dict[str, Any],
     trains: bool,
     offloads: bool,
+    adapter: Callable[[Any], Any] | None = None,
+    packed: str | None = None,
 ) -> tuple[str, dict[str, Any]]:
     """The user's loop sets the micro-batches, so the plan is for a rank's whole share at once."""
     from shardwright.plan.automatic import choose
 
     fixed = given | {"micro_batch_size": batch_size or job.size(), "cpu_offload": given.get("cpu_offload") or offloads}
-    chosen = choose(blueprint, dtype, length, batch_size, fixed, frozen=not trains)
+    chosen = choose(blueprint, dtype, length, batch_size, fixed, not trains, adapter, packed)
     return chosen["layout"], {key: chosen[key] for key in _CHOICES} if trains else given
 
 
@@ -311,13 +324,17 @@ def plan(
     device: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    lora: int | None = None,
+    lora_targets: str | None = None,
+    qlora: bool = False,
 ) -> choices.Report:
     """Predicts what fits and what is fastest, as the command does. It needs no ranks and no weights."""
     from shardwright.plan import request
 
     with job.alone():
         blueprint = _blueprint(model, revision, trust_remote_code)
-    return request.plan(blueprint, ranks, hardware, memory, length, batch_size, layout, top, plot, dtype, device)
+    sizes, tuning = (ranks, hardware, memory, length, batch_size), Tuning(lora, lora_targets, qlora)
+    return request.plan(blueprint, *sizes, layout, top, plot, dtype, device, tuning)
 
 
 def quantize(

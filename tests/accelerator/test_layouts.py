@@ -7,7 +7,7 @@ import transformers
 import shardwright as sw
 from shardwright.parallel.layout import RANK_AXES
 from shardwright.runtime.comm import job
-from tests.support import modules, oracle, published, tiny
+from tests.support import adapters, modules, oracle, published, quantized, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole
 
 OFFLOADS = {
@@ -171,3 +171,27 @@ def test_a_sharding_map_is_equal(on_accelerator):
         return sw.check(modules.Stack(), sharding_map=found, mesh=2, inputs=torch.ones(3, 6).cumsum(1), bench_iters=1)
 
     assert on_accelerator(2, main)[0].passed
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "options"),
+    [("llama", "tp=2", {"grad_checkpoint": True}), ("qwen3_moe", "ep=2", {"cpu_offload": True})],
+)
+def test_qlora_packs_and_decodes_on_the_device(on_accelerator, folder_of, tmp_path, family, layout, options):
+    """The base is rounded by us on the CPU, which tests/models/test_packed.py holds to bitsandbytes."""
+    sw.save(sw.load(folder_of(family), dtype="float32", packed="nf4"), tmp_path / "rounded")
+    adapters.make(oracle.load(folder_of(family)), tmp_path / "start", target_modules=["q_proj", "o_proj"])
+    arguments = folder_of(family), tmp_path / "rounded", tmp_path / "start", layout, "nf4", tmp_path
+    on_accelerator(2, adapters.assert_packed_equal, *arguments, **options)
+
+
+def test_a_quantized_model_with_a_tower_is_equal_and_saves(on_accelerator, tmp_path):
+    def main(folder, plain):
+        model = sw.load(folder, "fsdp", "float32")
+        assert_step(model, oracle.without_towers(oracle.load(plain)), tiny.packed())
+        sw.save(model, tmp_path / "out")
+
+    published.model("Mistral3ForConditionalGeneration").save_pretrained(tmp_path / "source")
+    folder, plain = quantized.store(tmp_path / "source", tmp_path, *quantized.FORMATS["block fp8"])
+    on_accelerator(2, main, folder, plain)
+    torch.testing.assert_close(oracle.load_whole(tmp_path / "out").state_dict(), oracle.load(plain).state_dict())

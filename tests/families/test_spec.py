@@ -1,8 +1,6 @@
 import pytest
-import torch
 import transformers
 
-import shardwright as sw
 from scripts import shrink
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
@@ -45,13 +43,3 @@ def test_only_the_chosen_experts_are_active():
     assert list(layer.experts) == ["model.layers.0.mlp.experts"]
     assert list(layer.routers) == ["model.layers.0.mlp.gate"]
     assert layer.parameters - layer.active_parameters == (5 - 2) * 3 * 40 * 24
-
-
-def test_towers_and_unused_tensors_are_known(tmp_path):
-    with torch.device("meta"):
-        assert ModelSpec.of(transformers.Gemma3ForConditionalGeneration(transformers.Gemma3Config())).towers == [
-            "model.vision_tower"
-        ]
-    model = tiny.model()
-    model.save_pretrained(tmp_path, state_dict=model.state_dict() | {"mtp.weight": torch.ones(2)})
-    assert sw.load(tmp_path)._shardwright_origin.unused == ["mtp.weight"]

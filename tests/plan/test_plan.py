@@ -14,6 +14,7 @@ from shardwright.parallel.layout import RANK_AXES, parse
 from shardwright.plan import hardware, rehearsal
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
+from shardwright.plan.subject import Subject
 from tests.support import cli, oracle, tiny
 from tests.support.allocations import measured
 from tests.support.equal import assert_step, ranks_of
@@ -40,9 +41,9 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
 
     folder, ranks = folder_of(**DEEP), ranks_of(layout)
     peak, sent = map(max, zip(*on_ranks(ranks, main, folder), strict=True))
-    planner = Planner(Blueprint.read(folder), hardware.read("a100"))
+    planner = Planner(Subject(Blueprint.read(folder)), hardware.read("a100"))
     guess = rehearsal.rehearse(
-        planner.blueprint, planner.spec, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
+        planner.subject, planner.spec, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
     )
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.1)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.01)
@@ -57,9 +58,12 @@ def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout
     sizes = {"num_experts": 8, "output_router_logits": False} if layout == "ep=2" else {"num_heads": 10, "head_dim": 8}
     folder = folder_of(family, **sizes, n_groups=1, state_size=8, chunk_size=32)
     peak, sent = map(max, zip(*on_ranks(2, main, folder), strict=True))
-    planner, choice = Planner(Blueprint.read(folder), hardware.read("a100")), Choice(3, False, False, None, False, 2)
+    planner, choice = (
+        Planner(Subject(Blueprint.read(folder)), hardware.read("a100")),
+        Choice(3, False, False, None, False, 2),
+    )
     guess = rehearsal.rehearse(
-        planner.blueprint, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu"
+        planner.subject, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu"
     )
     # A rehearsal takes the routing to be even, and this one is not.
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.15)
@@ -70,7 +74,9 @@ def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):
     transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
 
     def ranked(ranks, machine):
-        return Planner(Blueprint.read(tmp_path), machine).candidates(Job(ranks, 4096, 16, "bfloat16"), 100, confirmed=0)
+        return Planner(Subject(Blueprint.read(tmp_path)), machine).candidates(
+            Job(ranks, 4096, 16, "bfloat16"), 100, confirmed=0
+        )
 
     h100 = hardware.read("h100")
     with patch.object(Planner, "_confirm", lambda self, job, layout, guess: guess):

@@ -4,11 +4,23 @@ import sys
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 
 def load(folder, dtype=torch.float32, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options)
+    """As the class that it was saved from."""
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options)
+
+
+def without_towers(model):
+    """Drops the parameters that text gives no gradient."""
+    model(input_ids=torch.tensor([[3, 4]]), use_cache=False).logits.sum().backward()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.grad is None:
+                setattr(module, name, None)
+    return model
 
 
 def documents(batch):
@@ -52,7 +64,8 @@ def run(model, batch, objective=None):
         routed += getattr(output, "router_logits", None) or []
     loss = -logprobs.sum() / max(count, 1)
     if routed and getattr(model.config, "output_router_logits", False) and hasattr(model, "router_aux_loss_coef"):
-        balance = sys.modules[type(model).__module__].load_balancing_loss_func
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        balance = sys.modules[type(inner).__module__].load_balancing_loss_func
         loss = loss + model.router_aux_loss_coef * balance(tuple(routed), model.num_experts, model.num_experts_per_tok)
     model.zero_grad()
     (loss if objective is None else objective(logprobs)).backward()

@@ -1,8 +1,9 @@
 """The model and the batches that a check runs on."""
 
 import copy
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,14 +11,19 @@ import transformers
 
 from shardwright.check.reference import Batch
 from shardwright.errors import ShardwrightError
+from shardwright.families import peft, towers
 from shardwright.families.spec import ModelSpec
-from shardwright.models import loading
-from shardwright.models.blueprint import Blueprint, override
+from shardwright.models import loading, lora
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.overrides import override
 from shardwright.parallel.options import Options
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import job
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import size_text
+from shardwright.weights import files
+from shardwright.weights.packed import Packed
+from shardwright.weights.quantized import matching
 
 VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
 
@@ -31,26 +37,32 @@ class Specimen:
 
     @classmethod
     def of_files(cls, blueprint: Blueprint) -> "Specimen":
+        name, blueprint = (
+            blueprint.name,
+            replace(blueprint, is_adapters_base=False),
+        )  # peft is the reference, on the base as it is stored
+
         def plain(dtype: torch.dtype) -> Any:
-            blueprint.source.weight_files()
             verbosity = transformers.logging.get_verbosity()
             transformers.logging.set_verbosity_error()  # a cut model's unused layers are no news
             try:
-                model = transformers.AutoModelForCausalLM.from_pretrained(
-                    blueprint.source.folder,
-                    config=copy.deepcopy(blueprint.config),
-                    dtype=dtype,
-                    trust_remote_code=blueprint.trust_remote_code,
-                )
+                model = towers.set_aside(_from_files(blueprint, dtype))
+                if blueprint.adapter is not None:
+                    with warnings.catch_warnings(action="ignore"):
+                        wrapper = lora.inject(model, blueprint.adapter.config)
+                        wrapper.load_adapter(str(blueprint.adapter.source.folder), "default", is_trainable=True)
+                    for parameter in model.parameters():
+                        if parameter.requires_grad:
+                            parameter.data = parameter.data.to(dtype)
             finally:
                 transformers.logging.set_verbosity(verbosity)
             return _ready(model)
 
         return cls(
-            blueprint.source.name,
+            name,
             blueprint.build(torch.float32),
             plain,
-            lambda options: loading.load(blueprint, options),
+            lambda options: peft.unwrapped(loading.load(blueprint, options)),
         )
 
     @classmethod
@@ -77,6 +89,20 @@ class Specimen:
         return cls(
             name, model if layers is None else copied(torch.float32), lambda dtype: _ready(copied(dtype)), laid_out
         )
+
+
+def _from_files(blueprint: Blueprint, dtype: torch.dtype) -> Any:
+    """By transformers' own loader. Of a quantized model it gets the dequantized weights, which it could not train."""
+    blueprint.scheme.verify(blueprint.source.name)
+    stored, config = files.open_tensors(blueprint.source.weight_files()), copy.deepcopy(blueprint.config)
+    weights = matching.decoded(stored, blueprint.scheme)
+    if not any(isinstance(x, Packed) for x in weights.values()):
+        options = {"trust_remote_code": blueprint.trust_remote_code, "ignore_mismatched_sizes": bool(blueprint.growth)}
+        return blueprint.auto_class.from_pretrained(blueprint.source.folder, config=config, dtype=dtype, **options)
+    blank = blueprint.build(dtype, whole=True)
+    found = matching.match(blank, stored, blueprint.scheme).tensors
+    state = {name: files.read(source) for name, source in found.items()}
+    return type(blank).from_pretrained(None, config=config, state_dict=state, dtype=dtype)
 
 
 def _ready(model: Any) -> Any:

@@ -100,6 +100,8 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
                 results.append(control.from_first("sw.check", checker.time_one_device))
         progress(len(steps), len(steps), "")
     notes = ["Dropout is off on both sides, and so is TF32."]
+    if blueprint and blueprint.scheme:
+        notes.append("The model is quantized, and both sides run the weights as we dequantize them.")
     if settings.layers is not None:
         notes.append(f"The model is cut to {settings.layers} layers.")
     if len(set(control.gather("sw.check", devices.identity(job.join().device)))) < job.size():

@@ -14,6 +14,13 @@ class Command(TyperCommand):
         for option in self._ranged:
             option.help = f"{option.help or ''} ({limits.RANGES[option.name]})"  # type: ignore[attr-defined,index]
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """`--qlora 8` is short for `--qlora --lora 8`."""
+        words: list[str] = []
+        for word in (part for arg in args for part in (arg.split("=", 1) if arg.startswith("--qlora=") else [arg])):
+            words += ["--lora", word] if words[-1:] == ["--qlora"] and word.isdecimal() else [word]
+        return super().parse_args(ctx, words)
+
     def invoke(self, ctx: Any) -> Any:
         values = {str(option.name): ctx.params[option.name] for option in self._ranged}
         limits.verify(**{name: value for name, value in values.items() if not isinstance(value, str)})  # --length max

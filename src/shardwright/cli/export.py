@@ -10,7 +10,9 @@ from shardwright.runtime.progress import Progress
 
 
 def export(
-    checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A training checkpoint.", show_default=False)],
+    checkpoint: Annotated[
+        str, Argument(metavar="CHECKPOINT", help="A training checkpoint, or an adapter.", show_default=False)
+    ],
     out: Annotated[str, Option(help="The folder for the model.", callback=options.named, show_default=False)],
     merge: options.Merge = False,
     overwrite: options.Overwrite = False,
@@ -21,7 +23,7 @@ def export(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """Turn a training checkpoint into a model folder."""
+    """Turn a training checkpoint or an adapter into a model folder."""
 
     def work(_: Progress) -> Any:
         from shardwright.train.export import export

@@ -14,7 +14,9 @@ def named(out: str | None) -> str | None:
     return out
 
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A hub id or a folder, of a model or an adapter.", show_default=False)
+]
 Layout = Annotated[
     str,
     Option(help="Axes and degrees, such as fsdp=2,ulysses=2. A bare name takes the ranks left; auto asks the planner."),
@@ -51,6 +53,14 @@ Compile = Annotated[bool, Option("--compile", help="Run each block through torch
 Offload = Annotated[str | None, Option(help="Keep the weights off the device: cpu, disk or auto.")]
 MaxMemory = Annotated[str | None, Option(help="The budget of --offload auto, such as 8GB or device=20GB,cpu=60GB.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
+Lora = Annotated[int | None, Option(metavar="RANK", help="Train LoRA adapters of this rank.")]
+LoraTargets = Annotated[
+    str | None, Option(help="Such as q_proj,v_proj or all-linear,experts. By default all the blocks' linear layers.")
+]
+QLora = Annotated[
+    bool,
+    Option("--qlora", help="LoRA on a base that stays in 4 bits, or in its own quantized format. By default rank 16."),
+]
 Merge = Annotated[bool, Option("--merge", help="Save a whole model with the LoRA adapter merged in.")]
 CpuOffload = Annotated[
     bool, Option("--cpu-offload", help="Keep weights, gradients and optimizer state in host memory.")

@@ -24,6 +24,9 @@ def plan(
     layout: Annotated[str | None, Option(help="Plan this layout alone.")] = None,
     top: Annotated[int, Option(help="How many layouts to list.")] = 10,
     plot: Annotated[str | None, Option(help="A PNG, SVG or PDF file for a plot of speed against memory.")] = None,
+    lora: options.Lora = None,
+    lora_targets: options.LoraTargets = None,
+    qlora: options.QLora = False,
     dtype: options.DType = None,
     device: options.Device = None,
     revision: options.Revision = None,
@@ -39,6 +42,7 @@ def plan(
 
         shared = {"dtype": dtype, "device": device, "revision": revision, "trust_remote_code": trust_remote_code}
         sizes = {"ranks": ranks, "length": length, "batch_size": batch_size, "top": top}
+        shared |= {"lora": lora, "lora_targets": lora_targets, "qlora": qlora}  # type: ignore[dict-item]
         report = api.plan(model, hardware=hardware, memory=memory, layout=layout, plot=plot, **sizes, **shared)  # type: ignore[arg-type]
     running.show(report, as_json, _text)
 
@@ -76,7 +80,8 @@ def _text(report: Report) -> str:
         verdict = "Nothing fits. " + (f"What would: {', or '.join(ways)}." if ways else "Use devices with more memory.")
     return "\n\n".join(
         [
-            f"Predictions for {report.model} on {report.ranks:,} ranks of {report.hardware} with "
+            f"Predictions for {report.model} ({report.parameters:,} parameters, {report.trained_parameters:,} trained) "
+            f"on {report.ranks:,} ranks of {report.hardware} with "
             f"{size_text(report.memory_bytes)} each: "
             f"{report.batch_size:,} x {report.length:,} tokens a step, in {report.dtype}.",
             running.table(header, list(map(_row, report.candidates))),

@@ -58,12 +58,19 @@ def train(
     rope_theta: Annotated[
         float | None, Option(help="A new base for the rotary embedding, to extend the context.")
     ] = None,
-    lora: Annotated[int | None, Option(metavar="RANK", help="Train LoRA adapters of this rank.")] = None,
+    lora: options.Lora = None,
     lora_alpha: Annotated[float | None, Option(help="By default twice the rank.")] = None,
-    lora_targets: Annotated[
-        str | None, Option(help="Such as q_proj,v_proj,experts. By default all the blocks' linear layers.")
-    ] = None,
+    lora_targets: options.LoraTargets = None,
+    qlora: options.QLora = False,
     merge: options.Merge = False,
+    freeze: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Leave these parameters as they are, such as 'layers.[0-3]'. May be repeated."),
+    ] = None,
+    set: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Override an entry of the model's config; VALUE is JSON. May be repeated."),
+    ] = None,
     eval_data: Annotated[str | None, Option(help="Held-out data, scored at the start and the end.")] = None,
     eval_every: Annotated[int | None, Option(help="Also score it every so many steps.")] = None,
     save_every: Annotated[int | None, Option(help="Write a checkpoint every so many steps, and at the end.")] = None,
@@ -98,10 +105,10 @@ def train(
     def work(progress: Progress) -> Any:
         from shardwright.train.run import train
 
-        def automatic(blueprint: Any, asked: Settings) -> dict[str, Any]:
+        def automatic(blueprint: Any, asked: Settings, *tuning: Any) -> dict[str, Any]:
             from shardwright.plan.automatic import choose
 
-            return choose(blueprint, dtype, asked.length, asked.batch_size, vars(asked), frozen=bool(asked.lora))
+            return choose(blueprint, dtype, asked.length, asked.batch_size, vars(asked), False, *tuning)
 
         return train(request, settings, progress, automatic)
 

@@ -79,13 +79,17 @@ def adapt_fused_in_place(model: nn.Module) -> None:
             wrap_forward(module, partial(run, module))
 
 
+def verify_config(config: Any) -> None:
+    kind = str(getattr(config.peft_type, "value", config.peft_type))
+    unknown = ("layer_replication", "trainable_token_indices", "alora_invocation_tokens")
+    lacking = [option for option in unknown if getattr(config, option, None)] if kind == "LORA" else [kind]
+    if lacking:
+        raise ShardwrightError(f"we lack peft's {lacking[0]}; use LoRA on whole layers")
+
+
 def verify(model: Any, tensor_axis: bool) -> None:
     for config in configs(model).values():
-        kind = str(getattr(config.peft_type, "value", config.peft_type))
-        unknown = ("layer_replication", "trainable_token_indices", "alora_invocation_tokens")
-        lacking = [option for option in unknown if getattr(config, option, None)] if kind == "LORA" else [kind]
-        if lacking:
-            raise ShardwrightError(f"we lack peft's {lacking[0]}; use LoRA on whole layers")
+        verify_config(config)
     if not (tensor_axis and configs(model)):
         return
     for name, module in model.named_modules():

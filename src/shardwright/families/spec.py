@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from shardwright.errors import ShardwrightError
 
@@ -18,6 +17,7 @@ MIXERS = {
     "convolution": r"Conv(1d|olution)?$",
 }
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+TOWERS = "_shardwright_towers"  # on a model
 TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
@@ -59,7 +59,7 @@ class ModelSpec:
         if head is None or not model.can_generate() or model.config.is_encoder_decoder:
             raise ShardwrightError(
                 f"{type(model).__name__} is not a causal language model of transformers; "
-                "layouts take what AutoModelForCausalLM builds"
+                "layouts take those, and the vision-language models that are built on one"
             )
         names = {module: name for name, module in model.named_modules()}
         decoder = model.get_decoder()
@@ -109,11 +109,8 @@ class ModelSpec:
 
     @property
     def towers(self) -> list[str]:
-        """Whole models inside this one, such as a vision encoder, that text does not pass through."""
-        first = next(iter(self.blocks))
-        inner = [name for name, module in self.model.named_modules() if name and isinstance(module, PreTrainedModel)]
-        apart = [name for name in inner if not first.startswith(f"{name}.")]
-        return [name for name in apart if not name.startswith(tuple(f"{outer}." for outer in apart))]
+        """The modules, such as a vision encoder, that text does not pass through and that were not loaded."""
+        return list(getattr(self.model, TOWERS, ()))
 
     @property
     def position_limit(self) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import peft
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.comm import job
@@ -27,4 +28,4 @@ class Placing:
         budget: Any = self.max_memory
         if budget is not None and "=" in budget:
             budget = {key.strip(): size for key, _, size in (item.partition("=") for item in budget.split(","))}
-        return loading.load(blueprint, options, trainable=False, budget=budget)
+        return peft.unwrapped(loading.load(blueprint, options, trainable=False, budget=budget))

@@ -3,7 +3,7 @@
 import copy
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,16 @@ from huggingface_hub.errors import StrictDataclassError
 
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import towers
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
+from shardwright.models.adapter import Adapter
+from shardwright.models.overrides import ROPE, override, verify_rope
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
-from shardwright.weights import hub, packed
+from shardwright.weights import hub
 from shardwright.weights.growth import Growth
+from shardwright.weights.quantized.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,13 @@ class Blueprint:
     generation: Any
     trust_remote_code: bool
     broadcast: bool  # only rank 0 has the files
-    quantized: bool = False
+    scheme: Scheme = field(default_factory=Scheme)
     own_tokenizer: Any = None  # in place of the source's
     growth: Growth | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)  # that `config` has had
+    adapter: Adapter | None = None  # on top of `source`
+    is_adapters_base: bool = False  # the user named the adapter alone, and so means the model as it was trained
+    as_first_released: bool = False  # by AutoModelForCausalLM and with nothing set aside, for what was stored then
 
     @classmethod
     def read(
@@ -40,25 +48,35 @@ class Blueprint:
         trust_remote_code: bool = False,
         overrides: dict[str, Any] | None = None,
         broadcast: bool | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> "Blueprint":
-        """All ranks call it. By default it broadcasts if some host lacks the files."""
+        """All ranks call it. `model` may be an adapter. By default it broadcasts if some host lacks the files."""
 
-        def locate() -> hub.Source:
-            return hub.locate(model if isinstance(model, str) else Path(model), revision, trust_remote_code)
+        def locate() -> tuple[hub.Source, Adapter | None]:
+            source = hub.locate(model if isinstance(model, str) else Path(model), revision, trust_remote_code)
+            own = Adapter.at(source, alone=True)
+            if adapter is None:
+                return (own.locate_base(trust_remote_code) if own else source), own
+            if own:
+                raise ShardwrightError(f"{model} is an adapter already; name its base, or leave adapter= out")
+            if (named := Adapter.at(hub.locate(adapter if isinstance(adapter, str) else Path(adapter)))) is None:
+                raise ShardwrightError(f"{adapter} has no adapter_config.json and adapter weights; give their folder")
+            return source, named
 
-        def describe(source: hub.Source, alone: bool) -> Blueprint:
-            config = _read_config(source, trust_remote_code, overrides or {})
-            if quantization := vars(config).pop("quantization_config", None):
-                packed.verify_readable(source.name, quantization)
-                log.info(f"{source.name} is quantized, and its weights are dequantized as they are read")
-                return cls(source, config, read_generation(source), trust_remote_code, alone, quantized=True)
-            return cls(source, config, read_generation(source), trust_remote_code, alone)
+        def describe(source: hub.Source, found: Adapter | None, alone: bool) -> Blueprint:
+            changes = (found.base.get("overrides", {}) if found else {}) | (overrides or {})
+            config = _read_config(source, trust_remote_code, changes)
+            scheme = Scheme.taken_from(config) or (
+                Scheme.in_folder(source.folder) if source.config_name == "config.json" else Scheme()
+            )
+            made = cls(source, config, read_generation(source), trust_remote_code, alone, scheme, overrides=changes)
+            return made._with(found, adapter is None) if found else made
 
         if not broadcast:
             hosts = len(control.host_ranks("sw.load")) < job.size()
             try:
-                source = control.once_a_host("sw.load", locate)
-                read = control.together("sw.load", lambda: describe(source, False))
+                source, found = control.once_a_host("sw.load", locate)
+                read = control.together("sw.load", lambda: describe(source, found, False))
                 if hosts and len(set(control.gather("sw.load", _has_weights(source)))) > 1:
                     raise ShardwrightError(f"not every host has the weights of {model}")
                 return read
@@ -69,10 +87,16 @@ class Blueprint:
                     raise ShardwrightError(
                         f"{error}. If only rank 0's host has the files, pass broadcast=True"
                     ) from None
-        found = control.from_first("sw.load", lambda: describe(locate(), True))
+        read = control.from_first("sw.load", lambda: describe(*locate(), True))
         if broadcast is None:
             log.info(f"not every host has {model}, so rank 0 reads it for all")
-        return found
+        return read
+
+    def _with(self, adapter: Adapter, is_base: bool) -> "Blueprint":
+        own = replace(self, source=adapter.source)._read_tokenizer() if adapter.has_own_tokenizer(self.source) else None
+        generation = read_generation(adapter.source) or self.generation
+        made = replace(self, adapter=adapter, is_adapters_base=is_base, own_tokenizer=own, generation=generation)
+        return made.resized(adapter.vocabulary, {}) if adapter.vocabulary > self.vocabulary else made
 
     @classmethod
     def of_model(cls, model: Any) -> "Blueprint":
@@ -81,25 +105,50 @@ class Blueprint:
         source = hub.Source(config.name_or_path or type(model).__name__, Path(os.devnull))
         return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
 
-    def build(self, dtype: torch.dtype) -> Any:
-        """The model on meta."""
-        config = copy.deepcopy(self.config)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    @property
+    def name(self) -> str:
+        """As the user gave it."""
+        return (self.adapter.source if self.adapter and self.is_adapters_base else self.source).name
+
+    @property
+    def packed(self) -> str | None:
+        """What its weights were rounded to under the adapter that it stands for."""
+        return self.adapter.base.get("packed") if self.adapter and self.is_adapters_base else None
+
+    @property
+    def auto_class(self) -> Any:
+        found = transformers.AutoModelForCausalLM if self.as_first_released else towers.auto_class(self.config)
+        if found is None:
             raise ShardwrightError(
-                f"{self.source.name} is a {config.model_type} model; only causal language models can be laid out"
+                f"{self.source.name} is a {self.config.model_type} model; only causal language models, and the "
+                "vision-language models that are built on one, can be laid out"
             )
+        return found
+
+    def build(self, dtype: torch.dtype, whole: bool = False) -> Any:
+        """The model on meta. Unless it is to be `whole`, its towers are set aside."""
+        config, auto = copy.deepcopy(self.config), self.auto_class
         try:
             with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(
-                    config, dtype=dtype, trust_remote_code=self.trust_remote_code
-                )
-        except (ValueError, ImportError, KeyError, ZeroDivisionError, AssertionError) as error:
+                model = auto.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code).eval()
+        except (ValueError, ImportError, KeyError, ZeroDivisionError, AssertionError, TypeError) as error:
             raise ShardwrightError(
                 f"transformers cannot build {self.source.name} from its config: {brief(error)}"
             ) from None
         if self.generation is not None:
             model.generation_config = copy.deepcopy(self.generation)
-        return model.eval()
+        return model if whole or self.as_first_released else towers.set_aside(model)
+
+    def resized(self, tokens: int, pieces: dict[int, list[int]]) -> "Blueprint":
+        """With room for so many tokens. Many embeddings have spare rows, which come first."""
+        config, stored = copy.deepcopy(self.config), self.vocabulary
+        for part in (config, config.get_text_config()):
+            for name, value in list(vars(part).items()):
+                if "vocab_size" in name and value == stored:
+                    setattr(part, name, max(stored, tokens))
+        if config.get_text_config().vocab_size < tokens:
+            raise ShardwrightError(f"the config of {config.model_type} has no vocabulary size to raise; add no tokens")
+        return replace(self, config=config, growth=Growth(stored, pieces))
 
     @property
     def vocabulary(self) -> int:
@@ -165,47 +214,28 @@ def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[st
     file = source.folder / source.config_name
     if not file.is_file() and (source.folder / "adapter_config.json").is_file():
         raise ShardwrightError(
-            f"{source.name} is a LoRA adapter; make a model of it with train --merge or export --merge"
+            f"{source.name} has an adapter's config, and no adapter_model.safetensors; fetch it again"
         )
     if not file.is_file():
         raise ShardwrightError(f"{source.name} has no config.json; give the folder or hub id of a transformers model")
     try:
         place = source.folder if source.config_name == "config.json" else file
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code)
-        for name, value in overrides.items():
-            override(config, name, value)
     except (OSError, ValueError, TypeError, KeyError, StrictDataclassError) as error:
         if "trust_remote_code" in str(error):
             raise ShardwrightError(
                 f"{source.name} needs code from its own repository; read that code, then pass --trust-remote-code"
             ) from None
         raise ShardwrightError(f"{file} is not a config that transformers can use: {brief(error)}") from None
+    for name, value in overrides.items():
+        try:
+            override(config, name, value)
+        except (ValueError, TypeError, AttributeError, StrictDataclassError) as error:
+            reason = brief(error.__cause__ or error)
+            raise ShardwrightError(f"the config cannot take {name}={value!r} ({reason}); correct the value") from None
+    if any(part in ROPE and value is not None for name, value in overrides.items() for part in name.split(".")):
+        verify_rope(config)
     return config
-
-
-def override(config: Any, name: str, value: Any) -> None:
-    text = config.get_text_config()
-    if name == "rope_theta":
-        rope = getattr(text, "rope_parameters", None)
-        if not rope:
-            raise ShardwrightError(f"{config.model_type} has no rotary embedding, so there is no rope theta to set")
-        if not value > 0:
-            raise ShardwrightError(f"rope theta is {value}; it must be above zero")
-        # Where kinds of layer differ, it is the one that sees the whole context that needs a longer period.
-        rope.get("full_attention", rope)["rope_theta"] = float(value)
-        return
-    owners = [part for part in (config, text) if hasattr(part, name)]
-    if not owners:
-        raise ShardwrightError(
-            f"the config of {config.model_type} has no {name!r} to override; check the name in config.json"
-        )
-    if name == "num_hidden_layers":
-        for key, per_layer in list(vars(text).items()):
-            as_long = isinstance(per_layer, list) and len(per_layer) == text.num_hidden_layers
-            if as_long and "token" not in key and key != "architectures":
-                setattr(text, key, (per_layer * value)[:value])
-    for owner in owners:
-        setattr(owner, name, value)
 
 
 def read_generation(source: hub.Source) -> Any:

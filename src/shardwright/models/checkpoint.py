@@ -1,7 +1,7 @@
 """A checkpoint that has been matched to a model, on all ranks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,21 +12,31 @@ from shardwright.families import internals
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory.lazy import LazyTensor
-from shardwright.weights import files, keys, offload, packed, pieces
+from shardwright.weights import files, keys, offload, pieces
 from shardwright.weights.files import Readable
 from shardwright.weights.growth import Growth
+from shardwright.weights.packed import is_quantized
 from shardwright.weights.pieces import Piece
+from shardwright.weights.quantized import matching
+from shardwright.weights.quantized.scheme import Scheme
 
 
 @dataclass
 class Checkpoint:
-    tensors: Mapping[str, Readable]  # by the model's names; on rank 0 alone if `broadcast`
+    tensors: dict[str, Readable]  # by the model's names; on rank 0 alone if `broadcast`
     verdict: keys.Verdict
     broadcast: bool
+    unused: dict[str, Readable] = field(default_factory=dict)  # by the checkpoint's keys, likewise
 
     @classmethod
     def open(
-        cls, call: str, model: nn.Module, find: Callable[[], list[Path]], broadcast: bool, growth: Growth | None = None
+        cls,
+        call: str,
+        model: nn.Module,
+        find: Callable[[], list[Path]],
+        broadcast: bool,
+        growth: Growth | None = None,
+        scheme: Scheme | None = None,
     ) -> "Checkpoint":
         """Reads headers only. All ranks call it, and get the same verdict."""
         share = control.from_first if broadcast else control.once_a_host
@@ -34,16 +44,27 @@ class Checkpoint:
         # A legacy .bin can only be read whole, which one rank should do and not each.
         broadcast = broadcast or control.from_first(call, lambda: any(map(files.needs_reading_whole, paths)))
         reads = job.rank() == 0 or not broadcast
-        found = control.together(
-            call, lambda: keys.match(model, packed.unpack(files.open_tensors(paths))) if reads else keys.Match()
-        )
+
+        def match() -> keys.Match:
+            return matching.match(model, files.open_tensors(paths), scheme or Scheme.in_folder(paths[0].parent))
+
+        found = control.together(call, match if reads else keys.Match)
+        quantized, plain = [name for name, x in found.tensors.items() if is_quantized(x)], _plain_type(found)
         if growth:
             growth.apply(model, found.tensors)
-        verdict = control.from_first(call, lambda: keys.judge(model, found))
+
+        def judge() -> keys.Verdict:
+            verdict = keys.judge(model, found)
+            verdict.dtypes |= {name: plain for name in quantized if name in verdict.dtypes}
+            return replace(verdict, is_quantized=bool(quantized))
+
+        verdict = control.from_first(call, judge)
         keys.share_tied(model, found)
         if reads:
             internals.set_conversions(model, found.conversions)
-        return cls(found.tensors, verdict, broadcast)
+        # What we save has no quantization_config, so these too must be plain.
+        unused = {key: files.Cast(x, plain) if is_quantized(x) else x for key, x in found.unused.items()}
+        return cls(found.tensors, verdict, broadcast, unused)
 
     def untie(self, model: nn.Module) -> None:
         keys.untie(model, self.verdict.untie)
@@ -79,3 +100,9 @@ class Checkpoint:
             )
         self.fill(call, targets)
         return made
+
+
+def _plain_type(found: keys.Match) -> torch.dtype:
+    """That of the largest tensor that is not quantized, which is what the others were before."""
+    plain = [x for x in found.tensors.values() if x.dtype.is_floating_point and not is_quantized(x)]
+    return max(plain, key=lambda x: x.shape.numel()).dtype if plain else torch.bfloat16

@@ -1,10 +1,13 @@
 """Lays a model out and fills each rank's part of it, from files, from a seed or from the model itself."""
 
+import copy
 import hashlib
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,13 @@ from torch.distributed.tensor import DTensor
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import peft
 from shardwright.families.spec import ModelSpec
-from shardwright.models import lora
+from shardwright.models import adapter_values, freezing, lora, merging, packing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.parallel import direct, guards
 from shardwright.parallel.layout import parse
 from shardwright.parallel.options import Options
+from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.parallelize import parallelize as lay_out
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
@@ -42,10 +46,17 @@ class Origin:
     folder: Path | None
     dtypes: dict[str, torch.dtype]
     keys: dict[str, str] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)  # the checkpoint's tensors that no module has
+    carried: dict[str, files.Readable] = field(default_factory=dict)  # towers, and all else that no module has
     tokenizer: Any = None  # in place of the folder's
     name: str = ""
     fingerprint: str | None = None  # of the weights under its adapters, if it has any
+    packed: str | None = None  # the format that those were rounded to
+    overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
+
+    @property
+    def base(self) -> dict[str, Any]:
+        """What an adapter was trained on."""
+        return {"name": self.name, "fingerprint": self.fingerprint, "packed": self.packed, "overrides": self.overrides}
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
@@ -71,12 +82,46 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
 
 def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     """The blueprint's weights, which must hold all that the model needs."""
-    checkpoint = Checkpoint.open("sw.load", model, blueprint.source.weight_files, blueprint.broadcast, blueprint.growth)
+    source, scheme = blueprint.source, blueprint.scheme
+    scheme.verify(source.name)
+    checkpoint = Checkpoint.open("sw.load", model, source.weight_files, blueprint.broadcast, blueprint.growth, scheme)
     if complaint := checkpoint.verdict.complaint(unexpected=False):
-        raise ShardwrightError(f"the weights of {blueprint.source.name} do not fit its config: {complaint}")
+        raise ShardwrightError(f"the weights of {source.name} do not fit its config: {complaint}")
     checkpoint.untie(model)
-    if checkpoint.verdict.unexpected:
-        log.info(f"the model does not use {some(checkpoint.verdict.unexpected, 3)} of the checkpoint")
+    if checkpoint.verdict.is_quantized:
+        servers = ". Unlike a server, we do not quantize its activations" if scheme.rounds_activations else ""
+        log.info(f"{source.name} is quantized, and we compute with its dequantized weights{servers}")
+    if any(name.endswith("num_hidden_layers") for name in blueprint.overrides):  # the layers that were cut off
+        stacks = {layer.rpartition(".")[0] for key in checkpoint.verdict.keys.values() if (layer := layer_of(key))}
+        kept = (key for key in checkpoint.unused if (layer_of(key) or "").rpartition(".")[0] not in stacks)
+        checkpoint.unused = {key: checkpoint.unused[key] for key in kept}
+    if checkpoint.unused:
+        groups = Counter(layer_of(key) or key.rpartition(".")[0] for key in checkpoint.unused)
+        names = ModelSpec.of(model).towers + [group for group in groups if not _in_tower(model, group)]
+        log.info(f"text does not pass through {some(names, 4)}: those tensors are not loaded, and a save copies them")
+    return checkpoint
+
+
+def _in_tower(model: nn.Module, key: str) -> bool:
+    """A checkpoint may have a tower under another prefix than the model does."""
+    return any(f".{tower.rpartition('.')[2]}." in f".{key}." for tower in ModelSpec.of(model).towers)
+
+
+def open_merged(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
+    """As `open_checkpoint`, with the blueprint's adapter added to the weights as they are read."""
+    checkpoint = open_checkpoint(blueprint, model)
+    if blueprint.adapter is None:
+        return checkpoint
+    twin, adapted = blueprint.build(torch.float32), replace(checkpoint, verdict=copy.copy(checkpoint.verdict))
+    keys.untie(twin, checkpoint.verdict.untie)
+    _verify_base(blueprint, _fingerprint(twin, checkpoint.tensors))
+    packing.apply(ModelSpec.of(twin), adapted, blueprint.packed, blueprint.source.name)
+    adapter_values.give(lora.inject(twin, blueprint.adapter.config), adapted, blueprint.adapter, is_kept=True)
+    merging.verify_mergeable(twin)
+    for name, source in adapted.tensors.items():
+        if not peft.adapter_of(name):
+            layers = list(merging.layers_on(twin, name).values())
+            checkpoint.tensors[peft.plain_name(name)] = merging.Merged(source, layers) if layers else source
     return checkpoint
 
 
@@ -88,43 +133,81 @@ def load(
     trainable: bool = True,
     budget: offload.Budget = None,
     adapter: Callable[[Any], Any] | None = None,
-    adapter_values: Mapping[str, files.Readable] | None = None,
+    start: Mapping[str, files.Readable] | None = None,
+    packed: str | None = None,
+    frozen: Sequence[str] = (),
 ) -> Any:
-    """`adapter` gives the LoRA config for the bare model."""
-    trainable = trainable and options.offload is None
+    """With adapters it returns peft's wrapper. `adapter` gives their config for the bare model, and `start` values."""
+    packed = packed or blueprint.packed
+    trainable = trainable and options.offload is None and not (packed and not adapter and not blueprint.adapter)
     if trainable and options.dtype == torch.float16:
         raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
-    model = blueprint.build(options.dtype)
-    if not trainable:
-        model.requires_grad_(False)
+    result = model = blueprint.build(options.dtype)
     control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
-    config = adapter(model) if adapter else None
-    checkpoint = _random(blueprint) if random_init else open_checkpoint(blueprint, model)
+    config = blueprint.adapter.config if blueprint.adapter else adapter(model) if adapter else None
+    checkpoint = _random(blueprint, model) if random_init else open_checkpoint(blueprint, model)
     if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
-    verdict, source = checkpoint.verdict, blueprint.source
-    name = source.name if source.on_hub else str(source.folder)
-    origin = Origin(source.folder, verdict.dtypes, verdict.keys, verdict.unexpected, blueprint.own_tokenizer, name)
+    origin = origin_of(blueprint, checkpoint)
     setattr(model, ORIGIN, origin)
+    if config is not None and not random_init:
+        origin.fingerprint = _verify_base(blueprint, _fingerprint(model, checkpoint.tensors))
+    kind, packings = packing.apply(ModelSpec.of(model), checkpoint, packed, origin.name)
+    origin.packed = kind if kind == packing.NF4 else None
     if config is not None:
-        config.base_model_name_or_path = origin.name
-        if not random_init:
-            origin.fingerprint = _fingerprint(model, checkpoint.tensors)
-        lora.inject(model, config, checkpoint, adapter_values)
-        if blueprint.growth:  # no adapter could teach a new token
-            for weight in lora.vocabulary_weights(model, blueprint.growth.stored).values():
-                weight.requires_grad_()
-        if not trainable:
-            model.requires_grad_(False)
+        result = _adapt(model, config, blueprint, options)
+        adapter_values.give(result, checkpoint, blueprint.adapter or start, is_kept=trainable)
+    if not trainable:
+        model.requires_grad_(False)
+
+    # What is frozen before the layout is stored in the compute type, so only what that type holds exactly is.
+    later, dtypes = freezing.matching(model, frozen), checkpoint.verdict.dtypes
+    for name in (name for name in later if dtypes[name] == options.dtype):
+        model.get_parameter(name).requires_grad_(False)
     tensors = offload_parameters("sw.load", model, checkpoint, options.offload, budget) if options.offload else {}
-    state = lay_out(ModelSpec.of(model), options)
-    if tensors:
-        for param in state.params:
+    state = lay_out(ModelSpec.of(model), options, packings=None if tensors else packings)
+    for param in state.params:
+        param.parameter.requires_grad_(param.parameter.requires_grad and param.name not in later)
+        if tensors:
             param.store(tensors[param.name])
     checkpoint.fill("sw.load", ([] if tensors else _allocate(state)) + saved_buffers(model))
+    if packings and not tensors:
+        packing.fill(state, checkpoint)
     direct.install(state)
-    return model
+    if result is not model:
+        direct.guard_peft(state, result)
+    return result
+
+
+def origin_of(blueprint: Blueprint, checkpoint: Checkpoint) -> Origin:
+    source, verdict = blueprint.source, checkpoint.verdict
+    name = source.name if source.on_hub else str(source.folder)
+    found = Origin(source.folder, verdict.dtypes, verdict.keys, checkpoint.unused, blueprint.own_tokenizer, name)
+    with suppress(TypeError, ValueError):  # a Python caller may have passed objects
+        found.overrides = json.loads(json.dumps(blueprint.overrides))
+    return found
+
+
+def _adapt(model: Any, config: Any, blueprint: Blueprint, options: Options) -> Any:
+    wrapper = lora.inject(model, config)
+    peft.verify(model, options.layout.tensor > 1)
+    peft.configs(model)["default"].base_model_name_or_path = getattr(model, ORIGIN).name
+    log.info(lora.describe(model))
+    if blueprint.growth:  # no adapter could teach a new token
+        for weight in lora.vocabulary_weights(model, blueprint.growth.stored).values():
+            weight.requires_grad_()
+    return wrapper
+
+
+def _verify_base(blueprint: Blueprint, fingerprint: str) -> str:
+    """An adapter means nothing on other weights. Whoever names a base beside it may know better."""
+    if blueprint.adapter and blueprint.adapter.base.get("fingerprint") not in (None, fingerprint):
+        text = f"{blueprint.adapter.source.name} was trained on other weights than {blueprint.source.name} has now"
+        if blueprint.is_adapters_base:
+            raise ShardwrightError(f"{text}; put that model back, or correct the base in its adapter_config.json")
+        log.warning(text)
+    return fingerprint
 
 
 def _fingerprint(model: nn.Module, tensors: Mapping[str, files.Readable]) -> str:
@@ -160,12 +243,18 @@ def offload_parameters(
     return checkpoint.offloaded(call, likes, {name: places.get(layer_of(name) or "", "device") for name in likes})
 
 
-def _random(blueprint: Blueprint) -> Checkpoint:
-    blank, seed = blueprint.build(torch.float32), control.gather("sw.load", seeds.draw())[0]
-    tensors = {name: initial.Random(blank, name, like, seed) for name, like in blank.state_dict().items()}
+def _random(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
+    blank, seed = blueprint.build(torch.float32, whole=True), control.gather("sw.load", seeds.draw())[0]
+    tensors: dict[str, files.Readable] = {
+        name: initial.Random(blank, name, like, seed) for name, like in blank.state_dict().items()
+    }
     stored = blueprint.config.dtype or torch.float32
     dtypes = {name: stored if source.dtype.is_floating_point else source.dtype for name, source in tensors.items()}
-    return Checkpoint(tensors, keys.Verdict([], [], {}, [], {}, dtypes), broadcast=False)
+    own = model.state_dict().keys()
+    towers: dict[str, files.Readable] = {
+        name: files.Cast(x, dtypes[name]) for name, x in tensors.items() if name not in own
+    }
+    return Checkpoint(tensors, keys.Verdict([], [], {}, [], {}, dtypes), False, towers)
 
 
 def parallelize(model: Any, options: Options) -> None:
@@ -206,15 +295,12 @@ def parallelize(model: Any, options: Options) -> None:
 def _allocate(state: ParallelState, reuse: bool = False) -> list[Piece]:
     """With `reuse`, a parameter that is already as the layout wants it stays the same object."""
     made = []
-    for weight in state.params:
+    for weight in (param for param in state.params if not isinstance(param, PackedParam)):
         old = weight.parameter
         if not (
             reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.codec.stored, weight.home)
         ):
-            pinned = weight.on_host and devices.is_accelerator(state.mesh.device)
-            weight.store(
-                torch.empty(weight.local_shape, dtype=weight.codec.stored, device=weight.home, pin_memory=pinned)
-            )
+            weight.store(weight.empty(weight.local_shape))
         made.append(Piece(weight.name, weight.shape, weight.box, private.local(weight.parameter)))
     return made
 

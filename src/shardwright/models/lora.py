@@ -1,37 +1,29 @@
 """Adds LoRA adapters to a model that is still on meta, and writes adapters as peft reads them."""
 
 import copy
+import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError, brief
+from shardwright.errors import ShardwrightError, brief, some
 from shardwright.families import peft
 from shardwright.families.experts import Experts
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ROUTER_NAMES, ModelSpec
-from shardwright.models.checkpoint import Checkpoint
-from shardwright.runtime import seeds
-from shardwright.runtime.comm import control
-from shardwright.weights import files
+from shardwright.models.adapter import header, library
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.request import QLORA_RANK, Tuning
 
 # Their kernels read that layer's weight and never call it, so peft refuses to adapt it.
 FUSE_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-
-
-def _peft() -> Any:
-    try:
-        import peft as library
-    except ImportError:
-        raise ShardwrightError("LoRA needs peft; run pip install peft") from None
-    return library
+DEFAULTS = "all-linear"  # among the targets
+REPLACED = "_shardwright_replaced"  # on a model: its own tensors that came with an adapter
 
 
 def _is_plain_linear(module: Any) -> bool:
@@ -62,11 +54,12 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
     fused = sorted(set(matrices))
     wanted = [name for name in fused if name in targets or name.partition(".")[0] in targets]
     modules = [target for target in targets if not any(target in (name, name.partition(".")[0]) for name in fused)]
+    modules = [name for target in modules for name in (known if target == DEFAULTS else [target])]
     for target in modules:
         if target != "lm_head" and not any(f".{name}".endswith(f".{target}") for name in layers):
             choices = ", ".join(known + fused)
             raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {choices}")
-    return _peft().LoraConfig(
+    return library().LoraConfig(
         r=rank,
         lora_alpha=2 * rank if alpha is None else alpha,
         target_modules=modules if targets else known,
@@ -76,30 +69,71 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
     )
 
 
-def read_config(folder: Path) -> Any:
-    return _peft().PeftConfig.from_pretrained(str(folder))
+def asked_for(tuning: Tuning, blueprint: Blueprint, revision: str | None = None) -> Callable[[Any], Any] | None:
+    """What gives the config of the new adapters, if these options ask for any."""
+    if (own := blueprint.adapter) is not None:
+        if (
+            tuning.targets
+            or tuning.rank not in (None, own.config.r)
+            or tuning.alpha not in (None, own.config.lora_alpha)
+        ):
+            raise ShardwrightError(
+                f"{blueprint.name} is an adapter of rank {own.config.r}, which goes on as it is; leave out --lora and "
+                "its options, or export it with --merge and adapt the result"
+            )
+        return None
+    if tuning.rank is None and not tuning.qlora:
+        return None
+
+    def make(model: Any) -> Any:
+        targets = [name.strip() for name in (tuning.targets or "").split(",") if name.strip()]
+        made = config(model, tuning.rank or QLORA_RANK, tuning.alpha, targets)
+        made.revision = revision
+        return made
+
+    return make
 
 
-def inject(model: Any, lora: Any, checkpoint: Checkpoint, values: Mapping[str, files.Readable] | None) -> None:
-    """`checkpoint` gains the adapters, with these `values` or else peft's first ones, and takes the new names."""
+def inject(model: Any, lora: Any) -> Any:
+    """Gives the model adapters that have no values yet, and returns peft's wrapper of it."""
+    if not isinstance(lora, library().PeftConfig):
+        raise ShardwrightError(f"adapter is a {type(lora).__name__}; give a peft.LoraConfig or an adapter's folder")
+    peft.verify_config(lora)
+    if lora.init_lora_weights not in (True, False, "gaussian"):
+        raise ShardwrightError(
+            f"init_lora_weights={lora.init_lora_weights!r} needs the whole base; make the peft model yourself, and "
+            "pass it to sw.parallelize"
+        )
+    lora, base = copy.deepcopy(lora), lora.base_model_name_or_path
+    lora.inference_mode = False
+    if towers := ModelSpec.of(model).towers:  # or peft would adapt their q_proj too, and then miss its weights
+        given = lora.exclude_modules or ()
+        patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
+        patterns += [own for own in (rf"{re.escape(name)}(\..*)?" for name in towers) if own not in str(given)]
+        lora.exclude_modules = "|".join(patterns)
     try:
         with warnings.catch_warnings(action="ignore"):
-            _peft().inject_adapter_in_model(lora, model)
+            wrapper = library().get_peft_model(model, lora)
     except ValueError as error:
         raise ShardwrightError(f"peft cannot adapt this model ({brief(error)}); choose other --lora-targets") from None
-    if values is None:
-        seed = control.gather("sw.load", seeds.draw())[0]
-        with seeds.seeded(seed, torch.device("cpu")):
-            for layer in filter(peft.factors, model.modules()):
-                for part in (layer.lora_A, layer.lora_B):
-                    part.to_empty(device="cpu").float()
-                layer.reset_lora_parameters("default", True)
-        values = {name: files.InMemory(x) for name, x in model.state_dict().items() if peft.adapter_of(name)}
-    old = {name: peft.plain_name(name) for name in model.state_dict() if not peft.adapter_of(name)}
-    tensors, dtypes = checkpoint.tensors, checkpoint.verdict.dtypes
-    checkpoint.tensors = {name: tensors[key] for name, key in old.items() if key in tensors} | dict(values)
-    checkpoint.verdict.dtypes = {name: dtypes[key] for name, key in old.items() if key in dtypes}
-    checkpoint.verdict.dtypes |= {name: source.dtype for name, source in values.items()}
+    wrapper.peft_config["default"].base_model_name_or_path = base
+    return wrapper.eval()
+
+
+def describe(model: Any) -> str:
+    """What is adapted, as peft made it and not as it was asked for."""
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    names = Counter(
+        ".".join(
+            [name.replace(".base_layer", "").rpartition(".")[2], *filter(None, [getattr(m, "parameter_name", "")])]
+        )
+        for name, m in layers.items()
+    )
+    count = sum(p.numel() for name, p in model.named_parameters() if peft.adapter_of(name))
+    text = f"LoRA adapts {some((f'{name} ({times})' for name, times in names.items()), 20)}: {count:,} parameters"
+    if any(not one.adapters for one in Experts.all_of(ModelSpec.of(model))):
+        text += f". The routed experts are not adapted; --lora-targets {DEFAULTS},experts would add them"
+    return text
 
 
 def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
@@ -116,7 +150,8 @@ def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
 def belongs(model: Any, name: str) -> bool:
     """Whether a tensor is saved with the adapters. peft can be told to train the model's own biases too."""
     trains_biases = any(config.bias != "none" for config in peft.configs(model).values())
-    return peft.adapter_of(name) is not None or (trains_biases and name.endswith(".bias"))
+    is_own = peft.adapter_of(name) is not None or name in getattr(model, REPLACED, ())
+    return is_own or (trains_biases and name.endswith(".bias"))
 
 
 def write_configs(model: Any, folder: Path) -> None:
@@ -127,47 +162,11 @@ def write_configs(model: Any, folder: Path) -> None:
         config.save_pretrained(str(_home(folder, name)))
 
 
-def write_weights(tensors: Mapping[str, Tensor], folder: Path) -> None:
+def write_weights(tensors: Mapping[str, Tensor], folder: Path, base: dict[str, Any]) -> None:
     for adapter in {peft.adapter_of(name) for name in tensors} - {None}:
         own = {peft.stored_name(n): x for n, x in tensors.items() if peft.adapter_of(n) in (adapter, None)}
-        (_home(folder, str(adapter)) / "adapter_model.safetensors").write_bytes(save(own, {"format": "pt"}))
+        (_home(folder, str(adapter)) / "adapter_model.safetensors").write_bytes(save(own, header(base)))
 
 
 def _home(folder: Path, adapter: str) -> Path:
     return folder if adapter == "default" else folder / adapter
-
-
-def verify_mergeable(model: Any) -> None:
-    if not peft.configs(model):
-        return
-    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    for name, module in model.named_modules():
-        tied = module is model.get_output_embeddings() and getattr(
-            model.config.get_text_config(), "tie_word_embeddings", False
-        )
-        tied = tied or holders[getattr(peft.plain(module), "weight", None)] > 1  # type: ignore[index]
-        odd = any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A", "original_module"))
-        if odd or any(tied or b.bias is not None for _, b in peft.factors(module)):
-            raise ShardwrightError(
-                f"we merge only plain LoRA on untied linear layers, which {name} is not; save the adapter, "
-                f"and merge it with peft"
-            )
-
-
-def layers_on(model: Any, name: str) -> dict[str, Any]:
-    """The LoRA layers that adapt a tensor, by their names. peft nests one for each matrix of fused experts."""
-    *parents, leaf = name.split(".")
-    paths = (".".join(parents[:depth]) for depth in range(len(parents)) if parents[depth] == "base_layer")
-    layers = {path: model.get_submodule(path) for path in paths}
-    return {path: layer for path, layer in layers.items() if getattr(layer, "parameter_name", "weight") == leaf}
-
-
-def merge(layer: Any, adapter: str, weight: Tensor, a: Tensor, b: Tensor) -> None:
-    """Adds to the whole `weight`, given the whole factors."""
-    if not hasattr(layer, "parameter_name"):
-        (weight.T if isinstance(peft.plain(layer), Conv1D) else weight).addmm_(b, a, alpha=layer.scaling[adapter])
-        return
-    whole = copy.copy(layer)  # peft knows how it lays the experts out in the factors
-    factors = {"lora_A": {adapter: SimpleNamespace(weight=a)}, "lora_B": {adapter: SimpleNamespace(weight=b)}}
-    vars(whole).update(factors, get_param=lambda: weight)
-    weight += whole.get_delta_weight(adapter)

@@ -29,7 +29,8 @@ from shardwright.runtime import accelerators, devices, private, seeds
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.patching import replace_attributes, wrap_forward
-from shardwright.weights import files, hub, initial, packed
+from shardwright.weights import files, hub, initial
+from shardwright.weights.quantized.scheme import Scheme
 
 CALL = "from_pretrained"
 # These change how transformers loads, and not what it loads.
@@ -74,8 +75,7 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
         )
     config = copy.deepcopy(config)
     config.name_or_path = str(name)
-    if quantization := vars(config).pop("quantization_config", None):
-        packed.verify_readable(source.name, quantization)
+    (scheme := Scheme.taken_from(config)).verify(source.name)
     paths = control.once_a_host(CALL, source.weight_files)
     dtype = asked or config.dtype or control.from_first(CALL, lambda: _first_float(paths))
     with torch.device("meta"):
@@ -84,7 +84,7 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
         if internals.loads_in_float32(model, key, dtype):
             parameter.data = parameter.data.float()
 
-    checkpoint = Checkpoint.open(CALL, model, lambda: paths, broadcast=False)
+    checkpoint = Checkpoint.open(CALL, model, lambda: paths, broadcast=False, scheme=scheme)
     verdict = checkpoint.verdict
     if verdict.misshapen:
         raise ShardwrightError(f"the weights of {name} do not fit its config: {verdict.complaint(unexpected=False)}")
@@ -103,14 +103,15 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
     checkpoint.fill(CALL, saved_buffers(model))
     if model.can_generate():
         model.generation_config = read_generation(source) or model.generation_config
-    setattr(model, ORIGIN, Origin(source.folder, {}, verdict.keys, verdict.unexpected))
+    setattr(model, ORIGIN, Origin(source.folder, {}, verdict.keys))
     fetch_on_use(model)
     model.save_pretrained = partial(_save_pretrained, model, Counter())
     return model
 
 
 def _first_float(paths: list[Path]) -> torch.dtype:
-    return next(source.dtype for source in files.open_tensors(paths[:1]).values() if source.dtype.is_floating_point)
+    kinds = (source.dtype for source in files.open_tensors(paths[:1]).values())
+    return next(kind for kind in kinds if kind.is_floating_point and kind.itemsize > 1)
 
 
 def _save_pretrained(model: Any, saves: Counter[str], save_directory: str | Path, **_: Any) -> None:

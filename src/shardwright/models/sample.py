@@ -14,6 +14,10 @@ from shardwright.models.blueprint import Blueprint
 
 def model(blueprint: Blueprint, dtype: torch.dtype, weights: bool) -> Any:
     """Of the class that it was saved from. Without `weights` it is on meta."""
+    if weights and (blueprint.adapter or blueprint.scheme):
+        raise ShardwrightError(
+            f"a sharding map is checked on a plain model, which {blueprint.name} is not; name its base"
+        )
     config = copy.deepcopy(blueprint.config)
     causal = (
         type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

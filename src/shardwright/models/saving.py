@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
-from shardwright.models import config, lora
+from shardwright.models import config, lora, merging
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
 from shardwright.parallel.mesh import NESTING
@@ -26,6 +26,7 @@ from shardwright.runtime import output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.progress import announced
 from shardwright.weights import hub, writing
+from shardwright.weights.files import Readable
 from shardwright.weights.pieces import Collector, Piece
 
 
@@ -70,7 +71,7 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     if peft.configs(model) and not merge:
         _save_adapters(model, path, dtype, origin)
         return
-    lora.verify_mergeable(model)
+    merging.verify_mergeable(model)
     if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
         dtype = torch.float32
     collector = Collector("sw.save", first_copies(model))
@@ -82,7 +83,7 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     }
 
     def collect(name: str) -> Tensor | None:
-        if not (layers := lora.layers_on(model, held_as[name])):
+        if not (layers := merging.layers_on(model, held_as[name])):
             return collector.collect(held_as[name], dtypes[name])
         wide = partial(collector.collect, dtype=torch.float32)
         weight = wide(held_as[name])
@@ -90,7 +91,7 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
             for adapter in (adapter for adapter in layer.active_adapters if adapter in layer.lora_A):
                 a, b = (wide(f"{path}.lora_{side}.{adapter}.weight") for side in "AB")
                 if weight is not None and a is not None and b is not None:
-                    lora.merge(layer, adapter, weight, a, b)
+                    merging.merge(layer, adapter, weight, a, b)
         return None if weight is None else weight.to(dtypes[name])
 
     groups = control.from_first("sw.save", lambda: _groups(model, origin, dtypes))
@@ -110,7 +111,7 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
         sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     described = partial(describe, model, origin.folder, dtype=main_dtype, tokenizer=origin.tokenizer)
-    _write(_staged(path, origin), tensors(), len(dtypes), described)
+    _write(_staged(path, origin), tensors(), len(dtypes), origin.carried, described)
 
 
 @contextmanager
@@ -130,7 +131,7 @@ def _save_adapters(model: Any, path: Path, dtype: torch.dtype | None, origin: Or
     def write_all() -> None:
         with _staged(path, origin) as folder:
             lora.write_configs(model, folder)
-            lora.write_weights(tensors, folder)
+            lora.write_weights(tensors, folder, origin.base)
             _write_generation(model, folder)
             _write_tokenizer(origin.folder, folder, origin.tokenizer)
 
@@ -158,16 +159,18 @@ def _write(
     staging: AbstractContextManager[Path],
     tensors: Iterable[dict[str, Tensor]],
     count: int,
+    carried: Mapping[str, Readable],
     finish: Callable[[Path], None],
 ) -> None:
-    """All ranks run through `tensors`, which may be a collective. Rank 0 writes them, and then calls `finish`."""
+    """All ranks run through `tensors`, which may be a collective. Rank 0 writes them, `carried`, and `finish`."""
 
     def steps() -> Generator[None, dict[str, Tensor] | None, None]:
         with staging as folder:
-            with writing.Shards(folder, count) as shards:
+            with writing.Shards(folder, count + len(carried)) as shards:
                 while (group := (yield)) is not None:
                     for key in list(group):
                         shards.add(key, group.pop(key))
+                shards.copy(carried)
             finish(folder)
         yield
 

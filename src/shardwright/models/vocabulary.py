@@ -14,7 +14,6 @@ from shardwright.families import internals
 from shardwright.models.blueprint import Blueprint, stop_tokens
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
-from shardwright.weights.growth import Growth
 
 
 def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[str], complete: bool) -> Blueprint:
@@ -40,6 +39,10 @@ def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[s
     tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token, special in new.items()])
     if not new:
         return replace(blueprint, own_tokenizer=tokenizer)
+    if blueprint.adapter and blueprint.adapter.vocabulary:
+        raise ShardwrightError(
+            f"{blueprint.name} has an embedding of its own; export it with --merge, and add tokens to that"
+        )
     log.info(f"adding {len(new)} token{'s' if len(new) > 1 else ''}: {some(new)}")
     ids = {token: tokenizer.convert_tokens_to_ids(token) for token in new}
     pieces = {
@@ -48,20 +51,8 @@ def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[s
         for token in new
         if ids[token] >= len(original)  # not a word of the vocabulary that only could not stand alone
     }
-    grown = resized(blueprint, max(ids.values()) + 1, pieces)
+    grown = blueprint.resized(max(ids.values()) + 1, pieces)
     return replace(grown, own_tokenizer=tokenizer)
-
-
-def resized(blueprint: Blueprint, tokens: int, pieces: dict[int, list[int]]) -> Blueprint:
-    """With room for so many tokens. Many embeddings have spare rows, which come first."""
-    config, stored = copy.deepcopy(blueprint.config), blueprint.vocabulary
-    for part in (config, config.get_text_config()):
-        for name, value in list(vars(part).items()):
-            if "vocab_size" in name and value == stored:
-                setattr(part, name, max(stored, tokens))
-    if config.get_text_config().vocab_size < tokens:
-        raise ShardwrightError(f"the config of {config.model_type} has no vocabulary size to raise; add no tokens")
-    return replace(blueprint, config=config, growth=Growth(stored, pieces))
 
 
 def stop_at(model: Any, tokenizer: Any, stops: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import towers
 from shardwright.families.hooks import change_output
 from shardwright.parallel import guards
 from shardwright.parallel.fsdp.shard import HEAD, refuse_alone, unsharded
@@ -26,6 +27,8 @@ def install(state: ParallelState) -> None:
     def laid_out_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if state.context is not None:
             return forward(*args, **kwargs)
+        if state.spec.towers:
+            towers.verify_text(kwargs)
         if state.is_split:
             _verify(state, [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")])
         if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.params):
@@ -51,6 +54,8 @@ def install(state: ParallelState) -> None:
 
     @wraps(generate)
     def laid_out_generate(*args: Any, **kwargs: Any) -> Any:
+        if state.spec.towers:
+            towers.verify_text(kwargs)
         # Ranks that work on one sequence must sample the same tokens.
         seed = control.gather("model.generate", seeds.draw())[0] if state.is_split else None
         with seeds.seeded(seed, mesh.device):

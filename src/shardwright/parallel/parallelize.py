@@ -1,5 +1,7 @@
 """Applies a layout to a model. Each strategy has a `verify`, if it can refuse, and an `apply`."""
 
+from collections.abc import Mapping
+
 import torch
 
 from shardwright.errors import ShardwrightError
@@ -17,6 +19,7 @@ from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.parallel.tensor import split as tensor
 from shardwright.runtime.patching import wrap_forward
+from shardwright.weights.packed import Packing
 
 
 def verify_layout(spec: ModelSpec, layout: Layout) -> None:
@@ -29,7 +32,9 @@ def verify_layout(spec: ModelSpec, layout: Layout) -> None:
         strategy.verify(spec, layout)
 
 
-def parallelize(spec: ModelSpec, options: Options, stages: list[range] | None = None) -> ParallelState:
+def parallelize(
+    spec: ModelSpec, options: Options, stages: list[range] | None = None, packings: Mapping[str, Packing] | None = None
+) -> ParallelState:
     """Afterwards the model's parameters are still the old ones, until each of `state.params` is stored."""
     state = ParallelState(spec, options)
 
@@ -37,7 +42,7 @@ def parallelize(spec: ModelSpec, options: Options, stages: list[range] | None = 
     expert.apply(state)
     tensor.apply(state)
     pipeline.apply(state, stages)
-    fsdp.place(state)
+    fsdp.place(state, packings or {})
 
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright.parallel.mesh import REPLICA_AXES, SHARD_AXES, Mesh
-from shardwright.runtime import private
+from shardwright.runtime import devices, private
 from shardwright.runtime.comm.collectives import Group
 
 Owners = list[tuple[nn.Module, str]]
@@ -79,8 +79,8 @@ class Param:
             axes = [axis for axis, cut in placement.splits.items() if cut == dim]
             parts = mesh.parts(shape[dim], *axes)
             box[dim], largest[dim] = parts[mesh.index(*axes)], len(parts[0])
-        self.used_shape = shape if placement.gathered else torch.Size(map(len, box))
-        self.shard_dim = dim = 0 if placement.gathered else shard_dim(largest, self.gather.size)
+        self.module_shape = self.used_shape = shape if placement.gathered else torch.Size(map(len, box))
+        self.shard_dim = dim = 0 if placement.gathered else self._choose_shard_dim(largest)
         if shape:
             rows = mesh.parts(len(box[dim]), *shard_axes)[mesh.index(*shard_axes)]
             box[dim] = box[dim][rows.start : rows.stop]
@@ -91,6 +91,14 @@ class Param:
             -(-size // self.gather.size) if index == dim else size for index, size in enumerate(self.used_shape)
         )
 
+    def _choose_shard_dim(self, shape: Sequence[int]) -> int:
+        return shard_dim(shape, self.gather.size)
+
+    @property
+    def local(self) -> Tensor:
+        """What this rank stores."""
+        return private.local(self.parameter)
+
     @property
     def is_first_copy(self) -> bool:
         """True on exactly one of the ranks that store this same shard."""
@@ -100,6 +108,10 @@ class Param:
     @property
     def home(self) -> torch.device:
         return torch.device("cpu") if self.on_host and self.mesh.device.type != "meta" else self.mesh.device
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        pinned = self.on_host and devices.is_accelerator(self.mesh.device)
+        return torch.empty(shape, dtype=self.codec.stored, device=self.home, pin_memory=pinned)
 
     def distributed(self, local: Tensor) -> Tensor:
         """`local` as a DTensor, if this layout's parameters and gradients are."""

@@ -1,5 +1,6 @@
 """What `layout="auto"` stands for, in the job that is running."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.plan import measure
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
+from shardwright.plan.subject import Subject
 from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
@@ -22,6 +24,8 @@ def choose(
     batch_size: int | None,
     given: dict[str, Any],
     frozen: bool = False,
+    adapter: Callable[[Any], Any] | None = None,
+    packed: str | None = None,
 ) -> dict[str, Any]:
     """The layout, and a value for each field of a Choice. Those of `given` that are set stay. All ranks call it."""
     compute = devices.parse_dtype(dtype) or devices.fast_dtype(job.join().device)
@@ -35,7 +39,8 @@ def choose(
     )
     hardware = measure.in_job()
     best = control.from_first(
-        "the layout auto", lambda: Planner(blueprint, hardware).candidates(asked, 1, confirmed=1)[0]
+        "the layout auto",
+        lambda: Planner(Subject(blueprint, adapter, packed), hardware).candidates(asked, 1, confirmed=1)[0],
     )
     if not best.fits:
         raise ShardwrightError(

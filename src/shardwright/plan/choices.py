@@ -22,7 +22,7 @@ class Job:
     length: int
     batch_size: int
     dtype: str
-    frozen: bool = False  # no weight of the model's own is trained
+    frozen: bool = False  # nothing is trained
     fixed: dict[str, Any] = field(default_factory=dict)  # fields of a Choice that the user has set
 
 
@@ -56,3 +56,5 @@ class Report:
     fewest_ranks: int | None
     notes: list[str]
     predicted: bool = True
+    parameters: int = 0  # as transformers counts them, with any towers
+    trained_parameters: int = 0

@@ -17,7 +17,10 @@ from shardwright.step.loss import chunk_tokens
 
 OPERATORS = 60  # that a layer's forward issues
 PASSES = 3  # over memory, for each byte that a layer keeps
+DECODING = 14  # bytes that are read and written to decode a packed weight
 HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
+# How far above a prediction the true peak may lie. docs/performance.md has the errors that these cover.
+REHEARSAL_MARGIN, MODEL_MARGIN = 1.05, 1.3
 Array = Any
 
 
@@ -48,6 +51,9 @@ class Costs:
         self.head = shape.vocabulary * shape.width / self.t
         self.outer = np.where(self.pp > 1, self.head, shape.outer / self.t)
         self.parameters = self.layers * self.stored + self.outer / self.shard
+        self.trains = not (job.frozen or shape.adapters)  # the model's own weights
+        self.adapters = self.layers * shape.adapters / self.shard
+        self.held_bytes = self.e * (1 - shape.packed) + shape.packed_bytes  # for each frozen weight of a layer
         self._memory()
         # Without a shard axis, the stages differ only in name; and a choice that changes nothing is listed once.
         idle = (self.zero != 3) & (self.fsdp * self.seq * np.where(self.ody, 2, 1) == 1)
@@ -66,7 +72,7 @@ class Costs:
         self.routed = s.experts * s.top_k / max(1, s.expert_count) / self.t  # a rank's weights for a token
 
     def _memory(self) -> None:
-        s, e, tokens, trains = self.shape, self.e, self.tokens, not self.job.frozen
+        s, e, tokens, trains = self.shape, self.e, self.tokens, self.trains
         own = tokens / self.between
         attended = tokens / self.t * s.heads * s.head_width * e
         mlp = (tokens / self.t * s.mlp + own * s.other_used + tokens * self.routed) / s.width * 4 / 3 * e
@@ -84,25 +90,32 @@ class Costs:
         logits = (
             np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + 2 * e)
         )
-        state = self.parameters * (1 - self.on_host)
+        trained = self.parameters * trains + self.adapters * (not self.job.frozen)
+        weights = (
+            4 * self.parameters if trains else self.layers * self.stored * self.held_bytes + self.outer / self.shard * e
+        )
+        weights, state = weights + 4 * self.adapters, trained * (1 - self.on_host)
         copied = (self.shard > 1) | (self.on_host > 0) | self.ody
         held = np.where(copied & (self.zero == 3), 3, self.layers * (copied | (e < 4 and trains)))
         experts_copied = (self.expert_shard > 1) | (self.on_host > 0)
         experts_held = np.where(
             experts_copied & (self.zero == 3), 3, self.layers * (experts_copied | (e < 4 and trains))
         )
-        buffers = e * (held * self.dense + experts_held * self.experts + self.outer * (copied | (e < 4)))
+        if s.packed:  # two layers are decoded at most, and the next one's bytes are on their way
+            held = experts_held = 2 + self.held_bytes / e
+        buffers = e * (held * self.dense + experts_held * self.experts + self.outer * (copied | (e < 4 and trains)))
         buffers = buffers + trains * (self.head * (4 + e) + 8 * (self.dense * copied + self.experts * experts_copied))
-        gradients = 4 * state * trains
+        buffers = buffers + s.adapters * (8 + e * np.where(copied & (self.zero == 3), 3, self.layers))
+        gradients = 4 * state
         self.memory = {
-            "weights": state * (4 if trains else e),
+            "weights": weights * (1 - self.on_host),
             # With one micro-batch, gradients arrive as activations leave.
             "gradients": np.where(self.count > 1, gradients, np.maximum(0, gradients - kept)),
-            "optimizer": 8 * state * trains,
+            "optimizer": 8 * state,
             "activations": kept + np.maximum(working, logits + 4 * tokens * s.width * e) + buffers,
         }
         self.peak: Array = sum(self.memory.values())
-        self.host = self.parameters * self.on_host * (16 if trains else e) + checkpoints * flying * self.spills * (
+        self.host = (weights + 12 * trained) * self.on_host + checkpoints * flying * self.spills * (
             self.hardware.device != "cpu"
         )
         self.fits = (self.peak <= HEADROOM * self.hardware.memory) & (self.host <= self.hardware.host_memory)
@@ -121,7 +134,7 @@ class Costs:
 
     def speed(self) -> tuple[Array, Array]:
         """Seconds and bytes sent, for a step."""
-        s, h, e, tokens, t, trains = self.shape, self.hardware, self.e, self.tokens, self.t, not self.job.frozen
+        s, h, e, tokens, t, trains = self.shape, self.hardware, self.e, self.tokens, self.t, self.trains
         rate, attends = h.rate(e), self.again * (1 - self.keeps)
         # On a CPU the cores that compute also move the data, so nothing hides behind anything.
         overlapped = np.add if h.device == "cpu" else np.maximum
@@ -140,6 +153,7 @@ class Costs:
         )
         # Each expert gets few tokens, so reading its weights counts too.
         streaming = (self.layer_bytes * PASSES + self.experts * e) * (3 + self.again) / h.memory_bandwidth
+        streaming = streaming + 2 * DECODING * s.packed * self.used / h.memory_bandwidth
 
         def share(ranks: Array) -> Array:
             return 1 - 1 / ranks
@@ -155,14 +169,16 @@ class Costs:
         own, holders = tokens / self.between, self.seq * self.between
         dispatched = (self.dispatch - 1) * own * self.visits * 2 * s.routed_width * e * (2 + self.again)
         scanned = share(holders) * own * s.recurrent / s.width * 3 / 4 * e * (2 + self.again)
-        moving = e * np.where(self.zero == 3, 2, 1 / self.count) + 4 * trains
-        zero = (self.used - self.stored) * moving
+        gathers = np.where((self.zero == 3) | bool(s.packed), 2, 1 / self.count)
+        moving = self.held_bytes * gathers + 4 * trains
+        zero = (self.used - self.stored) * moving + share(self.shard) * s.adapters * (e * gathers + 4)
         spread = np.where(self.ody & (self.zero > 0), self.shard * t, self.shard)
         replicas = self.data * self.seq / self.shard
         own_experts = self.layers * self.experts / self.expert_shard
         summed = (
             8 * trains * (share(replicas) * (self.parameters - own_experts) + share(self.expert_replicas) * own_experts)
         )
+        summed = summed + 8 * share(replicas) * self.adapters
         outer = share(self.shard) * self.outer * (e / self.count + 4 * trains) + 4 * share(t) * tokens * s.width * e
         stage = (self.pp > 1) * tokens / self.between * s.width * e * np.minimum(2, self.pp - 1)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwright.parallel.layout import Layout
 from shardwright.plan.choices import Candidate, Choice, Job
-from shardwright.plan.cost import HEADROOM, Costs
+from shardwright.plan.cost import HEADROOM, MODEL_MARGIN, REHEARSAL_MARGIN, Costs
 from shardwright.plan.hardware import Hardware
 from shardwright.plan.shape import Shape
 
@@ -57,9 +57,17 @@ class Ranking:
         costs, self.rehearsed[at] = self._costs, found
         if self.fits[at] and not found.fits:
             alike = (costs.again == costs.again[0, at[1]]) & (costs.spills == costs.spills[0, at[1]])
-            peaks = costs.peak * found.peak_memory_bytes / costs.peak[at]
+            peaks = costs.peak * REHEARSAL_MARGIN * found.peak_memory_bytes / costs.peak[at]
             doubted = self.fits & alike & (peaks > HEADROOM * costs.hardware.memory)
             self.fits[doubted], self._scores[doubted] = False, TOO_LARGE + peaks[doubted]
         for where, tried in self.rehearsed.items():
             self.fits[where] = tried.fits
             self._scores[where] = self._seconds[where] if tried.fits else TOO_LARGE + tried.peak_memory_bytes
+
+    def settle(self) -> None:
+        """What has not been rehearsed fits only with room for the cost model's error, or the worst that was seen."""
+        costs, seen = self._costs, [x.peak_memory_bytes / self._costs.peak[at] for at, x in self.rehearsed.items()]
+        doubted = self.fits & (max(MODEL_MARGIN, *seen, 0) * costs.peak > HEADROOM * costs.hardware.memory)
+        for at in self.rehearsed:
+            doubted[at] = False
+        self.fits[doubted], self._scores[doubted] = False, TOO_LARGE + costs.peak[doubted]

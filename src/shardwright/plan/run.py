@@ -9,18 +9,19 @@ from itertools import product
 import torch
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import towers
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
-from shardwright.models.blueprint import Blueprint
 from shardwright.parallel import layout as layouts
 from shardwright.parallel.layout import Layout
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.plan import rehearsal
 from shardwright.plan.choices import Candidate, Choice, Job, Report
-from shardwright.plan.cost import HEADROOM, Costs
+from shardwright.plan.cost import HEADROOM, MODEL_MARGIN, REHEARSAL_MARGIN, Costs
 from shardwright.plan.hardware import Hardware
 from shardwright.plan.ranking import At, Ranking
 from shardwright.plan.shape import Shape
+from shardwright.plan.subject import Subject
 from shardwright.runtime.logs import log
 
 CONFIRMED = 3
@@ -31,12 +32,16 @@ LONGEST = 1 << 24
 
 
 class Planner:
-    def __init__(self, blueprint: Blueprint, hardware: Hardware, only: str | None = None) -> None:
+    def __init__(self, subject: Subject, hardware: Hardware, only: str | None = None) -> None:
         """`only` is a layout, for which just the other choices are made."""
-        self.blueprint, self.hardware, self._only = blueprint, hardware, only
-        self.spec = ModelSpec.of(blueprint.build(torch.float32))
-        self.shape = Shape.of(self.spec)
-        self._shallow = ModelSpec.of(rehearsal.cut(blueprint, min(self.shape.layers, 4)).build(torch.float32))
+        self.subject, self.hardware, self._only = subject, hardware, only
+        whole = ModelSpec.of(subject.blueprint.build(torch.float32, whole=True))
+        self.parameters = sum(p.numel() for p in whole.model.parameters())
+        self._shallow = subject.cut(min(len(whole.blocks), 4)).build(torch.float32)[0]  # towers are found at this depth
+        self.spec = ModelSpec.of(towers.set_aside(whole.model))
+        tuned, packings = subject.build(torch.float32) if subject.is_adapted or subject.packed else (self.spec, {})
+        self.trained_parameters = sum(p.numel() for p in tuned.model.parameters() if p.requires_grad)
+        self.shape = Shape.of(self.spec, self.trained_parameters if subject.is_adapted else 0, packings)
         self.notes: list[str] = []
         self._began = time.monotonic()
         self._allows, self._every = (
@@ -112,7 +117,9 @@ class Planner:
     def _rehearse(self, job: Job, ranking: Ranking, at: At) -> Candidate:
         guess = ranking.candidate(at)
         if guess.command not in self._rehearsed:
-            self._rehearsed[guess.command] = guess if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
+            self._rehearsed[guess.command] = (
+                self._doubted(guess) if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
+            )
         ranking.correct(at, self._rehearsed[guess.command])
         return self._rehearsed[guess.command]
 
@@ -122,6 +129,7 @@ class Planner:
             return self.candidates(job, top, 1)
         ranking = self._ranking(job)
         first = leader if (leader := self._rehearse(job, ranking, ranking.best(1)[0])).fits else known
+        ranking.settle()
         others = (ranking.candidate(at) for at in ranking.best(top + 1))
         return [first, *(one for one in others if one.layout != first.layout)][:top]
 
@@ -145,22 +153,26 @@ class Planner:
     def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
         """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
         ranking = self._ranking(job)
-        if job.frozen:  # only training is rehearsed
-            return [ranking.candidate(at) for at in ranking.best(top)]
-        for turn in range(MOST_REHEARSALS):
+        for turn in range(0 if job.frozen else MOST_REHEARSALS):  # only training is rehearsed
             # The first few are rehearsed. After that it goes on only while the leader is untried.
             leaders = ranking.best(min(top, confirmed) if ranking.fits.any() and turn < confirmed else 1)
             if (at := next((at for at in leaders if at not in ranking.rehearsed), None)) is None:
                 break
             self._rehearse(job, ranking, at)
+        ranking.settle()
         return [ranking.candidate(at) for at in ranking.best(top)]
+
+    def _doubted(self, guess: Candidate) -> Candidate:
+        return replace(
+            guess, fits=guess.fits and MODEL_MARGIN * guess.peak_memory_bytes <= HEADROOM * self.hardware.memory
+        )
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
         if time.monotonic() - self._began > QUIET_SECONDS:
             log.info(f"rehearsing {layout} at {job.length:,} tokens")
         choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
         try:
-            figures = rehearsal.rehearse(self.blueprint, self.spec, job, layout, choice, self.hardware.device)
+            figures = rehearsal.rehearse(self.subject, self.spec, job, layout, choice, self.hardware.device)
         except (
             RuntimeError,
             NotImplementedError,
@@ -169,9 +181,12 @@ class Planner:
             self.notes.append(
                 f"The step cannot be rehearsed without data ({brief(error)}), so the cost model stands alone."
             )
-            return guess
+            return self._doubted(guess)
         peak = sum(figures.memory.values())
-        fits = peak <= HEADROOM * self.hardware.memory and guess.host_memory_bytes <= self.hardware.host_memory
+        fits = (
+            REHEARSAL_MARGIN * peak <= HEADROOM * self.hardware.memory
+            and guess.host_memory_bytes <= self.hardware.host_memory
+        )
         return replace(
             guess,
             fits=fits,
@@ -182,7 +197,16 @@ class Planner:
         )
 
     def _command(self, job: Job, layout: Layout, choice: Choice) -> str:
-        words = ["shardwright", "train", self.blueprint.source.name, "--data", "DATA", "--layout", str(layout)]
+        words = [
+            "shardwright",
+            "train",
+            self.subject.blueprint.name,
+            "--data",
+            "DATA",
+            *self.subject.words,
+            "--layout",
+            str(layout),
+        ]
         words += ["--length", str(job.length), "--batch-size", str(job.batch_size), "--dtype", job.dtype]
         for key, value in vars(choice).items():
             if value is not None and value is not False:
@@ -200,11 +224,11 @@ def _round(length: int) -> int:
     return length >> (shift := max(0, length.bit_length() - 5)) << shift
 
 
-def plan(blueprint: Blueprint, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
+def plan(subject: Subject, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
     """With `longest`, the job's length is the longest that fits."""
     if job.ranks > MOST_RANKS or job.length > LONGEST:
         raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
-    planner = Planner(blueprint, hardware, only)
+    planner = Planner(subject, hardware, only)
     job = replace(job, length=planner.longest(job) or 2) if longest else job
     found = planner.at_longest(job, top) if longest else planner.candidates(job, top)
     length, ranks = (None, None) if found[0].fits else (planner.longest(job), planner.fewest_ranks(job))
@@ -212,11 +236,13 @@ def plan(blueprint: Blueprint, hardware: Hardware, job: Job, longest: bool, only
     sizes = job.ranks, int(hardware.memory), job.length, job.batch_size
     return Report(
         found,
-        blueprint.source.name,
+        subject.blueprint.name,
         hardware.name,
         *sizes,
         job.dtype,
         length,
         ranks,
         list(dict.fromkeys(planner.notes)),
+        parameters=planner.parameters,
+        trained_parameters=planner.trained_parameters,
     )

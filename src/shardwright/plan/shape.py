@@ -1,11 +1,13 @@
 """The few numbers of a model that the cost model needs. A layer's are the mean over its layers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.families import regions
 from shardwright.families.experts import Experts
 from shardwright.families.regions import features
 from shardwright.families.spec import Mixer, ModelSpec
+from shardwright.weights.packed import Packing
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class Shape:
     top_k: int
     routed_width: float  # of the tokens that go to them, counting a layer without any as 0
     attentions: list[Mixer]  # the sizes above are those of the widest
+    adapters: float  # a layer's LoRA parameters, which are then all that is trained
+    packed: float  # the share of a layer's parameters that is held packed
+    packed_bytes: float  # ... and their bytes, for each parameter of the layer
 
     @classmethod
-    def of(cls, spec: ModelSpec) -> "Shape":
+    def of(cls, spec: ModelSpec, adapters: int, packings: Mapping[str, Packing]) -> "Shape":
         layers, split = len(spec.blocks), {True: 0, False: 0}
         for region in (region for name in spec.blocks for region in regions.find(spec, name)):
             for linear in (*region.columns, region.row):
@@ -45,6 +50,7 @@ class Shape:
         )
         top_k = min(spec.top_k or count, count)
         mixers = (mixer for layer in spec.layers.values() for mixer in layer.mixers if mixer.kind == "recurrent")
+        packed = [(spec.model.get_parameter(name).numel(), one.encoding) for name, one in packings.items()]
         return cls(
             layers,
             spec.config.hidden_size,
@@ -64,6 +70,9 @@ class Shape:
             top_k,
             sum(one.module.down_proj.shape[2 if one.module.is_transposed else 1] for one in every) / layers,
             spec.attentions,
+            adapters / layers,
+            sum(count for count, _ in packed) / inside,
+            sum(count / encoding.columns * encoding.width for count, encoding in packed) / inside,
         )
 
     def pairs(self, length: int) -> float:

@@ -27,7 +27,7 @@ from shardwright.quantize.stack import Samples, Stack
 from shardwright.quantize.targets import Targets, weights_of
 from shardwright.runtime.comm import control
 from shardwright.runtime.memory.store import Handle, OffloadStore
-from shardwright.weights.packed import Quantized
+from shardwright.weights.formats import Quantized
 
 
 @dataclass

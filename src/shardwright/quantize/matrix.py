@@ -12,7 +12,7 @@ from shardwright.quantize.moments import Moments
 from shardwright.quantize.settings import CHANNEL, LayerReport, Recipe
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.partition import chunk
-from shardwright.weights.packed import Quantized
+from shardwright.weights.formats import Quantized
 
 # gptaq moves the weight this far toward the least-squares fit of the unquantized output. All the way overfits.
 CORRECTION = 0.5

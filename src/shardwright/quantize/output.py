@@ -5,6 +5,8 @@ Until all is done they are in `.quantizing` inside the output folder. Only rank 
 
 import json
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,8 @@ from shardwright.quantize.settings import LayerReport, Report, Settings
 from shardwright.quantize.targets import Targets, stored
 from shardwright.runtime import durable, output
 from shardwright.runtime.logs import log
-from shardwright.weights.packed import Quantized
+from shardwright.weights import files, writing
+from shardwright.weights.formats import Quantized
 
 VERSION = 1
 REPORT = "quantization_report.json"
@@ -43,10 +46,17 @@ def verify(owner: output.Owner, settings: Settings) -> bool:
     return False
 
 
+def is_first_release(out: Path) -> bool:
+    """Whether it began the unfinished run. It left out what text does not pass through, and the run goes on so."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        return not json.loads((out / ".quantizing" / "progress.json").read_bytes()).get("as_published")
+    return False
+
+
 class Output:
     def __init__(self, path: Path, blocks: int, identity: dict[str, Any]) -> None:
         self.path, self._blocks, self._identity = path, blocks, json.loads(json.dumps(identity))
-        self._work = path / ".quantizing"
+        self._work, self._is_first_release = path / ".quantizing", is_first_release(path)
 
     def file(self, index: int) -> Path:
         """The one after the last block's holds all that is outside the blocks."""
@@ -80,7 +90,7 @@ class Output:
         return done, layers
 
     def begin(self) -> None:
-        self._checksums = []
+        self._checksums, self._is_first_release = [], False
         shutil.rmtree(self._work, ignore_errors=True)
 
     def _write(self, index: int, tensors: dict[str, Tensor]) -> None:
@@ -97,14 +107,22 @@ class Output:
             self._write(index, tensors)
             self._checksums.append(output.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
-            record["labels"] = LABELS
+            record |= {"labels": LABELS, "as_published": not self._is_first_release}
             durable.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
 
-    def add_rest(self, tensors: dict[str, Tensor]) -> int:
+    def add_rest(self, tensors: dict[str, Tensor], carried: Mapping[str, files.Readable]) -> int:
         """Returns the size of all the files."""
         with output.explained(self.path):
             self._write(self._blocks, tensors)
-            return sum(self.file(index).stat().st_size for index in range(self._blocks + 1))
+            shutil.rmtree(self._work / "carried", ignore_errors=True)
+            (self._work / "carried").mkdir()
+            if carried:  # a draft head may be too large for memory
+                with writing.Shards(self._work / "carried", len(carried)) as shards:
+                    shards.copy(carried)
+            return sum(file.stat().st_size for file in self._files())
+
+    def _files(self) -> list[Path]:
+        return [*map(self.file, range(self._blocks + 1)), *sorted(self._work.glob("carried/*.safetensors"))]
 
     def publish(
         self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
@@ -112,10 +130,10 @@ class Output:
         model.config.quantization_config = config(targets)
         with output.owning(self.path) as owner, owner.staged() as folder:
             places: dict[str, str] = {}
-            for file in map(self.file, range(self._blocks + 1)):
-                output.link(file, folder / file.name)
+            for number, file in enumerate(parts := self._files(), 1):
+                output.link(file, folder / (name := f"model-{number:05}-of-{len(parts):05}.safetensors"))
                 with safe_open(file, "np") as opened:
-                    places |= dict.fromkeys(opened.keys(), file.name)
+                    places |= dict.fromkeys(opened.keys(), name)
             index = {"metadata": {"total_size": report.bytes_after}, "weight_map": places}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
             (folder / "recipe.yaml").write_text(recipes.text(targets.recipe, targets.ignore))

@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -33,8 +33,10 @@ from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.output import owning
 from shardwright.runtime.progress import Progress, announced, silent, size_text
 from shardwright.step import loss
-from shardwright.weights import files, keys, packed, pieces
+from shardwright.weights import files, pieces
 from shardwright.weights.pieces import Piece
+from shardwright.weights.quantized import matching
+from shardwright.weights.quantized.scheme import Scheme
 
 DAY = date(2025, 1, 1)  # for a chat template that writes the date, so that any day gives the same model
 Documents = list[np.ndarray]
@@ -76,7 +78,12 @@ def _quantize(
     if isinstance(model, torch.nn.Module):
         subject = control.together(CALL, lambda: Subject.of_model(model, compute))
     else:
-        subject = Subject.of_files(Blueprint.read(model, revision, trust_remote_code), compute)
+        is_old = resumes and control.from_first(CALL, lambda: output.is_first_release(paths.given(settings.out)))
+        blueprint = replace(Blueprint.read(model, revision, trust_remote_code), as_first_released=is_old)
+        subject, tokenizer = (
+            Subject.of_files(blueprint, compute),
+            blueprint.own_tokenizer if tokenizer is None else tokenizer,
+        )
     spec = subject.spec
     targets = choose(spec, settings.recipe, settings.strict_ignore)
     stack, recipe = Stack(spec), targets.recipe
@@ -120,7 +127,13 @@ def _quantize(
         log.warning(f"rounded to nearest: {some((f'{layer.name} ({layer.note})' for layer in rounded), 3)}")
 
     kl = _divergence(stack, source, flows) if held_out else None
-    after = control.from_first(CALL, lambda: folder.add_rest(stored(spec.model, _outside_blocks(stack, source))))
+    carried = {} if subject.blueprint.as_first_released else source.checkpoint.unused
+    after = control.from_first(
+        CALL, lambda: folder.add_rest(stored(spec.model, _outside_blocks(stack, source)), carried)
+    )
+    # A loader would look for quantized weights in a tower's layers too, or a draft head's.
+    whole = (key.removesuffix(".weight") for key, x in carried.items() if key.endswith(".weight") and len(x.shape) == 2)
+    targets = replace(targets, ignore=list(dict.fromkeys([*targets.ignore, *whole])))
     report = Report(
         layers,
         time.perf_counter() - began,
@@ -130,7 +143,7 @@ def _quantize(
         recipe.group_size,
         len(samples),
         sum(map(len, samples)),
-        sizes.total(),
+        sizes.total() + sum(x.shape.numel() * x.dtype.itemsize for x in carried.values()),
         after,
         kl,
         settings.out,
@@ -222,7 +235,7 @@ def _written(stack: Stack, targets: Targets, prefix: str, file: Path) -> dict[st
     found = {name: torch.empty_like(model.get_parameter(name), memory_format=torch.contiguous_format) for name in names}
     sources = control.together(
         CALL,
-        lambda: {} if job.rank() else keys.match(model, packed.unpack(files.open_tensors([file]))).tensors,
+        lambda: {} if job.rank() else matching.match(model, files.open_tensors([file]), Scheme()).tensors,
     )
     pieces.fill_from_first(CALL, [Piece.whole(*item) for item in found.items()], sources)
     return found
@@ -230,7 +243,8 @@ def _written(stack: Stack, targets: Targets, prefix: str, file: Path) -> dict[st
 
 def _outside_blocks(stack: Stack, source: Source) -> dict[str, Tensor]:
     inside = tuple(f"{name}." for name in stack.spec.blocks)
-    return {name: files.read(source.checkpoint.tensors[name]) for name in source.names if not name.startswith(inside)}
+    names = (name for name in source.names if not name.startswith(inside))
+    return {name: files.read(source.checkpoint.tensors[name]).to(source.dtypes[name]) for name in names}
 
 
 @announced("measuring the KL")

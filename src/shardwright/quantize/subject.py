@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import internals
+from shardwright.families import internals, towers
 from shardwright.families.spec import ModelSpec
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.parallel.state import ATTRIBUTE
 from shardwright.runtime.comm import control, job
+from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.weights import files, hub, initial, keys
 from shardwright.weights.pieces import Piece
@@ -35,10 +36,12 @@ class Subject:
 
     @classmethod
     def of_files(cls, blueprint: Blueprint, dtype: torch.dtype) -> "Subject":
-        if blueprint.quantized:
-            raise ShardwrightError(f"{blueprint.source.name} is already quantized; start from the original model")
+        if blueprint.scheme.format == "pack-quantized" and not blueprint.adapter:
+            raise ShardwrightError(f"{blueprint.name} is already quantized; start from the original model")
+        if blueprint.scheme:
+            log.warning(f"{blueprint.source.name} is quantized by {blueprint.scheme}, whose error will add to ours")
         twin = blueprint.build(dtype).requires_grad_(False)
-        return cls(blueprint, ModelSpec.of(twin), dtype, lambda: loading.open_checkpoint(blueprint, twin))
+        return cls(blueprint, ModelSpec.of(twin), dtype, lambda: loading.open_merged(blueprint, twin))
 
     @classmethod
     def of_model(cls, model: Any, dtype: torch.dtype) -> "Subject":
@@ -65,7 +68,9 @@ class Subject:
                 .requires_grad_(False)
             )
         twin.generation_config = model.generation_config
-        tensors = {name: files.InMemory(x) for name, x in state.items()}
+        if ModelSpec.of(model).towers:
+            towers.set_aside(twin)
+        tensors: dict[str, files.Readable] = {name: files.InMemory(x) for name, x in state.items()}
 
         def open_state() -> Checkpoint:
             tied = {name for names in keys.ties(model, declared=False) for name in names[1:]}
@@ -73,7 +78,9 @@ class Subject:
             dtypes = {name: x.dtype for name, x in state.items()}
             if set(dtypes) != set(twin.state_dict()):
                 raise ShardwrightError("the model has other tensors than its config builds; merge any adapter first")
-            checkpoint = Checkpoint(tensors, keys.Verdict([], [], {}, apart, {}, dtypes), broadcast=False)
+            checkpoint = Checkpoint(
+                tensors, keys.Verdict([], [], {}, apart, {}, dtypes), False, origin.carried if origin else {}
+            )
             checkpoint.untie(twin)
             return checkpoint
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import towers
 from shardwright.parallel.state import ParallelState
 
 IGNORED = -100
@@ -33,7 +34,7 @@ class Batch:
     def read(cls, batch: Any, state: ParallelState) -> "Batch":
         if isinstance(batch, cls):  # the planner's, which it reads once for many rehearsals
             return batch
-        arrays = _arrays(batch)
+        arrays = _arrays(_text_of(batch, state) if isinstance(batch, Mapping) else batch)
         ids = arrays["input_ids"]
         mask = arrays.get("attention_mask", np.ones_like(ids))
         if ((mask != 0) & (mask != 1)).any():
@@ -116,6 +117,13 @@ def _document_starts(key: str, given: Any, places: np.ndarray, slots: int) -> np
         raise ShardwrightError(f"{key} must rise from 0 to the batch's {len(places)} tokens; mend it, or leave it out")
     starts = totals if totals[-1] == len(places) else np.searchsorted(places, totals)
     return starts[starts < len(places)]
+
+
+def _text_of(batch: Mapping[str, Any], state: ParallelState) -> dict[str, Any]:
+    """A processor gives each token a type, which for text is zero and changes nothing."""
+    towers.verify_text(batch)
+    types = ("token_type_ids", "mm_token_type_ids") if state.spec.config is not state.spec.model.config else ()
+    return {key: x for key, x in batch.items() if key not in types or (x is not None and torch.as_tensor(x).any())}
 
 
 def _arrays(batch: Any) -> dict[str, np.ndarray]:

@@ -1,20 +1,27 @@
-"""A training checkpoint to a model folder, in one process and a tensor at a time."""
+"""A training checkpoint or an adapter to a model folder, in one process and a tensor at a time."""
 
 import os
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
+from shardwright.errors import ShardwrightError
 from shardwright.families import peft
-from shardwright.models import loading, lora, saving, vocabulary
+from shardwright.models import loading, lora, saving
+from shardwright.models.adapter import Adapter, header, read_config
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime import devices, output, paths, private
 from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.runtime.progress import announced
+from shardwright.step.state import folder as folder_of
 from shardwright.step.state.folder import Folder
-from shardwright.weights import files, hub, shards
+from shardwright.weights import files, hub, keys, shards
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,44 @@ class Report:
 
 
 def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool, trust_remote_code: bool) -> Report:
-    found, kind = Folder.open(paths.given(path)), devices.parse_dtype(dtype)
+    kind, given = devices.parse_dtype(dtype), paths.given(path)
+    is_adapter = not folder_of.is_ours(given) and (given / "adapter_config.json").is_file()
+    is_adapter |= (
+        bool(re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", path)) and not given.parent.exists()
+    )  # a hub id
+    found = None if is_adapter else Folder.open(given)
     with output.owning(paths.given(out), overwrite) as owner:
         owner.verify_vacant()
+        if found is None:
+            return Report(out, _export_adapter(path, owner, kind, merge, trust_remote_code))
         return Report(out, _export(found, owner, kind, merge, trust_remote_code))
+
+
+@announced("exporting")
+def _export_adapter(path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool) -> bool:
+    if (adapter := Adapter.at(hub.locate(path))) is None:
+        raise ShardwrightError(f"{path} is neither a training checkpoint nor an adapter; give the folder of one")
+    if not merge:
+        with _staged(owner, adapter.source.folder) as folder:
+            tensors = {key: files.read(x).to(kind or x.dtype) for key, x in files.open_tensors([adapter.file]).items()}
+            save_file(tensors, folder / "adapter_model.safetensors", header(adapter.base))
+        return True
+    blueprint = Blueprint.read(path, None, trust)
+    model = blueprint.build(torch.float32)
+    checkpoint = loading.open_merged(blueprint, model)
+    _point_at(model, {names[0]: checkpoint.tensors[names[0]] for names in keys.ties(model, declared=False)})
+    setattr(model, loading.ORIGIN, loading.origin_of(blueprint, checkpoint))
+    saving.save(model, owner.path, kind)
+    return False
+
+
+@contextmanager
+def _staged(owner: output.Owner, source: Path) -> Iterator[Path]:
+    """With all of an adapter's files but its weights."""
+    with owner.staged(base=Path(read_config(source).base_model_name_or_path or os.devnull)) as folder:
+        configs = "**/adapter_config.json" if folder_of.is_ours(source) else "adapter_config.json"
+        saving.copy_files(source, folder, *hub.COMPANIONS, "generation_config.json", configs)
+        yield folder
 
 
 @announced("exporting")
@@ -36,29 +77,34 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
     found.verify(list(found.record["files"]))
     stored = shards.open_all(found.path, found.record["files"], found.record["shapes"])
     tensors = {name.removeprefix("model."): x for name, x in stored.items() if name.startswith("model.")}
-    adapted = any(map(peft.adapter_of, tensors))
+    adapted, trained_on = any(map(peft.adapter_of, tensors)), found.record.get("base", {})
     if adapted and not merge:
-        with owner.staged(base=Path(lora.read_config(found.path).base_model_name_or_path or os.devnull)) as folder:
-            saving.copy_files(found.path, folder, *hub.COMPANIONS, "generation_config.json", "**/adapter_config.json")
-            lora.write_weights({name: files.read(x).to(kind or x.dtype) for name, x in tensors.items()}, folder)
+        with _staged(owner, found.path) as folder:
+            lora.write_weights(
+                {name: files.read(x).to(kind or x.dtype) for name, x in tensors.items()}, folder, trained_on
+            )
         return True
     blueprint = Blueprint.read(found.path, None, trust_remote_code)
     if adapted:
-        config = lora.read_config(found.path)
-        base = Blueprint.read(config.base_model_name_or_path, config.revision, trust_remote_code)
+        config = read_config(found.path)
+        base = Blueprint.read(
+            config.base_model_name_or_path, config.revision, trust_remote_code, trained_on.get("overrides")
+        )
+        base = replace(base, as_first_released=base.config.model_type != blueprint.config.model_type)
         if blueprint.vocabulary > base.vocabulary:
-            base = vocabulary.resized(base, blueprint.vocabulary, {})
+            base = base.resized(blueprint.vocabulary, {})
         options = loading.options("fsdp", None, torch.float32, offload="disk")
-        model = loading.load(base, options, adapter=lambda _: config, adapter_values=tensors)
+        loaded = loading.load(base, options, adapter=lambda _: config, start=tensors, packed=trained_on.get("packed"))
+        model = peft.unwrapped(loaded)
         found.verify_base(getattr(model, loading.ORIGIN).fingerprint, base.source.name)
         model.config, model.generation_config = blueprint.config, blueprint.generation or model.generation_config
         getattr(model, loading.ORIGIN).folder = found.path  # which has the run's tokenizer
     else:
-        model = blueprint.build(torch.float32)
+        model = blueprint.build(torch.float32, whole=True)
         _point_at(model, tensors)
         source = found.record["source"]
         dtypes = {name: getattr(torch, text) for name, text in source["dtypes"].items()}
-        setattr(model, loading.ORIGIN, loading.Origin(found.path, dtypes, source["keys"]))
+        setattr(model, loading.ORIGIN, loading.Origin(found.path, dtypes, source["keys"], found.carried()))
     saving.save(model, owner.path, kind, merge=adapted)
     return False
 

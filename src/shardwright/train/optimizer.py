@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from shardwright.families import peft
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control
@@ -20,7 +21,7 @@ def peak_rate(state: ParallelState, settings: Settings) -> float:
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
-    if settings.lora:
+    if peft.configs(state.spec.model):
         return 2e-4
     if settings.random_init:
         return 5e-4

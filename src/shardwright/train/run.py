@@ -17,7 +17,8 @@ from shardwright.data import corpus
 from shardwright.data.rows import LABELS
 from shardwright.data.selection import Selection
 from shardwright.errors import JobError, ShardwrightError
-from shardwright.models import loading, lora, saving, vocabulary
+from shardwright.families import peft
+from shardwright.models import loading, lora, merging, packing, saving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.expert.load import ExpertLoad
@@ -41,7 +42,7 @@ from shardwright.train.settings import Settings
 from shardwright.train.state import TrainState, verify_config
 
 RANDOM_EVAL_SEQUENCES = 8
-Automatic = Callable[[Blueprint, Settings], dict[str, Any]]
+Automatic = Callable[[Blueprint, Settings, Callable[[Any], Any] | None, str | None], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,16 @@ class _Run:
             "train", lambda: TrainState.read(resumes) if resumes else TrainState()
         )
         settings = train_state.inherited(settings)
-        overrides = {} if settings.rope_theta is None else {"rope_theta": settings.rope_theta}
-        blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, overrides)
+        blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, settings.overrides())
+        adapter, packed = _adapter(request, settings, blueprint), packing.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
         length = blueprint.length(settings.length)
         if automatic and is_auto(settings.layout):
-            settings = replace(settings, batch_size=settings.batch_size or job.size(), **automatic(blueprint, settings))
+            settings = replace(
+                settings,
+                batch_size=settings.batch_size or job.size(),
+                **automatic(blueprint, settings, adapter, packed),
+            )
         options = loading.options(settings.layout, request.dtype, **settings.layout_options())
         settings = replace(settings, length=length, batch_size=settings.batch_size or options.layout.data)
         tokenizer, reading = cache(blueprint.tokenizer), blueprint.reading(settings.column, not settings.all_tokens)
@@ -104,9 +109,11 @@ class _Run:
         self.steps, self.end = train_state.ends(settings, self.data)
 
         torch.manual_seed(settings.seed)
-        model = loading.load(blueprint, options, settings.random_init, adapter=_adapter(request, settings)).train()
+        frozen = settings.freeze or ()
+        loaded = loading.load(blueprint, options, settings.random_init, adapter=adapter, packed=packed, frozen=frozen)
+        model = peft.unwrapped(loaded).train()
         if settings.merge:
-            lora.verify_mergeable(model)
+            merging.verify_mergeable(model)
         _record_length(model, length)
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
@@ -302,15 +309,13 @@ def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _adapter(request: Request, settings: Settings) -> Callable[[Any], Any] | None:
-    def config(model: Any) -> Any:
-        assert settings.lora is not None
-        targets = [name.strip() for name in (settings.lora_targets or "").split(",") if name.strip()]
-        made = lora.config(model, settings.lora, settings.lora_alpha, targets)
-        made.revision = request.revision
-        return made
-
-    return None if settings.lora is None else config
+def _adapter(request: Request, settings: Settings, blueprint: Blueprint) -> Callable[[Any], Any] | None:
+    new = lora.asked_for(settings.tuning, blueprint, request.revision)
+    if settings.merge and not (new or blueprint.adapter):
+        raise ShardwrightError("--merge needs --lora; give that too")
+    if (new or blueprint.adapter) and blueprint.overrides and not settings.merge:
+        log.warning("peft loads an adapter without the changes that were made to its base's config; --merge keeps them")
+    return new
 
 
 def _record_length(model: Any, length: int) -> None:

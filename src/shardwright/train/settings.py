@@ -1,18 +1,20 @@
 """What a training run is asked to do. It imports nothing heavy, so mistakes are refused before ranks start."""
 
+import json
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.data.selection import Selection, tokens_of
 from shardwright.errors import ShardwrightError
+from shardwright.models.request import Tuning
 from shardwright.runtime import limits
 
 SCHEDULES = ("cosine", "linear", "constant")
 NEEDS = {
     "out": ("save_every", "resume", "profile", "tensorboard", "wandb", "keep_best"),
     "eval_data": ("eval_every", "keep_best"),
-    "lora": ("lora_alpha", "lora_targets", "merge"),
+    "lora": ("lora_alpha", "lora_targets"),
 }
 
 
@@ -61,17 +63,28 @@ class Settings:
     add_tokens: list[str] | None = None
     per_turn: bool = False
     keep_best: bool = False
+    qlora: bool = False
+    freeze: list[str] | None = None
+    set: list[str] | None = None
     unsaid: tuple[str, ...] = ()  # the options that have their defaults because the user left them out
 
     def __post_init__(self) -> None:
         names = self.selection.names
         object.__setattr__(self, "data", names[0] if len(names) == 1 else list(names))
         object.__setattr__(self, "add_tokens", tokens_of(self.add_tokens) or None)
+        patterns = [p for text in self.freeze or () for p in ([text] if text.startswith("re:") else text.split(","))]
+        if not all(map(str.strip, patterns)):
+            raise ShardwrightError("--freeze has an empty pattern; name some parameters, such as embed_tokens")
+        object.__setattr__(self, "freeze", [pattern.strip() for pattern in patterns] or None)
+        object.__setattr__(self, "set", list(self.set or ()) or None)
+        self.overrides()
         if self.eval_data is not None:
             Selection.of(self.eval_data)
         limits.verify(**{name: value for name, value in vars(self).items() if name in limits.RANGES})
         for needed, names in NEEDS.items():
             if getattr(self, needed) is not None or (needed != "out" and (self.resume or self.resume_from)):
+                continue
+            if needed == "lora" and self.qlora:
                 continue
             for name in names:
                 if getattr(self, name):
@@ -90,12 +103,27 @@ class Settings:
             Selection.of(self.data, self.data_weights, self.chat_template, self.per_turn), chat_template=None
         )
 
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.lora, self.lora_targets, self.qlora, self.lora_alpha)
+
+    def overrides(self) -> dict[str, Any]:
+        """Of the model's config."""
+        found = {} if self.rope_theta is None else {"rope_theta": self.rope_theta}
+        for entry in self.set or ():
+            key, equals, text = entry.partition("=")
+            if not (key.strip() and equals and text.strip()):
+                raise ShardwrightError(f"--set is {entry!r}; write KEY=VALUE, such as attention_dropout=0.1")
+            found[key.strip()] = _value(key, text.strip())
+        return found
+
     def deciding(self) -> dict[str, Any]:
         """The options that decide the losses. The layout is not among them."""
         names = "data length batch_size steps epochs learning_rate warmup schedule weight_decay max_grad_norm seed"
         names += (
             " column all_tokens rope_theta lora lora_alpha lora_targets data_weights chat_template add_tokens per_turn"
         )
+        names += " qlora freeze set"
         return {name: getattr(self, name) for name in names.split()}
 
     def lasting(self) -> dict[str, Any]:
@@ -116,3 +144,15 @@ class Settings:
             return (step + 1) / warmup
         done = (step - warmup) / (steps - warmup)
         return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.schedule]
+
+
+def _value(key: str, text: str) -> Any:
+    """As JSON, or else a word."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        if text[0] in "{[":
+            raise ShardwrightError(
+                f"the value of --set {key} is not JSON; put it in single quotes, and its names in double ones"
+            ) from None
+        return text

@@ -21,7 +21,7 @@ from shardwright.train.settings import Settings
 RANDOM_STEPS = 10
 INCIDENTAL = "architectures dtype torch_dtype transformers_version use_cache tie_word_embeddings rope_scaling".split()
 FIXED: tuple[str, ...] = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
-FIXED += ("data_weights", "add_tokens", "per_turn")
+FIXED += ("data_weights", "add_tokens", "per_turn", "qlora", "freeze", "set")
 
 
 @dataclass
@@ -120,6 +120,8 @@ def verify_config(path: Path, config: Any) -> None:
     """The weights come from the checkpoint, and all else from the model that was named."""
     with suppress(OSError, ValueError):
         before, now = json.loads((path / "config.json").read_bytes()), json.loads(config.to_json_string())
+        if before.get("model_type") == config.get_text_config().model_type:  # the first release left towers out
+            now = json.loads(config.get_text_config().to_json_string())
         shared = (before.keys() & now.keys()) - set(INCIDENTAL)
         if differing := sorted(key for key in shared if _plain(before[key]) != _plain(now[key])):
             raise ShardwrightError(

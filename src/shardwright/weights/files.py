@@ -30,6 +30,7 @@ SAFETENSORS_TYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -97,12 +98,29 @@ class InMemory(Like):
         out.copy_(brought(self.like, self.like.device, self.dtype, box))
 
 
+@dataclass(frozen=True, eq=False)
+class Cast:
+    source: Readable
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.source.shape
+
+    def read_into(self, out: Tensor, box: Box) -> None:
+        self.source.read_into(rounded := torch.empty_like(out, dtype=self.dtype), box)
+        out.copy_(rounded)
+
+
 class File:
     """Stays open while its tensors are in use, so that they survive the file being replaced."""
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY) if descriptor is None else descriptor
         weakref.finalize(self, os.close, self._descriptor)
+
+    def __deepcopy__(self, memo: Any) -> "File":
+        return self
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer:

@@ -1,4 +1,4 @@
-"""Number formats. The solver, the writer and the loader know a format only through these methods."""
+"""Number formats that we quantize to. The solver and the writer know a format only through these methods."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -52,7 +52,22 @@ class IntFormat:
 
         return pack_to_int32(codes, self.bits, packed_dim=dim)
 
-    def unpack(self, words: Tensor) -> Tensor:
-        """Each int32 of the last dim holds 32 / bits codes, lowest bits first, offset to be unsigned."""
-        shifts = torch.arange(0, 32, self.bits, dtype=torch.int32)
-        return (((words[..., None] >> shifts) & ((1 << self.bits) - 1)) + self.limits[0]).to(torch.int8).flatten(-2)
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight = (codes - zeros) * scales, with one scale and zero for each group of a row's columns."""
+
+    codes: Tensor  # int8
+    scales: Tensor
+    zeros: Tensor | None  # int8; None if symmetric
+    format: IntFormat
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        return self.format.decode(self.codes, self.scales, self.zeros).to(dtype)
+
+    def tensors(self, key: str) -> dict[str, Tensor]:
+        """What stands in a checkpoint in place of the weight `key`."""
+        stored = {"packed": self.format.pack(self.codes), "scale": self.scales, "shape": torch.tensor(self.codes.shape)}
+        if self.zeros is not None:
+            stored["zero_point"] = self.format.pack(self.zeros, dim=0)
+        return {f"{key}_{suffix}": tensor.cpu() for suffix, tensor in stored.items()}

@@ -58,6 +58,12 @@ class Source:
             "(--random-init, or random_init=True)"
         )
 
+    def adapter_file(self) -> Path | None:
+        """An adapter's weights, if it holds an adapter. It downloads them if need be."""
+        if not (self.folder / "adapter_config.json").is_file():
+            return None
+        return self._file("adapter_model.safetensors") or self._file("adapter_model.bin")
+
     def _file(self, name: str) -> Path | None:
         if (self.folder / name).is_file():
             return self.folder / name
@@ -101,7 +107,8 @@ def locate(
         return Source(name, path.parent.absolute(), config_name=path.name)
     if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
-    patterns = ["config.json", "generation_config.json", *COMPANIONS, *(["*.py"] if code else [])]
+    patterns = ["config.json", "generation_config.json", "adapter_config.json", "hf_quant_config.json", *COMPANIONS]
+    patterns += ["*.py"] if code else []
     with _explained(name):
         folder = hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **(access or {}))
     return Source(name, Path(folder), on_hub=True, access=access or {})

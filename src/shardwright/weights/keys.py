@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,21 @@ class Fusion:
         self.stacked = isinstance(first, MergeModulelist) and first.dim == 0
         self.stacked &= all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
 
+    @property
+    def parts(self) -> list[Readable]:
+        return [source for sources in self.sources.values() for _, source in sources]
+
+    @property
+    def joins_rows(self) -> bool:
+        """Whether each row of the result is a whole row of one part."""
+        return self.stacked and all(step.dim == 1 for step in self.converter.operations[1:])
+
+    def of(self, other: Callable[[Any], Readable]) -> "Fusion":
+        """The same fusion, of another readable for each part."""
+        made = copy.copy(self)
+        made.sources = {pattern: [(key, other(x)) for key, x in found] for pattern, found in self.sources.items()}
+        return made
+
     def convert(self, meta: bool = False, only: slice = slice(None)) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for pattern, sources in self.sources.items():
@@ -64,7 +80,8 @@ class Fused:
 class Match:
     tensors: dict[str, Readable] = field(default_factory=dict)  # by the model's names
     keys: dict[str, str] = field(default_factory=dict)  # the checkpoint's key for each that was only renamed
-    unexpected: list[str] = field(default_factory=list)
+    unused: dict[str, Readable] = field(default_factory=dict)  # what no module has, by the checkpoint's keys
+    unexpected: list[str] = field(default_factory=list)  # of those, the ones that transformers would report
     conversions: list[Any] = field(default_factory=list)
 
 
@@ -84,7 +101,7 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
         if name not in names and key in names:
             name, pattern = key, None
         if name not in names:
-            found.unexpected.append(key)
+            found.unused[key] = stored[key]
         elif pattern is None:
             found.tensors[name], found.keys[name] = stored[key], key
         else:
@@ -100,8 +117,12 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
             ) from None
         found.tensors |= {name: Fused(fusion, name, value.shape, value.dtype) for name, value in made.items()}
     found.conversions = [rule for rule in rules if rule.was_used()]
-    harmless = [r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", *internals.ignored_keys(model, "unexpected")]
-    found.unexpected = [key for key in found.unexpected if not (stock and any(re.search(p, key) for p in harmless))]
+    if stock:  # old checkpoints hold these, which follow from the config
+        found.unused = {
+            k: x for k, x in found.unused.items() if not re.search(r"rotary_emb\.inv_freq|(^|\.)position_ids$", k)
+        }
+    harmless = internals.ignored_keys(model, "unexpected")
+    found.unexpected = [key for key in found.unused if not any(re.search(pattern, key) for pattern in harmless)]
     return found
 
 
@@ -132,6 +153,7 @@ class Verdict:
     untie: list[str]  # tied in the model, but stored with values of their own
     keys: dict[str, str]
     dtypes: dict[str, torch.dtype]
+    is_quantized: bool = False
 
     def complaint(self, unexpected: bool) -> str:
         kinds = {

@@ -120,8 +120,7 @@ class Stored(files.Like):
         elif self.dtype in (out.dtype, self.source.dtype):
             self.source.read_into(out, box)
         else:
-            self.source.read_into(rounded := torch.empty_like(out, dtype=self.dtype), box)
-            out.copy_(rounded)
+            files.Cast(self.source, self.dtype).read_into(out, box)
 
     def writable(self) -> Tensor:
         overlay, offset = self.overlay, self.overlay.offsets[self.name]

@@ -1,86 +1,173 @@
-"""The `pack-quantized` format of compressed-tensors, read as the weights that it stands for."""
+"""A quantized weight as a readable: its values, and the rows of bytes that they are decoded from."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from shardwright.errors import ShardwrightError
-from shardwright.weights import files
+from shardwright.weights import files, keys
+from shardwright.weights.encoding import Encoding, Parts, runs, table
 from shardwright.weights.files import Box, Readable
-from shardwright.weights.formats import IntFormat
+
+NF4_BLOCK = 64
+SMALLEST_GROUP = 8  # below which the scales would outweigh the codes
+Index = tuple[int, ...]  # of one matrix among stacked ones
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Quantized:
-    """weight = (codes - zeros) * scales, with one scale and zero for each group of a row's columns."""
+class Packing:
+    """How a weight is held: as (..., rows, bytes), where the rows of a `transposed` one are its columns."""
 
-    codes: Tensor  # int8
-    scales: Tensor
-    zeros: Tensor | None  # int8; None if symmetric
-    format: IntFormat
-
-    def dequantized(self, dtype: torch.dtype) -> Tensor:
-        return self.format.decode(self.codes, self.scales, self.zeros).to(dtype)
-
-    def tensors(self, key: str) -> dict[str, Tensor]:
-        """What stands in a checkpoint in place of the weight `key`."""
-        stored = {"packed": self.format.pack(self.codes), "scale": self.scales, "shape": torch.tensor(self.codes.shape)}
-        if self.zeros is not None:
-            stored["zero_point"] = self.format.pack(self.zeros, dim=0)
-        return {f"{key}_{suffix}": tensor.cpu() for suffix, tensor in stored.items()}
+    encoding: Encoding
+    transposed: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Packed:
-    words: Readable
-    scales: Readable
-    zeros: Readable | None
-    shape: torch.Size
-    format: IntFormat
+    rows: Readable  # uint8
+    packing: Packing
+    is_linear: bool = False  # it was stored as a linear layer's, whatever layer the model has there
     dtype: torch.dtype = torch.float32  # in which the product is exact
 
+    @property
+    def shape(self) -> torch.Size:
+        *stack, rows, _ = self.rows.shape
+        sizes = rows, self.packing.encoding.columns
+        return torch.Size([*stack, *(reversed(sizes) if self.packing.transposed else sizes)])
+
+    def turned(self) -> "Packed":
+        return replace(self, packing=replace(self.packing, transposed=not self.packing.transposed))
+
     def read_into(self, out: Tensor, box: Box) -> None:
-        zeros = None if self.zeros is None else self.format.unpack(files.read(self.zeros).T).T
-        for rows, _ in files.slabs(self.shape, 4, box[0]):
-            words, scales = (files.read(x, (rows, slice(0, x.shape[1]))) for x in (self.words, self.scales))
-            slab = self.format.decode(
-                self.format.unpack(words)[:, : self.shape[1]], scales, None if zeros is None else zeros[rows]
-            )
-            out[rows.start - box[0].start : rows.stop - box[0].start].copy_(slab[:, box[1]])
+        encoding = self.packing.encoding
+        if self.packing.transposed:
+            out, box = out.mT, (*box[:-2], box[-1], box[-2])
+        if not out.numel():
+            return
+        data = files.read(self.rows, (*box[:-1], slice(0, encoding.width)))
+        for place, _ in _matrices(box):
+            for run in runs(slice(0, out.shape[-2]), encoding.columns, out.device):
+                values = out.new_empty(run.stop - run.start, encoding.columns)
+                encoding.decode(data[place][run].to(out.device), values)
+                out[place][run].copy_(values[:, box[-1]])
 
 
-def verify_readable(name: str, config: dict[str, Any]) -> None:
-    groups = (config.get("config_groups") or {}).values()
-    plain = all(
-        IntFormat.of(weights := group.get("weights") or {})
-        and weights.get("strategy") in ("group", "channel")
-        and weights.get("actorder") not in ("group", "dynamic", True)
-        and not (group.get("input_activations") or group.get("output_activations"))
-        for group in groups
+def _matrices(box: Box) -> Iterator[tuple[Index, Index]]:
+    """Each matrix's place in the box, and in the whole."""
+    for index in product(*(range(part.start, part.stop) for part in box[:-2])):
+        yield tuple(at - part.start for at, part in zip(index, box, strict=False)), index
+
+
+def matrix(source: Readable, index: Index) -> Tensor:
+    return files.read(source, (*(slice(i, i + 1) for i in index), *files.whole(source.shape[len(index) :])))[
+        (0,) * len(index)
+    ]
+
+
+def rows_of(source: Readable, index: Index) -> Callable[[slice], Tensor]:
+    """What reads a matrix's rows. Only a file's own are cheap to read a few at a time."""
+    if isinstance(source, files.OnDisk) and not index:
+        return lambda rows: files.read(source, (rows, *files.whole(source.shape[1:])))
+    return matrix(source, index).__getitem__
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Bytes that are made as they are read. `open` gives, for one matrix, what gives the parts of some of its rows."""
+
+    sizes: tuple[int, ...]  # of the stack and the rows
+    encoding: Encoding
+    open: Callable[[Index], Callable[[slice], Parts]]
+    device: torch.device = CPU  # on which the parts are made
+    dtype: torch.dtype = torch.uint8
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.sizes, self.encoding.width])
+
+    def read_into(self, out: Tensor, box: Box) -> None:
+        first = box[-2].start
+        for place, index in _matrices(box):
+            parts = self.open(index)
+            for run in runs(box[-2], self.encoding.columns, self.device):
+                out[place][run.start - first : run.stop - first].copy_(self.encoding.join(parts(run))[:, box[-1]])
+
+
+def in_flat_blocks(scales: Tensor, first: int, rows: slice, columns: int, block: int) -> Tensor:
+    """bitsandbytes' blocks run on from row to row. From the scales of block `first` onwards, those of these rows."""
+    starts = torch.arange(rows.start * columns, rows.stop * columns, math.gcd(columns, block), device=scales.device)
+    return scales[starts // block - first].view(rows.stop - rows.start, -1)
+
+
+def nf4_packing(shape: torch.Size, dtype: torch.dtype, transposed: bool) -> Packing:
+    """A block's scale is its largest magnitude, which the weight's own type holds exactly."""
+    columns = shape[-2 if transposed else -1]
+    return Packing(Encoding("nf4", columns, math.gcd(columns, NF4_BLOCK), dtype), transposed)
+
+
+@dataclass(frozen=True, eq=False)
+class _Nf4:
+    """Rounds to NormalFloat as bitsandbytes does, without its second quantization of the scales."""
+
+    source: Readable
+    packing: Packing
+    device: torch.device
+    dtype: torch.dtype = torch.uint8
+
+    @property
+    def shape(self) -> torch.Size:
+        rows = self.source.shape[-1 if self.packing.transposed else -2]
+        return torch.Size([*self.source.shape[:-2], rows, self.packing.encoding.width])
+
+    def read_into(self, out: Tensor, box: Box) -> None:
+        source = self.source
+        if isinstance(source, keys.Fused) and not source.fusion.stacked:  # any part of it costs the whole
+            source = files.InMemory(files.read(source))
+
+        def open_matrix(index: Index) -> Callable[[slice], Parts]:
+            read = matrix(source, index).T.__getitem__ if self.packing.transposed else rows_of(source, index)
+            return lambda rows: self._parts(read, rows)
+
+        Rows(tuple(self.shape[:-1]), self.packing.encoding, open_matrix, self.device).read_into(out, box)
+
+    def _parts(self, read: Callable[[slice], Tensor], rows: slice) -> Parts:
+        columns, levels = self.packing.encoding.columns, table("nf4").to(self.device)
+        step = NF4_BLOCK // self.packing.encoding.group  # rows after which a block begins with a row again
+        wider = slice(rows.start // step * step, min(-(-rows.stop // step) * step, self.shape[-2]))
+        flat = read(wider).to(self.device).float().flatten()
+        blocks = pad(flat, (0, -len(flat) % NF4_BLOCK)).view(-1, NF4_BLOCK)
+        peaks = blocks.abs().amax(1, keepdim=True)
+        codes = torch.bucketize(blocks.mul_(1 / peaks.clamp(min=1e-38)), (levels[1:] + levels[:-1]) / 2, out_int32=True)
+        mine = slice((rows.start - wider.start) * columns, (rows.stop - wider.start) * columns)
+        scales = in_flat_blocks(peaks[:, 0], wider.start * columns // NF4_BLOCK, rows, columns, NF4_BLOCK)
+        return Parts(codes.flatten()[mine].view(-1, columns).to(torch.uint8), scales.to(self.source.dtype))
+
+
+def as_nf4(source: Readable, transposed: bool, device: torch.device) -> Packed:
+    packing = nf4_packing(source.shape, source.dtype, transposed)
+    return Packed(_Nf4(source, packing, device), packing)
+
+
+def is_quantized(source: Readable) -> bool:
+    return any(
+        isinstance(part, Packed) for part in (source.fusion.parts if isinstance(source, keys.Fused) else [source])
     )
-    if (
-        config.get("format") != "pack-quantized"
-        or not plain
-        or config.get("transform_config")
-        or config.get("kv_cache_scheme")
-    ):
-        raise ShardwrightError(
-            f"{name} is quantized as {config.get('quant_method')} ({config.get('format', 'no format')}), "
-            "and we read only "
-            "weight-only pack-quantized in 4 or 8 bits; use the unquantized model"
-        )
 
 
-def unpack(stored: dict[str, Readable]) -> dict[str, Readable]:
-    """Replaces the tensors of each packed weight by one that dequantizes as it is read."""
-    found = dict(stored)
-    for key in (name.removesuffix("_packed") for name in stored if name.endswith("weight_packed")):
-        if f"{key}_scale" not in found or f"{key}_shape" not in found:
-            raise ShardwrightError(f"the checkpoint has {key}_packed without its scale and shape; fetch it again")
-        words, shape = found.pop(f"{key}_packed"), torch.Size(files.read(found.pop(f"{key}_shape")).tolist())
-        bits = 4 if words.shape[1] == -(-shape[1] // 8) else 8
-        zeros = found.pop(f"{key}_zero_point", None)
-        found[key] = Packed(words, found.pop(f"{key}_scale"), zeros, shape, IntFormat(bits, zeros is None))
-    return found
+def as_stored(source: Readable) -> Packed | None:
+    """In the checkpoint's own format, if its rows can be held so. Experts' rows are stacked as their values are."""
+    parts = source.fusion.parts if isinstance(source, keys.Fused) else [source]
+    packings = {part.packing if isinstance(part, Packed) else None for part in parts}
+    if len(packings) > 1 or (packing := packings.pop()) is None or packing.encoding.group < SMALLEST_GROUP:
+        return None
+    if not isinstance(source, keys.Fused):
+        return source  # type: ignore[return-value]
+    if packing.transposed or not source.fusion.joins_rows:
+        return None
+    shape = torch.Size([*source.shape[:-1], packing.encoding.width])
+    return Packed(keys.Fused(source.fusion.of(lambda part: part.rows), source.name, shape, torch.uint8), packing)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.memory.lazy import brought
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 
@@ -116,7 +117,7 @@ class Collector:
         device, world = job.join().device, collectives.everyone()
         if job.rank() != 0:
             if any(rank == job.rank() for rank, _ in self._holders[name]):
-                collectives.send_receive([(0, self._mine[name].local.to(device, dtype))], [], world).wait()
+                collectives.send_receive([(0, brought(self._mine[name].local, device, dtype))], [], world).wait()
             return None
         tensor = torch.empty(self.shapes[name], dtype=dtype, device="cpu")
         for rank, box in self._holders[name]:

@@ -1,13 +1,14 @@
 """Writes safetensors shards, a tensor at a time."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from torch import Tensor
 
 from shardwright.runtime.memory.usage import as_bytes
-from shardwright.weights.files import SAFETENSORS_TYPES
+from shardwright.weights.files import SAFETENSORS_TYPES, Readable, read
 
 SHARD_BYTES = 5 * 10**9
 _TYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_TYPES.items()}
@@ -36,6 +37,10 @@ class Shards:
         span = [self._size, self._size + tensor.nbytes]
         self._headers[-1][key] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
         self._size, self._header_size, self._total = span[1], self._header_size + needs, self._total + tensor.nbytes
+
+    def copy(self, sources: Mapping[str, Readable]) -> None:
+        for key in sorted(sources, key=lambda key: -sources[key].dtype.itemsize):
+            self.add(key, read(sources[key]))
 
     def _close(self) -> None:
         if self._file is not None:

@@ -49,8 +49,8 @@ def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
     with needed_for(spec, "be run", "use plain transformers for this model"):
         if not isinstance(plain(spec.head), nn.Linear):
             raise Failed("its head is not a linear layer")
-        packing = _probed(spec, "packing", _packing)
-    return _probed(spec, "gathering", _gathering) if split and packing.obstacle else packing
+        packing = probed(spec, "packing", _packing)
+    return probed(spec, "gathering", _gathering) if split and packing.obstacle else packing
 
 
 def _gathering(trial: Trial) -> Packing:
@@ -74,7 +74,7 @@ def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ..
     `gathering` names the kinds of region ("attention", "mlp") outside which a rank is to hold only some tokens.
     """
     packing = probe_packing(spec, split)
-    return _probed(spec, ("chain", regions, gathering, packing.gathering), partial(_chain, packing, regions, gathering))
+    return probed(spec, ("chain", regions, gathering, packing.gathering), partial(_chain, packing, regions, gathering))
 
 
 def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
@@ -95,7 +95,7 @@ def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: T
     return replace(chain, regions=tuple(found))
 
 
-def _probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
+def probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
     """Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights."""
     key = type(spec.model), spec.model.config.to_json_string(use_diff=False), question
     if key not in _known:

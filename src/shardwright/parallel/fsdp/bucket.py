@@ -6,6 +6,7 @@ A message is (ranks, width). Each rank's row has a slot for each parameter, of t
 import torch
 from torch import Tensor
 
+from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Param
 from shardwright.runtime import private
 from shardwright.runtime.comm import collectives
@@ -33,7 +34,8 @@ class Bucket:
     def __init__(self, params: list[Param]) -> None:
         self.params, first = params, params[0]
         self.gather, self.reduce, self.codec, self.device = first.gather, first.reduce, first.codec, first.mesh.device
-        self.is_copied = self.gather.size > 1 or first.on_host  # into storage that can be freed and refilled
+        self.is_copied = self.gather.size > 1 or first.on_host
+        self.is_freed = self.is_copied  # its weights are in storage that can be freed and refilled
         self.packs_gradients = self.is_copied or self.reduce.size > 1
         self._orders = {p: p.row_order() for p in params}
         self._width = sum(p.slot_shape.numel() for p in params)
@@ -50,7 +52,7 @@ class Bucket:
             parts = [(getattr(*p.owners[0]), self.device, compute, p.box) for p in self.params]
             return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
         if not self.is_copied:
-            return Pending(lambda: self.codec.decode([private.local(p.parameter) for p in self.params]))
+            return Pending(lambda: self.codec.decode([p.local for p in self.params]))
         rows = self._empty(self._width + _padding(self._width, compute), compute)
         if self.params[0].on_host:
             uploading = transfer.SideCopy(self.device, "upload", rows)
@@ -61,7 +63,7 @@ class Bucket:
         return Pending(lambda: self._unpack(rows, into), arriving)
 
     def _pack_and_gather(self, rows: Tensor) -> Pending[Tensor]:
-        shards = [private.local(p.parameter).to(self.device, non_blocking=True) for p in self.params]
+        shards = [p.local.to(self.device, non_blocking=True) for p in self.params]
         private.copy_all(_shards(rows[self.gather.index], self.params), shards)
         return collectives.all_gather_rows(rows, self.gather)
 
@@ -139,3 +141,20 @@ class Bucket:
         flags = summed[start : start + len(params)].tolist() if any(absent.values()) else [1] * len(params)
         found = zip(params, _shards(summed, params), flags, strict=True)
         return {param: shard.contiguous() if flag else None for param, shard, flag in found}
+
+
+class PackedBucket(Bucket):
+    """It gathers bytes, ahead of time as any bucket does, and decodes them only when the block's turn has come."""
+
+    def __init__(self, params: list[PackedParam]) -> None:
+        super().__init__(list(params))
+        self._packed, self.is_freed = params, True
+
+    def all_gather(self, into: list[Tensor] | None = None) -> Pending[list[Tensor]]:
+        gathering = super().all_gather()
+
+        def decode() -> list[Tensor]:
+            found = zip(self._packed, gathering.wait(), into or [None] * len(self.params), strict=True)
+            return [param.decode(rows, freed) for param, rows, freed in found]
+
+        return Pending(decode)

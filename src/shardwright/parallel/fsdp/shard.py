@@ -1,7 +1,7 @@
 """Shards each parameter over the data and sequence axes, and has each block unshard its own when it runs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,19 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import internals
+from shardwright.families import internals, peft
 from shardwright.families.hooks import hollow_out, swapped
 from shardwright.parallel.context import ForwardContext
 from shardwright.parallel.fsdp.unit import Unit, Units
+from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Codec, Param, Placement
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.patching import wrap_forward
+from shardwright.weights.packed import Packing
 
 HEAD = -1  # among the units
 
 
-def place(state: ParallelState) -> None:
+def place(state: ParallelState, packings: Mapping[str, Packing]) -> None:
     """Makes `state.params`, and drops the parameters of other pipeline stages."""
     model, mesh, options = state.spec.model, state.mesh, state.options
     names = defaultdict(list)
@@ -36,7 +38,11 @@ def place(state: ParallelState) -> None:
             compute = torch.promote_types(compute, torch.float32)
         stored = torch.promote_types(compute, torch.float32) if parameter.requires_grad else compute
         # Made on every stage, because making groups is a collective call.
-        param = Param(first, owners, state.placements.pop(parameter, Placement()), Codec(stored, compute), mesh)
+        placement = state.placements.pop(parameter, Placement())
+        if packing := packings.get(peft.plain_name(first)) if not peft.adapter_of(first) else None:
+            param: Param = PackedParam(first, owners, placement, packing, compute, mesh)
+        else:
+            param = Param(first, owners, placement, Codec(stored, compute), mesh)
         param.offloaded = options.offload is not None
         param.on_host = options.cpu_offload and not param.offloaded
         holders = sorted({stage for name in names[parameter] for stage in state.stages_of(name)})
@@ -45,7 +51,7 @@ def place(state: ParallelState) -> None:
         if mesh.pipeline.index in holders:
             state.params.append(param)
         else:
-            hollow_out(owners, compute, mesh.device, param.used_shape)
+            hollow_out(owners, compute, mesh.device, param.module_shape)
 
 
 def make_units(state: ParallelState) -> Units:
@@ -56,7 +62,8 @@ def make_units(state: ParallelState) -> Units:
     members: list[list[Param]] = [[] for _ in range(len(blocks) + 2)]
     for param in state.params:
         found = {0 if uses[module] > 1 else homes.get(module, 0) for module, _ in param.owners}
-        if state.mesh.world.size > 1 or param.codec.stored != param.codec.compute or param.offloaded or param.on_host:
+        is_converted = param.codec.stored != param.codec.compute or isinstance(param, PackedParam)
+        if state.mesh.world.size > 1 or is_converted or param.offloaded or param.on_host:
             members[found.pop() if len(found) == 1 else 0].append(param)
     return Units([Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)])
 

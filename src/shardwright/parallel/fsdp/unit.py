@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from shardwright.families.hooks import Slots
-from shardwright.parallel.fsdp.bucket import Bucket
+from shardwright.parallel.fsdp.bucket import Bucket, PackedBucket
+from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Param, cast
 from shardwright.runtime.comm.collectives import Pending
 
@@ -27,11 +28,12 @@ class Unit:
     """Parameters that are unsharded together, as one FSDP unit's are."""
 
     def __init__(self, params: list[Param], reshard_after_forward: bool) -> None:
-        alike = defaultdict(list)
+        alike: dict[Any, list[Any]] = defaultdict(list)
         for param in params:
             alike[param.gather.ranks, param.reduce.ranks, param.codec].append(param)
-        self.buckets = [Bucket(members) for members in alike.values()]
-        self.reshards = reshard_after_forward and any(bucket.is_copied for bucket in self.buckets)
+        self.buckets = [(PackedBucket if isinstance(ps[0], PackedParam) else Bucket)(ps) for ps in alike.values()]
+        is_packed = any(isinstance(bucket, PackedBucket) for bucket in self.buckets)  # and so never kept decoded
+        self.reshards = is_packed or (reshard_after_forward and any(bucket.is_freed for bucket in self.buckets))
         self.kept: list[list[Tensor]] | None = None  # unsharded for an earlier micro-batch
 
 
@@ -156,7 +158,7 @@ class UnitCall:
         return {owner: x for p, x in shown.items() for owner in p.owners}
 
     def _freeable(self) -> list[tuple[Bucket, list[Tensor]]]:
-        return [pair for pair in zip(self.unit.buckets, self._resharded, strict=False) if pair[0].is_copied]
+        return [pair for pair in zip(self.unit.buckets, self._resharded, strict=False) if pair[0].is_freed]
 
     def reshard(self) -> None:
         for _, tensors in self._freeable():

@@ -14,9 +14,11 @@ import torch
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import durable, output
+from shardwright.weights import files
 
 VERSION = 1
 RECORD, VALUES = "state.json", "values.pt"
+CARRIED = "carried"  # a folder of the tensors that no module has, under their source's keys
 
 
 class Damaged(ShardwrightError):
@@ -158,6 +160,10 @@ class Folder:
                 f"{self.path} holds adapters for {base['name']} as it was then, and {name} has other weights; "
                 "use that model, or put it back there"
             )
+
+    def carried(self) -> dict[str, files.Readable]:
+        names = (name for name in self.record["files"] if name.startswith(f"{CARRIED}/") and name.endswith("tensors"))
+        return files.open_tensors([self.path / name for name in names])
 
     def values(self) -> dict[str, Any]:
         self.verify([VALUES])

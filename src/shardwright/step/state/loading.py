@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.families import peft
+from shardwright.families import peft, towers
 from shardwright.models import lora
 from shardwright.models.loading import ORIGIN, saved_buffers
 from shardwright.parallel.state import ParallelState
@@ -42,15 +42,23 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     model = state.spec.model
     found.verify_base((origin := getattr(model, ORIGIN)).fingerprint, origin.name)
     targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params] + saved_buffers(model)
+    # The first release loaded a model with towers either without them, under shorter names, or with them.
+    is_shorter = state.spec.towers and all(towers.text_only_name(name) == name for name in shapes)
+    stored_as = towers.text_only_name if is_shorter else str
+    set_aside = tuple(f"model.{name}." for name in state.spec.towers)
     if peft.configs(model):
         trained = {weight.name for weight in state.params if weight.parameter.requires_grad}
         targets = [
-            p for p in targets if p.name in trained or lora.belongs(model, p.name) or f"model.{p.name}" in shapes
+            p
+            for p in targets
+            if p.name in trained or lora.belongs(model, p.name) or f"model.{stored_as(p.name)}" in shapes
         ]
-    targets = [Piece(f"model.{p.name}", p.shape, p.box, p.local) for p in targets]
+    targets = [Piece(f"model.{stored_as(p.name)}", p.shape, p.box, p.local) for p in targets]
     every = control.gather(CALL, {p.name: list(p.shape) for p in targets})
     ours = {name: shape for theirs in every for name, shape in theirs.items()}
-    stored = {name: shape for name, shape in shapes.items() if name.startswith("model.")}
+    stored = {
+        name: shape for name, shape in shapes.items() if name.startswith("model.") and not name.startswith(set_aside)
+    }
     if differing := [name.removeprefix("model.") for name in ours | stored if ours.get(name) != stored.get(name)]:
         raise ShardwrightError(
             f"{path} is of another model, in which {some(differing, 3)} differ; use the same model and adapters"
@@ -59,7 +67,8 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     def verify_optimizer() -> None:
         entries = values["parameters"]
         grouped = all(
-            entries.get(weight.name, {}).get("group") == group for weight, group in optimized(state, optimizer)
+            entries.get(stored_as(weight.name), {}).get("group") == group
+            for weight, group in optimized(state, optimizer)
         )
         if not grouped or (type(optimizer).__name__, len(optimizer.param_groups)) != (
             values["optimizer"],
@@ -77,15 +86,16 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     optimizer.state.clear()
     restored = {}
     for index, (weight, _) in enumerate(optimized(state, optimizer)):
-        entry = values["parameters"][weight.name]
+        entry = values["parameters"][stored_as(weight.name)]
         moments = {key: torch.empty_like(weight.parameter, requires_grad=False) for key in entry["moments"]}
         targets += [
-            Piece(f"optimizer.{weight.name}.{key}", weight.shape, weight.box, private.local(x))
+            Piece(f"optimizer.{stored_as(weight.name)}.{key}", weight.shape, weight.box, private.local(x))
             for key, x in moments.items()
         ]
         if moments or entry["values"]:
             restored[index] = entry["values"] | moments
     (pieces.fill if shared else pieces.fill_from_first)(CALL, targets, sources)
+    origin.carried = control.together(CALL, found.carried if job.rank() == 0 else dict) or origin.carried
     groups = [
         now | {key: value for key, value in then.items() if key not in KERNEL_CHOICES}
         for now, then in zip(optimizer.state_dict()["param_groups"], values["groups"], strict=True)

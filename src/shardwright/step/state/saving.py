@@ -23,7 +23,7 @@ from shardwright.runtime import devices, output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.memory import usage
 from shardwright.step.state import folder
-from shardwright.weights import shards
+from shardwright.weights import shards, writing
 from shardwright.weights.pieces import Collector, Piece
 
 CALL = "sw.save_state"
@@ -105,7 +105,7 @@ class Saving:
         }
         shapes = {name: shape for _, _, theirs in every for name, shape in theirs.items()}
         self._record: dict[str, Any] = {"shapes": shapes, "source": {"dtypes": dtypes, "keys": copy.copy(origin.keys)}}
-        self._record["base"] = {"name": origin.name, "fingerprint": origin.fingerprint}
+        self._record["base"] = origin.base
         self._record["history"] = history or {}
         self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin))
         self._writing: Future[dict[str, shards.Entry]] = Future()
@@ -130,6 +130,10 @@ class Saving:
                 dtype = self._model.config.dtype or torch.float32
                 saving.describe(self._model, origin.folder, partial, dtype, origin.tokenizer)
                 lora.write_configs(self._model, partial)
+                if origin.carried and not peft.configs(self._model):  # so that it is whole without its source
+                    (partial / folder.CARRIED).mkdir()
+                    with writing.Shards(partial / folder.CARRIED, len(origin.carried)) as carried:
+                        carried.copy(origin.carried)
                 (token := partial / secrets.token_hex(8)).touch()
         except ShardwrightError:
             shutil.rmtree(partial, ignore_errors=True)

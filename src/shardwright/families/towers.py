@@ -1,0 +1,98 @@
+"""The parts of a vision-language or audio-language model that text does not pass through.
+
+They keep their modules, so that the model is still of its published class, and lose their tensors. A save copies those
+from the checkpoint.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.families.probe.trial import Failed, Trial, sources
+from shardwright.families.probe.verdicts import probed
+from shardwright.families.spec import TOWERS, ModelSpec
+from shardwright.runtime import private
+
+MEDIA = re.compile(r"pixel|image|video|audio|input_features|input_values")  # in the name of an input
+_known: dict[tuple[object, ...], list[str]] = {}
+
+
+def auto_class(config: Any) -> Any:
+    """What builds the class that this config was published with. AutoModelForCausalLM would leave its towers out."""
+    kind, causal, code = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(config, "auto_map", None) or {}
+    if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not (
+        kind in causal and causal[kind].__name__ in (config.architectures or ())
+    ):
+        return transformers.AutoModelForMultimodalLM
+    if "AutoModelForImageTextToText" in code and "AutoModelForCausalLM" not in code:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM if kind in causal or code else None
+
+
+def find(model: Any) -> list[str]:
+    """The outermost modules with parameters that a narrow copy neither calls nor reads on text."""
+    config = model.config
+    if config.get_text_config() is config and not any(re.search("vision|audio", name) for name in config.sub_configs):
+        return []
+    spec = ModelSpec.of(model)
+    blocks = tuple(f"{name}." for name in spec.blocks)
+    key = type(model), *(name for name, _ in model.named_modules() if not f"{name}.".startswith(blocks))
+    if key not in _known:  # at any depth of the text model
+        try:
+            _known[key] = probed(spec, "towers", _unused)
+        except Failed:  # every layout will refuse it, and say why
+            return []
+    return _known[key]
+
+
+def _unused(trial: Trial) -> list[str]:
+    model, called = trial.spec.model, set[nn.Module]()
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
+        read = sources([model(**trial.padded(), use_cache=False, return_dict=True).logits])
+
+    def search(path: str, parent: nn.Module) -> Iterator[str]:
+        for child, module in parent.named_children():
+            name, own = f"{path}{child}", set(module.parameters())
+            if own and not own & read and not called & set(module.modules()):
+                yield name
+            elif not set(module.children()) & set(trial.spec.blocks.values()):
+                yield from search(f"{name}.", module)
+
+    return list(search("", model))
+
+
+def set_aside(model: Any) -> Any:
+    setattr(model, TOWERS, names := find(model))
+    for name in names:
+        for module in model.get_submodule(name).modules():
+            module.register_forward_pre_hook(partial(_refuse, name))
+            for slots in (private.parameter_slots(module), private.buffer_slots(module)):
+                for leaf, tensor in list(slots.items()):
+                    del slots[leaf]
+                    vars(module)[leaf] = None if tensor is None else torch.empty_like(tensor, device="meta")
+    return model
+
+
+def _refuse(name: str, *_: Any) -> None:
+    raise ShardwrightError(f"{name} is not loaded, since we run only text; use plain transformers for that")
+
+
+def verify_text(inputs: Mapping[str, Any]) -> None:
+    if media := next((key for key, value in inputs.items() if MEDIA.search(str(key)) and value is not None), None):
+        raise ShardwrightError(
+            f"the batch has {media}, and we run only the text of a model, with no images or sound; leave those out"
+        )
+
+
+def text_only_name(name: str) -> str:
+    """A tensor's name in the class without towers, which is what the first release loaded."""
+    return re.sub(r"\b(language|text)_model\.", "", name, count=1)

@@ -1,0 +1,90 @@
+"""A folder with a LoRA adapter, as peft or we wrote it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from shardwright.errors import ShardwrightError, brief
+from shardwright.weights import files, hub
+
+VERSION, KEY = 1, "shardwright"  # of our note in the header of its weights, which peft does not read
+
+
+def library() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise ShardwrightError("LoRA needs peft; run pip install peft") from None
+    return peft
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        return library().PeftConfig.from_pretrained(str(folder))
+    except (ValueError, TypeError, KeyError, OSError, AttributeError) as error:
+        raise ShardwrightError(
+            f"{folder / 'adapter_config.json'} is not a config that peft can use ({brief(error)}); fetch it again"
+        ) from None
+
+
+def header(base: dict[str, Any]) -> dict[str, str]:
+    return {"format": "pt", KEY: json.dumps({"version": VERSION} | base)}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: hub.Source
+    file: Path
+    config: Any
+    base: dict[str, Any]  # if we trained it: the base's `fingerprint`, how it was `packed`, and its `overrides`
+    vocabulary: int  # of its own embedding or head, or 0
+
+    @classmethod
+    def at(cls, source: hub.Source, alone: bool = False) -> "Adapter | None":
+        """With `alone`, only if the folder does not hold a model too."""
+        if alone and any((source.folder / name).is_file() for name in hub.WEIGHT_FILES):
+            return None
+        if (file := source.adapter_file()) is None:
+            return None
+        ends = (".embed_tokens", ".wte", ".lm_head", ".embed_in", ".embeddings", ".word_embeddings")
+        shapes = {key.replace(".base_layer", ""): x.shape for key, x in files.open_tensors([file]).items()}
+        rows = [shape[0] for key, shape in shapes.items() if key.removesuffix(".weight").endswith(ends) and shape]
+        return cls(source, file, read_config(source.folder), _base(file), max(rows, default=0))
+
+    def locate_base(self, code: bool) -> hub.Source:
+        try:
+            if not self.config.base_model_name_or_path:
+                raise ShardwrightError("it names none")
+            return hub.locate(self.config.base_model_name_or_path, self.config.revision, code)
+        except ShardwrightError as error:
+            raise ShardwrightError(
+                f"{self.source.name} is an adapter, whose base cannot be opened ({str(error).partition('; ')[0]}); "
+                "correct base_model_name_or_path in its adapter_config.json"
+            ) from None
+
+    def has_own_tokenizer(self, base: hub.Source) -> bool:
+        own = (file for pattern in hub.COMPANIONS for file in self.source.folder.glob(pattern) if file.is_file())
+        pairs = [(file, base.folder / file.relative_to(self.source.folder)) for file in own]
+        is_whole = any(file.name.startswith("tokenizer") for file, _ in pairs)
+        return is_whole and not all(
+            theirs.is_file() and theirs.read_bytes() == file.read_bytes() for file, theirs in pairs
+        )
+
+
+def _base(file: Path) -> dict[str, Any]:
+    if file.suffix != ".safetensors":
+        return {}
+    with safe_open(file, "np") as opened:
+        text = (opened.metadata() or {}).get(KEY)
+    try:
+        found = {"version": VERSION} if text is None else json.loads(text)
+        if found["version"] != VERSION:
+            raise ShardwrightError(f"{file} has format {found['version']}, from a later release; upgrade shardwright")
+        return {"overrides": dict(found.get("overrides", {}))} | {
+            key: found.get(key) for key in ("packed", "fingerprint")
+        }
+    except (ValueError, TypeError, KeyError) as error:
+        raise ShardwrightError(f"{file} is damaged ({brief(error)}); fetch it again") from None

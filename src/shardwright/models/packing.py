@@ -1,0 +1,95 @@
+"""Chooses the frozen weights that stay quantized in memory, and their format."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from shardwright.errors import ShardwrightError, some
+from shardwright.families import internals
+from shardwright.families.internals import LINEAR, Conv1D
+from shardwright.families.spec import ModelSpec, is_stacked
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.checkpoint import Checkpoint
+from shardwright.parallel.packed import PackedParam
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime.comm import control, job
+from shardwright.runtime.logs import log
+from shardwright.runtime.progress import size_text
+from shardwright.weights import packed
+from shardwright.weights.packed import Packed, Packing
+
+OWN, NF4 = "own", "nf4"
+EITHER = "either"  # the checkpoint's own format if it is quantized, and else NF4
+
+
+def parse(asked: Any) -> str | None:
+    if asked is None or isinstance(asked, bool):
+        return OWN if asked else None
+    if str(asked).lower() != NF4:
+        raise ShardwrightError(f"packed is {asked!r}; use 'nf4', or True to keep a quantized checkpoint's own format")
+    return NF4
+
+
+def _matrices(spec: ModelSpec) -> Iterator[tuple[str, torch.Size, bool]]:
+    """Of the blocks' linear layers and experts, and whether each is transposed. A router's choice is too delicate."""
+    for prefix, block in spec.blocks.items():
+        for path, module in block.named_modules(prefix=prefix):
+            if path not in spec.layers[prefix].routers and (isinstance(module, LINEAR) or is_stacked(module)):
+                for name, p in module.named_parameters(prefix=path, recurse=False):
+                    if p.ndim == (3 if is_stacked(module) else 2) and not internals.needs_float32(spec.model, name):
+                        yield name, p.shape, isinstance(module, Conv1D)
+
+
+def apply(
+    spec: ModelSpec, checkpoint: Checkpoint, asked: str | None, name: str
+) -> tuple[str | None, dict[str, Packing]]:
+    """The format, and how each packed weight is held. `checkpoint` then gives the values that those bytes stand for."""
+    if asked is None:
+        return None, {}
+    if asked == OWN and not checkpoint.verdict.is_quantized:
+        raise ShardwrightError(f"{name} is not quantized, so it has no packed format to keep; pass packed='nf4'")
+    kind = NF4 if asked == NF4 or not checkpoint.verdict.is_quantized else OWN
+    made: dict[str, Packed] = {}
+    left = []
+    for key, _, transposed in _matrices(spec):
+        if (source := checkpoint.tensors.get(key)) is None:  # only rank 0 reads
+            continue
+        if kind == NF4:
+            made[key] = packed.as_nf4(source, transposed, job.join().device)
+        elif own := packed.as_stored(source):
+            made[key] = own
+        elif packed.is_quantized(source):
+            left.append(key)
+    checkpoint.tensors |= made
+    if left:
+        log.warning(f"{some(left, 2)} cannot be held as stored, and are held decoded; packed='nf4' would pack them")
+    if made:
+        size, plain = (
+            sum(x.numel() for x in xs) for xs in zip(*((x.rows.shape, x.shape) for x in made.values()), strict=True)
+        )
+        how = "NF4" if kind == NF4 else "the checkpoint's own format"
+        log.info(f"{len(made)} frozen weights are held in {how}: {size_text(size)}, {size / plain / 2:.2f} of bfloat16")
+    return kind, control.from_first("sw.load", lambda: {key: x.packing for key, x in made.items()})
+
+
+def foreseen(spec: ModelSpec, blueprint: Blueprint, asked: str | None) -> dict[str, Packing]:
+    """What `apply` will choose, by the config alone."""
+    if asked is None:
+        return {}
+    if asked == NF4 or not blueprint.scheme:
+        dtype = torch.float32 if blueprint.scheme else blueprint.config.dtype or torch.float32
+        return {name: packed.nf4_packing(shape, dtype, turned) for name, shape, turned in _matrices(spec)}
+    found = {n: blueprint.scheme.likely_encoding(n, shape[-1], len(shape) == 3) for n, shape, _ in _matrices(spec)}
+    return {name: Packing(encoding) for name, encoding in found.items() if encoding}
+
+
+def fill(state: ParallelState, checkpoint: Checkpoint) -> None:
+    """A block at a time, since a weight whose columns are split passes through whole rows. All ranks call it."""
+    rows = replace(checkpoint, tensors={key: x.rows for key, x in checkpoint.tensors.items() if isinstance(x, Packed)})
+    for block in state.spec.blocks:
+        mine = [p for p in state.params if isinstance(p, PackedParam) and p.name.startswith(f"{block}.")]
+        rows.fill("sw.load", pieces := [param.blank_piece() for param in mine])
+        for param in reversed(mine):
+            param.keep(pieces.pop().local)

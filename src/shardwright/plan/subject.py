@@ -1,0 +1,38 @@
+"""The model that is planned for, with its adapters and packed weights, on meta and at any depth."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from shardwright.families.spec import ModelSpec
+from shardwright.models import lora, packing
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.overrides import override
+from shardwright.weights.packed import Packing
+
+
+@dataclass(frozen=True)
+class Subject:
+    blueprint: Blueprint
+    adapter: Callable[[Any], Any] | None = None  # gives the config of new adapters
+    packed: str | None = None
+    words: tuple[str, ...] = ()  # the options that ask `train` for those
+
+    def cut(self, layers: int) -> "Subject":
+        config = copy.deepcopy(self.blueprint.config)
+        override(config, "num_hidden_layers", layers)
+        return replace(self, blueprint=replace(self.blueprint, config=config))
+
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.adapter or self.blueprint.adapter)
+
+    def build(self, dtype: torch.dtype) -> tuple[ModelSpec, dict[str, Packing]]:
+        model, own = self.blueprint.build(dtype), self.blueprint.adapter
+        packings = packing.foreseen(ModelSpec.of(model), self.blueprint, self.packed or self.blueprint.packed)
+        if self.is_adapted:
+            lora.inject(model, own.config if own else self.adapter(model))  # type: ignore[misc]
+        return ModelSpec.of(model), packings

@@ -1,0 +1,1 @@
+"""Quantized checkpoints, read as the weights that they stand for."""

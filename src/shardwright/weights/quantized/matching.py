@@ -1,0 +1,66 @@
+"""Matches a checkpoint that may be quantized to a model. No quantized tensor gets through without its scales."""
+
+import re
+
+import torch
+from torch import nn
+
+from shardwright.errors import ShardwrightError, brief
+from shardwright.families.internals import Conv1D
+from shardwright.weights import keys
+from shardwright.weights.files import Readable
+from shardwright.weights.packed import Packed
+from shardwright.weights.quantized.readers import READERS
+from shardwright.weights.quantized.scheme import KNOWN, Scheme
+
+# These are for a server's activations and cache, and say nothing of the weights.
+ACTIVATIONS = re.compile(
+    r"[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point|amax)(_ub)?$|\.qscale_act$|\.[kv]_bias$"
+)
+COMPANIONS = re.compile(
+    r"(weight|_proj)_(scale|zero_point|packed|codebook|g_idx|blocks)\w*$|\.(qweight|qzeros|scales|W_q|codebooks|SCB"
+    r"|absmax|pre_quant_scale|bitmask)$|\.weight\._\w+$"
+)
+
+
+def decoded(stored: dict[str, Readable], scheme: Scheme) -> dict[str, Readable]:
+    """With one readable in place of the tensors of each quantized weight."""
+    left, weights = dict(stored), dict[str, Readable]()
+    for reader in READERS:
+        try:
+            weights.update(reader(left, scheme))
+        except KeyError as error:
+            raise ShardwrightError(f"the checkpoint's quantized weights lack {error}; fetch it again") from None
+        except (ValueError, TypeError, IndexError, ZeroDivisionError, RuntimeError) as error:
+            done = tuple(key.removesuffix("weight") for key in weights)
+            taken = (key for key in stored if key not in left and not key.startswith(done))
+            raise _unknown(next(taken, "a weight"), brief(error)) from None
+    return left | weights
+
+
+def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys.Match:
+    if any(p.element_size() == 1 for p in model.parameters()):  # the user's own quantized layers take what is stored
+        return keys.match(model, stored)
+    found = keys.match(model, weights := decoded(stored, scheme))
+    if scheme or len(weights) < len(stored):
+        found.unused = {key: source for key, source in found.unused.items() if not ACTIVATIONS.search(key)}
+        found.unexpected = [key for key in found.unexpected if key in found.unused]
+    if odd := next(filter(COMPANIONS.search, found.unused), None):
+        raise _unknown(odd, "it belongs to no weight that we can decode")
+    for name, parameter in model.named_parameters():
+        source = found.tensors.get(name)
+        if isinstance(source, Packed) and source.is_linear:
+            if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
+                found.tensors[name] = source.turned()
+        elif source is not None and parameter.is_floating_point():
+            for part in source.fusion.parts if isinstance(source, keys.Fused) else [source]:
+                if part.dtype.itemsize == 1 or (part.dtype == torch.int32 and len(part.shape) > 1):
+                    raise _unknown(name, f"it is {part.dtype}, with no scales that we know")
+    return found
+
+
+def _unknown(key: str, reason: str) -> ShardwrightError:
+    return ShardwrightError(
+        f"the checkpoint is quantized in a way that we cannot read: it has {key}, and {reason}. We read {KNOWN}, with "
+        "the quantization_config that their tools write; use the unquantized model"
+    )

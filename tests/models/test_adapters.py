@@ -1,0 +1,123 @@
+import json
+import logging
+
+import peft
+import pytest
+import torch
+
+import shardwright as sw
+from shardwright.train.export import export
+from tests.support import adapters, cli, oracle, published, quantized, tiny
+from tests.support.equal import assert_close, assert_step
+from tests.train.test_runs import run
+
+BATCH = tiny.plain()
+
+
+def logits(model):
+    return model(**BATCH).logits
+
+
+def reopened(base, adapter):
+    return peft.PeftModel.from_pretrained(oracle.load(base), adapter)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("tp=2", {"target_modules": ["lm_head", "o_proj"], "modules_to_save": ["norm"], "use_rslora": True}),
+        ("pp=2", {"target_modules": ["embed_tokens", "up_proj"], "modules_to_save": ["lm_head"]}),
+        ("ring=2", {"use_dora": True, "bias": "all"}),
+    ],
+)
+def test_a_folder_or_a_config_of_pefts_is_loaded_by_slices(on_ranks, folder_of, tmp_path, layout, options):
+    def main(folder, adapter):
+        reference = peft.PeftModel.from_pretrained(oracle.load(folder), adapter, is_trainable=True).eval()
+        assert_step(sw.load(adapter, layout, "float32"), reference, BATCH)
+        config = peft.LoraConfig(**{"target_modules": "all-linear"} | options)
+        new = sw.load(folder, layout, "float32", adapter=config)
+        assert isinstance(new, peft.PeftModel)
+        assert_close(sw.logits(new, BATCH), logits(oracle.load(folder)), "logits before any step")
+
+    folder = folder_of(tie_word_embeddings=False)
+    made = adapters.make(oracle.load(folder), tmp_path, **options)
+    with torch.no_grad():
+        for parameter in filter(lambda p: p.requires_grad, made.parameters()):
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    made.save_pretrained(tmp_path)
+    on_ranks(2, main, folder, tmp_path)
+
+
+def test_every_job_takes_an_adapter(folder_of, tmp_path):
+    made = adapters.make(oracle.load(folder_of()), adapter := tmp_path / "adapter")
+    expected, count = logits(made), made.get_nb_trainable_parameters()[0]
+    assert sw.check(adapter, mode="correctness", length=16).passed
+    assert sw.plan(adapter, hardware="h100", ranks=1, length=16, top=1).trained_parameters == count
+    assert export(str(adapter), str(tmp_path / "copy"), None, False, False, False).adapter
+    assert torch.equal(logits(reopened(folder_of(), tmp_path / "copy")), expected)
+    export(str(adapter), str(tmp_path / "merged"), None, True, False, False)
+    assert_close(logits(oracle.load_whole(tmp_path / "merged")), expected, "merged logits")
+    for source in (adapter, tmp_path / "merged"):
+        sw.quantize(source, out=source / "small", method="rtn", dtype="float32")
+    assert torch.equal(*(logits(oracle.load_whole(source / "small")) for source in (adapter, tmp_path / "merged")))
+
+    further = run(adapter, tmp_path / "further", steps=1, learning_rate=1e-5)
+    assert further.losses == pytest.approx(run(tmp_path / "merged", None, steps=1).losses, rel=1e-5)
+    assert 0 < (logits(reopened(folder_of(), tmp_path / "further")) - expected).norm() < 0.01 * expected.norm()
+    with pytest.raises(sw.ShardwrightError, match="adapter of rank 3"):
+        run(adapter, None, lora=8)
+
+
+def test_qlora_is_saved_resumed_and_exported_as_it_was_trained(folder_of, tmp_path):
+    whole = run(folder_of(), tmp_path / "a", steps=2, lora=2, qlora=True, save_every=1, rope_theta=50.0)
+    again = run(folder_of(), None, resume_from=str(tmp_path / "a/checkpoint-1"), unsaid=("qlora",))
+    assert again.losses == whole.losses[1:]
+    base = oracle.load(folder_of(), rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    expected = logits(peft.PeftModel.from_pretrained(quantized.rounded_to_nf4(base), tmp_path / "a"))
+    assert_close(sw.logits(sw.load(tmp_path / "a", dtype="float32"), BATCH), expected, "the adapter's logits")
+    for number, source in enumerate((tmp_path / "a", tmp_path / "a/checkpoint-2")):
+        export(str(source), str(tmp_path / str(number)), None, True, False, False)
+        assert_close(logits(oracle.load_whole(tmp_path / str(number))), expected, "merged logits")
+
+
+def test_an_adapter_that_does_not_fit_is_refused(folder_of, tmp_path):
+    tiny.model().save_pretrained(base := tmp_path / "base")
+    run(base, adapter := tmp_path / "adapter", steps=1, lora=2)
+    for other, message in [
+        ({"num_hidden_layers": 4}, "lacks"),
+        ({"num_hidden_layers": 2}, "it has"),
+        ({"head_dim": 4}, "size"),
+    ]:
+        with pytest.raises(sw.ShardwrightError, match=f"does not fit this model.*{message}"):
+            sw.load(folder_of(**other), adapter=adapter)
+    with pytest.raises(sw.ShardwrightError, match="needs the whole base"):
+        sw.load(base, adapter=peft.LoraConfig(init_lora_weights="pissa"))
+    tiny.model(seed=1).save_pretrained(base)
+    with pytest.raises(sw.ShardwrightError, match="was trained on other weights"):
+        sw.load(adapter)
+    base.rename(tmp_path / "moved")
+    with pytest.raises(sw.ShardwrightError, match="correct base_model_name_or_path"):
+        sw.load(adapter)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "nemotron_h", pytest.param("gemma4_text", marks=pytest.mark.thorough)])
+def test_the_log_says_what_is_adapted_and_its_advice_adds_the_experts(tmp_path, caplog, family):
+    published.model(family).save_pretrained(tmp_path)
+    logging.getLogger("shardwright").addHandler(caplog.handler)
+    try:
+        run(tmp_path, None, steps=1, lora=2)
+        assert "q_proj (" in caplog.text and "experts are not adapted; --lora-targets all-linear,experts" in caplog.text
+        caplog.clear()
+        run(tmp_path, None, steps=1, lora=2, lora_targets="all-linear,experts")
+        assert "q_proj (" in caplog.text and "experts.down_proj (" in caplog.text and "not adapted" not in caplog.text
+    finally:
+        logging.getLogger("shardwright").removeHandler(caplog.handler)
+
+
+@pytest.mark.thorough
+def test_the_commands_take_an_adapter_with_new_tokens(tmp_path):
+    options = "--data random --length 16 --steps 1 --dtype float32 --qlora 2 --add-tokens <plan> --out".split()
+    cli.run("train", tiny.GPT2, *options, tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 2
+    assert cli.report("eval", tmp_path, *"--data random --length 16 --samples 1".split())["tokens"] == 15
+    assert cli.report("generate", tmp_path, "--prompt", "<plan>", "--max-new-tokens", 2)["tokens"] == 2
