@@ -68,7 +68,8 @@ def through_every_job(file, pools, scratch):
     after, (model, report) = tensors_of(scratch / "full"), oracle.load(scratch / "full", output_loading_info=True)
     assert type(model) is type(original) and not report["missing_keys"], report
     assert {key: x.dtype for key, x in after.items()} == {key: x.dtype for key, x in before.items()}, "the keys differ"
-    idle = [key for key in before if any(word in key for word in ("vis", "mtp.", "projector", f".{shrink.LAYERS}."))]
+    draft = f".layers.{original.config.get_text_config().num_hidden_layers}."
+    idle = [key for key in before if any(word in key for word in ("vis", "mtp.", "projector", draft))]
     assert all(torch.equal(before[key], after[key]) for key in idle), "a carried tensor has changed"
     assert not torch.equal(model(**batch).logits, original(**batch).logits), "the steps changed nothing"
 

@@ -3,7 +3,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import transformers
 
+from shardwright.families.probe.verdicts import probe_packing
+from shardwright.families.spec import ModelSpec
 from tests.support import tiny
 
 KERNEL = """
@@ -23,3 +27,12 @@ def test_a_hybrid_is_probed_without_the_gpu_kernels_that_are_installed(tmp_path)
         [sys.executable, "-c", program, tmp_path / "model"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_config_whose_heads_differ_by_layer_is_cut_small():
+    """As the published Gemma 4 is. Its config refuses to give one count of KV heads."""
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "head_dim": 16}
+    sizes = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
+    config = transformers.Gemma4TextConfig(**heads, **sizes, attention_k_eq_v=True, hidden_size_per_layer_input=0)
+    with torch.device("meta"):
+        assert not probe_packing(ModelSpec.of(transformers.Gemma4ForCausalLM(config))).obstacle

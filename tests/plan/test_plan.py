@@ -2,21 +2,27 @@ import json
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 import transformers
 
 import shardwright as sw
+from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.request import Tuning
 from shardwright.parallel.layout import RANK_AXES, parse
+from shardwright.parallel.state import state_of
 from shardwright.plan import hardware, rehearsal
 from shardwright.plan.choices import Choice, Job
+from shardwright.plan.cost import REHEARSAL_MARGIN
 from shardwright.plan.run import Planner
 from shardwright.plan.subject import Subject
 from tests.support import cli, oracle, tiny
-from tests.support.allocations import measured
+from tests.support.allocations import measured, peak_above_start
 from tests.support.equal import assert_step, ranks_of
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -45,7 +51,7 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
     guess = rehearsal.rehearse(
         planner.subject, planner.spec, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
     )
-    assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.1)
+    assert peak / REHEARSAL_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
     assert guess.bytes_sent == pytest.approx(sent, rel=0.01)
 
 
@@ -68,6 +74,55 @@ def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout
     # A rehearsal takes the routing to be even, and this one is not.
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.15)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.15)
+
+
+def test_qlora_is_rehearsed_as_it_runs(on_ranks, folder_of):
+    def main(folder):
+        config = peft.LoraConfig(r=16, target_modules="all-linear")
+        model = sw.load(folder, "fsdp", "float32", adapter=config, packed="nf4")
+        held = [(w.local.nbytes, w.parameter.requires_grad) for w in state_of(model).params]
+        step = peak_above_start(lambda: sw.forward_backward(model, tiny.plain(2, 32)))
+        return sum(size * (3 if trains else 1) for size, trains in held) + step, model.get_nb_trainable_parameters()[0]
+
+    peak, count = max(on_ranks(2, main, folder := folder_of(**DEEP)))
+    machine = replace(hardware.read("a100"), device="cpu")
+    subject = Subject(blueprint := Blueprint.read(folder), lora.asked_for(Tuning(qlora=True), blueprint), "nf4")
+    planner, choice = Planner(subject, machine), Choice(3, False, False, None, False, 1)
+    guess = rehearsal.rehearse(subject, planner.spec, Job(2, 32, 2, "float32"), parse("fsdp", 2), choice, "cpu")
+    assert peak / REHEARSAL_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
+    assert planner.trained_parameters == count
+
+
+def test_a_quantized_config_is_planned_and_adapters_need_less(tmp_path):
+    tiny.config(**SEVEN_B, quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path)
+    options = {"hardware": "h100", "ranks": 1, "length": 512, "top": 1}
+    reports = [sw.plan(tmp_path, **options, **more) for more in ({"lora": 1}, {"lora": 1, "qlora": True})]
+    with torch.device("meta"):
+        assert reports[0].parameters == transformers.LlamaForCausalLM(tiny.config(**SEVEN_B)).num_parameters()
+    shares = [report.candidates[0].memory["weights"] / report.parameters for report in reports]
+    assert shares == pytest.approx([2, 1], abs=0.03)  # bfloat16, and FP8 but for the embedding
+    assert "--lora 1 --qlora" in reports[1].candidates[0].command and reports[1].candidates[0].confirmed
+
+
+@pytest.mark.parametrize(
+    ("kinds", "runs", "times"),
+    [("a" * 40, [3, 4], 36), ("aaab" * 10, [4, 8], 8), ("ddd" + "e" * 58, [6, 7], 54), ("ab", [2], 0)],
+)
+def test_a_rehearsal_runs_each_kind_of_layer_in_proportion(kinds, runs, times):
+    layers = {index: SimpleNamespace(parameters=ord(kind), mixers=[]) for index, kind in enumerate(kinds)}
+    found = rehearsal.Depths.of(SimpleNamespace(layers=layers), range(len(kinds)), 0)
+    assert (found.runs, found.times, found.times_by_size) == (runs, times, times)
+
+
+def test_what_is_not_rehearsed_fits_only_with_a_margin(seven):
+    def best(memory):
+        planner = Planner(Subject(Blueprint.read(seven)), replace(hardware.read("h100"), memory=memory), "fsdp=8")
+        fixed = {"zero": 3, "grad_checkpoint": False, "cpu_offload": False}
+        with patch.object(rehearsal, "rehearse", side_effect=RuntimeError("it needs values")):
+            return planner.candidates(Job(8, 4096, 8, "bfloat16", fixed=fixed), 1)[0]
+
+    roomy = best(1e12)
+    assert roomy.fits and not roomy.confirmed and not best(1.15 * roomy.peak_memory_bytes).fits
 
 
 def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardwright.families import internals
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
-from shardwright.runtime.comm.tokens import Tokens
+from shardwright.runtime.tokens import Tokens
 
 
 class Row(Protocol):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.runtime import private
+from shardwright.runtime import devices, private
 from shardwright.runtime.patching import wrap_forward
 
 SMALLEST = 1 << 22  # multiplications. Below that, preparing a kernel for each new shape costs more than it saves
@@ -29,7 +29,8 @@ def prefers_onednn() -> bool:
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
-    plain = type(x) is Tensor and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a rehearsal must count these copies too
+    plain = type(x) is Tensor and is_cpu and x.dtype == weight.dtype == torch.float32
     return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 
 
@@ -39,7 +40,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(a, b.T, bias)
     # It copies an `a` that is not contiguous, and is very slow with a `b` that has gaps.
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
-    return private.onednn_linear(a, b.T, bias)
+    return nn.functional.linear(a.contiguous(), b.T, bias) if a.is_meta else private.onednn_linear(a, b.T, bias)
 
 
 def over_rows(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -74,7 +75,7 @@ class _Linear(torch.autograd.Function):
 
 def apply(blocks: Iterable[nn.Module], device: torch.device) -> None:
     """Sends the products of these blocks' plain linear layers through oneDNN, where that is faster."""
-    if device.type == "cpu" and prefers_onednn():
+    if devices.kind(device) == "cpu" and prefers_onednn():
         for layer in (module for block in blocks for module in block.modules()):
             if type(layer) is nn.Linear and "forward" not in vars(layer):
                 wrap_forward(layer, partial(_linear, layer))

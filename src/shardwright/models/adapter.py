@@ -80,7 +80,7 @@ def _base(file: Path) -> dict[str, Any]:
     with safe_open(file, "np") as opened:
         text = (opened.metadata() or {}).get(KEY)
     try:
-        found = {"version": VERSION} if text is None else json.loads(text)
+        found: Any = {"version": VERSION} if text is None else json.loads(text)
         if found["version"] != VERSION:
             raise ShardwrightError(f"{file} has format {found['version']}, from a later release; upgrade shardwright")
         return {"overrides": dict(found.get("overrides", {}))} | {

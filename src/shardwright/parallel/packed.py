@@ -73,7 +73,7 @@ class PackedParam(Param):
             out = rows.new_empty(shape, dtype=self._compute)
         else:  # through a tensor of its own, so that autograd does not see a change
             freed.untyped_storage().resize_(shape.numel() * freed.itemsize)
-            out = freed.new_empty(0).set_(freed.untyped_storage(), 0, shape)
+            out = freed.new_empty(0).set_(freed.untyped_storage(), 0, (shape.numel(),), (1,)).view(shape)
         self.packing.encoding.decode(rows.flatten(0, -2), out.flatten(0, -2))
         return (out.mT if self.packing.transposed else out).data
 

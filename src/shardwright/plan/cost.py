@@ -17,10 +17,11 @@ from shardwright.step.loss import chunk_tokens
 
 OPERATORS = 60  # that a layer's forward issues
 PASSES = 3  # over memory, for each byte that a layer keeps
+SCANNING = 24  # bytes that PyTorch's own scans keep for each column of a recurrent mixer's layers
 DECODING = 14  # bytes that are read and written to decode a packed weight
 HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
-# How far above a prediction the true peak may lie. docs/performance.md has the errors that these cover.
-REHEARSAL_MARGIN, MODEL_MARGIN = 1.05, 1.3
+# How many times a prediction the truth may be: of a rehearsal's peak, and of the cost model's activations.
+REHEARSAL_MARGIN, MODEL_MARGIN = 1.05, 1.6
 Array = Any
 
 
@@ -77,6 +78,7 @@ class Costs:
         attended = tokens / self.t * s.heads * s.head_width * e
         mlp = (tokens / self.t * s.mlp + own * s.other_used + tokens * self.routed) / s.width * 4 / 3 * e
         mlp = mlp + tokens / self.t * s.top_k * s.routed_width * e
+        mlp = mlp + own * s.recurrent / s.width * SCANNING
         inputs = tokens * s.width * e * np.where(self.ody, 1 + 1 / self.t, 2)
         self.layer_bytes = (
             2 * own * s.width * (4 + e) + inputs + 2 * attended * (1 + s.kv_heads / max(1, s.heads)) + mlp
@@ -102,7 +104,7 @@ class Costs:
             experts_copied & (self.zero == 3), 3, self.layers * (experts_copied | (e < 4 and trains))
         )
         if s.packed:  # two layers are decoded at most, and the next one's bytes are on their way
-            held = experts_held = 2 + self.held_bytes / e
+            held = experts_held = np.array(2 + self.held_bytes / e)
         buffers = e * (held * self.dense + experts_held * self.experts + self.outer * (copied | (e < 4 and trains)))
         buffers = buffers + trains * (self.head * (4 + e) + 8 * (self.dense * copied + self.experts * experts_copied))
         buffers = buffers + s.adapters * (8 + e * np.where(copied & (self.zero == 3), 3, self.layers))

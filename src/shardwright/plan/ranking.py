@@ -65,9 +65,13 @@ class Ranking:
             self._scores[where] = self._seconds[where] if tried.fits else TOO_LARGE + tried.peak_memory_bytes
 
     def settle(self) -> None:
-        """What has not been rehearsed fits only with room for the cost model's error, or the worst that was seen."""
-        costs, seen = self._costs, [x.peak_memory_bytes / self._costs.peak[at] for at, x in self.rehearsed.items()]
-        doubted = self.fits & (max(MODEL_MARGIN, *seen, 0) * costs.peak > HEADROOM * costs.hardware.memory)
+        """What has not been rehearsed fits only with room for the worst error that was seen, or else that is known."""
+        costs, activations = self._costs, np.broadcast_to(self._costs.memory["activations"], self.fits.shape)
+        seen = [
+            (x.peak_memory_bytes - costs.peak[at]) / activations[at] for at, x in self.rehearsed.items() if x.confirmed
+        ]
+        peaks = REHEARSAL_MARGIN * (costs.peak + activations * (max(*seen, 0) + 0.15 if seen else MODEL_MARGIN - 1))
+        doubted = self.fits & (peaks > HEADROOM * costs.hardware.memory)
         for at in self.rehearsed:
             doubted[at] = False
         self.fits[doubted], self._scores[doubted] = False, TOO_LARGE + costs.peak[doubted]

@@ -52,7 +52,9 @@ class Depths:
 
     @classmethod
     def of(cls, spec: ModelSpec, share: range, stage: int) -> "Depths":
-        every = [(layer.parameters, *(mixer.kind for mixer in layer.mixers)) for layer in spec.layers.values()]
+        every: list[tuple[Any, ...]] = [
+            (layer.parameters, *(mixer.kind for mixer in layer.mixers)) for layer in spec.layers.values()
+        ]
         kinds = every[share.start : share.stop]
         usual = Counter(kinds).most_common(1)[0][0]
         # Weights are fetched a layer ahead, and gradients leave two behind.

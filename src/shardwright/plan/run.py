@@ -37,7 +37,8 @@ class Planner:
         self.subject, self.hardware, self._only = subject, hardware, only
         whole = ModelSpec.of(subject.blueprint.build(torch.float32, whole=True))
         self.parameters = sum(p.numel() for p in whole.model.parameters())
-        self._shallow = subject.cut(min(len(whole.blocks), 4)).build(torch.float32)[0]  # towers are found at this depth
+        depth = rehearsal.Depths.of(whole, range(len(whole.blocks)), 0).runs[0]  # with each kind of layer
+        self._shallow = subject.cut(depth).build(torch.float32)[0]  # towers are found at this depth
         self.spec = ModelSpec.of(towers.set_aside(whole.model))
         tuned, packings = subject.build(torch.float32) if subject.is_adapted or subject.packed else (self.spec, {})
         self.trained_parameters = sum(p.numel() for p in tuned.model.parameters() if p.requires_grad)
@@ -117,9 +118,7 @@ class Planner:
     def _rehearse(self, job: Job, ranking: Ranking, at: At) -> Candidate:
         guess = ranking.candidate(at)
         if guess.command not in self._rehearsed:
-            self._rehearsed[guess.command] = (
-                self._doubted(guess) if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
-            )
+            self._rehearsed[guess.command] = guess if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
         ranking.correct(at, self._rehearsed[guess.command])
         return self._rehearsed[guess.command]
 
@@ -153,7 +152,9 @@ class Planner:
     def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
         """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
         ranking = self._ranking(job)
-        for turn in range(0 if job.frozen else MOST_REHEARSALS):  # only training is rehearsed
+        if job.frozen:  # only training is rehearsed, and its activations are far more
+            return [ranking.candidate(at) for at in ranking.best(top)]
+        for turn in range(MOST_REHEARSALS):
             # The first few are rehearsed. After that it goes on only while the leader is untried.
             leaders = ranking.best(min(top, confirmed) if ranking.fits.any() and turn < confirmed else 1)
             if (at := next((at for at in leaders if at not in ranking.rehearsed), None)) is None:
@@ -163,9 +164,8 @@ class Planner:
         return [ranking.candidate(at) for at in ranking.best(top)]
 
     def _doubted(self, guess: Candidate) -> Candidate:
-        return replace(
-            guess, fits=guess.fits and MODEL_MARGIN * guess.peak_memory_bytes <= HEADROOM * self.hardware.memory
-        )
+        peak = guess.peak_memory_bytes + (MODEL_MARGIN - 1) * guess.memory["activations"]
+        return replace(guess, fits=guess.fits and REHEARSAL_MARGIN * peak <= HEADROOM * self.hardware.memory)
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
         if time.monotonic() - self._began > QUIET_SECONDS:

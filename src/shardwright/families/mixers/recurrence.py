@@ -18,8 +18,8 @@ from shardwright.families import packed
 from shardwright.families.heads import Heads
 from shardwright.families.hooks import by_key
 from shardwright.runtime.comm.collectives import ALONE
-from shardwright.runtime.comm.tokens import Tokens
 from shardwright.runtime.partition import pick
+from shardwright.runtime.tokens import Tokens
 
 Arguments = dict[int | str, Any]  # by position or by name
 # The PyTorch versions' backward grows as the square of the length, so they get a long document in segments.

@@ -17,7 +17,7 @@ from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.runtime import private
 from shardwright.runtime.comm.collectives import ALONE
-from shardwright.runtime.comm.tokens import Tokens
+from shardwright.runtime.tokens import Tokens
 
 LENGTH = 11
 

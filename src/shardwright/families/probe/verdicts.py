@@ -1,5 +1,6 @@
 """Runs the probes, and remembers their verdicts for each class and config."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -97,7 +98,8 @@ def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: T
 
 def probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
     """Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights."""
-    key = type(spec.model), spec.model.config.to_json_string(use_diff=False), question
+    # A miniature is in float32, whatever the model's type.
+    key = type(spec.model), re.sub(r'"dtype": .*', "", spec.model.config.to_json_string(use_diff=False)), question
     if key not in _known:
         with _apart():
             verdict = _attempt(spec, probe, seed=0)

@@ -154,7 +154,7 @@ class PackedBucket(Bucket):
         gathering = super().all_gather()
 
         def decode() -> list[Tensor]:
-            found = zip(self._packed, gathering.wait(), into or [None] * len(self.params), strict=True)
-            return [param.decode(rows, freed) for param, rows, freed in found]
+            found = enumerate(zip(self._packed, gathering.wait(), strict=True))
+            return [param.decode(rows, into[index] if into else None) for index, (param, rows) in found]
 
         return Pending(decode)

@@ -15,7 +15,7 @@ from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import ALONE, Group
-from shardwright.runtime.comm.tokens import Tokens
+from shardwright.runtime.tokens import Tokens
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def _scaled(
     inner = scales.shape[len(stack) :]
     if (stack and scales.shape and list(scales.shape[: len(stack)]) != stack) or len(inner) > 2:
         raise ValueError(f"its scales have the shape {list(scales.shape)}")
-    grid = (*inner, 1, 1)[:2]
+    grid = (inner[0] if inner else 1), (inner[1] if len(inner) > 1 else 1)
     height, group = _cover((rows, columns), grid, scheme)
     kind = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype  # bare exponents
     how, second = factor or ("", None)

@@ -33,7 +33,7 @@ class Scheme:
     def taken_from(cls, config: Any) -> "Scheme":
         """The config then describes the dequantized model."""
         names, parts = ("quantization_config", "compression_config"), (config, config.get_text_config())
-        found = next(filter(None, [vars(part).pop(name, None) for part in parts for name in names]), {})
+        found: Any = next(filter(None, [vars(part).pop(name, None) for part in parts for name in names]), {})
         found = found.to_dict() if hasattr(found, "to_dict") else found
         return cls(found if isinstance(found, dict) else {"quant_method": repr(found)})
 
@@ -76,7 +76,7 @@ class Scheme:
     @property
     def blocks(self) -> list[tuple[int, int]]:
         """The rows and columns that one scale may cover."""
-        sizes = [self.config.get("weight_block_size"), *self.of_weights("block_structure")]
+        sizes: list[Any] = [self.config.get("weight_block_size"), *self.of_weights("block_structure")]
         sizes += [(1, size) for size in (self.config.get("group_size"), *self.of_weights("group_size"))]
         found = []
         for size in sizes:
