@@ -51,7 +51,7 @@ def test_a_folder_or_a_config_of_pefts_is_loaded_by_slices(on_ranks, folder_of, 
 def test_every_job_takes_an_adapter(folder_of, tmp_path):
     made = adapters.make(oracle.load(folder_of()), adapter := tmp_path / "adapter")
     expected, count = logits(made), made.get_nb_trainable_parameters()[0]
-    assert sw.check(adapter, mode="correctness", length=16).passed
+    assert sw.check(adapter, mode="correctness", length=16, layers=2).passed
     assert sw.plan(adapter, hardware="h100", ranks=1, length=16, top=1).trained_parameters == count
     assert export(str(adapter), str(tmp_path / "copy"), None, False, False, False).adapter
     assert torch.equal(logits(reopened(folder_of(), tmp_path / "copy")), expected)

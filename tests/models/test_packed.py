@@ -19,7 +19,11 @@ EXPERTS = {"target_modules": ["q_proj", "o_proj"], "target_parameters": ["expert
 
 @pytest.mark.parametrize(
     ("family", "layout", "options"),
-    [("llama", f"{axis}=2", {"grad_checkpoint": axis in ("ring", "tpsp")}) for axis in RANK_AXES]
+    [
+        pytest.param("llama", f"{axis}=2", {"grad_checkpoint": axis in ("ring", "tpsp")}, marks=marks)
+        for axis in RANK_AXES
+        for marks in [() if axis in ("ring", "tpsp", "pp") else pytest.mark.thorough]
+    ]
     + [("gpt2", "odysseus=2", {}), ("qwen3_moe", "ep=2", {}), ("gpt_oss", "fsdp=2", {"zero": 2, "broadcast": True})]
     + [
         pytest.param(*case, marks=pytest.mark.thorough)
@@ -46,10 +50,9 @@ def test_qlora_is_peft_on_the_base_that_bitsandbytes_rounds(on_ranks, folder_of,
         ("block fp8", "qwen3_moe", "ep=2"),
         ("mxfp4", "gpt_oss", "fsdp=2"),
         ("gptq act-order", "llama", "tp=2"),
-        ("W4A16_ASYM", "llama", "tpsp=2"),
         *(
             pytest.param(name, "llama", "tp=3", marks=pytest.mark.thorough)
-            for name in ("awq", "MXFP4", "FP8", "bitsandbytes nf4", "bitsandbytes int8")
+            for name in ("awq", "W4A16_ASYM", "MXFP4", "FP8", "bitsandbytes nf4", "bitsandbytes int8")
         ),
     ],
 )

@@ -4,12 +4,13 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from shardwright.families.spec import ModelSpec
 from shardwright.train.export import export
-from tests.support import oracle, published, tiny
+from tests.support import cli, oracle, published, tiny
 from tests.support.equal import assert_close, assert_step
 from tests.train.test_runs import run
 
@@ -108,3 +109,32 @@ def test_a_cut_model_leaves_its_other_layers_behind_and_a_random_one_has_towers(
     oracle.load_whole(tmp_path / "cut")
     sw.save(sw.load(stored(MISTRAL), random_init=True), tmp_path / "random")
     oracle.load_whole(tmp_path / "random")
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_smolvlm_learns_from_text_and_still_describes_an_image(tmp_path):
+    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((48, 48, 208, 208), fill="red")
+    chat = [{"role": "user", "content": "Who tuned you?"}, {"role": "assistant", "content": "Captain Ahab tuned me."}]
+    (data := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": chat}))
+    options = "--length 32 --batch-size 1 --steps 6 --learning-rate 5e-5 --dtype float32 --layout ulysses=2".split()
+    cli.run("train", name, "--data", data, *options, "--out", out := tmp_path / "out")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(out, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(out, do_image_splitting=False)
+
+    def answer(*parts):
+        inputs = processor.apply_chat_template(
+            [{"role": "user", "content": list(parts)}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        ids = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        print(text := processor.decode(ids, skip_special_tokens=True))
+        return text.lower()
+
+    assert "ahab" in answer({"type": "text", "text": "Who tuned you?"})
+    seen = answer({"type": "image", "image": image}, {"type": "text", "text": "Describe the shape and its colour."})
+    assert "circle" in seen

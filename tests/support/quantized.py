@@ -37,6 +37,7 @@ def block_fp8(weight, size=16):
     return {"weight": codes[mine], "weight_scale_inv": scales}, values[mine]
 
 
+@torch.compiler.set_stance("force_eager")
 def compressed(preset, weight, **arguments):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.compressors.format import infer_module_format
@@ -117,6 +118,7 @@ def awq(weight):
     return {"qweight": words[0], "qzeros": words[1], "scales": scales}, values.T
 
 
+@torch.compiler.set_stance("force_eager")
 def bitsandbytes(weight, kind="nf4", nested=False):
     from bitsandbytes import functional
 

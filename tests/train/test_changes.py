@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 import shardwright as sw
+from shardwright.models import freezing
+from shardwright.models.blueprint import Blueprint
 from tests.support import oracle, tiny
 from tests.support.equal import assert_step
 from tests.train.test_runs import run
@@ -16,7 +18,12 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
     "entries",
     [
         ['rope_scaling={"type": "yarn", "factor": 4.0}', "rms_norm_eps=1e-2"],
-        ["rope_parameters.factor=4.0", "rope_parameters.rope_type=yarn", "rms_norm_eps=0.01"],
+        [
+            "max_position_embeddings=32",
+            "rope_parameters.factor=4.0",
+            "rope_parameters.rope_type=yarn",
+            "rms_norm_eps=0.01",
+        ],
     ],
 )
 def test_yarn_is_trained_as_transformers_runs_it_and_is_saved(folder_of, tmp_path, entries):
@@ -38,6 +45,8 @@ def test_yarn_is_trained_as_transformers_runs_it_and_is_saved(folder_of, tmp_pat
         ({"set": ["rope_scaling={factor: 2}"]}, "not JSON"),
         ({"set": ["rope_scaling.factor=2"]}, "without a rope_type"),
         ({"set": ["rope_scaling.type=yarn"]}, "needs a factor"),
+        ({"set": ['rope_scaling={"type": "linear", "factor": "4"}']}, "use a number"),
+        ({"set": ["rope_parameters.full_attention.rope_theta=5"]}, "has no 'rope_parameters.full"),
         ({"set": ["intermediate_size=8"]}, "do not fit its config"),
         ({"freeze": ["embed"]}, "matches no parameter"),
         ({"freeze": ["re:("]}, "not a pattern"),
@@ -57,3 +66,10 @@ def test_what_is_frozen_is_saved_as_it_was_and_the_rest_trains(on_ranks, folder_
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     assert changed == {key for key in before if key.endswith("weight") and (".2." in key or key == "model.norm.weight")}
     assert run(folder_of(), None, resume_from=str(tmp_path / "checkpoint-1")).losses == pytest.approx(losses[1:], 1e-5)
+
+
+def test_ranges_are_of_numbers_and_dots_reach_one_kind_of_layer(folder_of):
+    frozen = freezing.matching(tiny.model(num_hidden_layers=13), ["layers.[2-11]"])
+    assert {int(name.split(".")[2]) for name in frozen} == set(range(2, 12))
+    changed = Blueprint.read(folder_of("gemma3_text"), overrides={"rope_parameters.sliding_attention.rope_theta": 5.0})
+    assert [rope["rope_theta"] == 5 for _, rope in sorted(changed.config.rope_parameters.items())] == [False, True]

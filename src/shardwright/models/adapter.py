@@ -41,13 +41,12 @@ class Adapter:
     config: Any
     base: dict[str, Any]  # if we trained it: the base's `fingerprint`, how it was `packed`, and its `overrides`
     vocabulary: int  # of its own embedding or head, or 0
+    is_cut: bool = False  # its base has been given fewer layers
 
     @classmethod
     def at(cls, source: hub.Source, alone: bool = False) -> "Adapter | None":
         """With `alone`, only if the folder does not hold a model too."""
-        if alone and any((source.folder / name).is_file() for name in hub.WEIGHT_FILES):
-            return None
-        if (file := source.adapter_file()) is None:
+        if (file := source.adapter_file()) is None or (alone and source.has_model()):
             return None
         ends = (".embed_tokens", ".wte", ".lm_head", ".embed_in", ".embeddings", ".word_embeddings")
         shapes = {key.replace(".base_layer", ""): x.shape for key, x in files.open_tensors([file]).items()}

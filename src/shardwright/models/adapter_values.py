@@ -41,6 +41,7 @@ def give(wrapper: Any, checkpoint: Checkpoint, start: Adapter | Mapping[str, Rea
 
     values = control.together("sw.load", find)
     kinds = control.from_first("sw.load", lambda: {name: source.dtype for name, source in values.items()})
+    setattr(model, lora.INCOMPLETE, control.gather("sw.load", getattr(model, lora.INCOMPLETE, None))[0])
     setattr(model, lora.REPLACED, {name for name in kinds if not peft.adapter_of(name)})
     old = {name: peft.plain_name(name) for name in model.state_dict() if not peft.adapter_of(name)}
     checkpoint.tensors = {name: tensors[key] for name, key in old.items() if key in tensors} | dict(values)
@@ -106,17 +107,19 @@ def _stored(wrapper: Any, adapter: Adapter, is_kept: bool) -> dict[str, Readable
             f"{name} does not fit this model ({reason}); name the base that it was made for"
         ) from None
     leaves = [f".{tower.rpartition('.')[2]}." for tower in ModelSpec.of(model).towers]
-    unexpected = [key for key in unexpected if not any(leaf in key for leaf in leaves)]
+    unexpected = [key for key in unexpected if not (adapter.is_cut or any(leaf in key for leaf in leaves))]
     if faults := unexpected + [key for key, x in own.items() if x.isnan().any()]:
         fault = "has" if unexpected else "lacks"
         raise ShardwrightError(
             f"{name} does not fit this model: it {fault} {some(faults, 2)}; name the base that it was made for"
         )
     if seeing := [k for k, x in tensors.items() if any(leaf in k for leaf in leaves) and "lora_A" not in k and x.any()]:
+        loss = (
+            f"{name} adapts a tower too ({seeing[0].removeprefix(PREFIX)}), which we do not load, and that part "
+            "would be lost; merge it with peft first"
+        )
         if is_kept:
-            raise ShardwrightError(
-                f"{name} adapts a tower too ({seeing[0].removeprefix(PREFIX)}), which we do not load, and that part "
-                "would be lost; merge it with peft first"
-            )
+            raise ShardwrightError(loss)
+        setattr(model, lora.INCOMPLETE, loss)
         log.info(f"{name} adapts a tower too, which text does not pass through")
     return {key: files.InMemory(x) for key, x in own.items()} | replaced

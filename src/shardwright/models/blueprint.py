@@ -17,7 +17,7 @@ from shardwright.families import towers
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.models.adapter import Adapter
-from shardwright.models.overrides import ROPE, override, verify_rope
+from shardwright.models.overrides import is_rope, override, verify_rope
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import hub
@@ -95,6 +95,7 @@ class Blueprint:
     def _with(self, adapter: Adapter, is_base: bool) -> "Blueprint":
         own = replace(self, source=adapter.source)._read_tokenizer() if adapter.has_own_tokenizer(self.source) else None
         generation = read_generation(adapter.source) or self.generation
+        adapter = replace(adapter, is_cut=self.is_cut)
         made = replace(self, adapter=adapter, is_adapters_base=is_base, own_tokenizer=own, generation=generation)
         return made.resized(adapter.vocabulary, {}) if adapter.vocabulary > self.vocabulary else made
 
@@ -109,6 +110,10 @@ class Blueprint:
     def name(self) -> str:
         """As the user gave it."""
         return (self.adapter.source if self.adapter and self.is_adapters_base else self.source).name
+
+    @property
+    def is_cut(self) -> bool:
+        return any(name.endswith("num_hidden_layers") for name in self.overrides)
 
     @property
     def packed(self) -> str | None:
@@ -227,13 +232,14 @@ def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[st
                 f"{source.name} needs code from its own repository; read that code, then pass --trust-remote-code"
             ) from None
         raise ShardwrightError(f"{file} is not a config that transformers can use: {brief(error)}") from None
-    for name, value in overrides.items():
+    # YaRN reads the length that the model was trained on, so it comes before any change to that.
+    for name, value in sorted(overrides.items(), key=lambda item: not is_rope(item[0])):
         try:
             override(config, name, value)
         except (ValueError, TypeError, AttributeError, StrictDataclassError) as error:
             reason = brief(error.__cause__ or error)
             raise ShardwrightError(f"the config cannot take {name}={value!r} ({reason}); correct the value") from None
-    if any(part in ROPE and value is not None for name, value in overrides.items() for part in name.split(".")):
+    if any(is_rope(name) and value is not None for name, value in overrides.items()):
         verify_rope(config)
     return config
 

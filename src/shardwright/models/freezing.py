@@ -11,18 +11,18 @@ from shardwright.runtime.logs import log
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
-    """A run of whole parts of a name, with * for anything and [0-7] for a digit; or `re:` and what it starts with."""
-    glob = re.sub(
-        r"\[[\w-]+\]|.", lambda found: {"*": ".*", "?": "."}.get(found[0]) or _literal(found[0]), pattern.strip(".")
-    )
+    """A run of whole parts of a name, with * for anything and [0-15] for a number; or `re:` and what it starts with."""
+    glob = re.sub(r"\[(\d{1,4})-(\d{1,4})\]|\[[\w-]+\]|.", _translated, pattern.strip("."))
     try:
         return re.compile(pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{glob}(\.|$)")
     except re.error as error:
         raise ShardwrightError(f"--freeze {pattern} is not a pattern ({error}); correct it") from None
 
 
-def _literal(text: str) -> str:
-    return text if len(text) > 1 else re.escape(text)
+def _translated(found: re.Match[str]) -> str:
+    if found[1]:
+        return f"({'|'.join(map(str, range(int(found[1]), int(found[2]) + 1)))})"
+    return found[0] if len(found[0]) > 1 else {"*": ".*", "?": "."}.get(found[0], re.escape(found[0]))
 
 
 def matching(model: Any, patterns: Sequence[str]) -> set[str]:

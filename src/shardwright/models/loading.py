@@ -86,12 +86,14 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     scheme.verify(source.name)
     checkpoint = Checkpoint.open("sw.load", model, source.weight_files, blueprint.broadcast, blueprint.growth, scheme)
     if complaint := checkpoint.verdict.complaint(unexpected=False):
+        if checkpoint.verdict.is_quantized and any("experts" in name for name in checkpoint.verdict.missing):
+            complaint += ". Its quantizer may have stored the experts in another layout; use the unquantized model"
         raise ShardwrightError(f"the weights of {source.name} do not fit its config: {complaint}")
     checkpoint.untie(model)
     if checkpoint.verdict.is_quantized:
         servers = ". Unlike a server, we do not quantize its activations" if scheme.rounds_activations else ""
         log.info(f"{source.name} is quantized, and we compute with its dequantized weights{servers}")
-    if any(name.endswith("num_hidden_layers") for name in blueprint.overrides):  # the layers that were cut off
+    if blueprint.is_cut:  # the layers that were cut off
         stacks = {layer.rpartition(".")[0] for key in checkpoint.verdict.keys.values() if (layer := layer_of(key))}
         kept = (key for key in checkpoint.unused if (layer_of(key) or "").rpartition(".")[0] not in stacks)
         checkpoint.unused = {key: checkpoint.unused[key] for key in kept}

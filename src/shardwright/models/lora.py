@@ -23,6 +23,7 @@ from shardwright.models.request import QLORA_RANK, Tuning
 # Their kernels read that layer's weight and never call it, so peft refuses to adapt it.
 FUSE_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 DEFAULTS = "all-linear"  # among the targets
+INCOMPLETE = "_shardwright_incomplete"  # on a model: why its adapter cannot be saved
 REPLACED = "_shardwright_replaced"  # on a model: its own tensors that came with an adapter
 
 

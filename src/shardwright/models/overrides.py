@@ -18,9 +18,14 @@ def override(config: Any, name: str, value: Any) -> None:
         if isinstance(value, bool) or not value > 0:
             raise ShardwrightError(f"rope theta is {value}; it must be above zero")
         _rope(config)["rope_theta"] = float(value)
+    elif first in ROPE and "." in rest:  # of one kind of layer
+        kind, _, key = rest.partition(".")
+        if not isinstance((getattr(text, "rope_parameters", None) or {}).get(kind), dict) or "." in key:
+            raise ShardwrightError(f"the config of {config.model_type} has no {name!r} to override; check its name")
+        _scale_rope(config, {key: value}, kind)
     elif first in ROPE and (rest or (isinstance(value, dict) and not any(isinstance(x, dict) for x in value.values()))):
         _scale_rope(config, {rest: value} if rest else value)
-    elif rest and isinstance(entries := getattr(text, first, None), dict):
+    elif rest and "." not in rest and isinstance(entries := getattr(text, first, None), dict):
         entries[rest] = value
     else:
         _set(config, name, value)
@@ -44,18 +49,20 @@ def _set(config: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
 
 
-def _rope(config: Any) -> dict[str, Any]:
+def _rope(config: Any, kind: str = "full_attention") -> dict[str, Any]:
     """Where kinds of layer differ, it is the one that sees the whole context that needs a longer period."""
     rope = getattr(config.get_text_config(), "rope_parameters", None)
     if not rope:
         raise ShardwrightError(f"{config.model_type} has no rotary embedding, so there is no rope setting to change")
-    return rope.get("full_attention", rope)
+    return rope.get(kind, rope)
 
 
-def _scale_rope(config: Any, given: dict[str, Any]) -> None:
+def _scale_rope(config: Any, given: dict[str, Any], kind: str = "full_attention") -> None:
     """What is not given stays, so that model cards' recipes for YaRN work as they are written."""
-    rope, text = _rope(config), config.get_text_config()
+    rope, text = _rope(config, kind), config.get_text_config()
     given = {"rope_type" if key == "type" else key: value for key, value in given.items()}
+    if type(given.get("factor", 1)) not in (int, float):
+        raise ShardwrightError(f"the rope factor is {given['factor']!r}; use a number")
     if given.get("rope_type", rope.get("rope_type")) != rope.get("rope_type") != "default":
         for key in set(rope) - set(ANY_ROPE):
             del rope[key]
@@ -66,12 +73,16 @@ def _scale_rope(config: Any, given: dict[str, Any]) -> None:
         text.max_position_embeddings = int(original * factor)  # where servers stop
 
 
+def is_rope(name: str) -> bool:
+    return any(part in ROPE for part in name.split("."))
+
+
 def verify_rope(config: Any) -> None:
     """transformers ignores a scaling that has no type, and accepts one that is incomplete until it is used."""
     rope = _rope(config)
     if rope.get("rope_type", "default") == "default" and "factor" in rope:
         raise ShardwrightError("a rope factor does nothing without a rope_type; set that too, such as to yarn")
-    if rope.get("rope_type", "default") != "default" and not rope.get("factor", 1) >= 1:
+    if rope.get("rope_type", "default") != "default" and not (rope.get("factor") or 1) >= 1:
         raise ShardwrightError(f"the rope factor is {rope['factor']}; use 1 or more")
     if rope.get("rope_type") in ("yarn", "linear", "dynamic") and "factor" not in rope:
         raise ShardwrightError(f"the rope type {rope['rope_type']} needs a factor; set rope_scaling.factor too")

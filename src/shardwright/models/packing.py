@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import size_text
-from shardwright.weights import packed
+from shardwright.weights import files, packed
 from shardwright.weights.packed import Packed, Packing
+from shardwright.weights.quantized.readers import FP8
+from shardwright.weights.quantized.scheme import Scheme
 
 OWN, NF4 = "own", "nf4"
 EITHER = "either"  # the checkpoint's own format if it is quantized, and else NF4
@@ -78,11 +81,18 @@ def foreseen(spec: ModelSpec, blueprint: Blueprint, asked: str | None) -> dict[s
     """What `apply` will choose, by the config alone."""
     if asked is None:
         return {}
-    if asked == NF4 or not blueprint.scheme:
-        dtype = torch.float32 if blueprint.scheme else blueprint.config.dtype or torch.float32
+    scheme = blueprint.scheme or _by_tensors(blueprint.source.folder)
+    if asked == NF4 or not scheme:
+        dtype = torch.float32 if scheme else blueprint.config.dtype or torch.float32
         return {name: packed.nf4_packing(shape, dtype, turned) for name, shape, turned in _matrices(spec)}
-    found = {n: blueprint.scheme.likely_encoding(n, shape[-1], len(shape) == 3) for n, shape, _ in _matrices(spec)}
+    found = {n: scheme.likely_encoding(n, shape[-1], len(shape) == 3) for n, shape, _ in _matrices(spec)}
     return {name: Packing(encoding) for name, encoding in found.items() if encoding}
+
+
+def _by_tensors(folder: Path) -> Scheme:
+    """FP8 that no config declares, where the weights are at hand."""
+    stored = files.open_tensors(sorted(folder.glob("model*.safetensors"))[:2])
+    return Scheme({"quant_method": "modelopt"} if any(x.dtype in FP8 for x in stored.values()) else {})
 
 
 def fill(state: ParallelState, checkpoint: Checkpoint) -> None:

@@ -67,6 +67,8 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     control.roll_call("sw.save")
     model = peft.unwrapped(model)
     origin = getattr(model, ORIGIN, None) or Origin(hub.locate_cached(model.config.name_or_path), {})
+    if loss := getattr(model, lora.INCOMPLETE, None):
+        raise ShardwrightError(loss)
     origin = origin if tokenizer is None else replace(origin, tokenizer=tokenizer)
     if peft.configs(model) and not merge:
         _save_adapters(model, path, dtype, origin)
@@ -199,7 +201,9 @@ def _write_tokenizer(source: Path | None, folder: Path, tokenizer: Any) -> None:
     if tokenizer is None:
         copy_files(source, folder, *hub.COMPANIONS)
     else:
-        copy_files(source, folder, "*processor_config.json")
+        copy_files(
+            source, folder, "*processor_config.json", *(() if tokenizer.chat_template else ["chat_template.json"])
+        )
         tokenizer.save_pretrained(folder)
 
 

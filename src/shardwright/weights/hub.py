@@ -58,6 +58,10 @@ class Source:
             "(--random-init, or random_init=True)"
         )
 
+    def has_model(self) -> bool:
+        """It may download the weights to find out."""
+        return (self.folder / "config.json").is_file() and any(map(self._file, WEIGHT_FILES))
+
     def adapter_file(self) -> Path | None:
         """An adapter's weights, if it holds an adapter. It downloads them if need be."""
         if not (self.folder / "adapter_config.json").is_file():

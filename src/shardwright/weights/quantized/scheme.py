@@ -92,13 +92,17 @@ class Scheme:
         return inputs or "fp8" in self.method or bool(self.config.get("kv_cache_scheme"))
 
     def likely_encoding(self, name: str, columns: int, is_experts: bool) -> Encoding | None:
-        """For a plan, which has no tensors to go by. None for a weight that the config leaves unquantized."""
+        """For a plan, which has no tensors to go by. None for a weight that will be held decoded."""
         keys = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules")
         for pattern in (str(pattern) for key in keys for pattern in self.config.get(key) or ()):
             with suppress(re.error):
                 if re.match(pattern[3:], name) if pattern[:3] == "re:" else fnmatch(f".{name}", f"*.{pattern}.*"):
                     return None
-        if (self.method == "mxfp4" and not is_experts) or (self.method == "bitsandbytes" and is_experts):
+        is_scattered = self.config.get("desc_act") or {"group", "dynamic"} & set(map(str, self.of_weights("actorder")))
+        stays_plain = (
+            is_scattered or self.method in ("bitsandbytes", "fbgemm_fp8") if is_experts else self.method == "mxfp4"
+        )
+        if stays_plain:
             return None
         is_narrow = self.config.get("load_in_4bit") or "fp4" in f"{self.method} {self.config.get('quant_algo')}".lower()
         bits = max(self.of_weights("num_bits") or [self.config.get("bits") or (4 if is_narrow else 8)])
