@@ -112,3 +112,7 @@ def configs(family, values=None):
     for unequal in (True, False):
         for keep, extra in ways:
             yield unequal, shrunk(values, keep, unequal) | extra
+    for half in (8, 4, 12, 6) if (values.get("text_config") or {}).get("rope_parameters") else ():
+        small = shrunk(values)  # rotary frequencies are divided among an image's three axes, to add up to half a head
+        rope = small["text_config"]["rope_parameters"] | {"mrope_section": [half - half // 3 * 2, half // 3, half // 3]}
+        yield True, small | {"text_config": small["text_config"] | {"rope_parameters": rope}}

@@ -201,14 +201,15 @@ def verdicts(family, columns):
     if family not in WITH_TOWERS:
         return _verdicts(reference, expected, unequal, columns, None)
     with tempfile.TemporaryDirectory() as own:
+        folder, failure = control.gather("sweep", own, patient=True)[0], None
         try:
-            reference.save_pretrained(own)
-            equal.assert_close(oracle.run(oracle.load(own), batches()[0]).logits, expected[0].logits, "its own copy")
+            reference.save_pretrained(folder)  # which rank 0 alone does
+            control.gather("sweep", None, patient=True)
+            equal.assert_close(oracle.run(oracle.load(folder), batches()[0]).logits, expected[0].logits, "its own copy")
         except Exception as error:
-            return {"build": f"{type(error).__name__}: {str(error)[:200]}"}
-        folder = control.gather("sweep", own, patient=True)[0] if set(columns) & set(AXES) else own
-        found = _verdicts(reference, expected, unequal, columns, folder)
-        return control.gather("sweep", found, patient=True)[0] if set(columns) & set(AXES) else found
+            failure = {"build": f"{type(error).__name__}: {str(error)[:200]}"}
+        found = failure or _verdicts(reference, expected, unequal, columns, folder)
+        return control.gather("sweep", found, patient=True)[0]
 
 
 def _verdicts(reference, expected, unequal, columns, folder):

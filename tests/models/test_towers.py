@@ -94,6 +94,12 @@ def test_images_are_refused_by_name_and_a_processors_text_is_taken(stored):
     assert torch.equal(sw.logits(model, batch | types), sw.logits(model, batch))
 
 
+def test_a_model_that_reads_its_text_both_ways_is_refused(tmp_path):
+    transformers.PaliGemmaConfig().save_pretrained(tmp_path)
+    with pytest.raises(sw.ShardwrightError, match="in both directions"):
+        sw.load(tmp_path, random_init=True)
+
+
 def test_a_checkpoint_of_the_class_without_towers_resumes_with_them(stored, tmp_path):
     """It is what the first release wrote for such a model."""
     text = transformers.AutoModelForCausalLM.from_pretrained(stored(QWEN))

@@ -128,6 +128,12 @@ class Blueprint:
                 f"{self.source.name} is a {self.config.model_type} model; only causal language models, and the "
                 "vision-language models that are built on one, can be laid out"
             )
+        is_prefix = getattr(self.config.get_text_config(), "use_bidirectional_attention", None) is True
+        if is_prefix and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ShardwrightError(
+                f"{self.source.name} reads its text in both directions, so each token would see its own label; use "
+                "plain transformers for this model"
+            )
         return found
 
     def build(self, dtype: torch.dtype, whole: bool = False) -> Any:
