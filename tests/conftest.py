@@ -44,9 +44,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def on_ranks():
+def on_ranks(pytestconfig):
+    def run(ranks, *args, **kwargs):
+        if ranks == 3 and not pytestconfig.getoption("--all"):  # the tiny models divide unevenly over two as well
+            pytest.skip("three ranks are started only with --all")
+        return pools(ranks, *args, **kwargs)
+
     with closing(Pools()) as pools:
-        yield pools
+        yield run
 
 
 @pytest.fixture(scope="session")

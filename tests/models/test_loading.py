@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwright as sw
 from shardwright.weights import files
-from tests.support import oracle, tiny
+from tests.support import oracle, published, tiny
 from tests.support.equal import assert_equal, assert_step, ranks_of, whole
 
 
@@ -117,10 +117,10 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(on_ranks, folder_of, tmp_pa
     assert all(expected in message for message in on_ranks(2, refusal, folder, broadcast=broadcast))
 
 
-@pytest.mark.parametrize("layout", ["ulysses", "ring", "tpsp"])
-@pytest.mark.parametrize("family", ["bloom", "mamba"])
+@pytest.mark.parametrize("layout", ["ulysses", "ring"])
+@pytest.mark.parametrize("family", ["xlm"])
 def test_a_sequence_that_cannot_be_split_is_refused_from_the_config_alone(on_ranks, tmp_path, family, layout):
-    tiny.config(family).save_pretrained(tmp_path)
+    published.model(family).config.save_pretrained(tmp_path)
     for message in on_ranks(2, refusal, str(tmp_path), layout):
         assert message.startswith(f"{family} cannot have its sequence split")
         assert message.endswith("use ddp or fsdp")

@@ -142,6 +142,7 @@ def test_from_pretrained_is_restored_after_an_error(folder_of):
     assert vars(PreTrainedModel)["from_pretrained"] is original
 
 
+@pytest.mark.thorough
 def test_one_rank_asks_the_hub_and_all_hear_that_the_model_is_gated(on_ranks):
     def main():
         download = Mock(side_effect=GatedRepoError("no", response=Mock()))

@@ -62,6 +62,7 @@ def test_a_checkpoints_own_format_is_kept(on_ranks, folder_of, tmp_path, name, f
     on_ranks(ranks_of(layout), adapters.assert_packed_equal, folder, plain, tmp_path / "start", layout, True, tmp_path)
 
 
+@pytest.mark.thorough
 def test_nf4_is_small_when_loading_at_rest_in_a_step_and_on_the_wire(on_ranks, tmp_path):
     def main(folder):
         found, before = [], encoding.RUNS["cpu"]

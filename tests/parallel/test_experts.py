@@ -115,6 +115,7 @@ def test_spread_experts_generate_and_save_as_one_device(on_ranks, folder_of, tmp
     assert all(torch.equal(saved[name], x) for name, x in oracle.load(folder).state_dict().items())
 
 
+@pytest.mark.thorough
 def test_a_run_resumes_under_another_spread_of_the_experts(on_ranks, folder_of, tmp_path):
     def main(folder):
         def start(layout):

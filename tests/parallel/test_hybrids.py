@@ -39,6 +39,7 @@ def test_other_layers_are_equal_on_the_gathered_sequence(on_ranks, family, layou
 @pytest.mark.parametrize("layout", ["ring=2,ulysses=2", "ring=2,tpsp=2", "fsdp=2,ulysses=2,ep=4", "ring=2,pp=2"])
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "qwen4_moe_text", "minimax"])
 @pytest.mark.sample(most=2)
+@pytest.mark.thorough
 def test_hybrid_mixtures_are_equal_under_pairs_of_axes(on_ranks, family, layout):
     """Of its three rows, one data rank gets two, and the other a micro-batch of filler."""
     batch = tiny.packed(((5, 8, 3), (1, 13, 2), (1, 1, 14)))

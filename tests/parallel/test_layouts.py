@@ -42,6 +42,7 @@ def test_a_model_with_its_own_attention_is_equal_under_batch_and_pipeline_axes(o
 @pytest.mark.parametrize("axis", SINGLE)
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gpt_oss"])
 @pytest.mark.sample
+@pytest.mark.thorough
 def test_three_ranks_are_equal_with_checkpointing(on_ranks, folder_of, family, axis):
     on_ranks(3, assert_equal, folder_of(family), axis, grad_checkpoint=True)
 

@@ -58,6 +58,7 @@ def test_tiles_run_the_mlp_twice_and_kept_attention_runs_once(folder_of, options
     assert kernel.call_count == 3 * attention
 
 
+@pytest.mark.thorough
 def test_a_token_costs_its_blocks_inputs_and_with_offload_nothing_for_each_block(folder_of):
     def slope(layers, **options):
         model = sw.load(folder_of(num_hidden_layers=layers, intermediate_size=900), dtype="float32", **options)

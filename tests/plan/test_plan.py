@@ -76,6 +76,7 @@ def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout
     assert guess.bytes_sent == pytest.approx(sent, rel=0.15)
 
 
+@pytest.mark.thorough
 def test_qlora_is_rehearsed_as_it_runs(on_ranks, folder_of):
     def main(folder):
         config = peft.LoraConfig(r=16, target_modules="all-linear")
@@ -93,6 +94,7 @@ def test_qlora_is_rehearsed_as_it_runs(on_ranks, folder_of):
     assert planner.trained_parameters == count
 
 
+@pytest.mark.thorough
 def test_a_quantized_config_is_planned_and_adapters_need_less(tmp_path):
     tiny.config(**SEVEN_B, quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path)
     options = {"hardware": "h100", "ranks": 1, "length": 512, "top": 1}
@@ -201,6 +203,7 @@ def test_auto_says_what_it_chose_and_is_equal(on_ranks, folder_of):
     assert sw.parallelize(tiny.model(), "auto")(tiny.ids(1, 3)).logits.dtype == torch.float32
 
 
+@pytest.mark.thorough
 def test_where_nothing_fits_there_is_still_a_report(folder_of):
     report = sw.plan(folder_of(), hardware="h100", memory="1kB", ranks=2, batch_size=8, length=64, layout="ddp=2")
     assert not report.candidates[0].fits

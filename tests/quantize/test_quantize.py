@@ -235,6 +235,7 @@ def test_an_offloaded_model_a_dataset_and_spilled_activations_give_the_same_file
     assert_same(tmp_path / "plain", tmp_path / "out")
 
 
+@pytest.mark.thorough
 def test_memory_is_flat_in_depth_at_most_linear_in_tokens_and_within_a_budget(model_of, tmp_path):
     def peak(layers, samples, **options):
         folder, out = model_of(num_hidden_layers=layers), tmp_path / f"{layers}-{samples}-{len(options)}"

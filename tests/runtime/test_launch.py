@@ -29,6 +29,7 @@ def failing_job(fault, folder, timeout=600.0):
     return caught.value
 
 
+@pytest.mark.thorough
 def test_two_jobs_at_once_run_closures_on_loopback_and_return_rank_zeros_result():
     def job(base):
         def main(step):
@@ -66,6 +67,7 @@ def test_a_stalled_rank_is_named_at_the_timeout(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.thorough
 def test_no_rank_outlives_the_launcher(number):
     program = """
         import os, signal, time
@@ -129,6 +131,7 @@ def main():
 """
 
 
+@pytest.mark.thorough
 def test_a_function_from_the_command_line_may_name_torchs_config_modules_and_locks():
     program = FUNCTION.format(more="") + "print(sw.launch(main, ranks=1))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -126,6 +126,7 @@ def test_a_run_of_the_first_release_resumes_and_says_if_its_labels_are_corrected
         run(model, write(tmp_path / "other.jsonl", {"input_ids": [4, 5, 6]}), None, **options)
 
 
+@pytest.mark.thorough
 def test_the_data_command_shows_rows_and_totals_from_a_config_and_a_tokenizer(tmp_path):
     tiny.config(vocab_size=400).save_pretrained(tmp_path)
     (tokenizer := templates.tokenizer_for(CHATML)).save_pretrained(tmp_path)

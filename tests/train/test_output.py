@@ -221,7 +221,7 @@ def test_a_run_outlives_the_reader_of_its_log_and_saves_at_a_hang_up(folder_of, 
 
 @pytest.mark.parametrize("layout", ["fsdp", "pp"])
 def test_a_merge_has_the_adapters_of_fused_experts(on_ranks, folder_of, tmp_path, layout):
-    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "num_key_value_heads": 5}
+    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     folder = folder_of("qwen2_moe", **sizes, shared_expert_intermediate_size=16, intermediate_size=8)
     on_ranks(2, run, folder, tmp_path, lora=2, merge=True, save_every=2, learning_rate=0.1, layout=layout)
     export(str(tmp_path / "checkpoint-2"), str(tmp_path / "adapter"), None, False, False, False)

@@ -50,7 +50,7 @@ class Specimen:
                 if blueprint.adapter is not None:
                     with warnings.catch_warnings(action="ignore"):
                         wrapper = lora.inject(model, blueprint.adapter.config)
-                        wrapper.load_adapter(str(blueprint.adapter.source.folder), "default", is_trainable=True)
+                        wrapper.load_adapter(str(blueprint.adapter.source.folder), "default", True, "cpu")
                     for parameter in model.parameters():
                         if parameter.requires_grad:
                             parameter.data = parameter.data.to(dtype)

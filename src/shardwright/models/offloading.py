@@ -165,7 +165,8 @@ def fetch_on_use(model: nn.Module) -> None:
         with swapped(prefetcher.unshard(index, prefetch=follows)[1]):
             return forward(*on_device(args), **on_device(kwargs))
 
-    find(model, is_block=False)
+    with job.alone():
+        find(model, is_block=False)
     prefetcher = Prefetcher(units)
     for index, module in enumerate(modules):
         wrap_forward(module, partial(run, index))
