@@ -43,7 +43,7 @@ def test_the_self_test_needs_no_download_and_reports_the_benchmark():
 def test_all_lists_what_a_model_refuses_and_checks_the_rest(on_ranks, folder_of):
     report = on_ranks(2, sw.check, folder_of("bloom"), "all", mode="correctness", length=20)[0]
     assert report.passed
-    assert {r.layout for r in report.results if r.refused} == {"ulysses=2", "ring=2", "tpsp=2", "odysseus=2"}
+    assert {r.layout for r in report.results if r.refused} == {"tpsp=2", "odysseus=2"}
 
 
 def test_the_users_data_is_what_is_compared(folder_of):

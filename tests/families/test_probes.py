@@ -35,4 +35,5 @@ def test_a_config_whose_heads_differ_by_layer_is_cut_small():
     sizes = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
     config = transformers.Gemma4TextConfig(**heads, **sizes, attention_k_eq_v=True, hidden_size_per_layer_input=0)
     with torch.device("meta"):
-        assert not probe_packing(ModelSpec.of(transformers.Gemma4ForCausalLM(config))).obstacle
+        model = transformers.Gemma4ForCausalLM(config)
+    assert not probe_packing(ModelSpec.of(model)).obstacle
