@@ -84,6 +84,6 @@ def section(bench: harness.Bench) -> str:
 value heads of 64, a vocabulary of 4,096) in float32, with transformers' PyTorch kernels and one thread a rank. The first two columns
 set two ranks against one, on one sequence of {LENGTH:,} tokens without checkpointing, in turns. One rank takes {harness.spread(alone)} s, and allocates
 {most / 1e9:.2f} GB at its peak above the weights. The others are of one step on {LONG:,} tokens, with `keep_attention`.
-Two ranks that each run a sequence of their own, and send nothing, have a speed-up of {harness.ratios([2 * x for x in alone], apart)}: that is the most that this machine gives.
+Two ranks that each run a sequence of their own, and send nothing, have a speed-up of {harness.ratios([2 * x for x in alone], apart)}, which is about what this machine allows; single turns vary widely.
 
 {harness.table(header, rows)}"""
