@@ -93,6 +93,11 @@ def verify_text(inputs: Mapping[str, Any]) -> None:
         )
 
 
+def holds(names: list[str], key: str) -> bool:
+    """Whether a stored key is in one of these towers, which a file may have under another prefix than the model."""
+    return any(f".{name.rpartition('.')[2]}." in f".{key}." for name in names)
+
+
 def text_only_name(name: str) -> str:
     """A tensor's name in the class without towers, which is what the first release loaded."""
     return re.sub(r"\b(language|text)_model\.", "", name, count=1)

@@ -106,14 +106,14 @@ def _stored(wrapper: Any, adapter: Adapter, is_kept: bool) -> dict[str, Readable
         raise ShardwrightError(
             f"{name} does not fit this model ({reason}); name the base that it was made for"
         ) from None
-    leaves = [f".{tower.rpartition('.')[2]}." for tower in ModelSpec.of(model).towers]
-    unexpected = [key for key in unexpected if not (adapter.is_cut or any(leaf in key for leaf in leaves))]
+    aside = ModelSpec.of(model).towers
+    unexpected = [key for key in unexpected if not (adapter.is_cut or towers.holds(aside, key))]
     if faults := unexpected + [key for key, x in own.items() if x.isnan().any()]:
         fault = "has" if unexpected else "lacks"
         raise ShardwrightError(
             f"{name} does not fit this model: it {fault} {some(faults, 2)}; name the base that it was made for"
         )
-    if seeing := [k for k, x in tensors.items() if any(leaf in k for leaf in leaves) and "lora_A" not in k and x.any()]:
+    if seeing := [k for k, x in tensors.items() if towers.holds(aside, k) and "lora_A" not in k and x.any()]:
         loss = (
             f"{name} adapts a tower too ({seeing[0].removeprefix(PREFIX)}), which we do not load, and that part "
             "would be lost; merge it with peft first"

@@ -27,6 +27,8 @@ def _translated(found: re.Match[str]) -> str:
 
 def matching(model: Any, patterns: Sequence[str]) -> set[str]:
     """By the first of their names. A tied parameter is frozen by any of them."""
+    if not patterns:
+        return set()
     names, frozen = {p: name for name, p in model.named_parameters()}, set()
     towers = ModelSpec.of(model).towers
     for pattern in patterns:
@@ -39,9 +41,8 @@ def matching(model: Any, patterns: Sequence[str]) -> set[str]:
             raise ShardwrightError(f"--freeze {pattern} matches no parameter; they have names such as {example}")
         frozen |= found
     trained = [p for p in names if p.requires_grad]
-    if patterns and frozen >= set(trained):
+    if frozen >= set(trained):
         raise ShardwrightError("--freeze leaves nothing to train; name less")
-    if patterns:
-        count, total = (sum(p.numel() for p in some) for some in (frozen & set(trained), trained))
-        log.info(f"--freeze takes {count:,} of the {total:,} parameters out of training")
+    count, total = (sum(p.numel() for p in some) for some in (frozen & set(trained), trained))
+    log.info(f"--freeze takes {count:,} of the {total:,} parameters out of training")
     return {names[p] for p in frozen}

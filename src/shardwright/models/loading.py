@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.families import peft
+from shardwright.families import peft, towers
 from shardwright.families.spec import ModelSpec
 from shardwright.models import adapter_values, freezing, lora, merging, packing
 from shardwright.models.blueprint import Blueprint
@@ -98,15 +98,11 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
         kept = (key for key in checkpoint.unused if (layer_of(key) or "").rpartition(".")[0] not in stacks)
         checkpoint.unused = {key: checkpoint.unused[key] for key in kept}
     if checkpoint.unused:
-        groups = Counter(layer_of(key) or key.rpartition(".")[0] for key in checkpoint.unused)
-        names = ModelSpec.of(model).towers + [group for group in groups if not _in_tower(model, group)]
+        groups = dict.fromkeys(layer_of(key) or key.rpartition(".")[0] for key in checkpoint.unused)
+        aside = ModelSpec.of(model).towers
+        names = aside + [group for group in groups if not towers.holds(aside, group)]
         log.info(f"text does not pass through {some(names, 4)}: those tensors are not loaded, and a save copies them")
     return checkpoint
-
-
-def _in_tower(model: nn.Module, key: str) -> bool:
-    """A checkpoint may have a tower under another prefix than the model does."""
-    return any(f".{tower.rpartition('.')[2]}." in f".{key}." for tower in ModelSpec.of(model).towers)
 
 
 def open_merged(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
@@ -253,10 +249,10 @@ def _random(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     stored = blueprint.config.dtype or torch.float32
     dtypes = {name: stored if source.dtype.is_floating_point else source.dtype for name, source in tensors.items()}
     own = model.state_dict().keys()
-    towers: dict[str, files.Readable] = {
+    carried: dict[str, files.Readable] = {
         name: files.Cast(x, dtypes[name]) for name, x in tensors.items() if name not in own
     }
-    return Checkpoint(tensors, keys.Verdict([], [], {}, [], {}, dtypes), False, towers)
+    return Checkpoint(tensors, keys.Verdict([], [], {}, [], {}, dtypes), False, carried)
 
 
 def parallelize(model: Any, options: Options) -> None:
