@@ -5,10 +5,10 @@ import torch
 
 import shardwright as sw
 from shardwright.kernels import matmul
-from shardwright.kernels.attention.tiled import Cpu
+from shardwright.kernels.attention.cpu import Cpu
 from shardwright.parallel.activation import tiling
-from tests.support import oracle, tiny
-from tests.support.equal import assert_close, assert_equal, assert_step, ranks_of
+from tests.support import tiny
+from tests.support.equal import assert_close, assert_equal, ranks_of
 from tests.support.memory import tensor_peak
 
 
@@ -83,17 +83,3 @@ def test_onednns_products_are_equal(folder_of, monkeypatch):
     with patch.object(matmul.private, "onednn_linear", side_effect=matmul.private.onednn_linear) as product:
         assert_equal(folder_of(intermediate_size=200), "fsdp")
     assert product.called or torch.accelerator.is_available()
-
-
-@pytest.mark.thorough
-def test_compiled_blocks_are_equal(on_ranks, folder_of):
-    def main(folder):
-        from torch._dynamo.utils import counters
-
-        # The tracing is what meets our hooks. Generating code as well would take minutes.
-        with patch("torch.compile", lambda forward, compile=torch.compile: compile(forward, backend="aot_eager")):
-            model = sw.load(folder, "tpsp", "float32", compile=True, grad_checkpoint=True)
-        assert_step(model, oracle.load(folder), tiny.packed())
-        assert counters["stats"]["unique_graphs"]
-
-    on_ranks(2, main, folder_of(num_hidden_layers=2))

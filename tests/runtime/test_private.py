@@ -74,3 +74,10 @@ def test_nested_tensors_and_views_are_found():
     nested = private.map_tensors(lambda x: x[0], {"a": (torch.ones(2), 3)})
     assert private.leaves(nested) == [1, 3]
     assert private.is_view(nested["a"][0])
+
+
+def test_the_orthogonalization_is_muons():
+    weight = nn.Parameter(torch.zeros(6, 6))
+    weight.grad = torch.eye(6) + torch.arange(36.0).view(6, 6).sin()
+    torch.optim.Muon([weight], lr=1.0, momentum=0.0).step()
+    assert torch.equal(private.newton_schulz(weight.grad.bfloat16()).float(), -weight)

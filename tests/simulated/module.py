@@ -101,17 +101,26 @@ def stream(stream):
 
 
 class CUDAGraph(TorchDispatchMode):
-    """As on a GPU, capturing runs nothing. It takes only operators that write to tensors which already exist."""
+    """As on a GPU, capturing changes no tensor, and nothing may reach the host. New tensors belong to the graph."""
 
     def __init__(self):
         super().__init__()
         self._calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func._schema.is_mutable:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            self._calls.append((func, args, kwargs))
+            return kwargs.get("out", args[0])
+        made = func(*args, **kwargs)
+        if not isinstance(made, torch.Tensor) or made.is_cpu:
             raise RuntimeError(f"{func} cannot be captured")
-        self._calls.append((func, args, kwargs or {}))
-        return (kwargs or {}).get("out", args[0])
+        if not func.is_view:
+            self._calls.append((lambda: made.copy_(func(*args, **kwargs)), (), {}))
+        return made
+
+    def __del__(self):
+        synchronize()  # its memory is of a pool of its own, which no stream takes back early
 
     def replay(self):
         torch.ops.simulated.declare("graph replay", [], [])
@@ -125,6 +134,7 @@ def graph(graph, stream, capture_error_mode):
     synchronize()
     with stream, graph:
         yield
+    synchronize()  # for the operators that ran to make its tensors
 
 
 def peek(x):

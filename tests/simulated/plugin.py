@@ -45,7 +45,7 @@ def load():
     torch.utils.rename_privateuse1_backend(NAME)
 
     from shardwright.runtime import accelerators
-    from tests.simulated import attention, module, nccl
+    from tests.simulated import attention, module, nccl, norm
 
     torch._register_device_module(NAME, module)
     torch.ops.simulated.start(
@@ -53,7 +53,7 @@ def load():
     )
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
-    for name, kernel in (attention.OPERATORS | KERNELS).items():
+    for name, kernel in (attention.OPERATORS | norm.OPERATORS | KERNELS).items():
         library.impl(name, kernel, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # so `module.to(device)` keeps ties, as it does for CUDA
         library.impl("_has_compatible_shallow_copy_type", lambda a, b: not (a.is_meta or b.is_meta), key)

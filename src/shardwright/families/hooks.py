@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from inspect import signature
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from shardwright.runtime import private
 
+CACHES = ("cache", "past_key_values", "past_key_value")  # an attention's argument, by release
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Slots = dict[tuple[nn.Module, str], Tensor]  # tensors to stand in for parameters, by module and name
 
@@ -69,3 +72,10 @@ def swapped(values: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
     finally:
         for (slots, name), value in zip(before, kept, strict=True):
             slots[name] = value
+
+
+def change_cached(attention: nn.Module, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Any:
+    """Passes the keys and values through `change` where they would enter a cache, in a forward that has none."""
+    name = next((name for name in CACHES if name in signature(type(attention).forward).parameters), CACHES[0])
+    cache = SimpleNamespace(update=lambda k, v, *_, **__: change(k, v), get_seq_length=lambda *_: 0)
+    return attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {name: cache}), with_kwargs=True)

@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping as conv
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    PrefixChange,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -20,7 +21,9 @@ from transformers.core_model_loading import (
 )
 from transformers.initialization import guard_torch_init_functions
 from transformers.integrations import hub_kernels
+from transformers.modeling_outputs import CausalLMOutput
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.utils import chat_template_utils
 
 from shardwright.runtime.patching import replace_attributes
@@ -44,6 +47,13 @@ def init_weights(model: Any, module: nn.Module) -> None:
     model._init_weights(module)
 
 
+def init_buffers(model: Any) -> None:
+    """As `from_pretrained` does. It skips the parameters, whose initializers are slow even on meta."""
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    model.initialize_weights()
+
+
 def needs_float32(model: Any, name: str) -> bool:
     """Whether the family computes this parameter in float32, whatever the model's type."""
     return any(part in name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
@@ -61,6 +71,15 @@ def ignored_keys(model: Any, kind: str) -> list[str]:
 def set_conversions(model: Any, rules: list[Any] | None) -> None:
     """The rules that its checkpoint was read by, which saving reverts. None stands for the family's usual ones."""
     model._weight_conversions = rules
+
+
+def keeping_conversions(model: Any) -> AbstractContextManager[Any]:
+    return replace_attributes(model, _weight_conversions=getattr(model, "_weight_conversions", None))
+
+
+def usual_conversions(model: Any) -> list[Any]:
+    """The rules that saving reverts for a model that was not read from a checkpoint."""
+    return [rule for rule in conversion_rules(model, add_legacy=False) if not isinstance(rule, PrefixChange)]
 
 
 def converts_keys(model: Any) -> bool:
@@ -110,3 +129,15 @@ def set_stop_tokens(generation: Any, ids: list[int]) -> None:
 def render_with_nulls(messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
     """`apply_chat_template` leaves out a null content, which is how DeepSeek-R1's templates know a tool call."""
     return chat_template_utils.render_jinja_template([messages], **options)[0][0]
+
+
+def separate_experts(model: nn.Module) -> dict[str, Any]:
+    """The experts that transformers loads from compressed-tensors as lists of MLPs, with the class of each list."""
+    found = {
+        name: MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__) for name, module in model.named_modules()
+    }
+    return {
+        name: patch["module_name"]
+        for name, patch in found.items()
+        if patch and "compressed-tensors" in patch["quantization_methods"]  # type: ignore[operator]
+    }

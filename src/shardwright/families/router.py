@@ -44,6 +44,7 @@ class Routers:
     def recording(self) -> Iterator[list[Tensor]]:
         logits: list[Tensor] = []
 
+        @torch.compiler.disable  # or each length of the list would get a graph of its own
         def record(module: nn.Module, _: Any, output: Any) -> None:
             logits.append((output if isinstance(output, Tensor) else output[self.outputs[module]]).flatten(0, -2))
 
@@ -53,7 +54,7 @@ class Routers:
             yield logits
 
     def tally(self, logits: list[Tensor], real: Tensor) -> Tensor:
-        """Tokens sent to each expert, then the count of tokens. `real` is 1 for a token and 0 for filler."""
+        """Tokens sent to each expert, then the count of tokens. `real` says how often each one counts."""
         tally = real.new_zeros(self.experts + 1)
         for layer in logits:
             chosen = layer.detach().softmax(-1).topk(self.top_k).indices

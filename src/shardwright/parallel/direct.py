@@ -1,6 +1,7 @@
 """The model's own `forward`, `generate` and `save_pretrained`: they give one device's result, or name what does."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -17,7 +18,7 @@ from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, seeds
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.partition import chunk
-from shardwright.runtime.patching import wrap_forward
+from shardwright.runtime.patching import replace_attributes, wrap_forward
 
 
 def install(state: ParallelState) -> None:
@@ -29,12 +30,12 @@ def install(state: ParallelState) -> None:
             return forward(*args, **kwargs)
         if state.spec.towers:
             towers.verify_text(kwargs)
-        if state.is_split:
-            _verify(state, [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")])
+        if state.is_split and not state.is_generating:
+            _are_same(state, "model(...)", args, kwargs)
         if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.params):
             raise ShardwrightError(
-                f"model(...) would give wrong gradients under {mesh.layout}; train with sw.forward_backward or "
-                "sw.token_logprobs, or use sw.logits or torch.no_grad()"
+                f"model(...) would give wrong gradients under {mesh.layout}; train with sw.forward_backward, "
+                "sw.token_logprobs or sw.Trainer, or use sw.logits or torch.no_grad()"
             )
 
         if state.options.grad_checkpoint and model.training and torch.is_grad_enabled():
@@ -56,9 +57,19 @@ def install(state: ParallelState) -> None:
     def laid_out_generate(*args: Any, **kwargs: Any) -> Any:
         if state.spec.towers:
             towers.verify_text(kwargs)
-        # Ranks that work on one sequence must sample the same tokens.
-        seed = control.gather("model.generate", seeds.draw())[0] if state.is_split else None
-        with seeds.seeded(seed, mesh.device):
+        seed = None
+        if state.is_split:
+            # Ranks that work on one sequence must sample the same tokens.
+            are_same = _are_same(state, "model.generate", args, kwargs, by_data_rank=True)
+            seed = control.gather("model.generate", seeds.draw())[0]
+            if state.samples_apart or not are_same:  # a rank that has finished goes on lending its weights
+                seed, kwargs = seeds.derive(seed, mesh.data.index), kwargs | {"synced_gpus": True}
+        keeps_weights = state.options.zero == 2 and not state.options.cpu_offload
+        with (
+            seeds.seeded(seed, mesh.device),
+            replace_attributes(state, is_generating=True),
+            state.units.accumulating(2) if keeps_weights else nullcontext(),
+        ):
             return generate(*args, **kwargs)
 
     def refuse_save(*args: Any, **kwargs: Any) -> None:
@@ -109,16 +120,27 @@ def guard_peft(state: ParallelState, wrapper: Any) -> None:
         wrapper.merge_adapter = wrapper.save_pretrained = refuse
 
 
-def _verify(state: ParallelState, inputs: list[Any]) -> None:
+def _are_same(
+    state: ParallelState, call: str, args: tuple[Any, ...], kwargs: dict[str, Any], by_data_rank: bool = False
+) -> bool:
+    """Whether all ranks were given the same inputs. They must be, unless each data rank may have its own."""
     if state.mesh.pipeline.size > 1:
         raise ShardwrightError(
-            "model(...) and generate do not run under pp; use sw.logits or sw.forward_backward, or generate under tp"
+            "model(...) and generate do not run under pp; use sw.logits, sw.forward_backward or sw.Trainer, "
+            "or generate under tp"
         )
+    inputs = [*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds"))]
     given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in inputs if isinstance(x, Tensor)]
-    every = control.gather("model(...)", (given, collectives.unfinished()))
-    collectives.settle([theirs for _, theirs in every])
-    if any(theirs != given for theirs, _ in every):
-        raise ShardwrightError("model(...) was given different inputs on different ranks; give all ranks the same")
+    every = control.gather(call, (state.mesh.data.index * by_data_rank, given, collectives.unfinished()))
+    collectives.settle([unfinished for _, _, unfinished in every])
+    firsts = {owner: theirs for owner, theirs, _ in every}
+    if any(theirs != firsts[owner] for owner, theirs, _ in every):
+        way_out = "give ranks with one sw.data_rank the same" if by_data_rank else "give all ranks the same"
+        training = ", or train with sw.Trainer or sw.forward_backward" if torch.is_grad_enabled() else ""
+        raise ShardwrightError(
+            f"{call} was given different inputs on different ranks; {way_out}{'' if by_data_rank else training}"
+        )
+    return all(theirs == given for _, theirs, _ in every)
 
 
 def whole_vocabulary(state: ParallelState, logits: Tensor) -> Tensor:

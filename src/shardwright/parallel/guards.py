@@ -9,14 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.activation import checkpoint
-from shardwright.parallel.state import ParallelState
+from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import private
 
 RETIRED = "_shardwright_retired"  # on a parameter that a layout has replaced
+# By package or class. Others work value by value, or through operations that DTensor carries out whole.
+UNFIT_OPTIMIZERS = {
+    **dict.fromkeys(("bitsandbytes", "apex", "deepspeed"), "its kernels read a tensor's memory directly"),
+    "LBFGS": "it joins all the gradients into one vector",
+    "Adafactor": "it keeps sums over whole rows and columns",
+    "Rprop": "it writes through masks",
+    "SparseAdam": "it takes sparse gradients alone",
+}
 _states: "weakref.WeakSet[ParallelState]" = weakref.WeakSet()
 # For each optimizer: how many parameters it had, and the models that they belong to.
 _trains: "weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakSet[ParallelState]]]" = weakref.WeakKeyDictionary()
@@ -37,20 +45,14 @@ def install(state: ParallelState) -> None:
     )
 
     def checkpoint_blocks(*args: Any, **kwargs: Any) -> None:
-        if not state.options.grad_checkpoint:
-            state.options = replace(state.options, grad_checkpoint=True)
-            checkpoint.apply(state)
+        state.options = replace(state.options, grad_checkpoint=True)
 
-    # It belongs inside the unsharding of a block's weights, so it can be added only where there is none.
-    if state.options.grad_checkpoint or not any(unit.buckets for unit in state.units):
-        model.gradient_checkpointing_enable = checkpoint_blocks
-    else:
-        model.gradient_checkpointing_enable = refusal(
-            "checkpointing is a part of the layout; pass grad_checkpoint=True to sw.load or sw.parallelize"
-        )
+    model.gradient_checkpointing_enable = model.activation_checkpointing_enable = checkpoint_blocks
     _states.add(state)
     _trains.clear()
     _watch_optimizers()
+    if state.mesh.world.size > 1:
+        _watch_wrappers()
     if state.mesh.pipeline.size > 1:
         _watch_norms()
 
@@ -77,9 +79,36 @@ def _before_step(optimizer: Any, *_: Any) -> None:
                 "the optimizer was made before sw.parallelize, and holds parameters that the model no longer has; "
                 "make it afterwards"
             )
-        _trains[optimizer] = count, weakref.WeakSet(s for s in _states if any(w.parameter in held for w in s.params))
+        states = weakref.WeakSet(s for s in _states if any(w.parameter in held for w in s.params))
+        if any(state.is_split for state in states):
+            verify_optimizer(optimizer)
+        _trains[optimizer] = count, states
     for state in _trains[optimizer][1]:
         state.optimizer_steps += 1
+
+
+def verify_optimizer(optimizer: Any) -> None:
+    """For a model whose weights are split."""
+    for kind in type(optimizer).__mro__:
+        if cause := UNFIT_OPTIMIZERS.get(kind.__module__.partition(".")[0]) or UNFIT_OPTIMIZERS.get(kind.__name__):
+            raise ShardwrightError(
+                f"{type(optimizer).__name__} cannot take weights that are split over ranks, because {cause}; use "
+                'torch\'s AdamW, sw.make_optimizer(model, "muon" or "adamw8bit", lr=...), or the layout ddp'
+            )
+
+
+@cache
+def _watch_wrappers() -> None:
+    def refuse(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if isinstance(parent, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            state = getattr(child, ATTRIBUTE, None)
+            if state is not None and state.mesh.world.size > 1:
+                raise ShardwrightError(
+                    f"a laid-out model sums its own gradients, and cannot go into {type(parent).__name__}; use "
+                    "sw.Trainer in place of transformers' Trainer, or call sw.forward_backward"
+                )
+
+    register_module_module_registration_hook(refuse)
 
 
 def version(state: ParallelState) -> tuple[int, int]:

@@ -19,6 +19,7 @@ class Options:
     cpu_offload: bool = False
     compile: bool = False
     offload: str | None = None
+    reduce_dtype: torch.dtype | None = None  # in which gradients cross between ranks; by default their own
     saves_float32: bool = False  # float32 was asked for by name
 
     def __post_init__(self) -> None:

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 
-import torch
-
 from shardwright.errors import ShardwrightError
-from shardwright.families import peft
+from shardwright.families import faster, peft
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels import matmul
-from shardwright.parallel import pipeline
+from shardwright.parallel import compiling, pipeline
 from shardwright.parallel.activation import checkpoint, tiling
 from shardwright.parallel.expert import split as expert
 from shardwright.parallel.fsdp import shard as fsdp
@@ -18,7 +16,6 @@ from shardwright.parallel.options import Options
 from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.parallel.tensor import split as tensor
-from shardwright.runtime.patching import wrap_forward
 from shardwright.weights.packed import Packing
 
 
@@ -46,18 +43,12 @@ def parallelize(
 
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)
+    faster.fuse_norms(state.blocks.values())
     tiling.apply(state)
-    if options.compile:
-        _compile(state)
+    compiling.apply(state)
     sequence.apply(state)
     checkpoint.apply(state)
     fsdp.apply(state)  # outside checkpointing, so that a recomputation gathers nothing
 
     setattr(spec.model, ATTRIBUTE, state)
     return state
-
-
-def _compile(state: ParallelState) -> None:
-    for block in state.blocks.values():
-        compiled = torch.compile(block.forward)
-        wrap_forward(block, lambda _, *args, _compiled=compiled, **kwargs: _compiled(*args, **kwargs))

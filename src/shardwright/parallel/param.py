@@ -32,6 +32,7 @@ class Codec:
 
     stored: torch.dtype
     compute: torch.dtype
+    reduced: torch.dtype | None = None  # of its gradient between ranks, if that is not the stored one
 
     def decode(self, shards: Sequence[Tensor]) -> list[Tensor]:
         return cast(shards, self.compute)

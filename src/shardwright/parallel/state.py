@@ -40,6 +40,7 @@ class ParallelState:
         self.stages_of: Callable[[str], list[int]] = lambda name: [0]  # the stages that hold a tensor
         self.stage_width = 0  # of the hidden states that pass between stages
         self.regions: tuple[Region, ...] = ()  # that the tensor axis splits
+        self.shares_prefixes = False  # whether documents that begin alike can share those tokens
         self.placements: dict[nn.Parameter, Placement] = {}  # of those that some axis treats specially
         self.params: list[Param] = []
         self.units = Units([])
@@ -47,6 +48,8 @@ class ParallelState:
         self.context: ForwardContext | None = None
         self.recent_calls: deque[str] = deque(maxlen=2)  # that all ranks make together
         self.optimizer_steps = 0
+        self.is_generating = False  # ranks have agreed on their inputs already
+        self.samples_apart = False  # data ranks sample their own tokens, also where their prompts are the same
 
     def __reduce__(self) -> NoReturn:
         raise ShardwrightError(

@@ -39,10 +39,12 @@ RANGES = {
     "seed": Range(-(1 << 63), (1 << 63) - 1),
     "zero": Range(2, 3, or_zero=True),
     "epochs": Range(1e-9, 10**6, whole=False),
+    "beta": Range(1e-6, 1e3, whole=False),
     "rope_theta": Range(1e-9, 1e30, whole=False),
     "temperature": Range(1e-6, 10**6, whole=False, or_zero=True),
     **dict.fromkeys(("timeout", "time_limit"), Range(1e-3, 10**9, whole=False)),
 }
+OPTIMIZERS = ("adamw", "muon", "adamw8bit")
 MOST_LOCAL_RANKS = 256  # that we start on one host
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim._muon import DEFAULT_A, DEFAULT_B, DEFAULT_C, DEFAULT_NS_STEPS, EPS, _zeropower_via_newtonschulz
 from torch.utils import _python_dispatch, _pytree
 
 aten = torch.ops.aten
@@ -17,6 +18,7 @@ flash_attention = aten._flash_attention_forward
 flash_attention_backward = aten._flash_attention_backward
 efficient_attention = aten._efficient_attention_forward
 efficient_attention_backward = aten._efficient_attention_backward
+layer_norm_backward = aten.native_layer_norm_backward
 
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -24,6 +26,12 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def newton_schulz(matrix: Tensor) -> Tensor:
+    """The orthogonalization of `torch.optim.Muon`, with its defaults. It overwrites a matrix in bfloat16."""
+    coefficients = DEFAULT_A, DEFAULT_B, DEFAULT_C
+    return _zeropower_via_newtonschulz(matrix, coefficients, DEFAULT_NS_STEPS, EPS)
 
 
 def default_store() -> dist.Store:
@@ -93,6 +101,17 @@ def chunk_cat(tensors: list[Tensor], out: Tensor) -> None:
 
 def compiling_up_to(variants: int) -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=variants, accumulated_recompile_limit=variants)
+
+
+def compiled_for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Sizes that happen to be equal at the first call, such as a length and a width, are not taken for one."""
+    compiled = torch.compile(function, dynamic=True)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return run
 
 
 no_torch_function = torch._C._disabled_torch_function_impl

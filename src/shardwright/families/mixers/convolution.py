@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import packed
+from shardwright.families import faster, packed
 
 
 def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """x and the result are (1, C, T')."""
     if len(x) != 1:
         raise ShardwrightError("it convolves something besides the row of tokens")
+    own = faster.convolution(own, x, weight, *args, **kwargs)
     rows, reach = x[0].T, (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
     out, halo = own(x, weight, *args, **kwargs), packed.scope().row.tokens(rows).halo(reach)
     if halo is None:

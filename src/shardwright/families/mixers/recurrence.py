@@ -5,7 +5,7 @@ family's own function runs on those, and another all-to-all brings the result ba
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import packed
+from shardwright.families import faster, packed
 from shardwright.families.heads import Heads
 from shardwright.families.hooks import by_key
 from shardwright.runtime.comm.collectives import ALONE
@@ -125,9 +125,13 @@ class _Recurrence:
         return {"cu_seqlens": tokens.borders, "cu_seqlens_cpu": torch.from_numpy(tokens.starts)}
 
     def over(self, inputs: Arguments, tokens: Tokens) -> Tensor:
-        signature, lengths, device = self.signature, tokens.lengths, tokens.device
         if self._is_fast_kernel(inputs):
             return self._call(inputs, **self._borders(tokens))[0]
+        own = faster.delta_rule(self.own, self.fixed | inputs) if self.signature is DELTA_RULE else self.own
+        return replace(self, own=own)._by_document(inputs, tokens)
+
+    def _by_document(self, inputs: Arguments, tokens: Tokens) -> Tensor:
+        signature, lengths, device = self.signature, tokens.lengths, tokens.device
         if device.type == "meta":
             return self._rehearsed(inputs, sum(lengths))
         most = SEGMENT_TOKENS.get(device.type, ACCELERATOR_SEGMENT_TOKENS) if signature.initial_state else max(lengths)

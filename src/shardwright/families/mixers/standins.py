@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shardwright.families import attention, internals, packed
+from shardwright.families import attention, faster, internals, packed
 from shardwright.families.mixers import convolution, indexer, recurrence
 from shardwright.families.spec import ModelSpec
 
@@ -38,6 +38,8 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "prepare_compression_groups": indexer.prepare,
     "build_attention_mask_from_topk": indexer.mask,
 }
+# These mix no tokens, and are there for speed alone.
+FASTER: dict[str, Callable[..., Any]] = {"apply_rotary_pos_emb": faster.rotary}
 
 _lock, _users = threading.Lock(), Counter[Place]()
 _originals: dict[Place, Any] = {}
@@ -48,13 +50,18 @@ def _places(classes: frozenset[type]) -> dict[Place, Callable[..., Any]]:
     found: dict[Place, Callable[..., Any]] = {}
     for kind in classes:
         module = sys.modules.get(kind.__module__)
-        found |= {(module, name): ours for name, ours in (MIXING | OTHERS).items() if hasattr(module, name)}
+        found |= {(module, name): ours for name, ours in (MIXING | OTHERS | FASTER).items() if hasattr(module, name)}
         prepares = any(ours is indexer.prepare and hasattr(module, name) for name, ours in OTHERS.items())
         if prepares and "forward" in vars(kind) and kind.__name__.endswith("Indexer"):
             found[kind, "forward"] = indexer.choose
         elif kind.__name__ == "Llama4TextAttention":
             found[kind, "forward"] = attention.with_true_positions
     return found
+
+
+def only_attends(spec: ModelSpec) -> bool:
+    """Whether all that we stand in for is attention, whole or in a window."""
+    return all(name in FASTER for _, name in _places(spec.classes))
 
 
 @cache  # so that a compiled block meets the same function each time
@@ -67,7 +74,11 @@ def _switch(name: str, own: Callable[..., Any], ours: Callable[..., Any]) -> Cal
         scope.calls[name] += 1
         return ours(own, *args, **kwargs)
 
-    return run
+    @wraps(own, updated=())
+    def unless_compiled(*args: Any, **kwargs: Any) -> Any:
+        return own(*args, **kwargs) if torch.compiler.is_compiling() else run(*args, **kwargs)
+
+    return unless_compiled if name in FASTER else run
 
 
 @contextmanager

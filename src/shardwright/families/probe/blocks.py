@@ -17,7 +17,7 @@ from shardwright.families.mixers.gathered import Gathering
 from shardwright.families.probe.trial import Failed, Trial, close, cut, sources
 from shardwright.families.regions import Part, Region
 from shardwright.runtime.partition import pick
-from shardwright.runtime.patching import replace_attributes
+from shardwright.runtime.patching import replace_attributes, wrap_forward
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Chain:
     outputs: int | None  # the length of the tuple that a block returns
     streams: int  # how many times the model's width the hidden states between blocks are
     regions: tuple[Region, ...] = ()  # that a tensor axis can split, where they were asked for
+    sharing: bool = False  # or, where that was allowed, with more than that in the blocks' other arguments
 
     def as_output(self, hidden: Tensor) -> Any:
         return hidden if self.outputs is None else (hidden, *[None] * (self.outputs - 1))
@@ -46,7 +47,7 @@ class Blocks:
         inputs, self.scope = (
             trial.packed(torch.arange(trial.ids.numel()), plan) if packed else (trial.padded(), ExitStack)
         )
-        self.tokens = inputs["input_ids"].shape
+        self.tokens, self._inputs, self._vocabulary = inputs["input_ids"].shape, inputs, trial.logits.shape[-1]
         self.entered: list[Tensor] = []
         self.left: list[Any] = []
         self.leaves: list[Tensor] = []
@@ -61,34 +62,61 @@ class Blocks:
                 hooks.enter_context(block.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
                 hooks.enter_context(block.register_forward_hook(lambda _, args, output: self.left.append(output)))
             hooks.enter_context(change_output(block, partial(cut, leaves=self.leaves)))
-            self.final = Trunk(spec, trial.logits.shape[-1])(**inputs)
+            self.final = Trunk(spec, self._vocabulary)(**inputs)
 
-    def chain(self) -> Chain:
-        blocks = self.spec.blocks
+    def chain(self, may_share: bool = False) -> Chain:
+        blocks, sharing = self.spec.blocks, False
         if list(self.calls) != list(blocks) or len(self.entered) != len(blocks):
             raise Failed("it does not run each of its layers once, in order")
         for index, (block, output) in enumerate(zip(blocks.values(), self.left, strict=True)):
             hidden = first_of(output)
             if hidden.shape[:-1] != self.tokens or hidden.shape != self.entered[0].shape:
                 raise Failed("its hidden states are not one vector a token")
-            if index + 1 < len(blocks) and self.entered[index + 1] is not hidden:
+            following = self.entered[index + 1] if index + 1 < len(blocks) else hidden
+            if following is not hidden and not (may_share and following.is_set_to(hidden)):
                 raise Failed("it changes the hidden states between its layers")
-            if not sources([hidden]) <= {self.leaves[index], *block.parameters()}:
-                raise Failed("its layers share more than the hidden states")
+            sharing = sharing or not sources([hidden]) <= {self.leaves[index], *block.parameters()}
         inside = {p for block in blocks.values() for p in block.parameters()}
         after = sources([self.final]) - {self.leaves[-1]}
         shared = sum(len(set(block.parameters())) for block in blocks.values()) > len(inside)
-        if shared or not after <= set(self.names) - inside:
+        if shared or (sharing and not may_share) or not after <= set(self.names) - inside:
             raise Failed("its layers share more than the hidden states")
         after |= set(self.spec.head.parameters())
-        before = sources(self.entered[:1])
+        before = sources([self.entered[0], *map(first_of, self.left)]) - inside
         every = list(self.spec.model.named_parameters(remove_duplicate=False))
-        return Chain(
+        chain = Chain(
             frozenset(name for name, p in every if p in before and not name.startswith(f"{self.spec.head_name}.")),
             frozenset(name for name, p in every if p in after and not name.startswith(f"{self.spec.embedding_name}.")),
             None if isinstance(self.left[0], Tensor) else len(self.left[0]),
             max(1, self.entered[0].shape[-1] // self.spec.config.hidden_size),
+            sharing=sharing,
         )
+        if sharing and not self._replays(chain):
+            raise Failed("its layers share more than the hidden states")
+        return chain
+
+    @torch.no_grad()
+    def _replays(self, chain: Chain) -> bool:
+        """Whether the blocks' arguments can be recorded before any has run, and each block then run repeatedly."""
+        calls: list[Arguments] = []
+
+        def record(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            calls.append((args, kwargs))
+            return chain.as_output(hidden_of(args, kwargs))
+
+        with suppress(RuntimeError, ValueError, IndexError, KeyError, TypeError, AttributeError), self.scope():
+            with ExitStack() as hooks:
+                for block in self.spec.blocks.values():
+                    hooks.enter_context(wrap_forward(block, record))
+                Trunk(self.spec, self._vocabulary)(**self._inputs)
+            hidden = hidden_of(*calls[0])
+            for block, call in zip(self.spec.blocks.values(), calls, strict=True):
+                for x in (hidden * 0.5, hidden):
+                    args, kwargs = with_hidden(*call, x.clone())
+                    output = first_of(block(*args, **kwargs))
+                hidden = output
+            return close(hidden, first_of(self.left[-1]))
+        return False
 
     def _run(self, name: str, hidden: Tensor | None = None) -> Tensor:
         args, kwargs = self.calls[name]

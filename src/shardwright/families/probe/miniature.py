@@ -99,7 +99,7 @@ def build(kind: type, config: Any, seed: int) -> ModelSpec:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    model.initialize_weights()  # fills the buffers, as from_pretrained does
+    internals.init_buffers(model)
     made: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):

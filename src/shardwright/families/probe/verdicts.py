@@ -78,6 +78,16 @@ def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ..
     return probed(spec, ("chain", regions, gathering, packing.gathering), partial(_chain, packing, regions, gathering))
 
 
+def probe_sharing_chain(spec: ModelSpec) -> Chain:
+    """As `probe_chain`, but blocks may share what their arguments hold, as Gemma 4's do their keys and values."""
+    packing = probe_packing(spec)
+    return probed(
+        spec,
+        ("sharing chain", packing.gathering),
+        lambda trial: Blocks(trial, not packing.obstacle, packing.gathering).chain(may_share=True),
+    )
+
+
 def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
     blocks = Blocks(trial, not packing.obstacle, packing.gathering)
     chain, found = blocks.chain(), []

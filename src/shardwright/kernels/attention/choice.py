@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.errors import brief
+from shardwright.kernels.attention.cpu import Cpu
 from shardwright.kernels.attention.cuda import Efficient, Flash
 from shardwright.kernels.attention.flex import Flex
 from shardwright.kernels.attention.geometry import Blocks, Rows
 from shardwright.kernels.attention.products import Products
-from shardwright.kernels.attention.tiled import Cpu, Kernel, Softmax, Tiled, Triple
+from shardwright.kernels.attention.tiled import Kernel, Softmax, Tiled, Triple
 from shardwright.runtime import accelerators, devices
 from shardwright.runtime.logs import log
 

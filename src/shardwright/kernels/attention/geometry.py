@@ -22,7 +22,7 @@ class Pattern:
 
 @dataclass
 class Rows:
-    """Runs of token rows, in rising order."""
+    """Runs of token rows. Those of queries rise; those of a shared prefix's keys may repeat."""
 
     runs: list[range]
     _tensors: dict[str, Tensor] = field(default_factory=dict)

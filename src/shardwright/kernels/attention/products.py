@@ -113,5 +113,6 @@ class Products:
                     dkeys[:, tile].add_(_times(queries_t, dscores))
                     total.add_(_times(dscores, plain[tile]))
                 dq[rows, heads] = total.mul_(softmax.scale).view(count, readers, -1)
-            dk[:, group], dv[:, group] = dkeys.T * softmax.scale, dvalues.T
+            dk[:, group], dv[:, group] = dkeys.mul_(softmax.scale).T, dvalues.T
+            del plain, keys, values, dkeys, dvalues  # or they would live on beside the next head's
         return dq, dk, dv

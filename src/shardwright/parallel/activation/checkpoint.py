@@ -37,8 +37,7 @@ def apply(state: ParallelState) -> None:
     store = OffloadStore(place) if place and place != devices.kind(device) else None
     for block in state.blocks.values():
         block.gradient_checkpointing = False  # type: ignore[assignment]
-        if options.grad_checkpoint:
-            wrap_forward(block, partial(_checkpointed, state, store))
+        wrap_forward(block, partial(_checkpointed, state, store))  # it can be turned on later
 
 
 class _KeptAttention:
@@ -72,7 +71,8 @@ def _checkpointed(
     state: ParallelState, store: OffloadStore | None, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     context = state.context
-    if context is None or not torch.is_grad_enabled() or any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
+    is_on = state.options.grad_checkpoint and torch.is_grad_enabled()
+    if context is None or not is_on or any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
     keep, scopes, runs = _keeper(context, store), tuple(context.scopes), count()
     memo = _KeptAttention(keep)

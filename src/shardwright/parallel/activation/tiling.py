@@ -16,7 +16,7 @@ from shardwright.families.hooks import swapped
 from shardwright.families.packed import is_packed
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import devices, seeds
+from shardwright.runtime import devices, private, seeds
 from shardwright.runtime.partition import worth_running
 from shardwright.runtime.patching import wrap_forward
 
@@ -33,7 +33,8 @@ def tile_tokens(widest: int, kind: str) -> int:
 def apply(state: ParallelState) -> None:
     if not state.options.grad_checkpoint or state.packing.obstacle:
         return
-    layout, prepare = state.mesh.layout, torch.compile if state.options.compile else lambda forward: forward
+    layout = state.mesh.layout
+    prepare = private.compiled_for_any_length if state.options.compile else lambda forward: forward
     # Tiles would cut up the tensor axis's collectives, and what it splits is narrow already.
     split = {region.name for region in state.regions if layout.tp * layout.tpsp > 1}
     for name, block in state.blocks.items():

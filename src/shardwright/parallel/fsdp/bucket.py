@@ -98,14 +98,18 @@ class Bucket:
     def reduce_scatter(self, grads: dict[Param, Tensor | None]) -> Pending[Tensor]:
         """A flag for each parameter follows the slots, to tell a gradient of zero from one that no rank has."""
         width = sum(p.slot_shape.numel() for p in grads) + len(grads)
-        padding = _padding(width, self.codec.stored)
+        sent = self.codec.reduced if self.codec.reduced and self.gather.size > 1 else self.codec.stored
+        padding = _padding(width, self.codec.reduced or sent)
         flags = self._empty(len(grads) + padding, self.codec.compute).fill_(1)
         for index, grad in enumerate(grads.values()):
             if grad is None:
                 flags[:, index].zero_()
         parts = [self._rank_first(param, grad) for param, grad in grads.items() if param.slot_shape.numel()]
-        private.chunk_cat([*parts, flags], rows := self._empty(width + padding, self.codec.stored))
-        return collectives.reduce_scatter(rows, self.gather)
+        private.chunk_cat([*parts, flags], rows := self._empty(width + padding, sent))
+        return self._widened(collectives.reduce_scatter(rows, self.gather))
+
+    def _widened(self, summing: Pending[Tensor]) -> Pending[Tensor]:
+        return Pending(lambda: summing.wait().to(self.codec.stored))
 
     def _rank_first(self, param: Param, grad: Tensor | None) -> Tensor:
         """The gradient, arranged so that chunk i of its first dim is rank i's slot."""
@@ -121,7 +125,8 @@ class Bucket:
 
     def all_reduce(self, scattered: Tensor) -> Pending[Tensor]:
         """Sums over replicas. The result is where the parameters are."""
-        summing = collectives.all_reduce(scattered, self.reduce)
+        sent = scattered.to(self.codec.reduced) if self.codec.reduced and self.reduce.size > 1 else scattered
+        summing = self._widened(collectives.all_reduce(sent, self.reduce))
         if self.params[0].home == self.device:
             return summing
         host = transfer.host_buffer(scattered.shape, scattered.dtype, self.device)

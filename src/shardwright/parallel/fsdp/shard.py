@@ -13,7 +13,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
 from shardwright.families.hooks import hollow_out, swapped
 from shardwright.parallel.context import ForwardContext
-from shardwright.parallel.fsdp.unit import Unit, Units
+from shardwright.parallel.fsdp.unit import Unit, UnitCall, Units
 from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Codec, Param, Placement
 from shardwright.parallel.state import ParallelState
@@ -42,7 +42,7 @@ def place(state: ParallelState, packings: Mapping[str, Packing]) -> None:
         if packing := packings.get(peft.plain_name(first)) if not peft.adapter_of(first) else None:
             param: Param = PackedParam(first, owners, placement, packing, compute, mesh)
         else:
-            param = Param(first, owners, placement, Codec(stored, compute), mesh)
+            param = Param(first, owners, placement, Codec(stored, compute, options.reduce_dtype), mesh)
         param.offloaded = options.offload is not None
         param.on_host = options.cpu_offload and not param.offloaded
         holders = sorted({stage for name in names[parameter] for stage in state.stages_of(name)})
@@ -54,13 +54,20 @@ def place(state: ParallelState, packings: Mapping[str, Packing]) -> None:
             hollow_out(owners, compute, mesh.device, param.module_shape)
 
 
+def _transient(state: ParallelState) -> list[Param]:
+    """An offloaded embedding that is tied to nothing is fetched for its lookup alone. It can outweigh a block."""
+    owners = [(state.spec.embedding, "weight")]
+    return [param for param in state.params if param.offloaded and param.owners == owners]
+
+
 def make_units(state: ParallelState) -> Units:
     """The root, which has what is outside the blocks or is shared; then each block; then the head."""
     blocks = list(state.blocks.values())
     homes = {module: index for index, top in enumerate([*blocks, state.spec.head], 1) for module in top.modules()}
     uses = Counter(module for block in blocks for module in block.modules())
     members: list[list[Param]] = [[] for _ in range(len(blocks) + 2)]
-    for param in state.params:
+    transient = _transient(state)
+    for param in (param for param in state.params if param not in transient):
         found = {0 if uses[module] > 1 else homes.get(module, 0) for module, _ in param.owners}
         is_converted = param.codec.stored != param.codec.compute or isinstance(param, PackedParam)
         if state.mesh.world.size > 1 or is_converted or param.offloaded or param.on_host:
@@ -73,6 +80,8 @@ def apply(state: ParallelState) -> None:
     state.around_forward.insert(0, partial(_root, state.options.cpu_offload, state.mesh.device))
     for index, block in enumerate(state.blocks.values(), 1):
         wrap_forward(block, partial(_run_block, state, index))
+    for param in _transient(state):
+        wrap_forward(param.owners[0][0], partial(_run_fetched, Unit([param], reshard_after_forward=False)))
     if state.options.offload and state.mesh.device.type == "cpu":
         usage.favour_size()
 
@@ -105,6 +114,11 @@ def _run_block(state: ParallelState, index: int, forward: Callable[..., Any], /,
         output = forward(*args, **kwargs)
         outputs += [x for x in (output if isinstance(output, tuple | list) else [output]) if isinstance(x, Tensor)]
     return output
+
+
+def _run_fetched(unit: Unit, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with swapped(UnitCall(unit, Units()).unshard()):
+        return forward(*args, **kwargs)
 
 
 def refuse_alone(state: ParallelState, *_: nn.Module | tuple[Any, ...]) -> None:

@@ -1,8 +1,8 @@
 """Unshards a block's weights ahead of its use, and reduces its gradients behind the next block's compute.
 
 Forward, a block's weights are cast to the compute type and all-gathered while the block before it runs. Under ZeRO-3
-their storage is freed afterwards, and refilled one block ahead of the backward. Gradients are reduce-scattered in
-float32, then all-reduced over replicas.
+their storage is freed afterwards, and refilled one block ahead of the backward. Gradients are reduce-scattered, by
+default in float32, then all-reduced over replicas.
 
 The three steps of that reduction are three autograd nodes. The backward visits nodes in the reverse order of their
 making, so making a node one block earlier lets the step before it run behind one more block of compute. Gradients

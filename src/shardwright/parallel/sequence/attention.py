@@ -45,6 +45,7 @@ class PackedAttention:
         return ulysses.attend(q, k, v, sinks, self.ulysses_group, partial(ring.attend, ring=around))
 
     def tokens(self, x: Tensor) -> Tokens:
+        assert not self.zigzag.parents, "only attention knows of shared prefixes"
         if len(x) not in self._tokens:
             zigzag, held = self.zigzag, np.full((self.zigzag.ranks, self.slots), -1)
             group = next((group for group in self.holders if group.size * len(x) == held.size), None)

@@ -69,10 +69,10 @@ def _take(rows: Rows, *tensors: Tensor) -> list[Tensor]:
 
 def _add(total: Tensor | None, like: Tensor, rows: Rows, part: Tensor) -> Tensor:
     """Sums in float32, unless one part turns out to be all there is."""
-    if total is None and len(part) == len(like):
+    selector = rows.selector(like.device)
+    if total is None and len(part) == len(like) and isinstance(selector, slice):
         return part
     total = torch.zeros_like(like, dtype=wide(like.dtype)) if total is None else total.to(wide(like.dtype))
-    selector = rows.selector(like.device)
     if isinstance(selector, slice):
         total[selector].add_(part)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwright.errors import ShardwrightError
 from shardwright.families.mixers import gathered
-from shardwright.families.mixers.standins import mixing_calls, using_row
+from shardwright.families.mixers.standins import mixing_calls, only_attends, using_row
 from shardwright.families.packed import is_packed
 from shardwright.families.probe.verdicts import needed_for, probe_packing
 from shardwright.families.spec import ModelSpec
@@ -26,6 +26,7 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 
 def apply(state: ParallelState) -> None:
     spec, packing, modules = state.spec, state.packing, rotary.length_dependent(state.spec.model)
+    state.shares_prefixes = only_attends(spec) and not (packing.obstacle or packing.gathering)
     state.around_forward += [
         lambda context: context.scope(partial(using_row, spec, context.attention)),
         lambda context: context.scope(partial(rotary.reaching, modules, context.max_position)),

@@ -1,16 +1,19 @@
 """Which tokens each ring rank holds, and which queries meet which keys. All of it is worked out on the host.
 
 Every document is cut into two chunks a rank, and rank r of R holds chunks r and 2R-1-r (the zigzag), so that each
-has the same causal work in every document.
+has the same causal work in every document. Documents that share a prefix come as the segments of a tree, depth first,
+and each segment is cut in the same way.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, product
 
 import numpy as np
 
 from shardwright.kernels.attention.geometry import Blocks, Rows
+
+Meeting = tuple[range, range, bool, int | None]  # queries, keys, whether it is causal, and its reach
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,18 @@ class Chunk:
 
 
 class Zigzag:
-    def __init__(self, lengths: Sequence[int], ranks: int) -> None:
-        self.lengths, self.ranks = lengths, ranks
+    def __init__(self, lengths: Sequence[int], ranks: int, parents: Sequence[int] = ()) -> None:
+        """With `parents`, a segment's tokens come after those of its parent, unless that is -1."""
+        self.lengths, self.ranks, self.parents = lengths, ranks, parents
+        self._offsets, self._depths = [0] * len(lengths), [0] * len(lengths)
+        self._descendants: dict[int, list[int]] = {}
+        for index, parent in enumerate(parents):
+            if parent >= 0:
+                self._offsets[index] = self._offsets[parent] + lengths[parent]
+                self._depths[index] = self._depths[parent] + 1
+            while parent >= 0:
+                self._descendants.setdefault(parent, []).append(index)
+                parent = parents[parent]
         self._chunks = [list(self._cut(rank)) for rank in range(ranks)]
         self._blocks: dict[object, list[Blocks]] = {}
 
@@ -49,25 +62,43 @@ class Zigzag:
 
     def blocks(self, rank: int, source: int, window: int | None, chunk: int | None = None) -> list[Blocks]:
         """The work of `rank`'s queries on `source`'s keys, under a `Pattern`. What is wholly masked is left out."""
-        longest = max(self.lengths, default=0)
+        longest = max(map(sum, zip(self._offsets, self.lengths, strict=True)), default=0)
         window, chunk = (None if limit is None or limit >= longest else limit for limit in (window, chunk))
         if (key := (rank, source, window, chunk)) not in self._blocks:
-            calls: dict[tuple[int, bool, int | None], Blocks] = {}
-            for mine, theirs in zip(self._chunks[rank], self._chunks[source], strict=True):
-                meetings = (
-                    _in_chunks(mine, theirs, chunk) if chunk else self._meetings(mine, theirs, rank, source, window)
-                )
-                for slot, (queries, keys, causal, reach) in meetings:
-                    if queries and keys:
-                        call = calls.setdefault((slot, causal, reach), Blocks(Rows([]), Rows([]), causal, reach))
-                        call.queries.runs.append(queries)
-                        call.keys.runs.append(keys)
+            calls: dict[tuple[object, bool, int | None], Blocks] = {}
+            own = (
+                _in_chunks(mine, theirs, chunk) if chunk else self._meetings(mine, theirs, rank, source, window)
+                for mine, theirs in zip(self._chunks[rank], self._chunks[source], strict=True)
+            )
+            for slot, (queries, keys, causal, reach) in chain(*own, self._with_ancestors(rank, source, window)):
+                if queries and keys:
+                    call = calls.setdefault((slot, causal, reach), Blocks(Rows([]), Rows([]), causal, reach))
+                    call.queries.runs.append(queries)
+                    call.keys.runs.append(keys)
             self._blocks[key] = list(calls.values())
         return self._blocks[key]
 
+    def _with_ancestors(self, rank: int, source: int, window: int | None) -> Iterator[tuple[object, Meeting]]:
+        """Segments of one depth have different descendants, so their blocks share no queries."""
+        mine, theirs = self._chunks[rank], self._chunks[source]
+
+        def placed(chunks: list[tuple[Chunk, Chunk]], index: int) -> list[Chunk]:
+            return [Chunk(part.rows, self._offsets[index] + part.start) for part in _joined(*chunks[index])]
+
+        for index, descendants in sorted(self._descendants.items()):
+            depth = self._depths[index]
+            if window is None:
+                below = range(mine[descendants[0]][0].rows.start, mine[descendants[-1]][1].rows.stop)
+                yield (depth,), (below, range(theirs[index][0].rows.start, theirs[index][1].rows.stop), False, None)
+                continue
+            for descendant in descendants:
+                for pair, (queries, keys) in enumerate(product(placed(mine, descendant), placed(theirs, index))):
+                    for part, meeting in enumerate(_earlier_keys(queries, keys, window - 1)):
+                        yield (depth, pair, part), meeting
+
     def _meetings(
         self, mine: tuple[Chunk, Chunk], theirs: tuple[Chunk, Chunk], rank: int, source: int, window: int | None
-    ) -> Iterator[tuple[int, tuple[range, range, bool, int | None]]]:
+    ) -> Iterator[tuple[int, Meeting]]:
         """One document's blocks. Those of one slot and kind never share rows, so one call takes all documents'."""
         reach = None if window is None else window - 1
         all_mine = range(mine[0].rows.start, mine[1].rows.stop)
@@ -85,27 +116,26 @@ class Zigzag:
                     yield from enumerate(_earlier_keys(queries, keys, reach), start=3 * slot)
 
 
-def _in_chunks(
-    mine: tuple[Chunk, Chunk], theirs: tuple[Chunk, Chunk], size: int
-) -> Iterator[tuple[int, tuple[range, range, bool, int | None]]]:
-    """As `Zigzag._meetings`, for queries that see only their own stretch of `size` positions."""
+def _joined(first: Chunk, second: Chunk) -> list[Chunk]:
+    adjoin = first.start + len(first.rows) == second.start
+    return [Chunk(range(first.rows.start, second.rows.stop), first.start)] if adjoin else [first, second]
 
-    def joined(first: Chunk, second: Chunk) -> list[Chunk]:
-        adjoin = first.start + len(first.rows) == second.start
-        return [Chunk(range(first.rows.start, second.rows.stop), first.start)] if adjoin else [first, second]
+
+def _in_chunks(mine: tuple[Chunk, Chunk], theirs: tuple[Chunk, Chunk], size: int) -> Iterator[tuple[int, Meeting]]:
+    """As `Zigzag._meetings`, for queries that see only their own stretch of `size` positions."""
 
     def within(part: Chunk, start: int) -> range:
         return part.rows[max(0, start - part.start) : max(0, start + size - part.start)]
 
-    for index, queries in enumerate(joined(*mine)):
-        for other, keys in enumerate(joined(*theirs)):
+    for index, queries in enumerate(_joined(*mine)):
+        for other, keys in enumerate(_joined(*theirs)):
             first, same = queries.start // size * size, mine is theirs and index == other
             if same or keys.start + len(keys.rows) <= queries.start:
                 for start in range(first, keys.start + len(keys.rows), size):
                     yield 2 * index + other, (within(queries, start), within(keys, start), same, None)
 
 
-def _earlier_keys(queries: Chunk, keys: Chunk, reach: int) -> Iterator[tuple[range, range, bool, int | None]]:
+def _earlier_keys(queries: Chunk, keys: Chunk, reach: int) -> Iterator[Meeting]:
     """Keys that all precede the queries, under a window: two rectangles, and a square cut by the window's edge."""
     lag = reach - (queries.start - keys.start)  # query i sees key j if j >= i - lag
     seeing = queries.rows[: max(0, len(keys.rows) + lag)]

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import resource
 import sys
@@ -14,6 +15,7 @@ import torch
 from shardwright.runtime.environment import ALLOCATOR
 
 M_MMAP_THRESHOLD, M_MMAP_MAX = -3, -4  # of glibc's malloc.h
+MADV_POPULATE_WRITE = 23  # of Linux since 5.14. An older one declines it, and faults as usual
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -51,6 +53,14 @@ def favour_size() -> None:
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).mallopt(M_MMAP_MAX, 1 << 16)
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2_200_000)
+
+
+def prefault(tensor: torch.Tensor) -> None:
+    """Maps the pages of a host tensor that is about to be filled in one call, in place of a fault for each."""
+    if sys.platform == "linux" and type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous():
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
+        ctypes.CDLL(None).madvise(*span, MADV_POPULATE_WRITE)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -1,0 +1,104 @@
+"""Our kernels beside the families' own code, which they replace only where they equal it."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.cohere import modeling_cohere as cohere
+from transformers.models.gemma2 import modeling_gemma2 as gemma2
+from transformers.models.gpt_neox import modeling_gpt_neox as gpt_neox
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
+
+from shardwright.families import faster
+from tests.support import tiny
+from tests.support.equal import assert_close
+
+
+def noise(*shapes):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
+
+
+def results(function, inputs, more=()):
+    """The outputs, and every gradient."""
+    outputs = function(*inputs)
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+    upstream = [x.detach() for x in noise(*(out.shape for out in outputs))]
+    return [*outputs, *torch.autograd.grad(outputs, [*(x for x in inputs if x.requires_grad), *more], upstream)]
+
+
+def assert_equal(ours, theirs):
+    for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        assert_close(a, b, f"result {index}")
+
+
+class DampedRMSNorm(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "is_replaced"),
+    [
+        (llama.LlamaRMSNorm, 1, True),
+        (gemma2.Gemma2RMSNorm, 1, True),
+        (qwen3_5.Qwen3_5RMSNormGated, 2, True),
+        (DampedRMSNorm, 1, False),
+    ],
+)
+def test_a_norm_is_replaced_only_by_its_equal(kind, inputs, is_replaced):
+    own = tiny.randomize(nn.Sequential(kind(24)))[0]
+    faster.fuse_norms([ours := copy.deepcopy(own)])
+    given = noise(*[(2, 5, 24)] * inputs)
+    assert_equal(results(ours, given, [ours.weight]), results(own, given, [own.weight]))
+    assert ("forward" in vars(ours)) == is_replaced
+
+
+def test_a_norm_whose_weight_is_a_buffer_is_left_alone():
+    norm = llama.LlamaRMSNorm(8)
+    del norm.weight
+    norm.register_buffer("weight", torch.ones(8))
+    faster.fuse_norms([norm])
+    assert "forward" not in vars(norm)
+
+
+@pytest.mark.parametrize(
+    ("family", "turned", "is_replaced"), [(llama, 8, True), (gpt_neox, 4, True), (cohere, 8, False)]
+)
+def test_a_rotary_embedding_is_replaced_only_by_its_equal(family, turned, is_replaced):
+    q, k, cos, sin = noise((1, 4, 5, 8), (1, 2, 5, 8), (1, 5, turned), (1, 5, turned))
+    given, own = (q, k, cos.detach(), sin.detach()), family.apply_rotary_pos_emb
+    ours = results(partial(faster.rotary, own), given)
+    assert_equal(ours, results(own, given))
+    assert ("Rotate" in type(ours[0].grad_fn).__name__) == is_replaced
+
+
+@pytest.mark.parametrize(("length", "decay"), [(1, 1.0), (32, 0.01), (77, 0.3), (77, 20.0)])
+def test_the_delta_rule_equals_the_recurrence_token_by_token(length, decay):
+    def by_token(q, k, v, g, beta, state):
+        q, k = (x.double().repeat_interleave(2, 2) for x in (q, k))
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        state, outs = state.double(), []
+        for t in range(length):
+            state = state * g[:, t, :, None, None].double().exp()
+            change = (v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)) * beta[:, t, :, None]
+            state = state + k[:, t, :, :, None] * change[:, :, None]
+            outs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) * 8**-0.5)
+        return torch.stack(outs, 1).float(), state.float()
+
+    q, k, v, g, beta, state = noise(*[(2, length, 2, 8)] * 2, (2, length, 4, 6), *[(2, length, 4)] * 2, (2, 4, 8, 6))
+    given = q, k, v, -decay * g.abs(), beta.sigmoid(), state
+    ours = faster.delta_rule(qwen3_5.torch_chunk_gated_delta_rule, {0: q, "g": given[3]})
+    assert ours is not qwen3_5.torch_chunk_gated_delta_rule
+    given = [x.detach().requires_grad_() for x in given]
+    assert_equal(results(partial(ours, use_qk_l2norm_in_kernel=True), given), results(by_token, given))
+
+
+def test_another_delta_rule_is_left_alone():
+    def doubled(q, k, v, g, beta, **options):
+        return qwen3_5.torch_chunk_gated_delta_rule(q, k, v, g, 2 * beta, **options)
+
+    assert faster.delta_rule(doubled, dict(zip((0, "g"), noise((1, 3, 2, 8), (1, 3, 2)), strict=True))) is doubled
