@@ -25,7 +25,7 @@ def offloaded_weights_arrive_changed():
 
 def the_hessian_is_of_other_inputs():
     add = moments.Moments.add
-    return patch.object(moments.Moments, "add", lambda self, x, y: add(self, x.flip(-1), y))
+    return patch.object(moments.Moments, "add", lambda self, one: add(self, one._replace(x=one.x.flip(-1))))
 
 
 @pytest.mark.parametrize(

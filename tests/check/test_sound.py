@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 import shardwright as sw
+from shardwright.kernels import matmul
 from shardwright.runtime.memory import usage
 from tests.support import cli, tiny
 
@@ -22,6 +24,27 @@ def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
 @pytest.mark.thorough
 def test_the_real_models_pass_when_cut(on_ranks, model, dtype):
     assert on_ranks(2, sw.check, model, "tpsp", mode="correctness", length=24, dtype=dtype, layers=2)[0].passed
+
+
+@pytest.mark.thorough
+def test_the_outliers_of_a_whole_trained_model_are_not_blamed(on_ranks):
+    assert on_ranks(2, sw.check, tiny.SMOL, "ring", mode="correctness", length=128)[0].passed
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_onednns_rounding_counts_as_noise_and_a_fault_in_our_products_does_not(folder_of, monkeypatch):
+    def passes():
+        return sw.check(folder_of(), "fsdp", mode="correctness", length=24).passed
+
+    exact, ours = matmul.private.onednn_linear, matmul.product
+    monkeypatch.setattr(matmul, "SMALLEST", 1)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(
+        matmul.private, "onednn_linear", lambda *args: (exact(*args).view(torch.int32) + 256 & -512).view(torch.float32)
+    )
+    assert passes()
+    monkeypatch.setattr(matmul, "product", lambda *args: ours(*args) * 1.01)
+    assert not passes() or torch.accelerator.is_available()
 
 
 @pytest.mark.thorough

@@ -60,8 +60,6 @@ def test_documents_are_apart_however_they_are_marked(folder_of, marks):
 def test_changes_after_loading_work_or_name_the_call_to_use(folder_of):
     model, plain = sw.load(folder_of(), dtype="float32"), oracle.load(folder_of())
     assert_step(model, plain, tiny.plain())
-    with pytest.raises(REFUSED, match="grad_checkpoint=True"):
-        sw.load(folder_of(), dtype="bfloat16").gradient_checkpointing_enable()
     runs = []
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(None))
     model.gradient_checkpointing_enable()

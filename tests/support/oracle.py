@@ -1,6 +1,7 @@
 """Plain transformers in one process, a document at a time. None of our code is in it."""
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -78,6 +79,16 @@ def load_whole(folder):
     """With no missing, unexpected or misshapen key."""
     model, report = load(folder, output_loading_info=True)
     assert not any(report.values()), report
+    return model
+
+
+def load_decoded(folder):
+    """compressed-tensors decodes 4-bit floats at the first forward, and to bfloat16 whatever the model's type."""
+    model = load_whole(folder)
+    with suppress(RuntimeError):
+        model(torch.tensor([[3, 4]]))
+    for parameter in (p for p in model.parameters() if p.dtype == torch.bfloat16):
+        parameter.data = parameter.data.float()
     return model
 
 

@@ -2,7 +2,8 @@
 
 The noise of a tensor is its distance from the same tensor in a rough run. For bfloat16, the truth is float32 and the
 rough run is bfloat16. For float32, the rough run has every weight moved by about one unit in the last place, which
-redraws all the rounding after it (as in TTrace, arXiv 2506.09280).
+redraws all the rounding after it (as in TTrace, arXiv 2506.09280). Where a run would multiply by oneDNN, so does the
+rough one: its long sums round about twice as much as MKL's, and more beside a trained model's outliers.
 """
 
 import math
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
+
+from shardwright.kernels import matmul
+from shardwright.runtime import private
 
 Batch = dict[str, Tensor]
 EPSILON = torch.finfo(torch.float32).eps
@@ -116,6 +120,15 @@ def descend(model: Any, backward: Callable[[], Tensor], rate: float) -> tuple[li
     return losses, masters
 
 
+def _rounded_by_onednn(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """It calls torch itself, so that a fault in our own products cannot pass for noise."""
+    if not (args and matmul.suits(args[0], layer.weight)):
+        return output
+    with torch.no_grad():
+        rounding = private.onednn_linear(args[0].contiguous(), layer.weight.contiguous(), layer.bias) - output
+    return output + rounding
+
+
 class Reference:
     def __init__(self, load: Callable[[torch.dtype], Any], dtype: torch.dtype, device: torch.device) -> None:
         self._load, self._dtype, self.device = load, dtype, device
@@ -141,6 +154,9 @@ class Reference:
                     parameter.data.add_(
                         parameter.data * signs.to(self.device), alpha=push * torch.finfo(self._dtype).eps
                     )
+            for layer in model.modules():
+                if type(layer) is torch.nn.Linear and "forward" not in vars(layer):
+                    layer.register_forward_hook(_rounded_by_onednn, prepend=True)
             yield model
 
     def gradients(self, batches: dict[str, Batch]) -> dict[str, Expected]:

@@ -31,7 +31,8 @@ class Departure:
 
     def __str__(self) -> str:
         ranks = f"rank{'s' if len(self.ranks) > 1 else ''} {', '.join(map(str, self.ranks))}"
-        factor = "" if self.ratio is None else f", by a constant factor of {self.ratio:.4g}"
+        digits = 4 if abs((self.ratio or 0) - 1) > 1e-3 else 8
+        factor = "" if self.ratio is None else f", by a constant factor of {self.ratio:.{digits}g}"
         return f"going {self.direction}, the first to depart is {self.module} ({self.what}) on {ranks}{factor}"
 
 

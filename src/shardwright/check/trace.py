@@ -26,6 +26,7 @@ from shardwright.parallel.tensor.split import NEEDS
 from shardwright.runtime.comm import control
 from shardwright.runtime.partition import pick
 from shardwright.runtime.patching import replace_attributes
+from shardwright.step import prefixes
 from shardwright.step.shares import FILLER, MicroBatch
 
 VECTORS = 8
@@ -132,10 +133,15 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
     inputs = MicroBatch.inputs
 
     def noting_tokens(micro: MicroBatch) -> dict[str, Tensor]:
-        slots.append(micro.tokens.ravel())
+        as_given = np.append(micro.batch.places.argsort().argsort(), FILLER)  # its rows may be in another order
+        slots.append(as_given[micro.tokens.ravel()])
         return inputs(micro)
 
-    with _hooked(subject.model, recorder), replace_attributes(MicroBatch, inputs=noting_tokens):
+    with (
+        _hooked(subject.model, recorder),
+        replace_attributes(MicroBatch, inputs=noting_tokens),
+        replace_attributes(prefixes, is_exact=lambda _: False),  # a shared token's gradient is that of several
+    ):
         subject.forward_backward(batch)
     return {
         point: (np.concatenate([t for t, _ in found.values()]), torch.cat([s for _, s in found.values()]))

@@ -89,9 +89,7 @@ class Costs:
         working = (
             np.where(self.again, self.layer_bytes - mlp * 0.5 + 4 * attended, mlp / 2) + 2 * checkpoints * self.spills
         )
-        logits = (
-            np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + 2 * e)
-        )
+        logits = np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + e)
         trained = self.parameters * trains + self.adapters * (not self.job.frozen)
         weights = (
             4 * self.parameters if trains else self.layers * self.stored * self.held_bytes + self.outer / self.shard * e

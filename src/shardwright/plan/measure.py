@@ -62,7 +62,7 @@ def in_job() -> Hardware:
     rates = {}
     for dtype in dict.fromkeys((fast, torch.float32)):
         a = torch.ones(size, size, dtype=dtype, device=device)
-        rates[dtype] = 2 * size**3 / _seconds(lambda a=a: matmul.product(a, a.T), device)  # type: ignore[misc]
+        rates[dtype] = 2 * size**3 / _seconds(lambda a=a: matmul.product(a, a.T), device, 12)  # type: ignore[misc]
     q, around = (
         torch.ones(size, 4, 64, dtype=fast, device=device),
         Ring(ALONE, Zigzag([size], 1), Pattern(), Softmax(0.1), None),

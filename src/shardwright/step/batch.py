@@ -1,7 +1,7 @@
 """A batch as transformers takes it, checked and turned into documents with no padding. All of it is host work."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,10 +29,11 @@ class Batch:
     targets: np.ndarray  # the label of the next token of the same document, or IGNORED
     places: np.ndarray  # in the flattened (B, L)
     starts: np.ndarray  # true where a document begins
+    borders: np.ndarray  # each row's first token, and the count of all
 
     @classmethod
     def read(cls, batch: Any, state: ParallelState) -> "Batch":
-        if isinstance(batch, cls):  # the planner's, which it reads once for many rehearsals
+        if isinstance(batch, cls):  # ours, such as the planner's, which it reads once for many rehearsals
             return batch
         arrays = _arrays(_text_of(batch, state) if isinstance(batch, Mapping) else batch)
         ids = arrays["input_ids"]
@@ -54,8 +55,9 @@ class Batch:
             positions = np.arange(len(places)) - np.flatnonzero(starts)[starts.cumsum() - 1]
         targets = np.roll(arrays.get("labels", ids).ravel()[places], -1)
         targets[np.roll(starts, -1)] = IGNORED
-        found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts)
-        found._verify(state)
+        borders = np.searchsorted(rows, np.arange(len(ids) + 1))
+        found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts, borders)
+        found.verify(state)
         return found
 
     @classmethod
@@ -64,11 +66,37 @@ class Batch:
         places, zeros = np.arange(rows * length), np.zeros(rows * length, np.int64)
         positions = places % length
         targets = np.where(positions == length - 1, IGNORED, 0)
-        made = cls((rows, length), zeros, positions, targets, places, positions == 0)
+        made = cls((rows, length), zeros, positions, targets, places, positions == 0, np.arange(rows + 1) * length)
         vars(made)["digest"] = b"blank"
         return made
 
-    def _verify(self, state: ParallelState) -> None:
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        """One's rows after another's."""
+        width, rows = max(b.shape[1] for b in batches), np.cumsum([0, *(b.shape[0] for b in batches)]).tolist()
+        columns = [
+            (b.ids, b.positions, b.targets, (b.places // b.shape[1] + row) * width + b.places % b.shape[1], b.starts)
+            for b, row in zip(batches, rows, strict=False)
+        ]
+        ids, positions, targets, places, starts = map(np.concatenate, zip(*columns, strict=True))
+        borders = np.append(0, np.concatenate([np.diff(b.borders) for b in batches]).cumsum())
+        return cls((rows[-1], width), ids, positions, targets, places, starts, borders)
+
+    def reordered(self, rows: list[int]) -> "Batch":
+        """`places` still says where each token was given."""
+        taken = np.concatenate([np.arange(self.borders[row], self.borders[row + 1]) for row in rows])
+        ids, positions, targets, places, starts = (
+            x[taken] for x in (self.ids, self.positions, self.targets, self.places, self.starts)
+        )
+        borders = np.append(0, np.diff(self.borders)[rows].cumsum())
+        return Batch(self.shape, ids, positions, targets, places, starts, borders)
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        """Each token's, counted in the order in which they were given."""
+        return self.places[self.starts].argsort().argsort()[self.starts.cumsum() - 1]
+
+    def verify(self, state: ParallelState) -> None:
         labels = self.targets[self.targets != IGNORED]
         for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.vocabulary)):
             if (outside := values[(values < 0) | (values >= limit)]).size:
@@ -100,8 +128,7 @@ class Batch:
         return hashed.digest()
 
     def tokens_of(self, rows: range) -> range:
-        first, last = np.searchsorted(self.places, [rows.start * self.shape[1], rows.stop * self.shape[1]])
-        return range(first, last)
+        return range(self.borders[rows.start], self.borders[rows.stop])
 
     def lengths(self, tokens: range) -> list[int]:
         return np.diff(np.flatnonzero(self.starts[tokens.start : tokens.stop]), append=len(tokens)).tolist()

@@ -43,26 +43,27 @@ class _Predictions:
         return self.state.trunk.transform(logits.float()).log_softmax(-1)
 
 
-def _predict(state: ParallelState, batch: Any) -> list[_Predictions]:
+def _predict(state: ParallelState, micro_batches: list[MicroBatch]) -> list[_Predictions]:
     found: list[_Predictions] = []
     head = state.spec.head
 
     def keep(micro: MicroBatch, hidden: Tensor) -> Tensor:
-        slots, tokens = micro.slots(labelled=True)
-        chosen = hidden[micro.on_device(slots)].to(head.weight.dtype)
+        chosen, tokens = micro.labelled(hidden)
+        chosen = chosen.to(head.weight.dtype)
         weight = found[0].weight if found else head.weight
         found.append(_Predictions(state, chosen, micro.on_device(micro.batch.targets[tokens]), weight, head.bias))
         return chosen
 
-    Schedule(state, keep).forward_only(shares.divide("scoring", state, batch).micro_batches)
+    Schedule(state, keep).forward_only(micro_batches)
     return found
 
 
 @torch.no_grad()
 def compare(state: ParallelState, other: ParallelState, batch: Any) -> Sums:
     """KL(other || model), for two models under one layout."""
-    sums = Sums()
-    for ours, theirs in zip(_predict(state, batch), _predict(other, batch), strict=True):
+    sums, micro_batches = Sums(), shares.divide("scoring", state, batch, others=[other]).micro_batches
+    both = _predict(state, micro_batches), _predict(other, [micro.for_model(other) for micro in micro_batches])
+    for ours, theirs in zip(*both, strict=True):
         for part in loss.chunks(len(ours.targets), 2 * state.vocabulary, state.mesh.device):
             q, p, targets = ours.logprobs(part), theirs.logprobs(part), ours.targets[part, None]
             values = (

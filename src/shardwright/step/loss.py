@@ -1,5 +1,6 @@
-"""Log-probabilities of labels from hidden states, a chunk of tokens at a time, so that whole logits never exist."""
+"""Tokens' scores from their hidden states, a chunk of tokens at a time, so that whole logits never exist."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,9 @@ from shardwright.kernels import matmul
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, private
-from shardwright.runtime.comm import collectives, mappings
-from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.comm import mappings
 from shardwright.runtime.partition import worth_running
+from shardwright.step.criteria import Criterion
 
 # (most logits, most tokens) in a chunk. Each chunk rereads the head and its gradient, so chunks must not be small.
 CHUNK_LIMITS = {"cpu": (1 << 24, 1024)}
@@ -35,16 +36,9 @@ def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
 
 @dataclass(frozen=True)
 class Scorer:
-    targets: Tensor
+    criterion: Criterion
     transform: LogitTransform
-    group: Group  # splits the vocabulary
-    own: range
     parts: list[slice]
-
-    def columns(self, part: slice) -> tuple[Tensor, Tensor]:
-        """Each target's column on this rank, and whether this rank has it; both (tokens, 1)."""
-        shifted = self.targets[part, None] - self.own.start
-        return shifted.clamp(0, len(self.own) - 1), (shifted >= 0) & (shifted < len(self.own))
 
     def run(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, upstream: Tensor | None, needs: tuple[bool, ...]
@@ -56,31 +50,12 @@ class Scorer:
         dweight: Tensor | None = None
         dbias = hidden.new_zeros(len(weight), dtype=dtype) if needs[2] else None
         for part in worth_running(self.parts, hidden):
-            logits = self.transform(matmul.product(hidden[part], weight.T, bias).to(dtype))
-            slope = (
-                None if upstream is None or self.transform.cap is None else 1 - (logits / self.transform.cap).square_()
-            )
-            columns, held = self.columns(part)
-            picked, peak = logits.gather(1, columns) * held, logits.amax(1, keepdim=True)
-            # One fused pass over the logits gives the probabilities, and the largest of them gives the log-sum-exp.
-            chances = torch.softmax(logits, 1)
+            logits, cap = self.transform(matmul.product(hidden[part], weight.T, bias).to(dtype)), self.transform.cap
+            slope = None if upstream is None or cap is None else 1 - (logits / cap).square_()
+            scores[part], errors = self.criterion.compare(logits, part, upstream is not None)
             del logits
-            if chances.is_cpu:  # its softmax adds up in a row, and loses two digits over a real vocabulary
-                chances /= chances.sum(1, keepdim=True)
-            # It is kept apart from the peak: GPT-2's logits are in the hundreds, and their sum would lose digits.
-            excess = -chances.amax(1, keepdim=True).log()
-            if self.group.size > 1:
-                gathered = collectives.all_gather(torch.stack([peak, excess, picked]), self.group)
-                peaks, excesses, picks = gathered.unbind(1)
-                peak, picked = peaks.amax(0), picks.sum(0)
-                masses = peaks - peak + excesses
-                excess = masses.logsumexp(0)
-                chances.mul_((masses[self.group.index] - excess).exp())
-            scores[part] = (picked - peak - excess)[:, 0]
-            if upstream is None:
-                del chances
+            if upstream is None or errors is None:
                 continue
-            errors = chances.scatter_add_(1, columns, -held.to(dtype))
             errors = (errors if slope is None else errors.mul_(slope)).to(hidden.dtype)
             factor = upstream[part, None] * -self.transform.scale  # applied on the narrow side of each product
             if dhidden is not None:
@@ -90,7 +65,7 @@ class Scorer:
                 dweight = matmul.over_rows(errors, scaled, dweight).to(dtype)
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)
-            del chances, errors, slope  # or they would live on beside the next chunk's
+            del errors, slope  # or they would live on beside the next chunk's
         return scores, [dhidden, None if dweight is None else dweight.to(weight.dtype), dbias]
 
 
@@ -123,15 +98,34 @@ class _Total(torch.autograd.Function):
         return *(None if found is None else found.mul_(grad) for found in grads), None, None
 
 
-def score(state: ParallelState, hidden: Tensor, targets: Tensor, weights: float | Tensor | None = None) -> Tensor:
-    """Each target's log-probability given hidden (tokens, C); or with `weights`, their weighted sum."""
+class _Compared(torch.autograd.Function):
+    """From logits that autograd follows."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, criterion: Criterion, part: slice) -> Tensor:
+        scores, errors = criterion.compare(logits.clone(), part, ctx.needs_input_grad[0])
+        ctx.save_for_backward(errors)
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * -grad[:, None], None, None
+
+
+def score(state: ParallelState, hidden: Tensor, criterion: Criterion, weights: float | Tensor | None = None) -> Tensor:
+    """Each token's score given hidden (tokens, C); or with `weights`, their weighted sum."""
     head, group, transform = state.spec.head, state.mesh.tensor, state.trunk.transform
     assert transform is not None
-    parts = chunks(len(hidden), -(-state.vocabulary // group.size), hidden.device)
-    scorer = Scorer(targets, transform, group, state.own_vocabulary, parts)
+    parts = chunks(len(hidden), criterion.buffers * -(-state.vocabulary // group.size), hidden.device)
+    scorer = Scorer(criterion, transform, parts)
     hidden = mappings.copy_to_tensor_parallel(hidden.to(head.weight.dtype), group)
-    if type(head) is not nn.Linear or private.has_hooks(head) or "forward" in vars(head):
-        scores = _through_module(head, hidden, scorer)
+    if not _is_plain(head):
+        logits_of = projection(state)
+
+        def one(rows: Tensor, part: slice) -> Tensor:
+            return _Compared.apply(logits_of(rows), criterion, part)
+
+        scores = torch.cat([checkpoint(one, hidden[part], part, use_reentrant=False) for part in parts])
     elif weights is not None and torch.is_grad_enabled():
         return _Total.apply(hidden, head.weight, head.bias, scorer, weights)
     else:
@@ -139,17 +133,22 @@ def score(state: ParallelState, hidden: Tensor, targets: Tensor, weights: float 
     return scores if weights is None else (scores * weights).sum()
 
 
-def _through_module(head: nn.Module, hidden: Tensor, scorer: Scorer) -> Tensor:
-    """For a head with a hook or an adapter, which must be called."""
+def _is_plain(head: nn.Module) -> bool:
+    """A head with a hook or an adapter must be called."""
+    return type(head) is nn.Linear and not private.has_hooks(head) and "forward" not in vars(head)
+
+
+def projection(state: ParallelState) -> Callable[[Tensor], Tensor]:
+    """From (tokens, C) to logits (tokens, V'). It keeps the weights that the head has now, which are unsharded."""
+    head, transform = state.spec.head, state.trunk.transform
     slots = {(module, name): p for module in head.modules() for name, p in module.named_parameters(recurse=False)}
 
-    def one(rows: Tensor, part: slice) -> Tensor:
+    def project(rows: Tensor) -> Tensor:
+        assert transform is not None
         with swapped(slots):
-            logits = scorer.transform(head(rows).to(wide(rows.dtype)))
-        columns, held = scorer.columns(part)
-        peak = collectives.all_gather(logits.detach().amax(1, keepdim=True), scorer.group).amax(0)
-        sums = torch.cat([(logits - peak).exp().sum(1, keepdim=True), (logits.gather(1, columns) - peak) * held], 1)
-        total, picked = mappings.reduce_from_tensor_parallel(sums, scorer.group).unbind(1)
-        return picked - total.log()
+            rows = rows.to(head.weight.dtype)
+            is_direct = _is_plain(head) and not torch.is_grad_enabled()
+            logits = matmul.product(rows, head.weight.T, head.bias) if is_direct else head(rows)
+        return transform(logits.to(wide(logits.dtype)))
 
-    return torch.cat([checkpoint(one, hidden[part], part, use_reentrant=False) for part in scorer.parts])
+    return project

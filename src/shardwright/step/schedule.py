@@ -23,6 +23,8 @@ from shardwright.step.shares import MicroBatch
 
 # Runs on the last stage with the head's weights unsharded, on the head's input (slots, C).
 HeadFn = Callable[[MicroBatch, Tensor], Tensor]
+# Runs on the last stage once the model's forward has closed, on what `HeadFn` made.
+FinishFn = Callable[[MicroBatch, Tensor], Tensor]
 # Runs on every stage with its routers' logits. What it returns is added to the loss.
 RouterFn = Callable[[MicroBatch, list[Tensor]], Tensor | None]
 
@@ -35,8 +37,15 @@ class _InFlight:
 
 
 class Schedule:
-    def __init__(self, state: ParallelState, head_fn: HeadFn, router_fn: RouterFn | None = None) -> None:
-        self.state, self.head_fn, self.router_fn, self.group = state, head_fn, router_fn, state.mesh.pipeline
+    def __init__(
+        self,
+        state: ParallelState,
+        head_fn: HeadFn,
+        router_fn: RouterFn | None = None,
+        finish_fn: FinishFn | None = None,
+    ) -> None:
+        self.state, self.group = state, state.mesh.pipeline
+        self.head_fn, self.router_fn, self.finish_fn = head_fn, router_fn, finish_fn
         self.is_last = self.group.index == self.group.size - 1
         precise = getattr(state.spec.config, "residual_in_fp32", False)
         self.dtype = torch.promote_types(state.options.dtype, torch.float32) if precise else state.options.dtype
@@ -54,6 +63,8 @@ class Schedule:
             if self.is_last:
                 with unsharded(context, HEAD) as outputs:
                     outputs.append(output := self.head_fn(micro, output.flatten(0, -2)))
+        if self.is_last and self.finish_fn:
+            output = self.finish_fn(micro, output)
         if not self.is_last and (output.shape, output.dtype) != (self._shape(micro), self.dtype):
             raise ShardwrightError(
                 f"{state.spec.family} passes {output.dtype} {list(output.shape)} between layers, "

@@ -1,7 +1,9 @@
 """Log-probabilities and logits of a batch, put back in its own order."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,37 +13,52 @@ from shardwright.parallel import guards
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
 from shardwright.step import loss, shares
+from shardwright.step.criteria import Labels
 from shardwright.step.schedule import Schedule
-from shardwright.step.shares import MicroBatch
+from shardwright.step.shares import MicroBatch, Work
 
 
 def label_scores(
     state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: float | Tensor | None = None
 ) -> Tensor:
     """Each label's log-probability, or their sum times `weights`. The head runs on labelled tokens alone."""
-    slots, tokens = micro.slots(labelled=True)
-    return loss.score(
-        state, hidden.index_select(0, micro.on_device(slots)), micro.on_device(micro.batch.targets[tokens]), weights
-    )
+    rows, tokens = micro.labelled(hidden)
+    labels = Labels(micro.on_device(micro.batch.targets[tokens]), state.mesh.tensor, state.own_vocabulary)
+    return loss.score(state, rows, labels, weights)
 
 
-def token_logprobs(state: ParallelState, batch: Any, local: bool = False) -> Tensor:
-    work, mesh = shares.divide("sw.token_logprobs", state, batch, local=local), state.mesh
+def label_places(micro: MicroBatch) -> Tensor:
+    """Where those scores belong in the flattened (rows, length). A target is the label of the next token."""
+    return micro.on_device(micro.batch.places[micro.slots(labelled=True)[1] + 1])
+
+
+def all_scores(state: ParallelState, work: Work) -> list[Tensor]:
+    """`label_scores` of each micro-batch, on the last stage."""
+    return Schedule(state, partial(label_scores, state)).forward_only(work.micro_batches)
+
+
+def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
+    """From `all_scores` to (rows, length), on every rank."""
+    (rows, length), mesh = work.batch.shape, state.mesh
+    table = torch.zeros(rows * length, dtype=wide(state.options.dtype), device=mesh.device)
+    for micro, scores in zip(work.micro_batches, found, strict=False):
+        table = table.index_copy(0, label_places(micro), scores)
+    holders = mesh.group("pp", "ring", "ulysses", *(() if work.local else ("ddp", "fsdp")))
+    return mappings.reduce_from_tensor_parallel(table.view(rows, length), holders)
+
+
+def token_logprobs(
+    state: ParallelState, batch: Any, local: bool = False, micro_batch_size: int | None = None
+) -> Tensor:
+    work, mesh = shares.divide("sw.token_logprobs", state, batch, micro_batch_size, local), state.mesh
     if mesh.pipeline.size > 1 and torch.is_grad_enabled() and work.trainable:
         raise ShardwrightError(
             "sw.token_logprobs has no gradient under pp; call it under torch.no_grad(), "
-            "or train with sw.forward_backward"
+            "or give your loss to sw.forward_backward(model, batch, loss_fn=...)"
         )
-    rows, length = work.batch.shape
-    table = torch.zeros(rows * length, dtype=wide(state.options.dtype), device=mesh.device)
-    found = Schedule(state, lambda micro, hidden: label_scores(state, micro, hidden)).forward_only(work.micro_batches)
-    for micro, scores in zip(work.micro_batches, found, strict=False):
-        labels = micro.slots(labelled=True)[1] + 1  # a target is the label of the next token
-        table = table.index_copy(0, micro.on_device(work.batch.places[labels]), scores)
-    holders = mesh.group("pp", "ring", "ulysses", *(() if local else ("ddp", "fsdp")))
-    table = mappings.reduce_from_tensor_parallel(table, holders)
+    table = table_of(state, work, all_scores(state, work))
     guards.verify_at_backward(state, table)
-    return table.view(rows, length)
+    return table
 
 
 @torch.no_grad()
@@ -64,6 +81,16 @@ def logits(state: ParallelState, batch: Any) -> Tensor:
 def summed_loss(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> tuple[float, int]:
     """The cross-entropy summed over the batch's labels, and their count."""
     work, mesh = shares.divide("scoring", state, batch, micro_batch_size), state.mesh
-    found = Schedule(state, lambda micro, hidden: label_scores(state, micro, hidden)).forward_only(work.micro_batches)
-    mine = -sum(float(scores.cpu().double().sum()) for scores in found if mesh.tensor.index == 0)
+    mine = -sum(float(scores.cpu().double().sum()) for scores in all_scores(state, work) if mesh.tensor.index == 0)
     return sum(control.gather("scoring", mine)), work.labelled
+
+
+@torch.no_grad()
+def document_sums(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> np.ndarray:
+    """The log-probability of each document's labels, in float64."""
+    work = shares.divide("scoring", state, batch, micro_batch_size)
+    mine = np.zeros(int(work.batch.starts.sum()))
+    for micro, scores in zip(work.micro_batches, all_scores(state, work), strict=False):
+        if state.mesh.tensor.index == 0:
+            np.add.at(mine, work.batch.documents[micro.slots(labelled=True)[1]], scores.cpu().double().numpy())
+    return np.sum(control.gather("scoring", mine), 0)

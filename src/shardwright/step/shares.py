@@ -1,5 +1,6 @@
 """Divides a batch: its rows over data ranks and micro-batches, and their tokens over sequence ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.context import Documents
@@ -17,6 +19,7 @@ from shardwright.runtime import limits, seeds
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.memory import transfer
 from shardwright.runtime.partition import share
+from shardwright.step import balancing, prefixes
 from shardwright.step.batch import IGNORED, Batch
 
 FILLER = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
@@ -33,6 +36,7 @@ class MicroBatch:
     max_position: int
     seed: int | None
     device: torch.device
+    tree: prefixes.Tree | None = None  # where documents share their first tokens
 
     def on_device(self, array: np.ndarray) -> Tensor:
         return transfer.upload(array, self.device)
@@ -65,9 +69,32 @@ class MicroBatch:
         return inputs, torch.empty(self.tokens.shape[1], 0, device=self.device)
 
     def slots(self, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The flat slots that hold a token, or one with a target, and which token each holds."""
+        """The tokens that this rank computes, or those with a target: their flat slots, which may repeat, and they."""
+        if self.tree is not None:
+            held, where = self.tokens.ravel(), np.full(len(self.span), -1)
+            where[held[held != FILLER] - self.span.start] = np.flatnonzero(held != FILLER)
+            slots, tokens = where[self.tree.stand_ins], np.arange(self.span.start, self.span.stop)
+            kept = (slots >= 0) & (self.batch.targets[tokens] != IGNORED) if labelled else slots >= 0
+            return slots[kept], tokens[kept]
         chosen = self._of_slots(self.batch.targets, IGNORED) != IGNORED if labelled else self.tokens != FILLER
         return np.flatnonzero(chosen), self.tokens[chosen]
+
+    def counts(self) -> Tensor:
+        """How many of the batch's tokens each slot stands for."""
+        return self.on_device(np.bincount(self.slots(labelled=False)[0], minlength=self.tokens.size))
+
+    def labelled(self, hidden: Tensor) -> tuple[Tensor, np.ndarray]:
+        """Of (slots, C), a row for each token with a target; and those tokens."""
+        slots, tokens = self.slots(labelled=True)
+        if self.tree is None:
+            return hidden.index_select(0, self.on_device(slots)), tokens
+        # Its backward adds up repeats in a fixed order, so the tensor axis's ranks round alike.
+        return embedding(self.on_device(slots), hidden), tokens
+
+    def for_model(self, state: ParallelState) -> "MicroBatch":
+        """The same tokens on this rank, for another model under the same layout."""
+        slots, attention = _placed(state, self.batch, self.span, self.tree)
+        return replace(self, tokens=slots, attention=attention)
 
 
 @dataclass(frozen=True)
@@ -76,6 +103,7 @@ class Work:
     micro_batches: list[MicroBatch]
     labelled: int  # over all data ranks
     trainable: bool  # on any pipeline stage
+    local: bool  # each data rank has a batch of its own
 
 
 class _Summary(NamedTuple):
@@ -91,8 +119,9 @@ class _Summary(NamedTuple):
 
 
 def _agree(
-    call: str, state: ParallelState, given: Any, micro_batch_size: int | None, local: bool
+    call: str, states: list[ParallelState], given: Any, micro_batch_size: int | None, local: bool
 ) -> tuple[Batch, list[_Summary]]:
+    state, *others = states
     training = state.spec.model.training
     read: list[Batch] = []
 
@@ -100,6 +129,9 @@ def _agree(
         limits.verify(micro_batch_size=micro_batch_size)
         state.verify_unchanged()
         read.append(batch := Batch.read(given, state))
+        for other in others:
+            other.verify_unchanged()
+            batch.verify(other)
         options = micro_batch_size, local, training, torch.is_grad_enabled()
         trainable = any(weight.parameter.requires_grad for weight in state.params)
         sizes = batch.shape[0], batch.labelled, batch.max_position
@@ -125,39 +157,63 @@ def _agree(
 
 
 def divide(
-    call: str, state: ParallelState, given: Any, micro_batch_size: int | None = None, local: bool = False
+    call: str,
+    state: ParallelState,
+    given: Any,
+    micro_batch_size: int | None = None,
+    local: bool = False,
+    others: Sequence[ParallelState] = (),
 ) -> Work:
-    """All ranks get equally many micro-batches, if need be of filler alone, so that their collectives pair up."""
+    """All ranks get equally many micro-batches, if need be of filler alone, so that their collectives pair up.
+
+    `others` are models that will run the same micro-batches.
+    """
     mesh = state.mesh
-    batch, summaries = _agree(call, state, given, micro_batch_size, local)
-    state.recent_calls.append(call)
+    batch, summaries = _agree(call, [state, *others], given, micro_batch_size, local)
+    state.recent_calls.append(call.partition(" ")[0])
     batches = {theirs.owner: theirs for theirs in summaries}.values()
     max_position, step_seed = max(theirs.max_position for theirs in batches), summaries[0].seed
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
+    # A rehearsal's rows are all alike, and stand for rows that are not.
+    sharing = mesh.device.type != "meta" and prefixes.any_alike(batch) and all(map(prefixes.is_exact, [state, *others]))
+    if sharing and prefixes.pay(batch):
+        batch = prefixes.grouped(batch) if size < batch.shape[0] else batch
+    elif not (local or state.packing.obstacle or mesh.device.type == "meta"):
+        batch = balancing.balanced(state.spec, batch, mesh.data.size, size)
     # Ranks that compute the same activations must drop the same ones, and all others must not.
     groups = mesh.data, mesh.ring, mesh.ulysses, mesh.pipeline
     place = *(group.index for group in groups), mesh.tensor.index % mesh.layout.between_blocks
     micro_batches = []
     for start in range(0, most, size):
         tokens = batch.tokens_of(rows[start : start + size]) if rows[start : start + size] else range(0)
-        slots, attention = _padded(batch, tokens) if state.packing.obstacle else _packed(state, batch, tokens)
+        tree = prefixes.tree(batch, tokens) if sharing else None
+        slots, attention = _placed(state, batch, tokens, tree)
         seed = None if step_seed is None else seeds.derive(step_seed, place, start)
-        micro_batches.append(MicroBatch(batch, slots, tokens, attention, max_position, seed, mesh.device))
-    return Work(
-        batch, micro_batches, sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
-    )
+        micro_batches.append(MicroBatch(batch, slots, tokens, attention, max_position, seed, mesh.device, tree))
+    labelled, trainable = sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
+    return Work(batch, micro_batches, labelled, trainable, local)
 
 
-def _packed(state: ParallelState, batch: Batch, tokens: range) -> tuple[np.ndarray, PackedAttention]:
+def _placed(
+    state: ParallelState, batch: Batch, tokens: range, tree: prefixes.Tree | None
+) -> tuple[np.ndarray, PackedAttention | None]:
+    return _padded(batch, tokens) if state.packing.obstacle else _packed(state, batch, tokens, tree)
+
+
+def _packed(
+    state: ParallelState, batch: Batch, tokens: range, tree: prefixes.Tree | None
+) -> tuple[np.ndarray, PackedAttention]:
     """One row of all the documents. This rank takes its zigzag part, and of that its Ulysses piece."""
     mesh = state.mesh
-    zigzag = Zigzag(batch.lengths(tokens), mesh.ring.size)
+    lengths, parents = (tree.lengths, tree.parents) if tree else (batch.lengths(tokens), [])
+    zigzag = Zigzag(lengths, mesh.ring.size, parents)
     multiple = mesh.ulysses.size * mesh.layout.between_blocks
     longest = max(1, *(zigzag.count(rank) for rank in range(mesh.ring.size)))
     slots = np.full(-(-longest // multiple) * multiple, FILLER)
-    slots[: zigzag.count(mesh.ring.index)] = zigzag.tokens(mesh.ring.index) + tokens.start
+    mine = zigzag.tokens(mesh.ring.index)
+    slots[: len(mine)] = (tree.tokens[mine] if tree else mine) + tokens.start
     holders = mesh.sequence, mesh.between_blocks
     attention = PackedAttention(zigzag, len(slots), mesh.ring, mesh.ulysses, holders, mesh.tensor.index)
     return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], attention

@@ -15,9 +15,9 @@ from shardwright.runtime import private
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.logs import log
 from shardwright.step import shares
-from shardwright.step.objectives import Objective, cross_entropy
+from shardwright.step.objectives import CrossEntropy, Objective
 from shardwright.step.schedule import RouterFn, Schedule
-from shardwright.step.shares import FILLER, MicroBatch, Work
+from shardwright.step.shares import MicroBatch, Work
 
 
 def forward_backward(
@@ -25,10 +25,11 @@ def forward_backward(
     batch: Any,
     micro_batch_size: int | None = None,
     local: bool = False,
-    objective: Objective = cross_entropy,
+    objective: Objective | None = None,
 ) -> Tensor:
     """Every rank's loss is its part of the whole batch's, so gradients are only ever summed."""
-    work = shares.divide("sw.forward_backward", state, batch, micro_batch_size, local)
+    objective = objective or CrossEntropy()
+    work = shares.divide(objective.name, state, batch, micro_batch_size, local, objective.models)
     if not torch.is_grad_enabled():
         raise ShardwrightError(
             "sw.forward_backward was called with gradients off; for a loss alone, use sw.token_logprobs"
@@ -38,17 +39,17 @@ def forward_backward(
     if not work.labelled:
         log.warning("the batch has no labelled token, so its loss and gradient are zero")
     total = torch.zeros((), dtype=wide(state.options.dtype), device=state.mesh.device)
-    loss_of = objective(state, work)
+    prepared = objective.prepare(state, work)
 
-    def head_fn(micro: MicroBatch, hidden: Tensor) -> Tensor:
-        loss = loss_of(micro, hidden)
+    def finish_fn(micro: MicroBatch, output: Tensor) -> Tensor:
+        loss = prepared.finish(micro, output)
         if state.mesh.tensor.index == 0:  # its ranks all find the same loss
             total.add_(loss.detach())
         return loss
 
     router_fn = _router_loss(state, work, total)
     with _summed_across_stages(state):
-        Schedule(state, head_fn, router_fn).forward_backward(work.micro_batches)
+        Schedule(state, prepared.head, router_fn, finish_fn).forward_backward(work.micro_batches)
     return collectives.all_reduce(total, state.mesh.world).wait()
 
 
@@ -58,7 +59,7 @@ def _router_loss(state: ParallelState, work: Work, total: Tensor) -> RouterFn | 
     balance = BalanceLoss(state.routers, state.mesh, total.dtype)
 
     def count(micro: MicroBatch, logits: list[Tensor]) -> None:
-        balance.count(logits, micro.on_device(micro.tokens != FILLER))
+        balance.count(logits, micro.counts())
 
     # The first backward needs the counts of the whole batch, which may take a pass of their own.
     one_pass = len(work.micro_batches) == state.mesh.pipeline.size == 1
@@ -68,7 +69,7 @@ def _router_loss(state: ParallelState, work: Work, total: Tensor) -> RouterFn | 
         balance.all_reduce()
 
     def router_fn(micro: MicroBatch, logits: list[Tensor]) -> Tensor:
-        real = micro.on_device(micro.tokens != FILLER)
+        real = micro.counts()
         if one_pass:
             balance.count(logits, real)
             balance.all_reduce()

@@ -48,9 +48,10 @@ def _contents(state: ParallelState, optimizer: torch.optim.Optimizer) -> tuple[l
         for piece in saving.first_copies(model)
         if not peft.configs(model) or piece.name in trained or lora.belongs(model, piece.name)
     ]
+    portable = getattr(optimizer, "portable", optimizer.state.get)
     for weight, group in optimized(state, optimizer):
         values, moments = {}, []
-        for key, value in optimizer.state.get(weight.parameter, {}).items():
+        for key, value in (portable(weight.parameter) or {}).items():
             if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
                 moments.append(key)
                 piece = Piece(f"optimizer.{weight.name}.{key}", weight.shape, weight.box, private.local(value))
@@ -59,7 +60,7 @@ def _contents(state: ParallelState, optimizer: torch.optim.Optimizer) -> tuple[l
             elif isinstance(value, Tensor) and value.ndim and state.is_split:
                 raise ShardwrightError(
                     f"{type(optimizer).__name__}'s {key} is not shaped like its parameter, "
-                    f"so no other layout could resume it; use an optimizer such as AdamW, or the layout ddp"
+                    f"so no other layout could resume it; use AdamW, sw.make_optimizer or the layout ddp"
                 )
             else:
                 values[key] = private.local(value).to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -1,0 +1,33 @@
+"""An optimizer whose last group of parameters has a rule of its own, while torch's AdamW steps the others."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardwright.parallel.mesh import Mesh
+from shardwright.parallel.param import Param
+
+
+class Mixed(torch.optim.Optimizer):
+    def __init__(
+        self, mesh: Mesh, groups: list[dict[str, Any]], special: list[Param], lr: float, weight_decay: float
+    ) -> None:
+        self.mesh, self.special = mesh, special
+        last = {"params": [param.parameter for param in special], "weight_decay": weight_decay}
+        self._adamw = torch.optim.AdamW([*groups, last], lr, fused=True)
+        super().__init__(self._adamw.param_groups, self._adamw.defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        # Loading a state replaces both.
+        self._adamw.state, self._adamw.param_groups = self.state, self.param_groups[:-1]
+        self._adamw.step()
+        self.update(self.param_groups[-1])
+        return loss
+
+    def update(self, group: dict[str, Any]) -> None:
+        """Steps the parameters of `special`."""
+        raise NotImplementedError

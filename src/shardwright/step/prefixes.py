@@ -1,0 +1,106 @@
+"""Finds the documents that begin alike, so that what they share is computed once. All of it is host work.
+
+They form a tree. Each node is a segment of tokens, which attends causally to itself, and to all its ancestors.
+"""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from torch import nn
+
+from shardwright.parallel.state import ParallelState
+from shardwright.step.batch import Batch
+
+SHORTEST = 8  # tokens in a shared segment
+DEEPEST = 4  # shared segments in a document. Each level costs an attention call and a merge
+LEAST_SAVING = 1 / 16  # of the tokens, which pays for those
+_NOISE = re.compile("drop|jitter|noise")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The segments come depth first, so each one's descendants follow it. Tokens are counted from the span's start."""
+
+    lengths: list[int]
+    parents: list[int]  # -1 for a root
+    tokens: np.ndarray  # those that are computed, segment after segment
+    stand_ins: np.ndarray  # for every token, the one that is computed in its place
+
+
+def _is_noisy(module: nn.Module) -> bool:
+    owners = vars(module), getattr(getattr(module, "config", None), "__dict__", {})
+    rates = (x for owner in owners for name, x in owner.items() if type(x) is float and _NOISE.search(name))
+    return module.training and (any(rates) or (isinstance(module, nn.Dropout) and module.p > 0))
+
+
+def is_exact(state: ParallelState) -> bool:
+    """A recurrence would have to fork its state, and under dropout each row draws its own masks."""
+    return state.shares_prefixes and not any(map(_is_noisy, state.spec.model.modules()))
+
+
+def _documents(batch: Batch, spans: list[range]) -> list[np.ndarray]:
+    """Tokens are alike only at the same position."""
+    return [batch.ids[span.start : span.stop] << 32 | batch.positions[span.start : span.stop] for span in spans]
+
+
+def _common(documents: list[np.ndarray]) -> np.ndarray:
+    """How many first tokens each has in common with the next."""
+    differences = (a[: len(b)] != b[: len(a)] for a, b in pairwise(documents))
+    return np.array([np.append(differs, True).argmax() for differs in differences], np.int64)
+
+
+def _sorted(documents: list[np.ndarray]) -> list[int]:
+    return sorted(range(len(documents)), key=lambda index: documents[index].tobytes())
+
+
+def any_alike(batch: Batch) -> bool:
+    """A quick test, which most batches fail."""
+    starts = np.flatnonzero(batch.starts)
+    heads = [batch.ids[start : start + SHORTEST].tobytes() for start in starts]
+    return len(set(heads)) < len(heads)
+
+
+def pay(batch: Batch) -> bool:
+    """Whether rows should stay beside those that begin alike. A short system prompt is not worth it."""
+    return tree(batch, range(len(batch.ids))) is not None
+
+
+def grouped(batch: Batch) -> Batch:
+    """With rows that begin alike next to each other, so that they go to one rank and one micro-batch."""
+    rows = (batch.tokens_of(range(row, row + 1)) for row in range(batch.shape[0]))
+    firsts = _documents(batch, [row[: batch.lengths(row)[0]] if row else row for row in rows])
+    order = _sorted(firsts)
+    gain = _common([firsts[row] for row in order]).sum() - _common(firsts).sum()
+    return batch.reordered(order) if gain >= LEAST_SAVING * len(batch.ids) else batch
+
+
+def tree(batch: Batch, span: range) -> Tree | None:
+    """Of the documents in `span`, if sharing pays."""
+    borders = np.cumsum([0, *batch.lengths(span)]).tolist()
+    documents = _documents(batch, [span[start:stop] for start, stop in pairwise(borders)])
+    if len(documents) < 2:
+        return None
+    order, stand_ins = _sorted(documents), np.arange(len(span))
+    common = _common([documents[index] for index in order])
+    segments: list[range] = []
+    parents: list[int] = []
+    waiting = [(0, len(order), 0, -1, 0)]  # sorted documents, and what is known of them
+    while waiting:
+        low, high, done, parent, depth = waiting.pop()
+        first, is_leaf = borders[order[low]], high - low == 1
+        stop = len(documents[order[low]]) if is_leaf else int(common[low : high - 1].min())
+        if stop > done and (is_leaf or (stop - done >= SHORTEST and depth < DEEPEST)):
+            segments.append(range(first + done, first + stop))
+            parents.append(parent)
+            for other in order[low + 1 : high]:
+                stand_ins[borders[other] + done : borders[other] + stop] = np.arange(first + done, first + stop)
+            done, parent, depth = stop, len(segments) - 1, depth + 1
+        if not is_leaf:
+            forks = [low, *(low + 1 + np.flatnonzero(common[low : high - 1] == stop)).tolist(), high]
+            waiting += reversed([(a, b, done, parent, depth) for a, b in pairwise(forks)])
+    lengths = list(map(len, segments))
+    if sum(lengths) > (1 - LEAST_SAVING) * len(span):
+        return None
+    return Tree(lengths, parents, np.concatenate([np.arange(run.start, run.stop) for run in segments]), stand_ins)
