@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date
 from fractions import Fraction
+from functools import partial
 from os import PathLike
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.data import cache
+from shardwright.data import cache, preferences
 from shardwright.data.chat.foreign import is_token, with_template
 from shardwright.data.rows import Encoder, Reading
 from shardwright.data.selection import Selection
@@ -78,10 +79,19 @@ class Mixture:
             index, left = index - taken, left - weight
         raise AssertionError("the last source with a weight takes every place that is left")
 
-    def documents(self, index: int) -> list[np.ndarray]:
+    def locate(self, index: int) -> tuple[Tokenized, int]:
         source, position = self.source_of(index)
         part, order = self.parts[source], self._orders[source]
-        return part.documents(position % len(part) if order is None else order[position])
+        return part, position % len(part) if order is None else order[position]
+
+    def documents(self, index: int) -> list[np.ndarray]:
+        part, own = self.locate(index)
+        return part.documents(own)
+
+
+def locate(corpus: Corpus, index: int) -> tuple[Any, int]:
+    """The source of a sequence, and its index there."""
+    return corpus.locate(index) if isinstance(corpus, Mixture) else (corpus, index)
 
 
 def sources_of(corpus: Corpus) -> list[Tokenized]:
@@ -117,14 +127,17 @@ def read(
 
     if chosen and (name := chosen.chat_template):
         found = control.together(CALL, lambda: with_template(needed(), name)[0])
-    encoder = Encoder(needed, replace(reading, per_turn=chosen.per_turn) if chosen else reading)
+    paired = preferences.SOURCES.get(reading.objective)
+    reading = replace(reading, per_turn=chosen.per_turn) if chosen else reading
+    encoder = (preferences.PreferenceEncoder if paired else Encoder)(needed, reading)
     day = control.gather(CALL, day or date.today())[0]
 
     def source(one: Any) -> Tokenized:
         with internals.templates_dated(day):
             folder = control.once_a_host(CALL, lambda: cache.build(one, encoder, _identity(found, day)))
         title = str(one) if isinstance(one, str | PathLike) else "the data"
-        return control.together(CALL, lambda: Tokenized(title, cache.Cached.open(folder), length, seed, packing))
+        kind = paired or partial(Tokenized, seed=seed, packing=packing)
+        return control.together(CALL, lambda: kind(title, cache.Cached.open(folder), length))
 
     parts = [source(one) for one in (chosen.names if chosen else [data])]
     if not quiet:
@@ -177,7 +190,10 @@ class Order:
 
 
 def batch_of(corpus: Corpus, indices: Sequence[int]) -> dict[str, Tensor]:
-    sequences = [corpus.documents(index) for index in indices]
+    return as_batch([corpus.documents(index) for index in indices])
+
+
+def as_batch(sequences: Sequence[list[np.ndarray]]) -> dict[str, Tensor]:
     shape = len(sequences), max(sum(map(len, documents)) for documents in sequences)
     stored, positions, mask = (np.zeros(shape, np.int64) for _ in range(3))
     for row, documents in enumerate(sequences):

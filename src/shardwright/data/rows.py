@@ -42,6 +42,7 @@ class Reading:
     answers_only: bool = True
     per_turn: bool = False
     stops: Collection[int] = ()  # the tokens that end the model's generation
+    objective: str = "sft"
 
 
 class Encoder:

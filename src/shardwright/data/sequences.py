@@ -24,7 +24,7 @@ class Tokenized:
         self.name, self.cached, self.digest, self.length = name, cached, cached.digest, length
         stops, first_label, continuous = (cached.documents[field] for field in ("stop", "first_label", "continuous"))
         self.lengths = sizes = np.diff(stops, prepend=0)  # of the documents, before any cut
-        useful = (first_label > 0) & (continuous | (first_label < length))
+        useful = self._wanted((first_label > 0) & (continuous | (first_label < length)))
         windows = np.where(continuous, -(-sizes // length), 1) * useful
         long = useful & (sizes > length)
         self.split, self.cut = 0 if cached.is_text else int((long & continuous).sum()), int((long & ~continuous).sum())
@@ -34,7 +34,7 @@ class Tokenized:
                 f"{name} has no token to predict within a length of {length}; give it text or answers, "
                 "or raise --length" + "".join(f". Note: {note}" for note in self.warnings()[:2])
             )
-        owner = np.repeat(np.arange(len(sizes)), windows)
+        self._owner = owner = np.repeat(np.arange(len(sizes)), windows)
         within = np.arange(len(owner)) - np.repeat(np.cumsum(windows) - windows, windows)
         self._starts = (stops - sizes)[owner] + within * length  # in the order of the files
         self._sizes = np.minimum(stops[owner] - self._starts, length)
@@ -44,7 +44,11 @@ class Tokenized:
                 self._order = np.random.default_rng(seeds.derive(seed, "rows")).permutation(len(owner))
             order, self._borders = PACKINGS[packing](self._sizes[self._order], length)
             self._order = self._order[order]
-        self.tokens = int(self._sizes.sum())
+        self.tokens, self.capacity = int(self._sizes.sum()), len(self) * length
+
+    def _wanted(self, useful: np.ndarray) -> np.ndarray:
+        """Which documents are taken, of those that have a label within the length."""
+        return useful
 
     def __len__(self) -> int:
         return len(self._borders) - 1

@@ -10,8 +10,8 @@ WARM_UP_STEPS = 2
 
 
 class Meter:
-    def __init__(self, state: ParallelState) -> None:
-        self._state = state
+    def __init__(self, state: ParallelState, counts_flops: bool = True) -> None:
+        self._state, self._counts_flops = state, counts_flops
         self._attention_width = sum(a.heads * a.head_dim for a in state.spec.attentions)
         self._count = 0
         self._seconds = self._tokens = self._flops = 0.0
@@ -34,7 +34,7 @@ class Meter:
     @property
     def share_of_peak(self) -> float | None:
         """Useful FLOPs over the devices' published rate. Recomputation is not counted."""
-        peak = devices.peak_flops(self._state.mesh.device, self._state.options.dtype)
+        peak = self._counts_flops and devices.peak_flops(self._state.mesh.device, self._state.options.dtype)
         return self._flops / self._seconds / peak / self._state.mesh.world.size if peak and self._seconds else None
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""AdamW, and a learning rate that suits the model."""
+"""A learning rate that suits the model."""
 
 import math
 
@@ -18,9 +18,12 @@ def peak_rate(state: ParallelState, settings: Settings) -> float:
 
     So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
     which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
+    A loss on preferences sums over an answer's tokens and has nothing that holds the text fluent, so it gets TRL's.
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
+    if settings.prefers:
+        return 1e-5 if peft.configs(state.spec.model) else 1e-6
     if peft.configs(state.spec.model):
         return 2e-4
     if settings.random_init:
@@ -36,13 +39,3 @@ def peak_rate(state: ParallelState, settings: Settings) -> float:
     tokens = (settings.batch_size or 1) * (settings.length or 1)
     share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
     return float(f"{math.sqrt(squares / count) * share:.0e}")
-
-
-def adamw(state: ParallelState, settings: Settings) -> torch.optim.Optimizer:
-    """Norms and biases are not decayed."""
-    trained = [w.parameter for w in state.params if w.parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, fused=True)

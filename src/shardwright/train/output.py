@@ -114,7 +114,8 @@ class Output:
 
     def _holds_this_run(self) -> bool:
         saved, asked = self._saved_options(), {"model": self._given["model"]} | self._settings.deciding()
-        return all(value is None or saved.get(key, False) == value for key, value in asked.items())
+        saved = {key: getattr(Settings, key, None) for key in asked} | saved  # an earlier release had fewer options
+        return all(value is None or saved[key] == value for key, value in asked.items())
 
     def _restore_records(self) -> None:
         assert self.path is not None

@@ -1,12 +1,13 @@
 """What training would see of some data. It reads no weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
 
 from shardwright.data import corpus
+from shardwright.data.rows import Reading
 from shardwright.data.sequences import Tokenized
 from shardwright.errors import ShardwrightError
 from shardwright.models import vocabulary
@@ -53,12 +54,17 @@ class Report:
     samples: list[Sample]
 
 
+def reading_of(blueprint: Blueprint, settings: Settings) -> Reading:
+    reading = blueprint.reading(settings.column, not settings.all_tokens)
+    return replace(reading, objective=settings.objective) if settings.prefers else reading
+
+
 def preview(request: Request, settings: Settings, show: int) -> Report:
     if settings.data == "random":
         raise ShardwrightError("--data random has no rows to show; give a file, a folder or a hub data set")
     blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
     blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=False)
-    length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, not settings.all_tokens)
+    length, reading = blueprint.length(settings.length), reading_of(blueprint, settings)
     tokenizer = blueprint.tokenizer_if_any()
     read = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     parts = corpus.sources_of(corpus.read(settings.selection, read, reading, length, settings.seed, quiet=True))
@@ -78,7 +84,7 @@ def preview(request: Request, settings: Settings, show: int) -> Report:
         labelled_tokens=labelled,
         sequences=sequences,
         length=length,
-        fill=tokens / sequences / length,
+        fill=tokens / sum(part.capacity for part in parts),
         lengths=dict(zip(PERCENTILES, map(int, spread), strict=True)),
         cut_rows=sum(part.cut for part in parts),
         cut_tokens=int(lengths.sum()) - tokens,

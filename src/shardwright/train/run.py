@@ -30,12 +30,12 @@ from shardwright.runtime.launch.signals import noting_sigterm
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, announced, silent
-from shardwright.step import scoring, training
+from shardwright.step import optimizers, training
 from shardwright.step.state import loading as resuming
 from shardwright.step.state.folder import Damaged
-from shardwright.train import metrics, preview
+from shardwright.train import metrics, objectives, preferences, preview
 from shardwright.train.meter import Meter
-from shardwright.train.optimizer import adamw, peak_rate
+from shardwright.train.optimizer import peak_rate
 from shardwright.train.output import BEST, Output, last_sound
 from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
@@ -57,6 +57,7 @@ class Report:
     layout: str
     dtype: str
     out: str | None
+    eval_figures: dict[int, dict[str, float]]  # by step: the loss, and what else suits the objective
 
 
 def train(
@@ -88,15 +89,15 @@ class _Run:
         adapter, packed = _adapter(request, settings, blueprint), packing.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
         length = blueprint.length(settings.length)
+        teacher = settings.teacher and objectives.read_teacher(
+            settings.teacher, blueprint, request.trust_remote_code, length
+        )
         if automatic and is_auto(settings.layout):
-            settings = replace(
-                settings,
-                batch_size=settings.batch_size or job.size(),
-                **automatic(blueprint, settings, adapter, packed),
-            )
+            settings = replace(settings, batch_size=settings.batch_size or job.size())
+            settings = replace(settings, **_planned(automatic, blueprint, settings, adapter, packed))
         options = loading.options(settings.layout, request.dtype, **settings.layout_options())
         settings = replace(settings, length=length, batch_size=settings.batch_size or options.layout.data)
-        tokenizer, reading = cache(blueprint.tokenizer), blueprint.reading(settings.column, not settings.all_tokens)
+        tokenizer, reading = cache(blueprint.tokenizer), preview.reading_of(blueprint, settings)
         chosen, day = settings.selection, date.fromisoformat(train_state.day)
         self.data = corpus.read(chosen, tokenizer, reading, length, settings.seed, train_state.packing, day)
         self.held_out = None
@@ -111,28 +112,49 @@ class _Run:
         torch.manual_seed(settings.seed)
         frozen = settings.freeze or ()
         loaded = loading.load(blueprint, options, settings.random_init, adapter=adapter, packed=packed, frozen=frozen)
-        model = peft.unwrapped(loaded).train()
+        model = peft.unwrapped(loaded).train(not settings.prefers)
         if settings.merge:
             merging.verify_mergeable(model)
         _record_length(model, length)
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
-        self.optimizer = adamw(self.state, settings)
-        self.settings = settings = replace(settings, learning_rate=peak_rate(self.state, settings))
+        rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
+        self.settings = settings = replace(settings, learning_rate=rate)
+        self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
         if resumes:
             control.from_first("train", lambda: verify_config(resumes, model.config))
+        self.objective = self._objective(teacher or None)
+        if resumes:
             resuming.load(resumes, self.state, self.optimizer)
-            self.optimizer.param_groups[0]["weight_decay"] = settings.weight_decay
+            for group in (self.optimizer.param_groups[0], *self.optimizer.param_groups[2:]):
+                group["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
         train_state.data, train_state.options, train_state.labels = self.data.digest, settings.lasting(), LABELS
         self.dtype = devices.dtype_name(options.dtype)
         self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
         self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
-        self.output, self.order, self.meter = output, corpus.Order(self.data, settings.seed), Meter(self.state)
+        self.resolved["reduce_dtype"] = options.reduce_dtype and devices.dtype_name(options.reduce_dtype)
+        self.output, self.meter = output, Meter(self.state, counts_flops=settings.objective == "sft")
         self.expert_load = ExpertLoad(self.state) if self.state.experts else None
-        self.eval_losses: dict[int, float] = {}
+        self.eval_figures: dict[int, dict[str, float]] = {}
         self.metrics: metrics.Metrics | None = None
+
+    def _objective(self, teacher: Blueprint | None) -> objectives.Supervised:
+        """It is made before a checkpoint is read, while the model is still the reference."""
+        state, settings = self.state, self.settings
+        if teacher:
+            return objectives.Distilling(state, settings, objectives.load_teacher(teacher, state.options, settings))
+        if not settings.prefers:
+            return objectives.Supervised(state, settings)
+        made = preferences.KINDS[settings.objective](state, settings)
+        # A mixture's sources go through their epochs at different rates.
+        stop = self.end if isinstance(self.data, corpus.Mixture) else min(self.end, len(self.data))
+        needed = [(self.data, [self.order[position] for position in range(stop)])]
+        if self.held_out is not None:
+            needed.append((self.held_out, list(range(len(self.held_out)))))
+        self.train_state.reference = made.refer([*needed], self.train_state.reference)
+        return made
 
     def run(self, progress: Progress) -> Report:
         train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
@@ -169,16 +191,17 @@ class _Run:
                 self._finish()
             self._compare_held_out()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
-        after = self._loss(self.data, first) if finished else math.nan
+        after = self.objective.figures(self.data, first)["loss"] if finished else math.nan
         figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
         return Report(
             losses,
             (train_state.first_loss, after),
-            self.eval_losses,
+            {step: found["loss"] for step, found in self.eval_figures.items()},
             train_state.step,
             finished,
             *figures,
             settings.out,
+            self.eval_figures,
         )
 
     def _open_metrics(self, stack: ExitStack) -> None:
@@ -200,8 +223,9 @@ class _Run:
         began, train_state, settings = time.perf_counter(), self.train_state, self.settings
         assert settings.batch_size is not None and settings.learning_rate is not None
         stop = min(train_state.position + settings.batch_size, self.end)
-        batch = corpus.batch_of(self.data, [self.order[i] for i in range(train_state.position, stop)])
-        loss = training.forward_backward(self.state, batch, settings.micro_batch_size)
+        indices = [self.order[i] for i in range(train_state.position, stop)]
+        batch = corpus.batch_of(self.data, indices)
+        loss, own = self.objective.step(self.data, indices, batch)
         norm = training.clip_grad_norm(self.state, settings.max_grad_norm or math.inf)
         if not (loss + norm).isfinite():
             self.output.finish()
@@ -229,7 +253,7 @@ class _Run:
             "tokens_per_second": int(batch["attention_mask"].sum()) / seconds,
             "peak_memory_bytes": self.meter.peak_memory,
         }
-        figures = {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | speed
+        figures = {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | own | speed
         return figures | (self.expert_load.take() if self.expert_load else {}), bool(stopping), bool(writing)
 
     def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
@@ -273,26 +297,21 @@ class _Run:
             raise self.output.failed(error) from None
 
     def _compare_held_out(self) -> None:
-        first, last = self.train_state.first_eval_loss, self.eval_losses.get(self.steps)
+        first, last = self.train_state.first_eval_loss, self.eval_figures.get(self.steps, {}).get("loss")
         if first is not None and last is not None and not last <= first:
             log.warning(
                 f"the held-out loss ended at {last:.4f}, above the {first:.4f} at which it began; lower "
                 "--learning-rate, train for fewer steps, or pass --keep-best with --eval-every"
             )
 
-    def _loss(self, data: corpus.Corpus, indices: list[int]) -> float:
-        model, size = self.state.spec.model.eval(), self.settings.batch_size or 1
-        batches = (corpus.batch_of(data, indices[at : at + size]) for at in range(0, len(indices), size))
-        sums = [scoring.summed_loss(self.state, batch, self.settings.micro_batch_size) for batch in batches]
-        model.train()
-        return sum(total for total, _ in sums) / max(1, sum(count for _, count in sums))
-
     @announced("scoring the held-out data")
     def _evaluate(self) -> dict[str, float]:
         assert self.held_out is not None
         count = RANDOM_EVAL_SEQUENCES if self.held_out.endless else len(self.held_out)
-        loss = self.eval_losses[self.train_state.step] = self._loss(self.held_out, list(range(count)))
-        log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}")
+        figures = self.eval_figures[self.train_state.step] = self.objective.figures(self.held_out, range(count))
+        loss = figures["loss"]
+        others = "".join(f", {name.replace('_', ' ')} {x:.4f}" for name, x in figures.items() if name != "loss")
+        log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}{others}")
         state = self.train_state
         state.first_eval_loss = state.first_eval_loss if state.step else loss
         if (
@@ -302,7 +321,21 @@ class _Run:
         ):
             self._save(self.output.path / BEST)
             state.best_eval_loss, state.best_step = loss, state.step
-        return {"eval_loss": loss}
+        return {f"eval_{name}": value for name, value in figures.items()}
+
+
+def _planned(automatic: Automatic, blueprint: Blueprint, settings: Settings, *tuning: Any) -> dict[str, Any]:
+    """A pair is planned as two rows, which is the most that it can take."""
+    if settings.objective != "dpo":
+        return automatic(blueprint, settings, *tuning)
+    rows: dict[str, Any] = {
+        name: 2 * size for name in ("batch_size", "micro_batch_size") if (size := getattr(settings, name))
+    }
+    chosen = automatic(blueprint, replace(settings, **rows), *tuning)
+    if chosen["micro_batch_size"] == 1:
+        rows["micro_batch_size"] = 2
+        chosen = automatic(blueprint, replace(settings, **rows), *tuning)
+    return chosen | {"micro_batch_size": chosen["micro_batch_size"] and chosen["micro_batch_size"] // 2}
 
 
 def _is_due(step: int, every: int | None) -> bool:

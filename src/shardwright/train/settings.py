@@ -11,10 +11,12 @@ from shardwright.models.request import Tuning
 from shardwright.runtime import limits
 
 SCHEDULES = ("cosine", "linear", "constant")
+OBJECTIVES = ("sft", "dpo", "kto", "distill")
 NEEDS = {
     "out": ("save_every", "resume", "profile", "tensorboard", "wandb", "keep_best"),
     "eval_data": ("eval_every", "keep_best"),
     "lora": ("lora_alpha", "lora_targets"),
+    "teacher": ("teacher_packed", "teacher_offload"),
 }
 
 
@@ -45,6 +47,7 @@ class Settings:
     activation_offload: str | None = None
     cpu_offload: bool = False
     compile: bool = False
+    reduce_dtype: str | None = None
     lora: int | None = None
     lora_alpha: float | None = None
     lora_targets: str | None = None
@@ -66,6 +69,12 @@ class Settings:
     qlora: bool = False
     freeze: list[str] | None = None
     set: list[str] | None = None
+    objective: str = "sft"
+    beta: float | None = None
+    teacher: str | None = None
+    teacher_packed: bool = False
+    teacher_offload: str | None = None
+    optimizer: str = "adamw"
     unsaid: tuple[str, ...] = ()  # the options that have their defaults because the user left them out
 
     def __post_init__(self) -> None:
@@ -89,12 +98,39 @@ class Settings:
             for name in names:
                 if getattr(self, name):
                     raise ShardwrightError(f"--{name} needs --{needed}; give that too".replace("_", "-"))
-        if self.schedule not in SCHEDULES:
-            raise ShardwrightError(f"--schedule is {self.schedule!r}; use one of {', '.join(SCHEDULES)}")
+        choices = {"schedule": SCHEDULES, "objective": OBJECTIVES, "optimizer": limits.OPTIMIZERS}
+        for name, allowed in (choices | {"teacher_offload": ("cpu", "disk")}).items():
+            if getattr(self, name) not in (None, *allowed):
+                flag = name.replace("_", "-")
+                raise ShardwrightError(f"--{flag} is {getattr(self, name)!r}; use one of {', '.join(allowed)}")
+        if not (self.resume or self.resume_from):
+            self.verify_objective()
         if self.steps is not None and self.epochs is not None:
             raise ShardwrightError("--steps and --epochs both set the length of the run; give one")
         if self.epochs is not None and self.data == "random":
             raise ShardwrightError("--epochs needs data that ends; use --steps")
+
+    @property
+    def prefers(self) -> bool:
+        return self.objective in ("dpo", "kto")
+
+    def verify_objective(self) -> None:
+        """A resumed run is verified once it has inherited its options."""
+        if self.objective == "distill" and not (self.teacher or "").strip():
+            raise ShardwrightError("--objective distill needs --teacher; name that model")
+        if self.teacher is not None and self.objective != "distill":
+            raise ShardwrightError("--teacher needs --objective distill; give that too")
+        if self.teacher is not None and self.layout == "auto":
+            raise ShardwrightError("the layout auto does not count a teacher's memory; name a layout, such as fsdp")
+        if self.beta is not None and not self.prefers:
+            raise ShardwrightError("--beta needs --objective dpo or kto; give one of them")
+        given = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}
+        given |= {"--data random": self.data == "random", "--eval-data random": self.eval_data == "random"}
+        for flag, value in given.items():
+            if value and self.prefers:
+                raise ShardwrightError(
+                    f"--objective {self.objective} compares the answers of rows of preferences; leave out {flag}"
+                )
 
     @property
     def selection(self) -> Selection:
@@ -123,19 +159,17 @@ class Settings:
         names += (
             " column all_tokens rope_theta lora lora_alpha lora_targets data_weights chat_template add_tokens per_turn"
         )
-        names += " qlora freeze set"
+        names += " qlora freeze set objective beta teacher teacher_packed optimizer"
         return {name: getattr(self, name) for name in names.split()}
 
     def lasting(self) -> dict[str, Any]:
         """The options that a resumed run inherits."""
-        names = "merge random_init eval_data eval_every save_every keep keep_best"
+        names = "merge random_init eval_data eval_every save_every keep keep_best teacher_offload"
         return self.deciding() | {name: getattr(self, name) for name in names.split()}
 
     def layout_options(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name in ("zero", "grad_checkpoint", "keep_attention", "activation_offload", "cpu_offload", "compile")
-        }
+        names = "zero grad_checkpoint keep_attention activation_offload cpu_offload compile reduce_dtype"
+        return {name: getattr(self, name) for name in names.split()}
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""

@@ -21,7 +21,7 @@ from shardwright.train.settings import Settings
 RANDOM_STEPS = 10
 INCIDENTAL = "architectures dtype torch_dtype transformers_version use_cache tie_word_embeddings rope_scaling".split()
 FIXED: tuple[str, ...] = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
-FIXED += ("data_weights", "add_tokens", "per_turn", "qlora", "freeze", "set")
+FIXED += ("data_weights", "add_tokens", "per_turn", "qlora", "freeze", "set", "objective", "optimizer")
 
 
 @dataclass
@@ -38,6 +38,7 @@ class TrainState:
     first_eval_loss: float | None = None
     best_eval_loss: float | None = None
     best_step: int = 0
+    reference: dict[str, Any] = field(default_factory=dict)  # for preferences: documents' hashes, and their scores
 
     @classmethod
     def read(cls, path: Path) -> "TrainState":
@@ -45,6 +46,7 @@ class TrainState:
         if not isinstance(extra, dict) or "shardwright.train" not in extra:
             raise ShardwrightError(f"{path} was not written by `train`; export it, and train the result")
         found = cls(**{"labels": 1, "packing": "next fit"} | extra["shardwright.train"])
+        found.options = {"objective": "sft", "optimizer": "adamw"} | found.options
         with suppress(ShardwrightError, TypeError, KeyError):  # the first release kept this one beside its checkpoints
             if "merge" not in found.options and found.options["lora"]:
                 found.options["merge"] = documents.read(path.parent / OPTIONS)["merge"] is True
@@ -80,6 +82,7 @@ class TrainState:
             self.first_eval_loss = self.best_eval_loss = None
         if settings.eval_data is None and (settings.eval_every or settings.keep_best):
             raise ShardwrightError("--eval-every and --keep-best need --eval-data; give that too")
+        settings.verify_objective()
         return settings
 
     def ends(self, settings: Settings, data: Corpus) -> tuple[int, int]:

@@ -1,0 +1,100 @@
+"""What `train` minimises, and the figures that it reports. Preferences are in their own module."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from shardwright.data import corpus
+from shardwright.data.corpus import Corpus
+from shardwright.errors import ShardwrightError
+from shardwright.families import peft
+from shardwright.families.experts import Experts
+from shardwright.families.spec import ModelSpec
+from shardwright.models import loading, packing
+from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.options import Options
+from shardwright.parallel.state import ParallelState, state_of
+from shardwright.step import distillation, scoring, training
+from shardwright.train.settings import Settings
+
+Figures = dict[str, float]
+
+
+class Supervised:
+    """The cross-entropy of the labels."""
+
+    has_dropout = True
+
+    def __init__(self, state: ParallelState, settings: Settings) -> None:
+        self.state, self.settings = state, settings
+
+    def step(self, data: Corpus, indices: Sequence[int], batch: dict[str, Tensor]) -> tuple[Tensor, Figures]:
+        """Adds the gradient of the batch of these sequences. Returns its loss, and other figures."""
+        return training.forward_backward(self.state, batch, self.settings.micro_batch_size), {}
+
+    def totals(self, data: Corpus, indices: Sequence[int]) -> dict[str, tuple[float, int]]:
+        """For each figure, a sum and the count that it is to be divided by. One is the loss."""
+        return {"loss": scoring.summed_loss(self.state, corpus.batch_of(data, indices), self.settings.micro_batch_size)}
+
+    def batches(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
+        size = self.settings.batch_size or 1
+        return (indices[at : at + size] for at in range(0, len(indices), size))
+
+    def figures(self, data: Corpus, indices: Sequence[int]) -> Figures:
+        """Of any number of sequences, without gradients or dropout."""
+        model, counts = self.state.spec.model.eval(), Counter[str]()
+        sums: Figures = {}
+        for some in self.batches(indices):
+            for name, (total, count) in self.totals(data, some).items():
+                sums[name] = sums.get(name, 0.0) + total
+                counts[name] += count
+        model.train(self.has_dropout)
+        return {name: total / max(1, counts[name]) for name, total in sums.items()}
+
+
+class Distilling(Supervised):
+    """KL(teacher || model) at the labelled tokens."""
+
+    def __init__(self, state: ParallelState, settings: Settings, teacher: ParallelState) -> None:
+        super().__init__(state, settings)
+        self._objective = distillation.Distillation(state, teacher)
+
+    def step(self, data: Corpus, indices: Sequence[int], batch: dict[str, Tensor]) -> tuple[Tensor, Figures]:
+        size = self.settings.micro_batch_size
+        return training.forward_backward(self.state, batch, size, objective=self._objective), {}
+
+    def totals(self, data: Corpus, indices: Sequence[int]) -> dict[str, tuple[float, int]]:
+        batch = corpus.batch_of(data, indices)
+        kl, entropy, count = self._objective.sums(self.state, batch, self.settings.micro_batch_size)
+        return {"loss": (kl, count), "cross_entropy": (entropy, count)}
+
+
+def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, length: int) -> Blueprint:
+    """Refuses what the configs and tokenizers already show."""
+    teacher = Blueprint.read(name, None, trust_remote_code)
+    distillation.verify_vocabulary(teacher.vocabulary, student.vocabulary)
+    teacher.length(length)
+    ours, theirs = (one.tokenizer_if_any() for one in (student, teacher))
+    if ours is not None and theirs is not None:
+        tokens = {index: token for token, index in theirs.get_vocab().items()}
+        special = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder}  # a chat model renames its base's
+        for token, index in sorted(ours.get_vocab().items(), key=lambda entry: entry[1]):
+            if index not in special and tokens.get(index) != token:
+                raise ShardwrightError(
+                    f"token {index} is {token!r} to the model and {tokens.get(index)!r} to the teacher; "
+                    "use a teacher with the same tokenizer"
+                )
+    return teacher
+
+
+def load_teacher(teacher: Blueprint, student: Options, settings: Settings) -> ParallelState:
+    has_experts = Experts.all_of(ModelSpec.of(teacher.build(student.dtype)))
+    layout = student.layout if has_experts else replace(student.layout, ep=1)
+    # Packed weights are small, so each rank keeps its own in host memory.
+    stays_packed = settings.teacher_packed and settings.teacher_offload == "cpu"
+    offload = None if stays_packed else settings.teacher_offload
+    options = loading.options(str(layout), student.dtype, offload=offload, cpu_offload=stays_packed)
+    packed = packing.EITHER if settings.teacher_packed else None
+    return state_of(peft.unwrapped(loading.load(teacher, options, trainable=False, packed=packed)))
