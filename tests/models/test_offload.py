@@ -154,3 +154,14 @@ def test_one_rank_asks_the_hub_and_all_hear_that_the_model_is_gated(on_ranks):
         return download.call_count
 
     assert on_ranks(2, main) == [1, 0]
+
+
+def test_an_untied_embedding_has_left_when_the_blocks_run(folder_of):
+    folder, ids, alive = folder_of(tie_word_embeddings=False), tiny.ids(2, 9), []
+    model = sw.load(folder, dtype="float32", offload="disk")
+    embedding, block = model.get_input_embeddings(), model.model.layers[1]
+    block.mlp.register_forward_pre_hook(
+        lambda mlp, _: alive.append([not isinstance(x.weight, LazyTensor) for x in (embedding, mlp.up_proj)])
+    )
+    assert_close(sw.logits(model, {"input_ids": ids}), oracle.load(folder)(ids).logits, "logits")
+    assert alive == [[False, True]]

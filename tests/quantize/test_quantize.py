@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
 from shardwright.families.spec import ModelSpec
-from shardwright.quantize import budget, run
+from shardwright.quantize import budget, recipe, run
 from shardwright.quantize.settings import Recipe, Settings
+from shardwright.quantize.stack import Stack
 from shardwright.quantize.targets import choose
 from tests.support import cli, oracle, tiny
 from tests.support.equal import assert_close
@@ -109,11 +110,11 @@ def test_any_rank_count_picks_the_same_samples_and_is_as_good(on_ranks, model_of
     assert report.kl == pytest.approx(alone.kl, rel=0.1)
 
 
-def test_samples_of_4_and_32_tokens_count_36_and_each_layer_sees_the_quantized_ones_before_it(model_of, tmp_path):
-    data = [{"input_ids": row} for row in (tiny.ids(1, 4)[0].tolist(), tiny.ids(1, 32, 1)[0].tolist())]
+def test_samples_of_4_and_31_tokens_count_35_and_each_layer_sees_the_quantized_ones_before_it(model_of, tmp_path):
+    data = [{"input_ids": row} for row in (tiny.ids(1, 4)[0].tolist(), tiny.ids(1, 31, 1)[0].tolist())]
     for family in ("gemma2", "bloom"):
         report = quantize(model_of(family), tmp_path / family, data)
-        assert {layer.tokens for layer in report.layers} == {36}
+        assert {layer.tokens for layer in report.layers} == {35}
         original, loaded, inputs = oracle.load(model_of(family)), oracle.load(tmp_path / family), []
         name = report.layers[-1].name
         loaded.get_submodule(name).register_forward_pre_hook(lambda _, args, kept=inputs: kept.append(args[0][0]))
@@ -171,9 +172,14 @@ def test_the_files_are_what_vllms_loader_reads(tmp_path):
         ("llama", {"ignore": "re:.*"}, "no layer of llama is left"),
         ("llama", {"ignore": "dwon_proj"}, "matches no layer"),
         ("llama", {"ignore": "re:("}, "not a regular expression"),
-        ("llama", {"scheme": "FP8"}, "we lack the scheme FP8"),
+        ("llama", {"scheme": "FP7"}, "we lack the scheme FP7"),
+        ("llama", {"scheme": "FP8_BLOCK"}, "use --group-size 16 or the scheme FP8_DYNAMIC"),
+        ("llama", {"scheme": "NVFP4", "group_size": 8}, "NVFP4 has no group size 8"),
+        ("llama", {"kv_cache": "int8"}, "use fp8"),
+        ("mixtral", {"scheme": "NVFP4"}, "experts have a global scale"),
         ("mixtral", {"scheme": "W4A16_ASYM"}, "experts have zero points"),
-        ("gpt_oss", {}, "as plain matrices"),
+        ("gpt_oss", {}, "use --scheme MXFP4A16"),
+        ("granitemoe", {}, "as plain matrices; quantize the rest with --ignore experts"),
     ],
 )
 def test_a_mistake_is_refused_from_the_config_alone(tmp_path, family, options, message):
@@ -183,23 +189,32 @@ def test_a_mistake_is_refused_from_the_config_alone(tmp_path, family, options, m
     assert not (tmp_path / "out").exists()
 
 
-def stopped(folder, out, **recipe):
+def stopped(folder, out, method, scheme=None, kv_cache=None):
     def stop(done, total, status):
         if done == 2:
             raise KeyboardInterrupt
 
+    settings = Settings(str(out), recipe.resolve(None, method, scheme, None, (), kv_cache), shuffle=False)
     with pytest.raises(KeyboardInterrupt):
-        run.quantize(folder, rows(), Settings(str(out), Recipe(**recipe), shuffle=False), "float32", progress=stop)
+        run.quantize(folder, rows(), settings, "float32", progress=stop)
 
 
-@pytest.mark.parametrize(("family", "method"), [("llama", "gptaq"), ("mixtral", "gptq"), ("gpt2", "gptq")])
-def test_a_stopped_run_resumes_to_the_same_model(model_of, tmp_path, family, method):
-    quantize(model_of(family), tmp_path / "whole", method=method)
-    stopped(model_of(family), tmp_path / "out", method=method)
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        ("llama", {"method": "gptaq"}),
+        ("mixtral", {"method": "gptq"}),
+        ("gpt2", {"method": "gptq"}),
+        ("llama", {"method": "awq", "scheme": "NVFP4", "kv_cache": "fp8"}),
+    ],
+)
+def test_a_stopped_run_resumes_to_the_same_model(model_of, tmp_path, family, how):
+    quantize(model_of(family), tmp_path / "whole", **how)
+    stopped(model_of(family), tmp_path / "out", **how)
     for options, message in [({}, "pass --resume"), ({"resume": True, "samples": 3}, "has other samples")]:
         with pytest.raises(sw.ShardwrightError, match=message):
-            quantize(model_of(family), tmp_path / "out", method=method, **options)
-    quantize(model_of(family), tmp_path / "out", method=method, resume=True)
+            quantize(model_of(family), tmp_path / "out", **how, **options)
+    quantize(model_of(family), tmp_path / "out", **how, resume=True)
     assert_same(tmp_path / "whole", tmp_path / "out")
 
 
@@ -255,7 +270,7 @@ def test_an_8b_model_is_planned_within_4_gb():
         config = tiny.config(**sizes, head_dim=128, num_hidden_layers=32, vocab_size=128256)
         spec = ModelSpec.of(AutoModelForCausalLM.from_config(config))
     settings, tokens = Settings("", Recipe(), offload="disk", max_memory="4GB"), (256 * 512, 4096)
-    plan = budget.make(spec, choose(spec, Recipe(), ()), settings, (2, 2), tokens, torch.device("cuda"), 1)
+    plan = budget.make(Stack(spec), choose(spec, Recipe(), ()), settings, (2, 2), tokens, torch.device("cuda"), 1)
     assert plan.peak <= 4e9
 
 

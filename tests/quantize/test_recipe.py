@@ -1,10 +1,10 @@
-from dataclasses import replace
-
 import pytest
+import torch
 
 from shardwright.errors import ShardwrightError
 from shardwright.quantize import recipe
-from shardwright.quantize.settings import Recipe
+from shardwright.quantize.settings import SCHEMES, Group, Recipe, Smoothing
+from shardwright.weights.rounding import Rounding, storage
 
 WRITTEN = """
 quant_stage:
@@ -42,27 +42,44 @@ def read(tmp_path, text, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_is_read_as_people_write_it_and_as_llm_compressor_saves_it(tmp_path, encoding):
-    expected = Recipe(symmetric=False, ignore=("lm_head", "re:.*gate$"), damping=0.1)
+    expected = Recipe((Group(weights=Rounding(symmetric=False), ignore=("lm_head", "re:.*gate$"), damping=0.1),))
     assert read(tmp_path, WRITTEN.replace("\n", "\r\n"), encoding) == expected
-    assert read(tmp_path, SAVED, encoding) == Recipe(group_size=32)
-    assert read(tmp_path, SAVED.replace("bits: 4", "bits: '4'"), encoding) == Recipe(group_size=32)
+    assert read(tmp_path, SAVED, encoding) == Recipe((Group().sized(32),))
+    assert read(tmp_path, SAVED.replace("bits: 4", "bits: '4'"), encoding) == Recipe((Group().sized(32),))
 
 
-@pytest.mark.parametrize(
-    "ours", [Recipe(group_size=64, ordered=False), Recipe("rtn", 8, group_size="channel", searched=False)]
-)
-def test_the_recipe_that_we_write_reads_back(tmp_path, ours):
-    assert read(tmp_path, recipe.text(ours, ["lm_head"])) == replace(ours, ignore=("lm_head",))
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_recipe_that_we_write_reads_back(tmp_path, name):
+    first = Group("gptq", *SCHEMES[name], ("re:.*mlp",), ("lm_head",), ordered=False)
+    groups = first if first.group_size else first.sized(64), Group("rtn", searched=False).sized("channel")
+    ours = Recipe(groups, (Smoothing("smoothquant", 0.8, ("re:.*norm",)), Smoothing("awq")), SCHEMES["FP8"][1])
+    assert read(tmp_path, recipe.text(ours)) == ours
+
+
+@pytest.mark.parametrize("name", sorted(set(SCHEMES) - {"W8A16_ASYM"}))
+def test_a_scheme_is_what_compressed_tensors_means_by_its_name(name):
+    from compressed_tensors.compressors.format import infer_module_format
+    from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+
+    group, theirs = Group("gptq", *SCHEMES[name]), preset_name_to_scheme(name, [])
+    ours = QuantizationScheme(targets=[], **recipe.scheme_arguments(group if group.group_size else group.sized(128)))
+    unsaid = {key: {"observer", "zp_dtype"} for key in ("weights", "input_activations")}
+    assert ours.model_dump(exclude=unsaid) == theirs.model_dump(exclude=unsaid)
+    assert storage(*SCHEMES[name]) == infer_module_format(torch.nn.Linear, theirs).value
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (WRITTEN + "    SmoothQuantModifier: {}", "we lack SmoothQuantModifier"),
-        (WRITTEN + "      kv_cache_scheme: {num_bits: 8}", "we lack the option kv_cache_scheme"),
+        (WRITTEN + "    SpinQuantModifier: {}", "we lack SpinQuantModifier"),
+        (WRITTEN + "    SparseGPTModifier: {}", "SparseGPTModifier prunes"),
+        (WRITTEN + "    SmoothQuantModifier: {smoothing_strength: 2}", "from 0 to 1"),
+        (WRITTEN + "    AWQModifier: {mappings: [3]}", "must name a smooth_layer"),
+        (WRITTEN + "      kv_cache_scheme: {num_bits: 8}", "we lack that kv_cache_scheme"),
         (WRITTEN + "      actorder: group", "we lack actorder: group"),
-        (WRITTEN.replace("W4A16_ASYM", "W8A8"), "we lack the scheme W8A8"),
-        (SAVED.replace("activations: null", "activations: {num_bits: 8}"), "we lack the option input_activations"),
+        (WRITTEN.replace("W4A16_ASYM", "W3A16"), "we lack the scheme W3A16"),
+        (SAVED.replace("activations: null", "activations: {type: float}"), "we lack the inputs of group_0"),
+        (SAVED.replace("activations: null", "activations: {dynamic: true}"), "we lack strategy: tensor"),
         (SAVED.replace("num_bits: 4", "num_bits: 3"), "we lack num_bits: 3"),
         (WRITTEN + "      scheme: W8A16", "scheme is given twice"),
         ("a: [", "line 1: this is not valid YAML"),

@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from shardwright.errors import ShardwrightError
-from shardwright.quantize import grid, matrix, solver
-from shardwright.quantize.moments import Moments
-from shardwright.quantize.settings import Recipe
+from shardwright.quantize import grid, matrix, refinement, solver
+from shardwright.quantize.moments import Inputs, Moments
+from shardwright.quantize.settings import SCHEMES, Group
+from shardwright.runtime.comm import collectives
+from shardwright.weights.rounding import Rounding
 
 
 def problem(rows=24, size=160, tokens=400):
@@ -13,33 +15,66 @@ def problem(rows=24, size=160, tokens=400):
     return weight, x @ (mixing / 20 + torch.eye(size)) * torch.rand(size, generator=generator)
 
 
+def every_code(rounding):
+    if not rounding.floating:
+        return torch.arange(2**rounding.bits) - 2 ** (rounding.bits - 1)
+    if rounding.bits == 8:
+        return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+    return torch.tensor([sign * x for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6) for sign in (1, -1)])
+
+
 def as_in_the_paper(weight, hessian, found, ordered):
     """Optimal brain quantization in float64: round a column, move the rest by the inverse Hessian, strike it out."""
     w, h = weight.double(), hessian.double()
     order = h.diagonal().argsort(descending=True) if ordered else range(len(h))
     inverse = torch.linalg.inv(h + 0.01 * h.diagonal().mean() * torch.eye(len(h)))
-    codes = torch.zeros_like(w)
+    codes, allowed = torch.zeros_like(w), every_code(found.scaling.rounding).double()
     for k in order:
         scale, zero = (x[:, k // found.tile[1]].double() for x in (found.scales, found.zeros))
-        codes[:, k] = ((w[:, k] / scale).round() + zero).clamp(*found.format.limits)
+        codes[:, k] = allowed[(w[:, k, None] / scale[:, None] + zero[:, None] - allowed).abs().argmin(1)]
         w = w - torch.outer((w[:, k] - (codes[:, k] - zero) * scale) / inverse[k, k], inverse[k])
         inverse = inverse - torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     return codes
 
 
-@pytest.mark.parametrize(
-    ("recipe", "group"),
-    [(Recipe(), 32), (Recipe(symmetric=False), 16), (Recipe(ordered=False), 32), (Recipe(), 160), (Recipe(bits=8), 32)],
-)
-def test_the_blocked_solver_is_the_direct_algorithm(recipe, group):
+GROUPS = [
+    Group().sized(32),
+    Group(weights=Rounding(symmetric=False, size=16)),
+    Group(ordered=False).sized(32),
+    Group().sized("channel"),
+    Group(weights=Rounding(8, size=32)),
+    *(Group("gptq", *SCHEMES[name]) for name in ("FP8_DYNAMIC", "NVFP4", "MXFP4")),
+]
+
+
+def solved(group):
     weight, x = problem()
-    hessian = x.T @ x
-    found = grid.fit(weight, hessian.diagonal(), (1, group), recipe, torch.bfloat16)
-    codes, squares = solver.solve(weight, found, solver.factorize(hessian.clone(), 0.01, recipe.ordered), {})
-    assert torch.equal(codes.double(), as_in_the_paper(weight, hessian, found, recipe.ordered))
-    assert torch.equal(found.scales, found.scales.bfloat16().float())
-    error = weight - (codes - found.zeros.repeat_interleave(group, 1)) * found.scales.repeat_interleave(group, 1)
-    torch.testing.assert_close(squares, (x @ error.T).square().sum(0), rtol=1e-3, atol=0)
+    hessian, scaling = x.T @ x, matrix.scaling_for([weight], group, torch.bfloat16)
+    found = grid.fit(weight, hessian.diagonal(), (1, group.weights.size or 160), group, scaling)
+    factor = solver.factorize(hessian, 0.01, group.ordered)
+    return weight, x, found, factor, *solver.solve(weight, found, factor, {})
+
+
+def assert_sound(weight, x, found, codes, squares):
+    assert torch.equal(found.scales, found.scaling.nearest(found.scales))
+    assert torch.isin(found.format.decode(codes), every_code(found.scaling.rounding).float()).all()
+    torch.testing.assert_close(squares, (x @ (weight - found.values(codes)).T).square().sum(0), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_the_blocked_solver_is_the_direct_algorithm(group):
+    weight, x, found, _, codes, squares = solved(group)
+    assert torch.equal(found.format.decode(codes).double(), as_in_the_paper(weight, x.T @ x, found, group.ordered))
+    assert_sound(weight, x, found, codes, squares)
+
+
+@pytest.mark.parametrize("group", [group for group in GROUPS if group.weights.bits == 4])
+def test_refining_lowers_the_error_and_stays_on_the_grid(group):
+    weight, x, found, factor, codes, squares = solved(group)
+    before = squares.sum()
+    refinement.refine(weight, codes, squares, found, factor, {})
+    assert squares.sum() < 0.99 * before
+    assert_sound(weight, x, found, codes, squares)
 
 
 @pytest.mark.parametrize("rows", [24, 500])
@@ -47,16 +82,19 @@ def test_the_strips_make_the_whole_hessian_and_drift(rows):
     weight, x = problem(rows, 450)
     y, moments = x.roll(1, 1), Moments(weight, corrects=True)
     for part in zip(x.split(150), y.split(150), strict=True):
-        moments.add(*part)
+        moments.add(Inputs(*part))
     hessian, drift = moments.total(slice(3, 9))
     torch.testing.assert_close(hessian, x.T @ x, rtol=1e-4, atol=1e-3)
     torch.testing.assert_close(drift, weight[3:9] @ (y - x).T @ x, rtol=1e-4, atol=1e-2)
 
 
 def quantized(weight, x, y=None, **recipe):
-    ((result, report),) = matrix.quantize({"up": weight}, False, [(x, y)], Recipe(group_size=32, **recipe), {})
+    group = Group(**recipe).sized(32)
+    matrices = matrix.Matrices({"up": weight}, False, group, torch.float32, collectives.ALONE)
+    matrices.observe([Inputs(x, y)])
+    ((result, report),) = matrices.solve({})
     assert result.scales.isfinite().all()
-    assert (result.scales > 0).all()
+    assert result.scales.all()
     return result.dequantized(torch.float32), report
 
 
@@ -94,3 +132,13 @@ def test_an_infinite_activation_or_weight_names_the_layer():
         quantized(weight, x.index_fill(0, torch.tensor(3), torch.inf))
     with pytest.raises(ShardwrightError, match="the weight of up is not finite"):
         quantized(weight.index_fill(0, torch.tensor(3), torch.nan), x)
+
+
+def test_a_token_with_an_emphasis_of_two_counts_as_four():
+    weight, x = problem()
+    emphasis, found = torch.ones(len(x)).index_fill(0, torch.tensor(0), 2), []
+    for given, weights in (x, emphasis), (torch.cat([x, x[:1].repeat(3, 1)]), None):
+        moments = Moments(weight, corrects=True, adds=True)
+        moments.add(Inputs(given, given.roll(1, 1), given[:, :24], weights))
+        found.append((*moments.total(slice(0, 24)), moments.mass))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-2)

@@ -67,6 +67,7 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
         asked = devices.parse_dtype(dtype)
         chosen = asked or default or devices.fast_dtype(device)
         rest["zero"] = 3 if rest.get("zero") is None else rest["zero"]
+        rest["reduce_dtype"] = devices.parse_dtype(rest.get("reduce_dtype"))
         if rest.get("offload") is not None:
             rest["zero"] = 0  # there is one copy, and it is not on the devices
         return Options(parse(layout, job.size()), chosen, saves_float32=asked == torch.float32, **rest)
@@ -92,6 +93,7 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     checkpoint.untie(model)
     if checkpoint.verdict.is_quantized:
         servers = ". Unlike a server, we do not quantize its activations" if scheme.rounds_activations else ""
+        servers += ", except in eval" if servers and scheme.method == "compressed-tensors" else ""
         log.info(f"{source.name} is quantized, and we compute with its dequantized weights{servers}")
     if blueprint.is_cut:  # the layers that were cut off
         stacks = {layer.rpartition(".")[0] for key in checkpoint.verdict.keys.values() if (layer := layer_of(key))}

@@ -1,191 +1,259 @@
 """Quantizes one block in one pass. Each layer is solved for the input that it gets from layers already quantized.
 
-Every micro-batch is a coroutine that pauses just before a layer that is not yet solved. When all have arrived, the
-layer is solved and swapped in, and they go on. A micro-batch that there is no room to keep paused starts over.
+Every micro-batch pauses just before a layer that is not yet solved. When all have arrived, the layer is solved and
+swapped in, and they go on. A micro-batch that there is no room to keep paused starts over.
 """
 
-import contextvars
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import torch
-from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from shardwright.errors import ShardwrightError
 from shardwright.families import internals
-from shardwright.families.hooks import Slots
 from shardwright.families.internals import Conv1D
 from shardwright.families.spec import is_stacked
-from shardwright.quantize import matrix, solver
-from shardwright.quantize.settings import LayerReport
-from shardwright.quantize.stack import Samples, Stack
-from shardwright.quantize.targets import Targets, weights_of
-from shardwright.runtime.comm import control
-from shardwright.runtime.memory.store import Handle, OffloadStore
+from shardwright.quantize import experts, feeds, smoothing, solver
+from shardwright.quantize.matrix import Matrices
+from shardwright.quantize.moments import Inputs
+from shardwright.quantize.passes import Arrival, Flow, Pass, tapped
+from shardwright.quantize.settings import LayerReport, Smoothing
+from shardwright.quantize.stack import Stack
+from shardwright.quantize.targets import Targets, matches, weights_of
+from shardwright.quantize.wiring import Trace
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.memory.store import OffloadStore
+from shardwright.weights.activations import Rounder
 from shardwright.weights.formats import Quantized
+from shardwright.weights.rounding import Rounding
 
-
-@dataclass
-class Flow:
-    """A micro-batch's hidden states between two blocks."""
-
-    samples: Samples
-    hidden: Handle
-    unquantized: Handle | None  # the same, in the original model
-    calibrates: bool = True
-    pauses: bool = False
-
-
-class _Pass:
-    def __init__(self, stack: Stack, index: int, samples: Samples, hidden: Handle, weights: Slots) -> None:
-        self._running = partial(stack.running, samples, weights)
-        with self._running():
-            self._coroutine = greenlet(stack.block(index, samples, hidden().clone()))  # a block may write to it
-            self._coroutine.gr_context = contextvars.copy_context()
-        self._latest: Any = (-1, ())
-
-    def until(self, site: float) -> tuple[Tensor, ...] | None:
-        """The arguments of that site, or None if this pass does not come by it."""
-        with self._running():
-            while not self._coroutine.dead and self._latest[0] < site:
-                self._latest = None
-                self._latest = self._coroutine.switch()
-        return None if self._coroutine.dead or self._latest[0] != site else self._latest[1]
-
-    def output(self) -> Tensor:
-        self.until(float("inf"))
-        return self._latest
-
-    def abandon(self) -> None:
-        if self._coroutine:
-            self._coroutine.throw()
+CALL = "sw.quantize"
 
 
 class Block:
     def __init__(
         self, stack: Stack, targets: Targets, index: int, tensors: dict[str, Tensor], store: OffloadStore
     ) -> None:
-        self._stack, self._recipe, self._index = stack, targets.recipe, index
-        self._tensors, self._store = tensors, store
-        prefix = f"{list(stack.spec.blocks)[index]}."
-        self._modules = {name: module for name, module in targets.modules.items() if name.startswith(prefix)}
+        self._stack, self._targets, self._index, self._store = stack, targets, index, store
+        self._prefix, self._module = list(stack.spec.blocks.items())[index]
+        self._layers, self._attentions = (
+            {name: module for name, module in some.items() if name.startswith(f"{self._prefix}.")}
+            for some in (targets.modules, targets.attentions)
+        )
+        self._tensors, self._dtypes = tensors, {name: x.dtype for name, x in tensors.items()}
         self._original = stack.slots(tensors)
         self._current = dict(self._original)
-        self._paused: dict[int, list[_Pass]] = {}
+        self._paused: dict[int, list[Pass]] = {}
+        self._branches: dict[str, list[str]] = {}
+        self.rounders: dict[str, Rounder] = {}  # as `passes.Rounders`; and for experts, by `<weight>.input`
         self.results: dict[str, list[Quantized]] = {}  # by weight; one for each expert
         self.reports: list[LayerReport] = []
+        self.smoothed: list[str] = []  # the producers
 
-    def restore(self, dequantized: dict[str, Tensor]) -> None:
+    def unquantized(self) -> dict[str, Tensor]:
+        return {name: x.to(self._dtypes[name]) for name, x in self._tensors.items() if name not in self.results}
+
+    def restore(self, dequantized: dict[str, Tensor], rounders: dict[str, Rounder]) -> None:
         self._current.update(self._stack.slots(dequantized))
+        self.rounders.update(rounders)
 
     def advance(self, flows: list[Flow]) -> None:
         """Takes the flows to the other side of the block."""
-        for flow in flows:
-            first, *others = self._paused.pop(id(flow), None) or self._passes(flow)
-            flow.hidden = self._store.put(first.output())
-            flow.unquantized = self._store.put(others[0].output()) if others else None
+        with tapped(self._layers, self._attentions, {}):
+            for flow in flows:
+                first, *others = self._paused.pop(id(flow), None) or self._passes(flow)
+                flow.hidden = self._store.put(first.output())
+                flow.unquantized = self._store.put(others[0].output()) if others else None
 
-    def _passes(self, flow: Flow) -> list[_Pass]:
-        sides = [(flow.hidden, self._current), (flow.unquantized, self._original)]
-        return [_Pass(self._stack, self._index, flow.samples, kept, weights) for kept, weights in sides if kept]
+    def _passes(self, flow: Flow) -> list[Pass]:
+        passes = []
+        for kept, weights, rounders, calls in (
+            (flow.hidden, self._current, self.rounders, flow.calls[0]),
+            (flow.unquantized, self._original, {}, flow.calls[1]),
+        ):
+            if kept:
+                one = Pass(self._stack, self._index, flow.samples, hidden := kept(), weights, rounders, calls)
+                passes.append(one.following(hidden) if self._branches else one)
+        return passes
+
+    def _output(self, flow: Flow, changed: feeds.Tensors) -> Tensor:
+        weights = self._current | self._stack.slots(dict(changed))
+        return Pass(self._stack, self._index, flow.samples, flow.hidden(), weights, {}, flow.calls[0]).output()
+
+    def _trace(self, trial: Flow, changed: feeds.Tensors) -> Trace:
+        run = partial(self._output, trial, changed)
+        return Trace.of(self._prefix, self._module, self._attentions, trial.hidden(), run)
 
     def quantize(self, flows: list[Flow], trial: Flow, loops: solver.Loops) -> None:
-        """All ranks call it. `trial` is a few tokens that all have, and shows which layers share an input."""
-        sites = control.gather("sw.quantize", self._sites(trial), patient=True)[0]
-        with ExitStack() as hooks:
+        """All ranks call it. `trial` is a few tokens that all have, and shows how the layers are connected."""
+        flows, groups = [flow for flow in flows if flow.calibrates], self._targets.groups
+        for step in self._targets.recipe.smoothing if self._layers else ():
+            self._smooth(step, flows, trial)
+        trace = self._trace(trial, {})
+        if unseen := [name for name in self._attentions if name not in trace.inputs]:
+            raise ShardwrightError(f"{unseen[0]} keeps its keys in a way that we cannot see; leave out the KV cache")
+        kinds: dict[str, object] = {
+            name: (groups[name], self._dtypes[f"{name}.weight"]) if isinstance(module, nn.Linear) else None
+            for name, module in self._layers.items()
+        }
+        branches = trace.branches(self._prefix, self._module) if self._targets.recipe.uses("gptaq") else {}
+        sites, self._branches = control.gather(
+            CALL, (trace.sites(kinds | dict.fromkeys(self._attentions)), branches), patient=True
+        )[0]
+        numbers = {name: site for site, names in enumerate(sites) for name in names}
+        with tapped(self._layers, self._attentions, numbers, map(self._stack.spec.model.get_submodule, self._branches)):
             for site, names in enumerate(sites):
-                for module in (self._modules[name] for name in names):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(_pause, site), with_kwargs=True))
-            for site, names in enumerate(sites):
-                arrivals = self._arrivals(site, [flow for flow in flows if flow.calibrates])
-                if is_stacked(self._modules[names[0]]):
-                    self._solve_experts(names[0], arrivals, loops)
+                if names[0] in self._attentions:
+                    self._calibrate_cache(names[0], site, flows)
+                elif is_stacked(self._layers[names[0]]):
+                    self._solve_experts(names[0], site, flows, loops)
                 else:
-                    self._solve_linears(names, arrivals, loops)
+                    self._solve_linears(names, site, flows, loops)
 
-    def _sites(self, trial: Flow) -> list[list[str]]:
-        """The layers in the order of their use, with those of one input together."""
-        seen: dict[str, Tensor | None] = {}
+    def _smooth(self, step: Smoothing, flows: list[Flow], trial: Flow) -> None:
+        spec = self._stack.spec
+        found = feeds.find(spec, self._tensors, self._layers, partial(self._trace, trial))
+        found = [f for f in found if not step.layers or any(matches(name, f.producer) for name in step.layers)]
+        if len({repr(names) for names in control.gather(CALL, [f.producer for f in found], patient=True)}) > 1:
+            raise ShardwrightError(
+                f"the ranks disagree on what feeds the layers of {self._prefix}; try --dtype float32"
+            )
 
-        def record(name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-            seen.setdefault(name, args[0] if args and isinstance(module, nn.Linear) else None)
+        def run() -> None:
+            for flow in flows:
+                self._output(flow, {})
 
-        with ExitStack() as hooks:
-            for name, module in self._modules.items():
-                hooks.enter_context(module.register_forward_pre_hook(partial(record, name)))
-            self._passes(trial)[0].output()
-        sites: dict[object, list[str]] = {}
-        for name, x in seen.items():
-            sites.setdefault(name if x is None else (id(x), self._tensors[f"{name}.weight"].dtype), []).append(name)
-        order, after = list(sites.values()), 0
-        for name in self._modules:  # one that the trial did not reach follows the one that is defined before it
-            if name not in seen:
-                order.insert(after, [name])
-            after = 1 + next(index for index, names in enumerate(order) if name in names)
-        return order
+        for feed, inputs in zip(found, smoothing.observe(spec.model, found, run), strict=True):
+            groups = {
+                key: self._targets.groups[name]
+                for key, name in zip(feed.readers, feed.layers, strict=True)
+                if name in self._layers
+            }
+            changed = feed.folded(self._tensors, smoothing.scales(step, feed, inputs, self._tensors, groups))
+            # A weight that will be quantized is not rounded twice.
+            changed = {
+                key: x if key.rpartition(".")[0] in self._layers else x.to(self._dtypes[key])
+                for key, x in changed.items()
+            }
+            self._tensors.update(changed)
+            self._original.update(self._stack.slots(changed))
+            self.smoothed.append(feed.producer)
+        self._current.update(self._original)
 
-    def _arrivals(self, site: int, flows: list[Flow]) -> Iterator[tuple[tuple[Tensor, ...], Tensor | None]]:
+    def _arrivals(self, site: int, flows: list[Flow]) -> Iterator[tuple[Arrival, Arrival | None, Flow]]:
+        """In the quantized model, and in the original."""
         for flow in flows:
             passes = self._paused.get(id(flow)) or self._passes(flow)
-            args, *others = (one.until(site) for one in passes)
+            arrival, *others = (one.until(site) for one in passes)
             if flow.pauses:
                 self._paused[id(flow)] = passes
             else:
                 for one in passes:
                     one.abandon()
-            if args is not None:
-                yield args, others[0][0] if others and others[0] else None
+            if arrival is not None:
+                yield arrival, others[0] if others else None, flow
 
-    def _solve_linears(self, names: list[str], arrivals: Iterator[Any], loops: solver.Loops) -> None:
+    def _calibrate_cache(self, name: str, site: int, flows: list[Flow]) -> None:
+        dtype = next(dtype for key, dtype in self._dtypes.items() if key.startswith(f"{name}."))
+        rounding = self._targets.recipe.kv_cache
+        assert rounding is not None
+        for index, kind in enumerate("kv"):
+            values = (arrival.args[index] for arrival, *_ in self._arrivals(site, flows))
+            self.rounders[f"{name}.{kind}"] = _calibrated(name, rounding, values, dtype)
+
+    def _solve_linears(self, names: list[str], site: int, flows: list[Flow], loops: solver.Loops) -> None:
+        group, dtype, rounder = self._targets.groups[names[0]], self._dtypes[f"{names[0]}.weight"], None
         weights = {name: self._tensors[f"{name}.weight"] for name in names}
-        inputs = ((args[0], unquantized) for args, unquantized in arrivals)
-        results = matrix.quantize(weights, isinstance(self._modules[names[0]], Conv1D), inputs, self._recipe, loops)
-        for name, (result, report) in zip(names, results, strict=True):
-            slot = self._modules[name], "weight"
+        transposed = isinstance(self._layers[names[0]], Conv1D)
+        matrices = Matrices(weights, transposed, group, dtype, collectives.everyone())
+        if group.inputs:
+            values = (arrival.args[0] for arrival, *_ in self._arrivals(site, flows))
+            rounder = _calibrated(names[0], group.inputs, values, dtype)
+        corrects = group.method == "gptaq"
+        adds = corrects and len(names) == 1 and any(names[0] in inner for inner in self._branches.values())
+
+        def inputs() -> Iterator[Inputs]:
+            for ours, theirs, flow in self._arrivals(site, flows):
+                original, missing = theirs.args[0] if theirs and corrects else None, None
+                if adds and theirs and theirs.stream is not None and ours.stream is not None:
+                    missing = theirs.stream - ours.stream
+                yield _rounded(Inputs(ours.args[0], original, missing, flow.samples.emphasis()), rounder)
+
+        matrices.observe(inputs(), adds)
+        for name, (result, report) in zip(names, matrices.solve(loops), strict=True):
+            slot = self._layers[name], "weight"
             self._current[slot] = result.dequantized(self._current[slot].dtype)
             self.results[f"{name}.weight"] = [result]
             self.reports.append(report)
+            if rounder:
+                self.rounders[f"{name}.input"] = rounder
 
-    def _solve_experts(self, name: str, arrivals: Iterator[Any], loops: solver.Loops) -> None:
-        """An expert at a time, on the tokens that are routed to it, so that one Hessian exists at once."""
-        module: Any = self._modules[name]
-        put = self._store.put
+    def _solve_experts(self, name: str, site: int, flows: list[Flow], loops: solver.Loops) -> None:
+        module: Any = self._layers[name]
+        put, group = self._store.put, self._targets.groups[name]
         routed = control.together(
-            "sw.quantize",
+            CALL,
             lambda: [
-                (put(args[0].flatten(0, -2)), None if y is None else put(y.flatten(0, -2)), args[1].flatten(0, -2))
-                for args, y in arrivals
+                (
+                    put(ours.args[0].flatten(0, -2)),
+                    put(theirs.args[0].flatten(0, -2)) if theirs and group.method == "gptaq" else None,
+                    ours.args[1].flatten(0, -2),
+                    flow.samples.emphasis(),
+                )
+                for ours, theirs, flow in self._arrivals(site, flows)
             ],
         )
         paths = weights_of(name, module)
         up, down = ((module, path.rpartition(".")[2]) for path in paths)
-        activate = internals.expert_activation(module)
+        activate, bias = internals.expert_activation(module), self._current.get((module, f"{up[1]}_bias"))
 
-        def inputs(expert: int, inner: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
-            for hidden, unquantized, chosen in routed:
+        def by_rows(stack: Tensor) -> Tensor:
+            return stack.mT if module.is_transposed else stack
+
+        def inside(x: Tensor, stack: Tensor, expert: int) -> Tensor:
+            return activate(linear(x, by_rows(stack)[expert], None if bias is None else bias[expert]))
+
+        def inputs(inner: bool, rounder: Rounder | None, expert: int) -> Iterator[Inputs]:
+            for hidden, unquantized, chosen, emphasis in routed:
                 if len(rows := (chosen == expert).any(1).nonzero()[:, 0]):
                     x, y = hidden()[rows], None if unquantized is None else unquantized()[rows]
                     if inner:
-                        x = activate(linear(x, self._current[up][expert]))
-                        y = None if y is None else activate(linear(y, self._original[up][expert]))
-                    yield x, y
+                        x = inside(x, self._current[up], expert)
+                        y = None if y is None else inside(y, self._original[up], expert)
+                    yield _rounded(
+                        Inputs(x, y, None, emphasis[rows] if len(emphasis) == len(chosen) else None), rounder
+                    )
 
         for path, slot in zip(paths, (up, down), strict=True):
+            stack, dtype, rounder = by_rows(self._tensors[path]), self._dtypes[path], None
+            if group.inputs:  # a server has one scale for the inputs of all experts
+                values = (one.x for expert in range(len(stack)) for one in inputs(slot is down, None, expert))
+                rounder = self.rounders[f"{path}.input"] = _calibrated(path, group.inputs, values, dtype)
             self._current[slot], self.results[path] = torch.empty_like(self._current[slot]), []
-            for expert, weight in enumerate(self._tensors[path]):
-                weights = {f"{name}.{expert}.{slot[1]}": weight}
-                ((result, report),) = matrix.quantize(weights, False, inputs(expert, slot is down), self._recipe, loops)
-                self._current[slot][expert] = result.dequantized(self._current[slot].dtype)
+            solved = experts.quantize(path, stack, partial(inputs, slot is down, rounder), group, dtype, loops)
+            for expert, (result, report) in enumerate(solved):
+                by_rows(self._current[slot])[expert] = result.dequantized(self._current[slot].dtype)
                 self.results[path].append(result)
                 self.reports.append(report)
 
 
-def _pause(site: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    parent = getcurrent().parent
-    assert parent is not None
-    parent.switch((site, signature(module.forward).bind(*args, **kwargs).args if kwargs else args))
+def _rounded(inputs: Inputs, rounder: Rounder | None) -> Inputs:
+    """The solve then aims at the output of the input that was not rounded."""
+    if rounder is None:
+        return inputs
+    return inputs._replace(x=rounder(inputs.x), original=inputs.x if inputs.original is None else inputs.original)
+
+
+def _calibrated(name: str, rounding: Rounding, values: Iterable[Tensor], dtype: torch.dtype) -> Rounder:
+    """All ranks call it. Its range covers the values of all."""
+    if not rounding.is_calibrated:
+        return Rounder(rounding, {})
+    zeros = torch.zeros(2, device=job.join().device)
+    ends = control.together(CALL, lambda: torch.cat([zeros, *(torch.stack(x.aminmax()) for x in values if x.numel())]))
+    least, greatest = collectives.all_gather(torch.stack(ends.aminmax()), collectives.everyone()).aminmax()
+    if not (greatest - least).isfinite():
+        raise ShardwrightError(f"the input of {name} is not finite on these samples; try --dtype float32")
+    return Rounder.calibrated(rounding, least, greatest, dtype)

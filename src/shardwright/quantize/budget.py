@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.errors import ShardwrightError
-from shardwright.families.spec import ModelSpec
 from shardwright.quantize.settings import Settings
+from shardwright.quantize.stack import Stack
 from shardwright.quantize.targets import Targets, weights_of
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import size_text
@@ -34,7 +34,7 @@ def _free(device: torch.device) -> int:
 
 
 def make(
-    spec: ModelSpec,
+    stack: Stack,
     targets: Targets,
     settings: Settings,
     sizes: tuple[int, int],
@@ -43,27 +43,37 @@ def make(
     ranks: int,
 ) -> Budget:
     """`sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's."""
-    (stored, computed), (total, at_once), method = sizes, tokens, targets.recipe.method
-    sides = 2 if method == "gptaq" or settings.held_out else 1
+    (stored, computed), (total, at_once), recipe = sizes, tokens, targets.recipe
+    spec, before = stack.spec, {name: stack.spec.model.get_parameter(name) for name in stack.chain.before}
+    sides = 2 if recipe.uses("gptaq") or settings.held_out else 1
     width, model = spec.embedding.weight.shape[1], spec.model
     width = max(width, getattr(spec.config, "hidden_size", width))
-    shapes = [model.get_parameter(w).shape[-2:] for name, m in targets.modules.items() for w in weights_of(name, m)]
+    inside = [(name, module) for name, module in targets.modules.items() if module is not spec.embedding]
+    shapes = [model.get_parameter(w).shape[-2:] for pair in inside for w in weights_of(*pair)] or [(width, width)]
     inner = max(map(max, shapes))
     block = max(layer.parameters for layer in spec.layers.values())
-    # The block as stored, as computed and as dequantized, and its codes.
-    weights = block * (stored + computed * (stored != computed) + computed + 1)
+    # The block as stored, as computed and as dequantized, and its codes. Smoothed weights are in float32.
+    weights = block * (stored + computed * (stored != computed) + computed + 1 + 4 * bool(recipe.smoothing))
     # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
-    hessians = 0 if method == "rtn" else 8
-    solving = max(
-        hessians * n * n + r * n * (4 * (2 + 2 * (method == "gptaq")) // ranks + 6) for r, n in map(sorted, shapes)
-    )
+    hessians = 8 if recipe.uses("gptq", "gptaq") else 0
+    corrects = recipe.uses("gptaq") or any(group.inputs for group in recipe.groups)
+    solving = max(hessians * n * n + r * n * (4 * (2 + 2 * corrects) // ranks + 6) for r, n in map(sorted, shapes))
     routed = spec.top_k if any(layer.experts for layer in spec.layers.values()) else 1
     running = at_once * sides * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
-    ends = spec.embedding.weight.numel() * (stored + computed * (stored != computed))
+    ends = max(spec.embedding.weight.numel(), sum(p.numel() for p in before.values())) * (
+        stored + computed * (stored != computed)
+    )
+    ends += spec.embedding.weight.numel() * 14 * (len(inside) < len(targets.modules))
     least = max(weights + max(solving, solving // 2 + running), (ends + running) * bool(total))
 
     room = _free(device) if settings.max_memory is None else parse_size(settings.max_memory)
-    between = total * sides * width * computed
+    waiting = width
+    if (
+        stack.chain.sharing
+    ):  # each block's own embedding waits too, and what blocks leave for others stays on the device
+        waiting = max(width, sum(p.shape[-1] for name, p in before.items() if "embed" in name))
+        least += total * sides * computed * 4 * max((m.kv_heads * m.head_dim for m in spec.attentions), default=0)
+    between = total * sides * waiting * computed
     if least > room:
         raise ShardwrightError(
             f"one block and its solve need about {size_text(least)}, and a rank has {size_text(room)}; "
@@ -75,5 +85,5 @@ def make(
         place = "device" if least + between <= room else "cpu" if on_host else "disk"
     least += between * (place in ("device", device.type))
     each = sides * (5 * width + inner) * computed
-    paused = 0 if method == "rtn" else max(0, min(total, (room - least) // each))
+    paused = max(0, min(total, (room - least) // each)) if recipe.needs_samples else 0
     return Budget(place, paused, least + paused * each)

@@ -1,4 +1,4 @@
-"""Quantizes the matrices that share one input, with their rows divided among the ranks."""
+"""Quantizes the matrices that share one input, with their rows divided among some ranks."""
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -7,82 +7,117 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.quantize import grid, solver
-from shardwright.quantize.moments import Moments
-from shardwright.quantize.settings import CHANNEL, LayerReport, Recipe
-from shardwright.runtime.comm import collectives, control, job
+from shardwright.quantize import grid, refinement, solver
+from shardwright.quantize.moments import Inputs, Moments
+from shardwright.quantize.settings import Group, LayerReport
+from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.partition import chunk
-from shardwright.weights.formats import Quantized
+from shardwright.weights.formats import Quantized, Scaling, global_scale
+from shardwright.weights.rounding import BLOCK, TENSOR, TENSOR_GROUP
 
 # gptaq moves the weight this far toward the least-squares fit of the unquantized output. All the way overfits.
 CORRECTION = 0.5
-Inputs = Iterable[tuple[Tensor, Tensor | None]]  # each with the unquantized model's, for gptaq
 
 
-def quantize(
-    weights: dict[str, Tensor], transposed: bool, inputs: Inputs, recipe: Recipe, loops: solver.Loops
-) -> list[tuple[Quantized, LayerReport]]:
-    """All ranks call it, each with its own inputs, and get the same result. Weights are as they are stored."""
-    names, first = list(weights), next(iter(weights.values()))
-    oriented = [w.T if transposed else w for w in weights.values()]
-    whole = torch.cat(oriented) if len(oriented) > 1 else oriented[0]
-    for name, weight in weights.items():
-        if not torch.stack(weight.aminmax()).isfinite().all():
-            raise ShardwrightError(f"the weight of {name} is not finite; use a sound checkpoint, or ignore that layer")
-    group = first.shape[1] if recipe.group_size == CHANNEL else int(recipe.group_size or 0)
-    tile = (group, 1) if transposed else (1, group)
-    own = chunk(len(whole) // tile[0], job.size(), job.rank())
-    rows = slice(own.start * tile[0], own.stop * tile[0])
+def scaling_for(weights: list[Tensor], group: Group, dtype: torch.dtype) -> Scaling:
+    """Servers fuse the layers of one input, so those have one global scale."""
+    if group.weights.strategy != TENSOR_GROUP:
+        return Scaling(group.weights, dtype)
+    largest = torch.stack([end.float().abs() for weight in weights for end in weight.aminmax()]).max()
+    return Scaling(group.weights, dtype, global_scale(largest))
 
-    factor, importance, drift, tokens, note = None, None, None, 0, ""
-    if recipe.method != "rtn":
-        moments = Moments(whole, corrects=recipe.method == "gptaq")
+
+class Matrices:
+    """Weights are as they are stored, and `dtype` is the type of their scales."""
+
+    def __init__(
+        self, weights: dict[str, Tensor], transposed: bool, group: Group, dtype: torch.dtype, ranks: collectives.Group
+    ) -> None:
+        for name, weight in weights.items():
+            if not torch.stack(weight.aminmax()).isfinite().all():
+                raise ShardwrightError(
+                    f"the weight of {name} is not finite; use a sound checkpoint, or ignore that layer"
+                )
+        self._names, self._transposed, self._group, self._ranks = list(weights), transposed, group, ranks
+        self._parts = [w.T if transposed else w for w in weights.values()]
+        self._whole = torch.cat(self._parts) if len(weights) > 1 else self._parts[0]
+        self.scaling = scaling_for(self._parts, group, dtype)
+        size = group.weights.size or next(iter(weights.values())).shape[1]
+        self._tile = (size, 1) if transposed else (1, size)
+        own = chunk(len(self._whole) // self._tile[0], ranks.size, ranks.index)
+        self._rows = slice(own.start * self._tile[0], own.stop * self._tile[0])
+        self._hessian: Tensor | None = None
+        self._drift: Tensor | None = None
+        self._tokens, self._mass = 0, 0.0
+
+    def observe(self, inputs: Iterable[Inputs], adds: bool = False) -> None:
+        """All ranks of the job call it, each with its own inputs. `adds` says that they come with `missing`."""
+        if self._group.method == "rtn":
+            return
+        moments = Moments(self._whole, self._group.method == "gptaq" or self._group.inputs is not None, adds)
 
         def accumulate_inputs() -> None:
-            for pair in inputs:
-                moments.add(*pair)
+            for one in inputs:
+                moments.add(one)
 
         control.together("sw.quantize", accumulate_inputs)
-        hessian, drift = moments.total(rows)
-        tokens, importance = moments.tokens, hessian.diagonal().clone()
-        if not importance.isfinite().all():
-            raise ShardwrightError(f"the input of {names[0]} is not finite on these samples; try --dtype float32")
-        factor = solver.factorize(hessian, recipe.damping, recipe.ordered) if importance.any() else None
-        del hessian
-        if factor is None:
-            note = "no damping made its Hessian definite" if importance.any() else "its input was all zero"
-            note, importance = note if tokens else "it saw no token", None
-        elif factor.damping != recipe.damping:
-            note = "it needed more damping"
+        self._hessian, self._drift = moments.total(self._rows)
+        self._tokens, self._mass = moments.tokens, moments.mass
+        if not self._hessian.diagonal().isfinite().all():
+            raise ShardwrightError(f"the input of {self._names[0]} is not finite on these samples; try --dtype float32")
 
-    mine = whole[rows].to(torch.float32, copy=True)
-    if factor is not None and drift is not None:
-        mine.add_(factor.divide(drift), alpha=CORRECTION)
-    del drift
-    found = grid.fit(mine, importance, tile, recipe, first.dtype)
-    codes, squares = (
-        solver.solve(mine, found, factor, loops) if factor else (found.nearest(mine), mine.new_zeros(len(mine)))
-    )
+    def _factorized(self) -> tuple[solver.Factor | None, str]:
+        """And a note for the report."""
+        hessian, group, self._hessian = self._hessian, self._group, None
+        if hessian is None:
+            return None, ""
+        if not hessian.diagonal().any():
+            return None, "its input was all zero" if self._tokens else "it saw no token"
+        if (factor := solver.factorize(hessian, group.damping, group.ordered)) is None:
+            return None, "no damping made its Hessian definite"
+        return factor, "" if factor.damping == group.damping else "it needed more damping"
 
-    step = len(chunk(len(whole) // tile[0], job.size(), 0))
-    codes, squares = (_joined(x, step * tile[0])[: len(whole)] for x in (codes, squares))
-    scales, zeros = _joined(torch.stack([found.scales, found.zeros], 1), step).unbind(1)
-    results = []
-    for name, weight, stop in zip(names, oriented, accumulate(map(len, oriented)), strict=True):
-        start = stop - len(weight)
-        tiles = slice(start // tile[0], stop // tile[0])
-        parts = codes[start:stop], scales[tiles].to(first.dtype), zeros[tiles].to(torch.int8)
-        a, b, c = ((x.T if transposed else x).contiguous() for x in parts)
-        report = LayerReport(name, "rtn", tokens, note=note)
+    def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[grid.Grid, Tensor, Tensor]:
+        mine, group, importance = self._whole[self._rows].to(torch.float32, copy=True), self._group, None
         if factor is not None:
-            error = float(squares[start:stop].mean() / tokens) ** 0.5
-            report = LayerReport(name, recipe.method, tokens, error, factor.damping, note)
-        results.append((Quantized(a, b, None if recipe.symmetric else c, found.format), report))
-    return results
+            importance = factor.hessian.diagonal()[factor.order.argsort()]
+            if self._drift is not None:
+                mine.add_(factor.divide(self._drift), alpha=CORRECTION)
+        self._drift = None
+        if group.weights.strategy in (TENSOR, BLOCK):
+            found = grid.shared(self._parts, self._rows, self._tile, self.scaling)
+        else:
+            found = grid.fit(mine, importance, self._tile, group, self.scaling)
+        if factor is None:
+            return found, found.nearest(mine), mine.new_zeros(len(mine))
+        codes, squares = solver.solve(mine, found, factor, loops)
+        # It gains some 3% for a fifth more time, and so is left to the slower method.
+        if len(mine) and group.method == "gptaq" and group.weights.bits == 4 and group.weights.strategy != TENSOR:
+            refinement.refine(mine, codes, squares, found, factor, loops)
+        return found, codes, squares
 
+    def solve(self, loops: solver.Loops) -> list[tuple[Quantized, LayerReport]]:
+        """The ranks that divide the rows call it, and all get the whole result."""
+        (factor, note), height, count = self._factorized(), self._tile[0], len(self._whole)
+        found, codes, squares = self._solve_rows(factor, loops)
+        step = len(chunk(count // height, self._ranks.size, 0))
+        codes, squares = (self._joined(x, step * height)[:count] for x in (codes, squares))
+        scales, zeros = self._joined(torch.stack([found.scales, found.zeros], 1), step).unbind(1)
+        results = []
+        for name, weight, stop in zip(self._names, self._parts, accumulate(map(len, self._parts)), strict=True):
+            start = stop - len(weight)
+            tiles = slice(start // height, stop // height)
+            parts = codes[start:stop], scales[tiles], zeros[tiles].to(torch.int8)
+            a, b, c = ((x.T if self._transposed else x).contiguous() for x in parts)
+            report = LayerReport(name, "rtn", self._tokens, note=note)
+            if factor is not None:
+                error = float(squares[start:stop].mean() / self._mass) ** 0.5
+                report = LayerReport(name, self._group.method, self._tokens, error, factor.damping, note)
+            results.append((Quantized(a, b, None if self._group.weights.symmetric else c, self.scaling), report))
+        return results
 
-def _joined(mine: Tensor, step: int) -> Tensor:
-    """Every rank's rows, each padded to `step`."""
-    rows = mine.new_empty(job.size(), step, *mine.shape[1:])
-    rows[job.rank(), : len(mine)] = mine
-    return collectives.all_gather_rows(rows, collectives.everyone()).wait().flatten(0, 1)
+    def _joined(self, mine: Tensor, step: int) -> Tensor:
+        """Every rank's rows, each padded to `step`."""
+        rows = mine.new_empty(self._ranks.size, step, *mine.shape[1:])
+        rows[self._ranks.index, : len(mine)] = mine
+        return collectives.all_gather_rows(rows, self._ranks).wait().flatten(0, 1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,15 @@ from torch import Tensor
 from shardwright.runtime.comm import collectives, control
 
 MOST_STRIPS, NARROWEST_STRIP = 8, 144
+
+
+class Inputs(NamedTuple):
+    """A layer's, in one micro-batch."""
+
+    x: Tensor
+    original: Tensor | None = None  # what it would be, had nothing been quantized
+    missing: Tensor | None = None  # what the residual stream lacks of the original, where the layer adds to it
+    emphasis: Tensor | None = None  # (tokens,): what each token's error is multiplied by
 
 
 @contextmanager
@@ -31,29 +41,42 @@ class Moments:
     """The Hessian X^T X, of which only the upper strips are computed and sent.
 
     Given the unquantized model's inputs Y as well, also the drift W (Y - X)^T X, by whichever product is smaller.
+    What the residual stream lacks is a part of it.
     """
 
-    def __init__(self, weight: Tensor, corrects: bool) -> None:
+    def __init__(self, weight: Tensor, corrects: bool, adds: bool = False) -> None:
         self._weight, (rows, size) = weight, weight.shape
         count = max(1, min(MOST_STRIPS, size // NARROWEST_STRIP))
         self._borders = list(pairwise(size * i // count for i in range(count + 1)))
-        self._projects = 2 * rows < size
+        self._projects = adds or 2 * rows < size
         shapes = [(stop - start, size - start) for start, stop in self._borders]
         shapes.append((corrects * (rows if self._projects else size), size))
+        shapes.append((1, 1))
         self._flat = weight.new_zeros(sum(a * b for a, b in shapes), dtype=torch.float32)
         parts = self._flat.split([a * b for a, b in shapes])
-        *self._strips, self._drift = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
-        self.tokens = 0
+        *self._strips, self._drift, self._mass = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
+        self.tokens, self.mass = 0, 0.0  # the second counts each token by its emphasis, squared
 
-    def add(self, x: Tensor, unquantized: Tensor | None) -> None:
+    def add(self, inputs: Inputs) -> None:
+        x, original, missing = (None if one is None else one.flatten(0, -2) for one in inputs[:3])
+        assert x is not None
+        self.tokens += len(x)
+        original = original if original is not None and original.shape == x.shape else None
+        if inputs.emphasis is not None and len(inputs.emphasis) == len(x):
+            emphasis = inputs.emphasis[:, None].to(x.dtype)
+        else:
+            emphasis = x.new_ones(len(x), 1)
+        self._mass += emphasis.float().square().sum()
         with _exact_for(x.dtype):
-            wide = x.flatten(0, -2).float()
+            wide = (x * emphasis).float()
             for strip, (start, stop) in zip(self._strips, self._borders, strict=True):
                 strip.addmm_(wide[:, start:stop].T, wide[:, start:])
-            if unquantized is not None and unquantized.shape == x.shape:
-                gap = (unquantized - x).flatten(0, -2)
-                self._drift.addmm_((gap @ self._weight.to(gap.dtype).T if self._projects else gap).float().T, wide)
-        self.tokens += len(wide)
+            if original is not None:
+                gap = original - x
+                gap = gap @ self._weight.to(gap.dtype).T if self._projects else gap
+                if missing is not None:
+                    gap += missing
+                self._drift.addmm_(gap.mul_(emphasis).float().T, wide)
 
     def total(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         """All ranks call it, once. The whole Hessian, and those rows of the drift."""
@@ -66,5 +89,6 @@ class Moments:
         drift = None
         if len(self._drift):
             drift = self._drift[rows].clone() if self._projects else self._weight[rows].float() @ self._drift
-        del self._flat, self._strips, self._drift
+        self.mass = float(self._mass)
+        del self._flat, self._strips, self._drift, self._mass
         return hessian, drift

@@ -19,15 +19,17 @@ from torch import Tensor
 from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, brief
 from shardwright.models import saving
+from shardwright.quantize import compressed
 from shardwright.quantize import recipe as recipes
-from shardwright.quantize.settings import LayerReport, Report, Settings
-from shardwright.quantize.targets import Targets, stored
+from shardwright.quantize.settings import Group, LayerReport, Recipe, Report, Settings
+from shardwright.quantize.targets import Targets
 from shardwright.runtime import durable, output
 from shardwright.runtime.logs import log
 from shardwright.weights import files, writing
-from shardwright.weights.formats import Quantized
+from shardwright.weights.rounding import Rounding
 
-VERSION = 1
+VERSION = 2
+REPORT_VERSION = 1
 REPORT = "quantization_report.json"
 
 
@@ -53,6 +55,12 @@ def is_first_release(out: Path) -> bool:
     return False
 
 
+def _from_version_1(bits: int, symmetric: bool, group_size: int | str, **rest: Any) -> Any:
+    """Its settings were those of one group of integer weights."""
+    group = Group(weights=Rounding(bits, symmetric=symmetric), **rest).sized(group_size)
+    return json.loads(json.dumps(asdict(Recipe((group,)))))
+
+
 class Output:
     def __init__(self, path: Path, blocks: int, identity: dict[str, Any]) -> None:
         self.path, self._blocks, self._identity = path, blocks, json.loads(json.dumps(identity))
@@ -67,7 +75,9 @@ class Output:
         file = self._work / "progress.json"
         try:
             record = json.loads(file.read_bytes())
-            if record["version"] != VERSION:
+            if record["version"] == 1:
+                record["run"]["settings"] = _from_version_1(**record["run"]["settings"])
+            elif record["version"] != VERSION:
                 raise ShardwrightError(
                     f"{file} has format {record['version']}, from a later release; upgrade shardwright"
                 )
@@ -127,7 +137,7 @@ class Output:
     def publish(
         self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
     ) -> None:
-        model.config.quantization_config = config(targets)
+        model.config.quantization_config = compressed.config(targets)
         with output.owning(self.path) as owner, owner.staged() as folder:
             places: dict[str, str] = {}
             for number, file in enumerate(parts := self._files(), 1):
@@ -136,34 +146,7 @@ class Output:
                     places |= dict.fromkeys(opened.keys(), name)
             index = {"metadata": {"total_size": report.bytes_after}, "weight_map": places}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-            (folder / "recipe.yaml").write_text(recipes.text(targets.recipe, targets.ignore))
-            (folder / REPORT).write_text(json.dumps({"version": VERSION} | asdict(report), indent=1))
+            (folder / "recipe.yaml").write_text(recipes.text(targets.recipe))
+            (folder / REPORT).write_text(json.dumps({"version": REPORT_VERSION} | asdict(report), indent=1))
             saving.describe(model, source, folder, dtype, tokenizer)
         shutil.rmtree(self._work)
-
-
-def config(targets: Targets) -> dict[str, Any]:
-    group = {"targets": ["Linear"], "weights": recipes.weight_arguments(targets.recipe)}
-    found = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group | {"input_activations": None, "output_activations": None}},
-        "ignore": targets.ignore,
-    }
-    return found | {"dequantize": True} if targets.dense else found
-
-
-def packed(model: Any, results: dict[str, list[Quantized]]) -> dict[str, Tensor]:
-    """The checkpoint's tensors for these weights."""
-    tensors: dict[str, Tensor] = {}
-    for name, parts in results.items():
-        if model.get_parameter(name).ndim == 2:
-            (key,) = stored(model, {name: parts[0].codes})
-            tensors |= parts[0].tensors(key)
-            continue
-        codes = stored(model, {name: torch.stack([part.codes for part in parts])})
-        scales = stored(model, {name: torch.stack([part.scales for part in parts])})
-        for key in codes:
-            tensors |= Quantized(codes[key], scales[key].clone(), None, parts[0].format).tensors(key)
-    return tensors

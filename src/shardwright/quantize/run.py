@@ -18,28 +18,34 @@ from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.hooks import swapped
 from shardwright.families.regions import features
+from shardwright.models import activations
 from shardwright.models.blueprint import Blueprint
-from shardwright.quantize import budget, output, solver
-from shardwright.quantize.block import Block, Flow
+from shardwright.quantize import budget, compressed, output, solver
+from shardwright.quantize.block import Block
+from shardwright.quantize.matrix import Matrices
+from shardwright.quantize.passes import Flow
 from shardwright.quantize.settings import LayerReport, Report, Settings
 from shardwright.quantize.stack import Stack
 from shardwright.quantize.subject import CALL, Source, Subject
-from shardwright.quantize.targets import Targets, choose, stored, weights_of
+from shardwright.quantize.targets import Targets, choose, stored
 from shardwright.runtime import devices, limits, paths
-from shardwright.runtime.comm import control, job
+from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.output import owning
 from shardwright.runtime.progress import Progress, announced, silent, size_text
 from shardwright.step import loss
-from shardwright.weights import files, pieces
+from shardwright.weights import files, keys, pieces
+from shardwright.weights.activations import Rounder
+from shardwright.weights.formats import Quantized
 from shardwright.weights.pieces import Piece
 from shardwright.weights.quantized import matching
 from shardwright.weights.quantized.scheme import Scheme
 
 DAY = date(2025, 1, 1)  # for a chat template that writes the date, so that any day gives the same model
 Documents = list[np.ndarray]
+Results = dict[str, list[Quantized]]
 
 
 @torch.no_grad()
@@ -54,8 +60,10 @@ def quantize(
     progress: Progress = silent,
 ) -> Report:
     job.join()
-    if data is None and (settings.recipe.method != "rtn" or settings.held_out):
-        raise ShardwrightError("this needs samples; give --data, or use --method rtn with no --held-out")
+    if data is None:
+        settings.recipe.verify_without_samples()
+        if settings.held_out:
+            raise ShardwrightError("--held-out needs samples; give --data, or leave it out")
     with ExitStack() as owned:
         claim = owning(paths.given(settings.out), settings.overwrite)
         resumes = control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings))
@@ -84,15 +92,18 @@ def _quantize(
             Subject.of_files(blueprint, compute),
             blueprint.own_tokenizer if tokenizer is None else tokenizer,
         )
+    subject = subject.as_loaded()
     spec = subject.spec
     targets = choose(spec, settings.recipe, settings.strict_ignore)
     stack, recipe = Stack(spec), targets.recipe
+    if recipe.smoothing and stack.chain.sharing:
+        raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
     samples, held_out, chats = _samples(subject.blueprint, data, settings, tokenizer)
     digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
 
-    source = Source(subject)
+    source = Source(subject, unties=spec.embedding_name in targets.modules)
     identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
     folder = output.Output(paths.given(settings.out), len(spec.blocks), identity)
     done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
@@ -101,36 +112,40 @@ def _quantize(
         {kind: source.nbytes(n for n in source.names if source.dtypes[n] == kind) for kind in source.dtypes.values()}
     )
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
+    table = _quantized_embedding(stack, source, targets)
     flows, trial, store = _start(
-        stack, source, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize)
+        stack, source, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize), table
     )
     if not resumes:
         control.from_first(CALL, folder.begin)
 
     loops: solver.Loops = {}
+    smoothed: list[str] = []
     progress(done, len(spec.blocks), "")
     for index, prefix in enumerate(spec.blocks):
         tensors = source.read(name for name in source.names if name.startswith(f"{prefix}."))
         block = Block(stack, targets, index, tensors, store)
         if index < done:
-            block.restore(_written(stack, targets, prefix, folder.file(index)))
+            block.restore(*_written(stack, targets, tensors, folder.file(index)))
         else:
             block.quantize(flows, trial, loops)
             layers += block.reports
-            control.from_first(CALL, partial(_write, folder, index, spec.model, block, tensors, layers))
+            smoothed += block.smoothed
+            control.from_first(CALL, partial(_write, folder, index, spec.model, targets, block, layers))
         last = index + 1 == len(spec.blocks)
         flows = [flow for flow in flows if not (last and flow.calibrates)]
-        control.together(CALL, partial(block.advance, flows))
+        control.together(CALL, partial(block.advance, [*flows, trial] if stack.chain.sharing else flows))
         del block, tensors
         progress(max(done, index + 1), len(spec.blocks), "blocks")
-    if rounded := [layer for layer in layers if layer.method != recipe.method]:
+    if rounded := [layer for layer in layers if layer.method == "rtn" and layer.note]:
         log.warning(f"rounded to nearest: {some((f'{layer.name} ({layer.note})' for layer in rounded), 3)}")
+    if recipe.smoothing and done < len(spec.blocks):
+        _say_what_was_smoothed(smoothed)
+    layers += [LayerReport(name.removesuffix(".weight"), "rtn") for name in table]
 
     kl = _divergence(stack, source, flows) if held_out else None
     carried = {} if subject.blueprint.as_first_released else source.checkpoint.unused
-    after = control.from_first(
-        CALL, lambda: folder.add_rest(stored(spec.model, _outside_blocks(stack, source)), carried)
-    )
+    after = control.from_first(CALL, lambda: folder.add_rest(_outside_blocks(stack, source, targets, table), carried))
     # A loader would look for quantized weights in a tower's layers too, or a draft head's.
     whole = (key.removesuffix(".weight") for key, x in carried.items() if key.endswith(".weight") and len(x.shape) == 2)
     targets = replace(targets, ignore=list(dict.fromkeys([*targets.ignore, *whole])))
@@ -140,7 +155,7 @@ def _quantize(
         max(control.gather(CALL, usage.peak_bytes(device))),
         recipe.method,
         recipe.scheme,
-        recipe.group_size,
+        recipe.groups[0].group_size if recipe.groups else None,
         len(samples),
         sum(map(len, samples)),
         sizes.total() + sum(x.shape.numel() * x.dtype.itemsize for x in carried.values()),
@@ -155,7 +170,7 @@ def _quantize(
 
 def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any) -> tuple[Documents, Documents, bool]:
     """Those to calibrate on, those that are held out, and whether any is a chat. They depend on the seed alone."""
-    wanted = 0 if settings.recipe.method == "rtn" else settings.samples
+    wanted = settings.samples if settings.recipe.needs_samples else 0
     if not wanted + settings.held_out:
         return [], [], False
     reader = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
@@ -193,13 +208,14 @@ def _start(
     samples: Documents,
     held_out: Documents,
     sizes: tuple[int, int],
+    table: Results,
 ) -> tuple[list[Flow], Flow, OffloadStore]:
     """Says what memory it will take, and embeds this rank's samples."""
     device, recipe = job.join().device, targets.recipe
     calibrating, scored = (stack.batched(_share(some), budget.tokens_at_once(device)) for some in (samples, held_out))
     counts = [one.tokens for one in calibrating + scored]
     tokens = sum(counts), max(counts, default=0)
-    plan = control.together(CALL, lambda: budget.make(stack.spec, targets, settings, sizes, tokens, device, job.size()))
+    plan = control.together(CALL, lambda: budget.make(stack, targets, settings, sizes, tokens, device, job.size()))
     places = {"device": "on the device", "cpu": "in host memory", "disk": "on disk"}
     log.info(
         f"quantizing {len(targets.modules)} layers to {recipe.scheme} by {recipe.method}"
@@ -207,44 +223,77 @@ def _start(
         + f"; a rank's tensors will take about {size_text(max(control.gather(CALL, plan.peak)))}"
     )
     weights = stack.slots(source.read(sorted(stack.chain.before))) if samples or held_out else {}
+    quantized = weights | stack.slots({name: one.dequantized(torch.float32) for name, (one,) in table.items()})
 
     def embed() -> tuple[list[Flow], Flow, OffloadStore]:
         store, flows, room = OffloadStore(plan.place), [], plan.paused
         for index, one in enumerate(calibrating + scored):
-            kept, calibrates = store.put(stack.embed(one, weights)), index < len(calibrating)
+            kept, calibrates = store.put(stack.embed(one, quantized)), index < len(calibrating)
             room -= one.tokens
-            twin = kept if recipe.method == "gptaq" or not calibrates else None
-            flows.append(Flow(one, kept, twin, calibrates, pauses=room >= 0))
+            twin = None
+            if recipe.uses("gptaq") or not calibrates:
+                twin = store.put(stack.embed(one, weights)) if table else kept
+            calls = stack.record(one, quantized, store), stack.record(one, weights, store) if twin else None
+            flows.append(Flow(one, kept, twin, calibrates, room >= 0, calls))
         (few,) = stack.batched([np.arange(4)], 4)
-        return flows, Flow(few, store.put(stack.embed(few, weights)), None), store
+        calls = stack.record(few, weights, store), None
+        return flows, Flow(few, store.put(stack.embed(few, weights)), None, calls=calls), store
 
     return control.together(CALL, embed)
 
 
+def _quantized_embedding(stack: Stack, source: Source, targets: Targets) -> Results:
+    if (group := targets.groups.get(stack.spec.embedding_name)) is None:
+        return {}
+    name = f"{stack.spec.embedding_name}.weight"
+    ((result, _),) = Matrices(source.read([name]), False, group, source.dtypes[name], collectives.everyone()).solve({})
+    return {name: [result]}
+
+
+def _say_what_was_smoothed(producers: list[str]) -> None:
+    if kinds := dict.fromkeys(name.rpartition(".")[2] for name in producers):
+        log.info(f"scales were moved out of {len(producers)} layers: {', '.join(kinds)}")
+    else:
+        log.warning("nothing was smoothed: no layer's scales can be moved exactly, or the mappings name none that can")
+
+
 def _write(
-    folder: output.Output, index: int, model: Any, block: Block, tensors: dict[str, Tensor], layers: list[LayerReport]
+    folder: output.Output, index: int, model: Any, targets: Targets, block: Block, layers: list[LayerReport]
 ) -> None:
-    untouched = {name: tensor for name, tensor in tensors.items() if name not in block.results}
-    folder.add(index, stored(model, untouched) | output.packed(model, block.results), layers)
+    quantized = compressed.tensors(model, targets, block.results, block.rounders)
+    folder.add(index, stored(model, block.unquantized()) | quantized, layers)
 
 
-def _written(stack: Stack, targets: Targets, prefix: str, file: Path) -> dict[str, Tensor]:
-    """A finished block's quantized weights, from rank 0's file."""
+def _written(
+    stack: Stack, targets: Targets, tensors: dict[str, Tensor], file: Path
+) -> tuple[dict[str, Tensor], dict[str, Rounder]]:
+    """A finished block's parameters, and the scales of its activations, from rank 0's file."""
     model = stack.spec.model
-    names = [w for name, m in targets.modules.items() if name.startswith(f"{prefix}.") for w in weights_of(name, m)]
-    found = {name: torch.empty_like(model.get_parameter(name), memory_format=torch.contiguous_format) for name in names}
-    sources = control.together(
-        CALL,
-        lambda: {} if job.rank() else matching.match(model, files.open_tensors([file]), Scheme()).tensors,
+    found = {
+        name: torch.empty_like(like, memory_format=torch.contiguous_format)
+        for name, like in model.named_parameters()
+        if name in tensors
+    }
+    scheme = Scheme(compressed.config(targets))
+    match = control.together(
+        CALL, lambda: keys.Match() if job.rank() else matching.match(model, files.open_tensors([file]), scheme)
     )
-    pieces.fill_from_first(CALL, [Piece.whole(*item) for item in found.items()], sources)
-    return found
+    pieces.fill_from_first(CALL, [Piece.whole(*item) for item in found.items()], match.tensors)
+    modules = {name.rpartition(".")[0] for name in found if name.endswith(".weight")}
+    wanted = {
+        f"{name}.input": group.inputs for name, group in targets.groups.items() if name in modules and group.inputs
+    }
+    for name in targets.attentions:
+        if targets.recipe.kv_cache and any(module.startswith(f"{name}.") for module in modules):
+            wanted |= dict.fromkeys((f"{name}.k", f"{name}.v"), targets.recipe.kv_cache)
+    return found, activations.rounders(CALL, wanted, match)
 
 
-def _outside_blocks(stack: Stack, source: Source) -> dict[str, Tensor]:
-    inside = tuple(f"{name}." for name in stack.spec.blocks)
-    names = (name for name in source.names if not name.startswith(inside))
-    return {name: files.read(source.checkpoint.tensors[name]).to(source.dtypes[name]) for name in names}
+def _outside_blocks(stack: Stack, source: Source, targets: Targets, table: Results) -> dict[str, Tensor]:
+    inside, model = tuple(f"{name}." for name in stack.spec.blocks), stack.spec.model
+    names = (name for name in source.names if not name.startswith(inside) and name not in table)
+    plain = {name: files.read(source.checkpoint.tensors[name]).to(source.dtypes[name]) for name in names}
+    return stored(model, plain) | compressed.tensors(model, targets, table, {})
 
 
 @announced("measuring the KL")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardwright.quantize.grid import Grid
 from shardwright.runtime import accelerators, private
-from shardwright.weights.formats import IntFormat
+from shardwright.weights.formats import Format
 
 BLOCK = 64  # columns between two matrix products
 STRIP = 1024  # rows or columns that are permuted at once
@@ -25,6 +25,7 @@ STRIP = 1024  # rows or columns that are permuted at once
 @dataclass(frozen=True)
 class Factor:
     order: Tensor  # of the columns in `lower`; the last is rounded first
+    hessian: Tensor  # damped, and in that order
     lower: Tensor
     damping: float  # as a share of the mean diagonal
     added: float  # to the diagonal
@@ -52,7 +53,7 @@ def factorize(hessian: Tensor, damping: float, ordered: bool) -> Factor | None:
         hessian.diagonal().copy_(diagonal + share * mean)
         lower, failed = torch.linalg.cholesky_ex(hessian.T)
         if not failed and lower.diagonal().isfinite().all():
-            return Factor(order, lower, share, share * mean)
+            return Factor(order, hessian, lower, share, share * mean)
         del lower
     return None
 
@@ -63,11 +64,11 @@ class Columns:
     On a GPU its five small kernels a column are bound by their launch, so the loop is recorded once as a graph.
     """
 
-    def __init__(self, count: int, rows: int, format: IntFormat, device: torch.device) -> None:
+    def __init__(self, count: int, rows: int, format: Format, device: torch.device) -> None:
         buffers = torch.zeros(6, count, rows, dtype=torch.float32, device=device)
         self.targets, self.errors, self.steps, self.scales, self.lows, self.highs = buffers
         self.scales.fill_(1)
-        self._round = format.round_
+        self._format, self._round = format, format.round_
         self.feedback = buffers.new_zeros(count, count)
         self._views: list[Any] = [
             (
@@ -87,6 +88,11 @@ class Columns:
             self._round(torch.div(target.addmv_(done, feedback), scale, out=step), bounds)
             error.addcmul_(step, scale, value=-1)
 
+    def codes(self) -> Tensor:
+        return self._format.encode(
+            self.steps if self._format.symmetric else self.steps + self._format.limits[0] - self.lows
+        )
+
     def _recorded(self, cuda: Any) -> Callable[[], None]:
         side, graph = cuda.Stream(), cuda.CUDAGraph()
         side.wait_stream(cuda.current_stream())
@@ -101,29 +107,37 @@ class Columns:
 Loops = dict[tuple[object, ...], Columns]
 
 
+def columns_for(columns: Tensor, grid: Grid, loops: Loops) -> Columns:
+    """A loop from the cache `loops`, with these columns' scales and bounds in it."""
+    (height, width), rows = grid.tile, len(grid.scales) * grid.tile[0]
+    key = len(columns), rows, grid.format, columns.device
+    loop = loops[key] = loops.get(key) or Columns(*key)
+
+    def spread(x: Tensor) -> Tensor:
+        return x.T.index_select(0, columns // width).repeat_interleave(height, 1)
+
+    loop.scales.copy_(spread(grid.scales))
+    if not grid.format.symmetric:
+        private.copy_all([loop.lows, loop.highs], list(grid.bounds(spread(grid.zeros)) or ()))
+    return loop
+
+
 def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Tensor, Tensor]:
-    """Codes (R, N), and for each row the squared error of its outputs, (w - q) H (w - q)^T. `loops` is a cache."""
-    (rows, size), (height, width), order = weight.shape, grid.tile, factor.order
+    """Codes (R, N), and for each row the squared error of its outputs, (w - q) H (w - q)^T."""
+    (rows, size), order, pivots = weight.shape, factor.order, factor.lower.diagonal()
     codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, order)  # until a column is rounded, the weight itself
-    scales, zeros = (x.T.repeat_interleave(height, 1) for x in (grid.scales, grid.zeros))
-    pivots, shifted = factor.lower.diagonal(), not grid.format.symmetric
     if not rows:
         return codes.T, squares
     for stop in range(size, 0, -BLOCK):
         block = slice(max(0, stop - BLOCK), stop)
-        key = stop - block.start, rows, grid.format, weight.device
-        loop = loops[key] = loops.get(key) or Columns(*key)
-        groups, feedback = order[block] // width, factor.lower[block.start :, block].T / pivots[block, None]
-        loop.feedback.copy_(feedback[:, : key[0]])
+        loop, count = columns_for(order[block], grid, loops), stop - block.start
+        feedback = factor.lower[block.start :, block].T / pivots[block, None]
+        loop.feedback.copy_(feedback[:, :count])
         loop.errors.copy_(errors[block])
-        torch.addmm(errors[block], feedback[:, key[0] :], errors[stop:], out=loop.targets)
-        torch.index_select(scales, 0, groups, out=loop.scales)
-        if bounds := grid.bounds(zeros[groups]) if shifted else None:
-            private.copy_all([loop.lows, loop.highs], list(bounds))
+        torch.addmm(errors[block], feedback[:, count:], errors[stop:], out=loop.targets)
         loop.run()
-        errors[block] = loop.errors
-        codes[order[block]] = (loop.steps + zeros[groups] if shifted else loop.steps).to(torch.int8)
+        errors[block], codes[order[block]] = loop.errors, loop.codes()
         squares += pivots[block].square() @ loop.targets.addcmul_(loop.steps, loop.scales, value=-1).square_()
         squares -= factor.added * loop.errors.square_().sum(0)
     return codes.T, squares.clamp_(min=0)

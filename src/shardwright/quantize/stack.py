@@ -1,6 +1,7 @@
 """Runs one part of a model at a time: its embedding, one block, or its head. The rest has no weights meanwhile.
 
 A block's other arguments (positions, masks) come from the model's own forward, in which every block is a stand-in.
+Where blocks share tensors, their arguments are recorded once, so that what a block leaves in them reaches later ones.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,13 +20,16 @@ from shardwright.families.head import Trunk
 from shardwright.families.hooks import Arguments, Slots, first_of, hidden_of, swapped, with_hidden
 from shardwright.families.mixers.standins import using_row
 from shardwright.families.probe.trial import Failed
-from shardwright.families.probe.verdicts import probe_chain, probe_packing
+from shardwright.families.probe.verdicts import probe_packing, probe_sharing_chain
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.runtime import private
 from shardwright.runtime.comm import job
+from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.patching import wrap_forward
+
+TOKENS_FOR_THE_FIRST = 32  # its squared error counts once more for every so many tokens of the document
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,38 @@ class Samples:
     def tokens(self) -> int:
         return sum(map(len, self.documents))
 
+    def emphasis(self) -> Tensor:
+        """All later tokens attend to a document's first, so its error counts for more. Powers of two round nothing."""
+        parts = [np.ones(len(ids), np.float32) for ids in self.documents]
+        for part in parts:
+            part[0] = 2 ** round(np.log2(1 + len(part) / TOKENS_FOR_THE_FIRST) / 2)
+        return torch.from_numpy(np.concatenate(parts)).to(job.join().device)
+
     def inputs(self) -> dict[str, Tensor]:
         arrays = {"input_ids": np.concatenate(self.documents)[None] if self.attention else np.stack(self.documents)}
         arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
         if self.attention:
             arrays["position_ids"] = np.concatenate([np.arange(len(ids)) for ids in self.documents])[None]
         return {name: torch.from_numpy(array).to(job.join().device, torch.int64) for name, array in arrays.items()}
+
+
+class Calls:
+    """Every block's arguments for one micro-batch. Its tensors wait in the store, each once."""
+
+    def __init__(self, calls: list[Arguments], store: OffloadStore) -> None:
+        held: dict[int, Callable[[], Any]] = {}
+
+        def hold(x: Any) -> Callable[[], Any]:
+            if id(x) not in held:
+                held[id(x)] = store.put(x.contiguous()) if isinstance(x, Tensor) else lambda: x
+            return held[id(x)]
+
+        bare = [with_hidden(*call, None) for call in calls]  # type: ignore[arg-type]
+        self._calls = [([*map(hold, args)], {key: hold(x) for key, x in kwargs.items()}) for args, kwargs in bare]
+
+    def __getitem__(self, index: int) -> Arguments:
+        args, kwargs = self._calls[index]
+        return tuple(x() for x in args), {key: x() for key, x in kwargs.items()}
 
 
 class _Reached(Exception):
@@ -54,7 +84,7 @@ class _Reached(Exception):
 class Stack:
     def __init__(self, spec: ModelSpec) -> None:
         try:
-            self.packs, chain = not probe_packing(spec).obstacle, probe_chain(spec)
+            self.packs, chain = not probe_packing(spec).obstacle, probe_sharing_chain(spec)
         except (Failed, ShardwrightError) as error:
             reason = error if isinstance(error, Failed) else error.__cause__
             raise ShardwrightError(
@@ -65,6 +95,7 @@ class Stack:
         self._forwards = [block.forward for block in spec.blocks.values()]
         self._wanted: int | None = None
         self._fed: Tensor | None = None
+        self._recorded: list[Arguments] | None = None
 
     def hollow_out(self) -> None:
         """Gives every parameter zeros that take no memory, and every block a stand-in."""
@@ -77,6 +108,8 @@ class Stack:
             wrap_forward(block, partial(self._stand_in, index))
 
     def _stand_in(self, index: int, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._recorded is not None:
+            self._recorded.append((args, kwargs))
         if index == self._wanted:
             raise _Reached(args, kwargs)
         return self.chain.as_output(hidden_of(args, kwargs) if self._fed is None else self._fed)
@@ -126,9 +159,20 @@ class Stack:
         with self.running(samples, weights):
             return hidden_of(*self._arguments(0, samples))
 
-    def block(self, index: int, samples: Samples, hidden: Tensor) -> Callable[[], Tensor]:
+    def record(self, samples: Samples, weights: Slots, store: OffloadStore) -> Calls | None:
+        if not self.chain.sharing:
+            return None
+        self._recorded = []
+        try:
+            with self.running(samples, weights):
+                self._arguments(len(self._forwards) - 1, samples)
+            return Calls(self._recorded, store)
+        finally:
+            self._recorded = None
+
+    def block(self, index: int, samples: Samples, hidden: Tensor, calls: Calls | None) -> Callable[[], Tensor]:
         """What computes the block's output. Make it and call it while `running`."""
-        args, kwargs = with_hidden(*self._arguments(index, samples), hidden)
+        args, kwargs = with_hidden(*(calls[index] if calls else self._arguments(index, samples)), hidden)
         return lambda: first_of(self._forwards[index](*args, **kwargs))
 
     def head_input(self, samples: Samples, hidden: Tensor, weights: Slots) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardwright.parallel.state import ATTRIBUTE
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
-from shardwright.weights import files, hub, initial, keys
+from shardwright.weights import experts, files, hub, initial, keys
 from shardwright.weights.pieces import Piece
 
 CALL = "sw.quantize"
@@ -86,13 +86,41 @@ class Subject:
 
         return cls(blueprint, ModelSpec.of(twin), dtype, open_state)
 
+    def as_loaded(self) -> "Subject":
+        """With the modules that transformers will load the result into."""
+        if not (lists := internals.separate_experts(self.spec.model)):
+            return self
+        twin = copy.deepcopy(self.spec.model)
+        for name, kind in lists.items():
+            with torch.device("meta"):
+                twin.set_submodule(name, kind(self.spec.config).to(self.dtype).eval().requires_grad_(False))
+
+        def open_separated() -> Checkpoint:
+            checkpoint = self.open()
+            keys.untie(twin, checkpoint.verdict.untie)
+            for name in lists:
+                if checkpoint.tensors:
+                    checkpoint.tensors |= experts.separated(name, checkpoint.tensors)
+                leaves = (leaf for leaf, _ in twin.get_submodule(name).named_parameters(prefix=name))
+                checkpoint.verdict.dtypes |= dict.fromkeys(leaves, checkpoint.verdict.dtypes[f"{name}.down_proj"])
+            return checkpoint
+
+        return replace(self, spec=ModelSpec.of(twin), open=open_separated)
+
 
 class Source:
     """Reads a few tensors at a time, in the types that they are stored in."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.checkpoint, model = subject.open(), subject.spec.model
-        internals.set_conversions(model, None)  # the result gets the family's usual keys, whatever this checkpoint had
+    def __init__(self, subject: Subject, unties: bool) -> None:
+        """A head that is tied to an embedding that will be quantized gets a copy of its own."""
+        model = subject.spec.model
+        with internals.keeping_conversions(model):  # the result's keys do not depend on this checkpoint's
+            self.checkpoint = subject.open()
+        head, embedding = (f"{name}.weight" for name in (subject.spec.head_name, subject.spec.embedding_name))
+        if unties and model.get_parameter(head) is model.get_parameter(embedding):
+            keys.untie(model, [head])
+            dtypes = self.checkpoint.verdict.dtypes
+            dtypes |= dict.fromkeys((head, embedding), dtypes.get(embedding) or dtypes[head])
         self.dtypes = self.checkpoint.verdict.dtypes
         self.shapes = {name: x.shape for name, x in model.state_dict().items()}
         self.names = [names[0] for names in keys.ties(model, declared=False) if names[0] in self.dtypes]

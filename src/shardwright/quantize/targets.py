@@ -1,11 +1,9 @@
-"""Chooses the weights to quantize, and refuses what plain transformers could not load afterwards."""
+"""Chooses the layers to quantize, and the scheme of each."""
 
-import copy
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +11,12 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
-from shardwright.families.internals import LINEAR, Conv1D
+from shardwright.families.internals import LINEAR
 from shardwright.families.spec import ModelSpec, is_stacked
-from shardwright.quantize.settings import CHANNEL, Recipe
+from shardwright.quantize import gpt_oss, loaders
+from shardwright.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
+from shardwright.weights.rounding import BLOCK, CHANNEL, GROUP
 
 GROUP_SIZES = (128, 64, 32, 16, 8)  # servers' kernels take powers of two
 
@@ -37,73 +37,105 @@ def stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Targets:
-    recipe: Recipe  # with its group size settled
+    recipe: Recipe  # with its group sizes settled
     modules: dict[str, nn.Module]
+    groups: dict[str, Group]  # for each of those
+    storages: dict[str, str]  # likewise
+    keys: dict[str, list[str]]  # the layers that stand for each in a checkpoint
+    attentions: dict[str, nn.Module]  # whose cache is quantized
     ignore: list[str]  # every other layer that a loader might take for a target
     dense: bool  # transformers must be told to dequantize as it loads
 
 
-def _matching(pattern: str, modules: dict[str, nn.Module], keys: dict[str, list[str]]) -> set[str]:
-    """A pattern is a class, a run of whole parts of a name, or `re:` and what the name starts with."""
+def matches(pattern: str, name: str) -> bool:
+    """A pattern is a run of whole parts of a name, or `re:` and what the name starts with."""
     try:
-        test = re.compile(pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{re.escape(pattern)}(\.|$)").match
+        return bool(re.match(pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{re.escape(pattern)}(\.|$)", name))
     except re.error as error:
         raise ShardwrightError(f"{pattern} is not a regular expression ({error}); correct it") from None
-    return {
-        name
-        for name, module in modules.items()
-        if pattern in ("Linear", type(module).__name__) or any(map(test, [name, *keys[name]]))
-    }
+
+
+class _Layers:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self.modules = {
+            name: module
+            for name, module in spec.model.named_modules()
+            if isinstance(module, LINEAR) or is_stacked(module) or "Router" in type(module).__name__
+        }
+        self.keys = {name: _keys(spec.model, name, module) for name, module in self.modules.items()}
+
+    def named(self, pattern: str) -> set[str]:
+        return {name for name, keys in self.keys.items() if any(matches(pattern, key) for key in (name, *keys))}
+
+    def matching(self, pattern: str) -> set[str]:
+        """By name or by class. The embedding is meant only by its class or its whole name."""
+        if pattern in ("Embedding", self._spec.embedding_name):
+            return {self._spec.embedding_name}
+        return self.named(pattern) | {n for n, m in self.modules.items() if pattern in ("Linear", type(m).__name__)}
+
+    def ignored(self, pattern: str, is_strict: bool) -> set[str]:
+        found, embedding = self.matching(pattern), self._spec.embedding_name
+        found |= {embedding} if matches(pattern, embedding) else set()
+        others = any(name == pattern or name.endswith(f".{pattern}") for name, _ in self._spec.model.named_modules())
+        if not found and not others and pattern != "lm_head":
+            if is_strict:
+                raise ShardwrightError(
+                    f"--ignore {pattern} matches no layer; they have names such as {next(iter(self.modules))}"
+                )
+            log.warning(f"the recipe ignores {pattern}, which matches no layer")
+        return found
+
+    def assign(self, groups: tuple[Group, ...], strict: Iterable[str]) -> dict[str, int]:
+        """Each layer's group. One that names it goes before one that takes its class, and a later before an earlier."""
+        patterns = dict.fromkeys(pattern for group in groups for pattern in group.ignore)
+        ignored, by_class, by_name = {pattern: self.ignored(pattern, pattern in strict) for pattern in patterns}, {}, {}
+        for index, group in enumerate(groups):
+            left_out = {name for pattern in group.ignore for name in ignored[pattern]}
+            for pattern in group.targets:
+                if (found := self.matching(pattern)) == {self._spec.head_name}:
+                    raise ShardwrightError(f"we lack the quantization of the head; remove {pattern} from the targets")
+                by_class.update(dict.fromkeys(found - left_out, index))
+                by_name.update(dict.fromkeys(self.named(pattern) - left_out, index))
+        return by_class | by_name
 
 
 def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str]) -> Targets:
-    model, inside = spec.model, tuple(f"{name}." for name in spec.blocks)
+    loaders.settle_keys(spec, recipe)
+    layers, inside = _Layers(spec), tuple(f"{name}." for name in spec.blocks)
     routers = {name for layer in spec.layers.values() for name in layer.routers}
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, LINEAR) or is_stacked(module) or "Router" in type(module).__name__
-    }
-    keys = {name: _keys(model, name, module) for name, module in layers.items()}
-    wanted = {name for pattern in recipe.targets for name in _matching(pattern, layers, keys)}
-    if any(_matching(pattern, layers, keys) == {spec.head_name} for pattern in recipe.targets):
-        raise ShardwrightError(f"we lack the quantization of the head; remove {spec.head_name} from the targets")
-    for pattern in recipe.ignore:
-        wanted -= (found := _matching(pattern, layers, keys))
-        others = any(name == pattern or name.endswith(f".{pattern}") for name, _ in model.named_modules())
-        if not found and not others and pattern != "lm_head":
-            if pattern in strict:
-                raise ShardwrightError(
-                    f"--ignore {pattern} matches no layer; they have names such as {next(iter(layers))}"
-                )
-            log.warning(f"the recipe ignores {pattern}, which matches no layer")
-    experts = [name for name, module in layers.items() if is_stacked(module) and name.startswith(inside)]
-    modules = {name: m for name, m in layers.items() if name in wanted - routers and name.startswith(inside)}
-    if not modules:
+    # These make a few gates, as routers do. transformers would also take such a name for a tensor's.
+    routers |= {name for name in layers.modules if name.endswith("weight")}
+    chosen, keys = layers.assign(recipe.groups, strict), layers.keys
+    modules = {n: m for n, m in layers.modules.items() if n in chosen and n not in routers and n.startswith(inside)}
+    if spec.embedding_name in chosen:
+        modules[spec.embedding_name] = spec.embedding
+        keys[spec.embedding_name] = _keys(spec.model, spec.embedding_name, spec.embedding)
+    if recipe.groups and not modules:
         raise ShardwrightError(f"no layer of {spec.family} is left to quantize; check --ignore and the targets")
-    _verify_loadable(spec, recipe, modules, experts, keys)
-    ignore = [key for name in layers if name not in modules for key in dict.fromkeys([name, *keys[name]])]
-    widths = {w: model.get_parameter(w).shape[-1] for name, module in modules.items() for w in weights_of(name, module)}
-    return Targets(
-        replace(recipe, group_size=_group_size(recipe.group_size, widths)),
-        modules,
-        ignore,
-        _needs_dense(model, modules),
-    )
+    asked = {name: recipe.groups[chosen[name]] for name in modules}
+    modules = gpt_oss.narrowed(modules, asked, recipe)
+    loaders.verify_transformers(spec, {name: asked[name] for name in modules}, keys)
+    settled = []
+    for index, group in enumerate(recipe.groups):
+        weights = [w for name, module in modules.items() if chosen[name] == index for w in weights_of(name, module)]
+        if not weights:
+            raise ShardwrightError(f"no layer is left for the targets {some(group.targets)}; correct or remove them")
+        settled.append(_sized(group, {w: _columns(spec.model, w) for w in weights}))
+    groups = {name: settled[chosen[name]] for name in modules}
+    if spec.embedding_name in groups:  # its inputs are tokens
+        groups[spec.embedding_name] = replace(groups[spec.embedding_name], method="rtn", inputs=None)
+    attentions = loaders.cached_attentions(spec) if recipe.kv_cache else {}
+    dense = loaders.needs_dense(spec, groups, bool(attentions))
+    loaders.warn_of_vllm(groups, [name for name in layers.modules if name.startswith(inside)])
+    ignore = [key for name in layers.modules if name not in modules for key in dict.fromkeys([name, *keys[name]])]
+    recipe = replace(recipe, groups=tuple(settled))
+    return Targets(recipe, modules, groups, loaders.storages(spec, groups), keys, attentions, ignore, dense)
 
 
-def _needs_dense(model: Any, modules: dict[str, nn.Module]) -> bool:
-    """transformers loads a packed Conv1D with no error and wrong. It fails where a family's setup reads a weight."""
-    if any(isinstance(module, Conv1D) for module in modules.values()):
-        return True
-    blank = copy.deepcopy(model)
-    for layer in (blank.get_submodule(name) for name, module in modules.items() if not is_stacked(module)):
-        del layer.weight
-    try:
-        blank.apply(partial(internals.init_weights, blank))
-    except AttributeError:
-        return True
-    return False
+def _columns(model: Any, weight: str) -> int:
+    is_transposed = getattr(model.get_submodule(weight.rpartition(".")[0]), "is_transposed", False)
+    return model.get_parameter(weight).shape[-2 if is_transposed else -1]
 
 
 def _keys(model: Any, name: str, module: nn.Module) -> list[str]:
@@ -120,38 +152,19 @@ def _keys(model: Any, name: str, module: nn.Module) -> list[str]:
     return [key.removesuffix(".weight") for key in found]
 
 
-def _verify_loadable(
-    spec: ModelSpec, recipe: Recipe, modules: dict[str, nn.Module], experts: list[str], keys: dict[str, list[str]]
-) -> None:
-    cannot = f"plain transformers could not load a quantized {spec.family}"
-    for name, module in modules.items():
-        odd = is_stacked(module) and (
-            not hasattr(module, "is_transposed")
-            or any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias"))
-        )
-        if odd or not keys[name]:
-            raise ShardwrightError(
-                f"{cannot}, because its checkpoints do not store {name} as plain matrices; use the model as it is"
-            )
-    for rule in internals.conversion_rules(spec.model, add_legacy=False):
-        if isinstance(rule, internals.WeightConverter) and "expert" not in (fused := rule.target_patterns[0]):
-            raise ShardwrightError(f"{cannot}, because its checkpoints cut or join {fused}; use the model as it is")
-    if experts and not recipe.symmetric:
-        raise ShardwrightError(f"{cannot} whose experts have zero points; use W4A16 or W8A16")
-    if left := [name for name in experts if name not in modules]:
-        raise ShardwrightError(f"{cannot} whose experts are left out ({some(left, 2)}); do not ignore them")
-
-
-def _group_size(asked: int | str | None, widths: dict[str, int]) -> int | str:
-    if asked == CHANNEL:
-        return CHANNEL
-    size = int(asked or GROUP_SIZES[0])
-    misfit = next((name for name, width in widths.items() if width % size), None)
+def _sized(group: Group, widths: dict[str, int]) -> Group:
+    """With a size for its groups that divides every weight's columns."""
+    weights, is_open = group.weights, group.weights.strategy == GROUP and not group.weights.size
+    sizes = [GROUP_SIZES[0] if is_open else weights.size, group.inputs and group.inputs.size]
+    size, misfit = next(((n, name) for n in sizes if n for name, width in widths.items() if width % n), (0, None))
     if misfit is None:
-        return size
+        return group.sized(GROUP_SIZES[0]) if is_open else group
     fitting: list[int | str] = [*(size for size in GROUP_SIZES if math.gcd(*widths.values()) % size == 0), CHANNEL]
     problem = f"group size {size} does not divide the {widths[misfit]} columns of {misfit.removesuffix('.weight')}"
-    if asked is not None:
-        raise ShardwrightError(f"{problem}; use {' or '.join(map(str, fitting[:2]))}")
+    if weights.floating or size != sizes[0]:
+        smaller = f"--group-size {fitting[0]} or " if weights.strategy == BLOCK and len(fitting) > 1 else ""
+        raise ShardwrightError(f"{problem}; use {smaller}the scheme FP8_DYNAMIC, or ignore such layers")
+    if not is_open:
+        raise ShardwrightError(f"{problem}; use {' or '.join(map(str, fitting[:2]))} as --group-size")
     log.info(f"{problem}, so we use {'one scale a channel' if fitting[0] == CHANNEL else fitting[0]}")
-    return fitting[0]
+    return group.sized(fitting[0])

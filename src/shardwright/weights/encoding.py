@@ -17,7 +17,7 @@ from shardwright.runtime import devices
 from shardwright.runtime.partition import worth_running
 
 # Values that are worked on at once: on a CPU few enough for its cache, elsewhere enough to hide a kernel's launch.
-RUNS = {"cpu": 1 << 18}
+RUNS = {"cpu": 1 << 17}
 ACCELERATOR_RUN = 1 << 25
 
 # The quantiles of a normal distribution (Dettmers et al., 2023), to the digits that bitsandbytes has.
@@ -66,8 +66,9 @@ def unpack_bits(data: Tensor, bits: int) -> Tensor:
     return (pairs >> starts % 8 & (1 << bits) - 1).to(torch.uint8)
 
 
-def runs(rows: slice, columns: int, device: torch.device) -> Iterator[slice]:
-    step = max(1, RUNS.get(devices.kind(device), ACCELERATOR_RUN) // max(1, columns))
+def runs(rows: slice, columns: int, device: torch.device, cost: int = 1) -> Iterator[slice]:
+    """`cost` is how many times as much scratch memory a value takes as in decoding."""
+    step = max(1, RUNS.get(devices.kind(device), ACCELERATOR_RUN) // max(1, cost * columns))
     return (slice(start, min(start + step, rows.stop)) for start in range(rows.start, rows.stop, step))
 
 

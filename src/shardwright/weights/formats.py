@@ -1,73 +1,152 @@
-"""Number formats that we quantize to. The solver and the writer know a format only through these methods."""
+"""The numbers that we quantize to: value = (code - zero) * scale. Codes of every format are held in int8."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright.weights.rounding import BLOCK, TENSOR, TENSOR_GROUP, Rounding
+
 SMALLEST_SCALE = 2.0**-24  # that float16 holds
+FP8 = torch.float8_e4m3fn
+EXPONENT_BITS = 0x7F800000  # of float32
+Bounds = tuple[Any, Any] | None  # the limits less the zero points
 
 
 @dataclass(frozen=True)
 class IntFormat:
-    """value = (code - zero) * scale, with codes packed into int32 as compressed-tensors' `pack-quantized` has them."""
-
     bits: int
     symmetric: bool = True
 
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "IntFormat | None":
-        """From compressed-tensors' `QuantizationArgs`, if they are of this format."""
-        known = arguments.get("type", "int") == "int" and arguments.get("num_bits") in (4, 8)
-        return cls(arguments["num_bits"], arguments.get("symmetric", True)) if known else None
-
     @property
-    def limits(self) -> tuple[int, int]:
+    def limits(self) -> tuple[float, float]:
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
 
-    def fit(self, least: Tensor, greatest: Tensor, clippings: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Scales, rounded to `dtype`, and zero points, for each share `clippings` of a range around zero."""
-        low, high = self.limits
-        span = 2 * torch.maximum(greatest, -least) if self.symmetric else greatest - least
-        scales = (span * clippings / (high - low)).clamp_(min=SMALLEST_SCALE).to(dtype).float()
-        if self.symmetric:
-            return scales, torch.zeros_like(scales)
-        return scales, (low - least * clippings / scales).round_().clamp_(low, high)
-
-    def round_(self, steps: Tensor, bounds: tuple[Any, Any] | None = None) -> Tensor:
-        """value / scale to the nearest code - zero, in place. `bounds` are the limits less the zero points."""
+    def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
+        """value / scale to the nearest code - zero, in place."""
         return steps.round_().clamp_(*(bounds or self.limits))
 
-    def decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        """Float32 (rows, columns), with one scale and zero for each group of a row's columns."""
-        groups = codes.unflatten(1, (scales.shape[1], -1)).float()
-        if zeros is not None:
-            groups -= zeros[..., None]
-        return groups.mul_(scales[..., None]).flatten(1)
+    def encode(self, steps: Tensor) -> Tensor:
+        return steps.to(torch.int8)
 
-    def pack(self, codes: Tensor, dim: int = 1) -> Tensor:
-        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.float()
 
-        return pack_to_int32(codes, self.bits, packed_dim=dim)
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """E4M3, whose code is its byte, or E2M1, whose code is twice its value."""
+
+    bits: int
+    symmetric = True
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return (-448, 448) if self.bits == 8 else (-6, 6)
+
+    def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
+        """Adding a large multiple of a value's power of two pushes its surplus digits out, with ties to even."""
+        mantissa, least_normal = (3, 2.0**-6) if self.bits == 8 else (1, 1.0)
+        powers, large = _power_of_two(steps.clamp_(*self.limits)).clamp_(min=least_normal), 1.5 * 2 ** (23 - mantissa)
+        return steps.add_(powers, alpha=large).sub_(powers, alpha=large)
+
+    def encode(self, steps: Tensor) -> Tensor:
+        return steps.to(FP8).view(torch.int8) if self.bits == 8 else (2 * steps).to(torch.int8)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.view(FP8).float() if self.bits == 8 else codes.float().div_(2)
+
+
+Format = IntFormat | FloatFormat
+
+
+def format_of(rounding: Rounding) -> Format:
+    return FloatFormat(rounding.bits) if rounding.floating else IntFormat(rounding.bits, rounding.symmetric)
+
+
+def _power_of_two(x: Tensor) -> Tensor:
+    """The largest that is not above the magnitude of each float32."""
+    return (x.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
+
+
+def global_scale(largest: Tensor) -> Tensor:
+    """NVFP4's, which takes the largest value to the largest code under the largest scale."""
+    return torch.where(largest > SMALLEST_SCALE, 448 * 6 / largest.float(), 1).view(1)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The scales that a checkpoint can hold, in float32 and with any global scale divided out."""
+
+    rounding: Rounding
+    dtype: torch.dtype  # of plain scales
+    factor: Tensor | None = None  # the global scale
+
+    def nearest(self, scales: Tensor) -> Tensor:
+        if self.factor is not None:
+            local = (scales * self.factor).clamp_(0, 448).to(FP8).float()
+            return local.masked_fill_(local == 0, 0.125) / self.factor  # as compressed-tensors has it
+        if self.rounding.exponents:
+            return _power_of_two(scales.clamp(min=2.0**-126) * 2**0.5)
+        return scales.abs().clamp_(min=SMALLEST_SCALE).copysign_(scales).to(self.dtype).float()
+
+    def covering(self, least: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor]:
+        """Scales and zero points for float32 ranges round zero."""
+        low, high = format_of(self.rounding).limits
+        if not self.rounding.symmetric:
+            scales = self.nearest((greatest - least) / (high - low))
+            return scales, (low - least / scales).round_().clamp_(low, high)
+        largest = torch.maximum(greatest, -least)
+        if self.rounding.exponents:  # a magnitude of 1.75 times a power of two counts as the next
+            largest = _power_of_two(largest + _power_of_two(largest) / 4)
+            high, low = (4, -4) if self.rounding.bits == 4 else (256, -256)
+        scales = self.nearest(largest / ((high - low) / 2))
+        return scales, torch.zeros_like(scales)
+
+    def stored(self, scales: Tensor) -> Tensor:
+        if self.factor is not None:
+            return (scales * self.factor).to(FP8)
+        return (scales.view(torch.int32) >> 23).to(torch.uint8) if self.rounding.exponents else scales.to(self.dtype)
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = (codes - zeros) * scales, with one scale and zero for each group of a row's columns."""
+    """A matrix, with a scale and a zero point for each group of each row, even where several rows share them."""
 
-    codes: Tensor  # int8
-    scales: Tensor
+    codes: Tensor
+    scales: Tensor  # float32
     zeros: Tensor | None  # int8; None if symmetric
-    format: IntFormat
+    scaling: Scaling
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        return self.format.decode(self.codes, self.scales, self.zeros).to(dtype)
-
-    def tensors(self, key: str) -> dict[str, Tensor]:
-        """What stands in a checkpoint in place of the weight `key`."""
-        stored = {"packed": self.format.pack(self.codes), "scale": self.scales, "shape": torch.tensor(self.codes.shape)}
+        groups = format_of(self.scaling.rounding).decode(self.codes).unflatten(1, (self.scales.shape[1], -1))
         if self.zeros is not None:
-            stored["zero_point"] = self.format.pack(self.zeros, dim=0)
-        return {f"{key}_{suffix}": tensor.cpu() for suffix, tensor in stored.items()}
+            groups -= self.zeros[..., None]
+        return groups.mul_(self.scales[..., None]).flatten(1).to(dtype)
+
+    def tensors(self, key: str, storage: str) -> dict[str, Tensor]:
+        """What stands in a checkpoint in place of the weight `key`."""
+        from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+        rounding, codes = self.scaling.rounding, self.codes.cpu()
+
+        def shared(x: Tensor) -> Tensor:
+            return x[0] if rounding.strategy == TENSOR else x[:: rounding.height] if rounding.strategy == BLOCK else x
+
+        found = {"_scale": shared(self.scaling.stored(self.scales.contiguous())).cpu()}
+        if self.zeros is not None:
+            found["_zero_point"] = shared(self.zeros).cpu()
+        if rounding.strategy == TENSOR_GROUP and self.scaling.factor is not None:
+            found["_global_scale"] = self.scaling.factor.cpu()
+        if storage == "pack-quantized":
+            found |= {"_packed": pack_to_int32(codes, rounding.bits), "_shape": torch.tensor(codes.shape)}
+            if self.zeros is not None and rounding.strategy != TENSOR:
+                found["_zero_point"] = pack_to_int32(found["_zero_point"], rounding.bits, packed_dim=0)
+        elif "fp4" in storage:
+            twice = codes.abs()  # 0, 1, 2, 3, 4, 6, 8 and 12 are stored as 0 to 7, under a bit for the sign
+            nibbles = (twice.minimum(twice // 2 + 2).clamp_(max=7) + 8 * (codes < 0)).to(torch.uint8)
+            found["_packed"] = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+        else:
+            found[""] = codes.view(FP8) if rounding.floating else codes
+        return {key + suffix: tensor.clone(memory_format=torch.contiguous_format) for suffix, tensor in found.items()}

@@ -83,6 +83,7 @@ class Match:
     unused: dict[str, Readable] = field(default_factory=dict)  # what no module has, by the checkpoint's keys
     unexpected: list[str] = field(default_factory=list)  # of those, the ones that transformers would report
     conversions: list[Any] = field(default_factory=list)
+    activations: dict[str, Readable] = field(default_factory=dict)  # a quantized model's scales, by the model's names
 
 
 def match(model: nn.Module, stored: dict[str, Readable]) -> Match:

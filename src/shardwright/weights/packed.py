@@ -94,7 +94,7 @@ class Rows:
         first = box[-2].start
         for place, index in _matrices(box):
             parts = self.open(index)
-            for run in runs(box[-2], self.encoding.columns, self.device):
+            for run in runs(box[-2], self.encoding.columns, self.device, cost=2):
                 out[place][run.start - first : run.stop - first].copy_(self.encoding.join(parts(run))[:, box[-1]])
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.lazy import brought
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
@@ -47,6 +48,7 @@ def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> Non
 
     def read() -> None:
         for piece in pieces:
+            usage.prefault(piece.local)
             sources[piece.name].read_into(piece.local, piece.box)
 
     control.together(call, read)

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import internals
 from shardwright.families.internals import Conv1D
-from shardwright.weights import keys
+from shardwright.weights import experts, keys
 from shardwright.weights.files import Readable
 from shardwright.weights.packed import Packed
 from shardwright.weights.quantized.readers import READERS
@@ -41,8 +42,10 @@ def decoded(stored: dict[str, Readable], scheme: Scheme) -> dict[str, Readable]:
 def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys.Match:
     if any(p.element_size() == 1 for p in model.parameters()):  # the user's own quantized layers take what is stored
         return keys.match(model, stored)
-    found = keys.match(model, weights := decoded(stored, scheme))
+    weights = decoded(stored, scheme)
+    found = keys.match(model, experts.stacked(weights) if internals.separate_experts(model) else weights)
     if scheme or len(weights) < len(stored):
+        found.activations = _activations(found)
         found.unused = {key: source for key, source in found.unused.items() if not ACTIVATIONS.search(key)}
         found.unexpected = [key for key in found.unexpected if key in found.unused]
     if odd := next(filter(COMPANIONS.search, found.unused), None):
@@ -57,6 +60,13 @@ def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys
                 if part.dtype.itemsize == 1 or (part.dtype == torch.int32 and len(part.shape) > 1):
                     raise _unknown(name, f"it is {part.dtype}, with no scales that we know")
     return found
+
+
+def _activations(found: keys.Match) -> dict[str, Readable]:
+    """A scale lies beside a layer's weight, or one module above it."""
+    modules = {key.rsplit(".", up)[0]: name.rsplit(".", up)[0] for up in (2, 1) for name, key in found.keys.items()}
+    parts = {key: key.rpartition(".") for key in found.unused if ACTIVATIONS.search(key)}
+    return {f"{modules.get(module, module)}.{leaf}": found.unused[key] for key, (module, _, leaf) in parts.items()}
 
 
 def _unknown(key: str, reason: str) -> ShardwrightError:

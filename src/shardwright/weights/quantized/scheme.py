@@ -64,13 +64,13 @@ class Scheme:
     def __str__(self) -> str:
         return (self.method or "an unnamed method") + (f" ({self.format})" if self.format else "")
 
-    def _groups(self) -> Iterator[dict[str, Any]]:
+    def groups(self) -> Iterator[dict[str, Any]]:
         groups = self.config.get("config_groups")
         return (group for group in (groups.values() if isinstance(groups, dict) else ()) if isinstance(group, dict))
 
     def of_weights(self, key: str) -> list[Any]:
         """What compressed-tensors' groups give for one of their arguments."""
-        arguments = (group["weights"] for group in self._groups() if isinstance(group.get("weights"), dict))
+        arguments = (group["weights"] for group in self.groups() if isinstance(group.get("weights"), dict))
         return [value for found in arguments if (value := found.get(key))]
 
     @property
@@ -88,7 +88,7 @@ class Scheme:
 
     @property
     def rounds_activations(self) -> bool:
-        inputs = any(group.get("input_activations") for group in self._groups())
+        inputs = any(group.get("input_activations") for group in self.groups())
         return inputs or "fp8" in self.method or bool(self.config.get("kv_cache_scheme"))
 
     def likely_encoding(self, name: str, columns: int, is_experts: bool) -> Encoding | None:

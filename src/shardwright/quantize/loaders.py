@@ -1,0 +1,189 @@
+"""What others could not load. That is refused if transformers could not, and warned of if vLLM could not."""
+
+import copy
+import re
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.errors import ShardwrightError, some
+from shardwright.families import internals
+from shardwright.families.internals import LINEAR, Conv1D
+from shardwright.families.spec import ModelSpec, is_stacked
+from shardwright.quantize import gpt_oss
+from shardwright.quantize.settings import Group, Recipe
+from shardwright.runtime.logs import log
+from shardwright.weights.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TENSOR_GROUP, TOKEN, storage
+
+# The layers that vLLM loads into one.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+MARLIN_GROUPS = (32, 64, 128)
+
+
+def _cannot(spec: ModelSpec) -> str:
+    return f"plain transformers could not load a quantized {spec.family}"
+
+
+def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
+    """The result gets the family's usual keys, but for the tensors that those cut or join.
+
+    Beside quantized weights transformers drops these, unless they are plain and the others FP8. It also finds them
+    under their modules' own names.
+    """
+    linears = [f"{name}.weight" for name, module in spec.model.named_modules() if isinstance(module, LINEAR)]
+    weights = [f"{name}.weight" for name, _ in spec.model.named_modules()]
+    is_fp8 = all(group.weights.floating and group.weights.bits == 8 for group in recipe.groups)
+
+    def is_lost(rule: Any) -> bool:
+        pattern = rule.target_patterns[0]
+        if not isinstance(rule, internals.WeightConverter) or "expert" in pattern:
+            return False
+        is_carried, is_weight = _is_in_towers(spec, pattern), rule.source_patterns[0].endswith(".weight")
+        is_dropped = is_carried and not is_fp8 and any(re.search(pattern, name) for name in weights)
+        if is_weight and (is_dropped or len(rule.target_patterns) > 1):
+            raise ShardwrightError(
+                f"{_cannot(spec)}, because its checkpoints cut or join {pattern}; use the model as it is"
+            )
+        if is_carried:
+            return False
+        return not is_fp8 or any(re.search(pattern, name) for name in linears)
+
+    rules = internals.usual_conversions(spec.model)
+    lost = [rule for rule in rules if is_lost(rule)]
+    internals.set_conversions(spec.model, [rule for rule in rules if rule not in lost] if lost else None)
+    if lost:
+        log.warning(
+            f"vLLM will refuse this model, since transformers loads it only if {lost[0].target_patterns[0]} is not cut "
+            "or joined as in the original's files"
+        )
+
+
+def verify_transformers(spec: ModelSpec, groups: dict[str, Group], keys: dict[str, list[str]]) -> None:
+    cannot = _cannot(spec)
+    for name, group in groups.items():
+        module = spec.model.get_submodule(name)
+        if gpt_oss.is_experts(module):
+            continue
+        odd = is_stacked(module) and (
+            not hasattr(module, "is_transposed")
+            or any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias"))
+        )
+        if odd or not keys[name]:
+            raise ShardwrightError(
+                f"{cannot}, because its checkpoints do not store {name} as plain matrices; "
+                f"quantize the rest with --ignore {name.rpartition('.')[2]}"
+            )
+        if isinstance(module, Conv1D) and (group.weights.floating or group.inputs or group.weights.strategy == TENSOR):
+            raise ShardwrightError(f"{cannot} in {group.scheme}, as it stores {name} transposed; use W4A16 or W8A16")
+        if is_stacked(module):
+            _verify_experts(cannot, group)
+    if spec.embedding_name in groups and type(spec.embedding) is not nn.Embedding:
+        raise ShardwrightError(f"{cannot} whose embedding is quantized; remove Embedding from the targets")
+    experts = [name for layer in spec.layers.values() for name, m in layer.experts.items() if is_stacked(m)]
+    is_converted = any(keys.get(name) or name in groups for name in experts)
+    if groups and is_converted and (left := [name for name in experts if name not in groups]):
+        raise ShardwrightError(f"{cannot} whose experts are left out ({some(left, 2)}); do not ignore them")
+    if len({(groups[name].weights, groups[name].inputs) for name in experts if name in groups}) > 1:
+        raise ShardwrightError(f"{cannot} whose experts have several schemes; give them one")
+
+
+def _is_in_towers(spec: ModelSpec, pattern: str) -> bool:
+    return bool(spec.towers) and not any(re.search(pattern, name) for name, _ in spec.model.named_parameters())
+
+
+def _verify_experts(cannot: str, group: Group) -> None:
+    """It decodes them as it loads, from nothing but their codes and one grid of scales."""
+    weights, way_out = group.weights, "use W4A16, W8A16, W4A8, FP8, FP8_DYNAMIC or MXFP4"
+    lacking = {
+        "zero points": not weights.symmetric,
+        "a global scale": weights.strategy == TENSOR_GROUP,
+        "scales by block": weights.strategy == BLOCK,
+        "integers that are not packed": storage(weights, group.inputs) == "int-quantized",
+    }
+    for what in (what for what, has in lacking.items() if has):
+        raise ShardwrightError(f"{cannot} whose experts have {what}; {way_out}")
+
+
+def cached_attentions(spec: ModelSpec) -> dict[str, nn.Module]:
+    """Those that compressed-tensors looks for the scales of."""
+    from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
+
+    def cached(model: nn.Module) -> dict[str, nn.Module]:
+        return {name: module for name, module in model.named_modules() if is_cached_attention_module(module)}
+
+    if not (found := cached(spec.model)):
+        raise ShardwrightError(f"compressed-tensors finds no cache in {spec.family}; leave out the KV cache")
+    with torch.device("meta"):
+        whole = internals.from_config(type(spec.model), copy.deepcopy(spec.model.config)) if spec.towers else spec.model
+    if unseen := [name for name in cached(whole) if name.startswith(tuple(spec.towers))]:
+        raise ShardwrightError(f"text gives no scales for the cache of {unseen[0]}; leave out the KV cache")
+    return found
+
+
+def storages(spec: ModelSpec, groups: dict[str, Group]) -> dict[str, str]:
+    """A packed embedding loads only with `dequantize`, which knows one scheme. Beside others, it stays in bytes."""
+    found = {name: storage(group.weights, group.inputs) for name, group in groups.items()}
+    found |= {name: gpt_oss.STORAGE for name in groups if gpt_oss.is_experts(spec.model.get_submodule(name))}
+    if found.get(spec.embedding_name) == "pack-quantized" and len({(g.weights, g.inputs) for g in groups.values()}) > 1:
+        found[spec.embedding_name] = "naive-quantized"
+    return found
+
+
+def needs_dense(spec: ModelSpec, groups: dict[str, Group], has_cache: bool) -> bool:
+    """transformers loads a packed Conv1D with no error and wrong. It fails where a family's setup reads a weight."""
+    dense = any(isinstance(spec.model.get_submodule(name), Conv1D) for name in groups)
+    if not dense:
+        blank = copy.deepcopy(spec.model)
+        for name, how in storages(spec, groups).items():
+            if "pack" in how and not is_stacked(layer := blank.get_submodule(name)):
+                del layer.weight
+        try:
+            blank.apply(partial(internals.init_weights, blank))
+        except AttributeError:
+            dense = True
+    if dense and len({(group.weights, group.inputs) for group in groups.values()}) > 1:
+        raise ShardwrightError(f"{_cannot(spec)} with several schemes; use one")
+    if dense and (has_cache or any(group.inputs for group in groups.values())):
+        log.warning(f"plain transformers will load the weights of this {spec.family}, but quantize no activation")
+    return dense
+
+
+def _lacking_kernel(group: Group) -> str | None:
+    weights, inputs = group.weights, group.inputs
+    if weights.strategy == BLOCK and (weights.height, weights.size) != (128, 128):
+        return "blocks other than 128 by 128"
+    if weights.floating:
+        return None
+    if weights.strategy == GROUP and weights.size not in MARLIN_GROUPS:
+        return f"integers in groups of {weights.size}"
+    if inputs is None:
+        return "integer weights with one scale" if weights.strategy == TENSOR else None
+    if not weights.symmetric:
+        return "zero points in the weights of a layer whose inputs are quantized"
+    fitting = (CHANNEL, TENSOR) if weights.bits == 8 else (CHANNEL, GROUP)
+    if weights.strategy not in fitting or inputs.size or (weights.bits == 4 and inputs.strategy != TOKEN):
+        return f"{weights.bits}-bit weights by {weights.strategy} with inputs by {inputs.strategy}"
+    return None
+
+
+def warn_of_vllm(groups: dict[str, Group], layers: list[str]) -> None:
+    for cause in dict.fromkeys(filter(None, map(_lacking_kernel, groups.values()))):
+        log.warning(f"vLLM's fast kernels lack {cause}, so it may refuse this model; transformers will load it")
+    schemes = {name: (group.weights, group.inputs) for name, group in groups.items()}
+    for parts in FUSED:
+        parents = (name.removesuffix(parts[0]) for name in layers if name.endswith(f".{parts[0]}"))
+        for parent in parents:
+            if len({schemes.get(parent + part) for part in parts if parent + part in layers}) > 1:
+                log.warning(
+                    f"vLLM will refuse this model, since it fuses {', '.join(parts)} of {parent[:-1]}, which differ; "
+                    "give them one scheme, or ignore them all"
+                )
+                break
