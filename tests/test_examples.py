@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
     ("script", "is_right"),
     [
         ("training_loop", lambda losses: losses == sorted(losses, reverse=True)),
+        ("dpo", lambda losses: losses == sorted(losses, reverse=True) and 0.693 < losses[0] < 0.694),
         ("own_fsdp2_model", lambda loss: 5 < loss < 20),
         ("sharding_map", lambda passed: passed is True),
         ("offloaded_quantization", lambda kl: 0 < kl < 0.1),
@@ -30,3 +31,12 @@ def test_an_example_runs(tmp_path, script, is_right):
     )
     assert done.returncode == 0, done.stderr
     assert is_right(ast.literal_eval(done.stdout.splitlines()[-1]))
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_the_reward_of_grpo_rises_on_a_real_model():
+    rewards = ast.literal_eval(
+        subprocess.check_output([sys.executable, EXAMPLES / "grpo.py"], text=True).splitlines()[-1]
+    )
+    assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.5

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         load_checkpoint,
         load_state,
         logits,
+        make_optimizer,
         offloaded,
         parallelize,
         plan,
@@ -27,10 +28,12 @@ if TYPE_CHECKING:
         save_state,
         token_logprobs,
     )
+    from shardwright.trainer import Trainer
 
 __all__ = [
     "ShardingMap",
     "ShardwrightError",
+    "Trainer",
     "autoshard",
     "check",
     "clip_grad_norm",
@@ -42,6 +45,7 @@ __all__ = [
     "load_checkpoint",
     "load_state",
     "logits",
+    "make_optimizer",
     "offloaded",
     "parallelize",
     "plan",
@@ -61,7 +65,7 @@ for _name in ("check", "plan", "quantize"):
 def __getattr__(name: str) -> Any:
     # torch and transformers take seconds to import, which `--help` and a launching process do not need.
     if name in __all__:
-        return getattr(import_module("shardwright.api"), name)
+        return getattr(import_module("shardwright.trainer" if name == "Trainer" else "shardwright.api"), name)
     raise AttributeError(f"module 'shardwright' has no attribute {name!r}")
 
 

@@ -21,7 +21,9 @@ from shardwright.plan import choices
 from shardwright.quantize import settings as quantizing
 from shardwright.runtime import devices, paths
 from shardwright.runtime.comm import control, job
-from shardwright.step import scoring, training
+from shardwright.step import optimizers, scoring, training
+from shardwright.step.distillation import Distillation
+from shardwright.step.objectives import Objective, OfLogprobs
 from shardwright.weights.offload import Budget
 
 M = TypeVar("M", bound=nn.Module)
@@ -52,6 +54,7 @@ def load(
     max_memory: Budget = None,
     adapter: Any = None,
     packed: bool | str | None = None,
+    reduce_dtype: DType = None,
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
 
@@ -77,7 +80,7 @@ def load(
     if is_auto(layout):
         trains = trainable and not offload and bool(new or blueprint.adapter or not kind)
         layout, given = _automatic(blueprint, dtype, length, batch_size, given, trains, bool(offload), new, kind)
-    options = loading.options(layout, dtype, **given, compile=compile, offload=offload)
+    options = loading.options(layout, dtype, **given, compile=compile, offload=offload, reduce_dtype=reduce_dtype)
     return loading.load(blueprint, options, random_init, trainable, max_memory, new, packed=kind)
 
 
@@ -94,12 +97,13 @@ def parallelize(
     compile: bool = False,
     length: int | None = None,
     batch_size: int | None = None,
+    reduce_dtype: DType = None,
 ) -> M:
     """Lays out a model or a peft model in place, with rank 0's weights and its mode. Make the optimizer afterwards.
 
     `dtype` is the compute type, by default the model's own. `zero` is 3 by default. `keep_attention` and
     `activation_offload` ("cpu" or "disk") turn on `grad_checkpoint`. `length` and `batch_size` say what the layout
-    "auto" is to be planned for.
+    "auto" is to be planned for. With `reduce_dtype="bfloat16"`, gradients are summed over ranks in half the bytes.
     """
     own = getattr(model, "dtype", torch.float32)
     checkpointing = grad_checkpoint or any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
@@ -108,7 +112,7 @@ def parallelize(
     )
     if is_auto(layout):
         layout, given = _automatic(Blueprint.of_model(model), dtype or own, length, batch_size, given, True, False)
-    loading.parallelize(model, loading.options(layout, dtype, own, **given, compile=compile))
+    loading.parallelize(model, loading.options(layout, dtype, own, **given, compile=compile, reduce_dtype=reduce_dtype))
     return model
 
 
@@ -153,21 +157,39 @@ def automatic_layout(
     return _automatic(blueprint, dtype, length, None, {}, trains, offloads)[0]
 
 
-def forward_backward(model: nn.Module, batch: Any, micro_batch_size: int | None = None, local: bool = False) -> Tensor:
+def forward_backward(
+    model: nn.Module,
+    batch: Any,
+    micro_batch_size: int | None = None,
+    local: bool = False,
+    *,
+    loss_fn: Callable[[Tensor], Tensor] | None = None,
+    teacher: nn.Module | None = None,
+) -> Tensor:
     """Returns the mean loss over the whole batch's labelled tokens, detached, and adds its gradient to `.grad`.
 
-    Every rank passes the same whole batch, or with `local`, its data rank's own.
+    Every rank passes the same whole batch, or with `local`, its data rank's own. The loss is the cross-entropy; or
+    KL(teacher || model), for a `teacher` under the same layout; or what `loss_fn` makes of the table that
+    `token_logprobs` gives, which with `local` is summed over the data ranks.
     """
-    return training.forward_backward(state_of(model), batch, micro_batch_size, local)
+    state = state_of(model)
+    if loss_fn is not None and teacher is not None:
+        raise ShardwrightError("loss_fn and teacher each set the loss; make a call with each, and their gradients add")
+    if loss_fn is not None and not callable(loss_fn):
+        raise ShardwrightError(f"loss_fn is of type {type(loss_fn).__name__}; give a function of the log-probabilities")
+    objective: Objective | None = None if loss_fn is None else OfLogprobs(loss_fn)
+    if teacher is not None:
+        objective = Distillation(state, state_of(teacher))
+    return training.forward_backward(state, batch, micro_batch_size, local, objective)
 
 
-def token_logprobs(model: nn.Module, batch: Any, local: bool = False) -> Tensor:
+def token_logprobs(model: nn.Module, batch: Any, local: bool = False, *, micro_batch_size: int | None = None) -> Tensor:
     """Each label's log-probability, in the place of that label, and 0 where there is none: (rows, length).
 
-    It is differentiable, except under `pp`. Every rank must make the same loss of it. With `local`, each data rank
-    gets its own rows, and the gradient is that of the sum of their losses.
+    It is differentiable, except under `pp`, where `forward_backward` takes a `loss_fn`. Every rank must make the same
+    loss of it. With `local`, each data rank gets its own rows, and the gradient is that of the sum of their losses.
     """
-    return scoring.token_logprobs(state_of(model), batch, local)
+    return scoring.token_logprobs(state_of(model), batch, local, micro_batch_size)
 
 
 def logits(model: nn.Module, batch: Any) -> Tensor:
@@ -184,6 +206,13 @@ def data_rank(model: nn.Module) -> tuple[int, int]:
 def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
     """Clips the gradient, and returns the norm that it had over all ranks."""
     return training.clip_grad_norm(state_of(model), max_norm)
+
+
+def make_optimizer(
+    model: nn.Module, name: str = "adamw", *, lr: float, weight_decay: float = 0.0
+) -> torch.optim.Optimizer:
+    """The optimizers of `train`: "adamw", "muon" or "adamw8bit". Norms and biases are not decayed."""
+    return optimizers.make(state_of(model), name, lr, weight_decay)
 
 
 def save(
@@ -361,6 +390,7 @@ def quantize(
     dtype: DType = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    kv_cache: str | None = None,
 ) -> quantizing.Report:
     """Writes a quantized copy of a model to `out`, as the command does. Every rank passes the whole data set.
 
@@ -371,7 +401,7 @@ def quantize(
     from shardwright.quantize.recipe import resolve
 
     names = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
-    resolved = resolve(None if recipe is None else Path(recipe), method, scheme, group_size, names)
+    resolved = resolve(None if recipe is None else Path(recipe), method, scheme, group_size, names, kv_cache)
     values = samples, length, shuffle, seed, column, held_out, offload or "auto", max_memory, resume, overwrite
     settings = quantizing.Settings(str(out), resolved, names, *values)
     return run.quantize(model, data, settings, dtype, revision, trust_remote_code, tokenizer)

@@ -207,7 +207,7 @@ def _quantize(folder: Path) -> list[Result]:
     reports = {}
     for method in ("gptq", "rtn"):
         # The held-out samples are the calibration samples again, on which GPTQ must beat rounding.
-        resolved = recipe.resolve(None, method, "W4A16", quantize_settings.CHANNEL, ())
+        resolved = recipe.resolve(None, method, "W4A16", "channel", ())
         settings = quantize_settings.Settings(str(folder / method), resolved, (), count, LENGTH, False, held_out=count)
         rows = [{"input_ids": row} for row in ids.tolist()]
         reports[method] = quantizing.quantize(str(folder / "model"), rows, settings, "float32")

@@ -16,6 +16,7 @@ from shardwright.data import corpus
 from shardwright.models.request import Request
 from shardwright.train.run import train
 from shardwright.train.settings import Settings
+from tests.quantize import test_formats as formats
 from tests.support import cli, oracle, templates, tiny
 from tests.support.equal import assert_close
 from tests.support.machine import run_machine
@@ -109,6 +110,18 @@ def test_quantize(command, on_ranks, folder_of, rows, tmp_path, family, options)
     arguments = [*map(str, ("quantize", folder, "--data", rows, *options, "--out", tmp_path / "cpu"))]
     on_ranks(2, lambda: app(arguments, standalone_mode=False))
     assert kl == pytest.approx(oracle.divergence(oracle.load(folder), oracle.load(tmp_path / "cpu"), ROWS[6:]), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "options", [("--scheme", "FP8", "--kv-cache", "fp8"), ("--scheme", "NVFP4", "--method", "awq+gptaq")]
+)
+def test_quantize_and_eval_with_quantized_activations(command, folder_of, rows, tmp_path, options):
+    folder, given = folder_of(**formats.SIZES), ("--dtype", "float32", "--data")
+    command("quantize", folder, *given, rows, *options, "--out", tmp_path / "out")
+    others = tiny.ids(64, 32, 1)
+    rows.write_text(json.dumps([{"input_ids": row} for row in others.tolist()]))
+    kl = oracle.divergence(oracle.load(folder), oracle.load_decoded(tmp_path / "out"), others)
+    assert command("eval", tmp_path / "out", *given, rows, "--against", folder)["kl"] == pytest.approx(kl, rel=0.02)
 
 
 def test_plan_and_autoshard_give_what_then_runs_and_is_equal(command, folder_of, tmp_path):

@@ -7,9 +7,10 @@ from shardwright.kernels.attention import choice
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence.ring import attend
 from shardwright.quantize import grid, solver
-from shardwright.quantize.settings import Recipe
+from shardwright.quantize.settings import Group
 from shardwright.runtime.comm import job
 from shardwright.runtime.logs import log
+from shardwright.weights.formats import Scaling
 from tests.support.attention import alone, assert_exact
 
 FLASH, EFFICIENT, FLEX = "flash attention", "memory-efficient attention", "FlexAttention"
@@ -57,7 +58,8 @@ def test_the_solvers_recorded_loop_is_its_plain_loop(on_accelerator):
             torch.randn(rows, 160, generator=torch.Generator().manual_seed(0)).to(job.join().device)
             for rows in (24, 400)
         )
-        found, factor = grid.fit(weight, None, (1, 32), Recipe(), torch.float32), solver.factorize(x.T @ x, 0.01, True)
+        found = grid.fit(weight, None, (1, 32), Group(), Scaling(Group().weights, torch.float32))
+        factor = solver.factorize(x.T @ x, 0.01, True)
         recorded, _ = solver.solve(weight, found, factor, loops := {})
         assert any(loop.run != loop.loop for loop in loops.values())
         for loop in loops.values():

@@ -4,11 +4,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+import shardwright as sw
 from shardwright.infer.evaluate import evaluate
+from shardwright.infer.generate import Sampling, generate_many
 from shardwright.infer.model import Placing
 from shardwright.models.request import Request
 from shardwright.runtime.progress import silent
-from tests.support import cli, oracle, tiny
+from tests.support import cli, oracle, preferences, tiny
 
 
 @pytest.mark.parametrize(("layout", "offload"), [("fsdp", None), ("ring", "cpu"), ("tpsp", "disk"), ("pp", None)])
@@ -65,3 +67,43 @@ def test_greedy_text_under_tp_is_transformers_with_the_chat_template():
     ]
     done = cli.run("generate", tiny.SMOL, "--prompt", "Name a whale.", "--max-new-tokens", 8, "--layout", "tp=2")
     assert done.stdout == tokenizer.decode(output, skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "ddp", "tp"])
+def test_a_file_of_prompts_gets_the_answers_of_each_alone(on_ranks, tmp_path, layout):
+    folder, tokenizer = preferences.model(tmp_path / "model"), tiny.tokenizer()
+    questions = [question for question, _, _ in preferences.ANSWERS] + ["Why?"]
+    chats = [[preferences.user(question)] for question in questions]
+    rows = [{"prompt": questions[0]}, *({"messages": [*chat, preferences.assistant("No.")]} for chat in chats[1:])]
+    (tmp_path / "lines.txt").write_text("\n\n".join(questions))
+    model, expected = oracle.load(folder), []
+    for chat in chats:
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        expected.append(tokenizer.decode(model.generate(**inputs, max_new_tokens=3)[0, -3:], skip_special_tokens=True))
+    for file in (preferences.written(tmp_path / "rows.jsonl", rows), tmp_path / "lines.txt"):
+        given = Request(folder), Placing(layout, None, None, None), str(file), Sampling(3, 0, 0, False), 2
+        assert [report.texts for report in on_ranks(2, generate_many, *given)] == [expected] * 2
+    assert len(set(expected)) > 1
+
+
+def test_copies_of_a_prompt_get_samples_of_their_own(on_ranks, tmp_path):
+    (tmp_path / "lines.txt").write_text("Why?\n" * 4)
+    given = (
+        Request(preferences.model(tmp_path / "model")),
+        Placing("fsdp", None, None, None),
+        str(tmp_path / "lines.txt"),
+    )
+    assert len(set(on_ranks(2, generate_many, *given, Sampling(3, 1.0, 0, False), 2)[0].texts)) == 4
+
+
+def test_data_ranks_generate_from_their_own_prompts_and_stop_when_they_like(on_ranks, folder_of):
+    def main(folder):
+        model, reference = sw.load(folder, "fsdp", "float32"), oracle.load(folder)
+        index = sw.data_rank(model)[0]
+        ids = tiny.ids(1, 4 + 3 * index, index)
+        options = {"max_new_tokens": 6} | (
+            {"eos_token_id": int(reference(ids).logits[0, -1].argmax())} if index else {}
+        )
+        assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
+
+    on_ranks(2, main, folder_of())

@@ -26,6 +26,7 @@ def data(
     chat_template: options.ChatTemplate = None,
     add_tokens: options.AddTokens = None,
     per_turn: options.PerTurn = False,
+    objective: options.Objective = Settings.objective,
     seed: options.Seed = Settings.seed,
     dtype: Annotated[str | None, Option(hidden=True)] = None,
     device: Annotated[str | None, Option(hidden=True)] = None,
@@ -35,8 +36,9 @@ def data(
     as_json: options.Json = False,
 ) -> None:
     """Show data as training would see it. No weights are read."""
+    objective = "sft" if objective == "distill" else objective  # they read the same tokens
     given = locals()
-    names = "data length column all_tokens data_weights chat_template add_tokens per_turn seed"
+    names = "data length column all_tokens data_weights chat_template add_tokens per_turn objective seed"
     settings = Settings(**{name: given[name] for name in names.split()})
     with running.stdout_to_stderr():
         from shardwright.train.preview import preview

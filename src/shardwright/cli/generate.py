@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
+from shardwright.errors import ShardwrightError
 from shardwright.models.request import Request
 from shardwright.parallel.layout import is_auto
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
@@ -14,7 +15,11 @@ from shardwright.runtime.progress import Progress
 
 def generate(
     model: options.Model,
-    prompt: Annotated[str, Option(help="What to answer, or with no chat template, to continue.", show_default=False)],
+    prompt: Annotated[str | None, Option(help="What to answer, or with no chat template, to continue.")] = None,
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="Many: a prompt on each line, or rows with a prompt or messages.")
+    ] = None,
+    batch_size: Annotated[int, Option(help="How many of --prompts a data rank runs at once.")] = 16,
     max_new_tokens: Annotated[int, Option(help="Stop after so many.")] = 256,
     temperature: Annotated[float, Option(help="0 takes the likeliest token; more samples.")] = 0.0,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
@@ -30,8 +35,9 @@ def generate(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """Stream text from a prompt."""
-
+    """Stream text from a prompt, or answer a file of prompts."""
+    if (prompt is None) == (prompts is None):
+        raise ShardwrightError("give either --prompt with some text, or --prompts with a file")
     if is_auto(layout):
         layout = "tp"
         print("auto chose tp, the one axis that divides the work on a single token", file=sys.stderr)
@@ -40,14 +46,21 @@ def generate(
         if not as_json:
             running.write(text, end="")
 
-    def work(_: Progress) -> Any:
-        from shardwright.infer.generate import generate
+    def work(progress: Progress) -> Any:
+        from shardwright.infer.generate import Sampling, generate, generate_many
         from shardwright.infer.model import Placing
 
         request = Request(model, dtype, revision, trust_remote_code)
         placing = Placing(layout, dtype, offload, max_memory)
-        return generate(request, placing, prompt, max_new_tokens, temperature, seed, raw, write)
+        sampling = Sampling(max_new_tokens, temperature, seed, raw)
+        if prompt is not None:
+            return generate(request, placing, prompt, sampling, write)
+        return generate_many(request, placing, str(prompts), sampling, batch_size, progress)
 
-    running.show(
-        running.run(work, running.ranks_for(layout, ranks), device, timeout, prints=not as_json), as_json, lambda _: ""
-    )
+    streams = prompt is not None
+    report = running.run(work, running.ranks_for(layout, ranks), device, timeout, prints=streams and not as_json)
+    running.show(report, as_json, (lambda _: "") if streams else _numbered)
+
+
+def _numbered(report: Any) -> str:
+    return "\n\n".join(f"[{number}] {text}" for number, text in enumerate(report.texts, 1))

@@ -35,6 +35,9 @@ PerTurn = Annotated[
 ]
 AddTokens = Annotated[list[str] | None, Option(help="New tokens, such as '<plan>,</plan>'. May be repeated.")]
 AllTokens = Annotated[bool, Option("--all-tokens", help="Take prompts as labels, as well as answers.")]
+Objective = Annotated[
+    str, Option(help="sft trains on the labels; dpo and kto on preferences; distill on the --teacher's distribution.")
+]
 Seed = Annotated[int, Option(help="Decides all that is random.")]
 Zero = Annotated[
     int | None,

@@ -6,8 +6,7 @@ from typer import Option
 
 from shardwright.cli import options, running
 from shardwright.data.selection import Selection
-from shardwright.errors import ShardwrightError
-from shardwright.quantize.settings import CHANNEL, Report, Settings
+from shardwright.quantize.settings import SCHEMES, Report, Settings
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress, size_text
 
@@ -18,12 +17,13 @@ def quantize(
     data: Annotated[list[str] | None, Option(help=options.DATA_HELP)] = None,
     samples: Annotated[int, Option(help="Windows or rows to calibrate on, over all ranks.")] = Settings.samples,
     length: options.Length = None,
-    scheme: Annotated[str | None, Option(help="W4A16 (the default), W4A16_ASYM or W8A16.")] = None,
+    scheme: Annotated[str | None, Option(help=f"One of {', '.join(SCHEMES)}. By default the first.")] = None,
+    kv_cache: Annotated[str | None, Option(help="fp8 also finds scales for a server's KV cache.")] = None,
     group_size: Annotated[
         str | None, Option(help="Columns that share a scale, or channel. By default the largest that fits, up to 128.")
     ] = None,
     method: Annotated[
-        str | None, Option(help="gptq (the default); gptaq, slower and closer; or rtn, with no data.")
+        str | None, Option(help="gptq (the default); gptaq or awq+gptaq, slower and closer; awq; or rtn, with no data.")
     ] = None,
     recipe: Annotated[str | None, Option(help="An llm-compressor recipe. Other options override it.")] = None,
     ignore: Annotated[
@@ -48,14 +48,14 @@ def quantize(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     as_json: options.Json = False,
 ) -> None:
-    """Quantize a model's weights with data-parallel GPTQ."""
+    """Quantize a model to a format that servers take, with data-parallel GPTQ."""
     from shardwright.quantize.recipe import resolve
 
     names = tuple(part.strip() for item in ignore or () for part in ([item] if "re:" in item else item.split(",")))
-    resolved = resolve(recipe, method, scheme, group_size, names)
+    resolved = resolve(recipe, method, scheme, group_size, names, kv_cache)
     selection = Selection.if_any(data, data_weights, chat_template)
-    if selection is None and resolved.method != "rtn":
-        raise ShardwrightError(f"{resolved.method} needs samples; give --data, or use --method rtn")
+    if selection is None:
+        resolved.verify_without_samples()
     values = samples, length, shuffle, seed, column, held_out, offload, max_memory, resume, overwrite
     settings = Settings(out, resolved, names, *values)
 
@@ -68,9 +68,10 @@ def quantize(
 
 
 def _text(report: Report) -> str:
-    groups = "by channel" if report.group_size == CHANNEL else f"in groups of {report.group_size}"
+    size = None if "+" in report.scheme else report.group_size
+    groups = f" in groups of {size}" if isinstance(size, int) else f" by {size}" if size else ""
     return (
-        f"Quantized {len(report.layers)} matrices to {report.scheme} {groups}, in {report.seconds:.0f} s and "
+        f"Quantized {len(report.layers)} matrices to {report.scheme}{groups}, in {report.seconds:.0f} s and "
         f"{size_text(report.peak_memory_bytes)} on the largest rank. The model went from "
         f"{size_text(report.bytes_before)} to {size_text(report.bytes_after)}."
         + ("" if report.kl is None else f" Its KL from the original is {report.kl:.4f}.")

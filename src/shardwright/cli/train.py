@@ -33,7 +33,7 @@ def train(
     ] = None,
     epochs: Annotated[float | None, Option(help="Passes over the data, in place of --steps.")] = None,
     learning_rate: Annotated[
-        float | None, Option(help="AdamW's peak rate. By default it follows from the weights' size and the batch's.")
+        float | None, Option(help="The peak rate. By default it follows from the weights' size and the batch's.")
     ] = None,
     warmup: Annotated[float, Option(help="Steps of warm-up, or below 1, their share of the run.")] = Settings.warmup,
     schedule: Annotated[str, Option(help="The decay after warm-up: cosine, linear or constant.")] = Settings.schedule,
@@ -41,6 +41,16 @@ def train(
     max_grad_norm: Annotated[
         float, Option(help="The norm to clip the gradient to; 0 for none.")
     ] = Settings.max_grad_norm,
+    objective: options.Objective = Settings.objective,
+    beta: Annotated[
+        float | None, Option(help="How firmly dpo and kto hold the model to what it was. By default 0.1.")
+    ] = None,
+    teacher: Annotated[str | None, Option(help="The model to distil, with the same vocabulary.")] = None,
+    teacher_packed: Annotated[
+        bool, Option("--teacher-packed", help="Keep the teacher in 4 bits, or in its own quantized format.")
+    ] = False,
+    teacher_offload: Annotated[str | None, Option(help="Keep the teacher's weights on the cpu or disk.")] = None,
+    optimizer: Annotated[str, Option(help="adamw, muon or adamw8bit.")] = Settings.optimizer,
     seed: options.Seed = Settings.seed,
     column: options.Column = None,
     all_tokens: options.AllTokens = False,
@@ -54,6 +64,9 @@ def train(
     activation_offload: options.ActivationOffload = None,
     cpu_offload: options.CpuOffload = False,
     compile: options.Compile = False,
+    reduce_dtype: Annotated[
+        str | None, Option(help="With bfloat16, gradients are summed over ranks in half the bytes, and rounded.")
+    ] = None,
     random_init: Annotated[bool, Option("--random-init", help="Start from the config alone.")] = False,
     rope_theta: Annotated[
         float | None, Option(help="A new base for the rotary embedding, to extend the context.")

@@ -7,11 +7,13 @@ from shardwright.data import corpus
 from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError
 from shardwright.infer.model import Placing
+from shardwright.models import activations
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
+from shardwright.parallel.layout import parse
 from shardwright.parallel.state import state_of
 from shardwright.runtime import limits
-from shardwright.runtime.comm import control
+from shardwright.runtime.comm import control, job
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import Progress
 from shardwright.step import divergence, scoring
@@ -53,7 +55,12 @@ def evaluate(
         )
     sequences = corpus.read(data, blueprint.tokenizer, blueprint.reading(column, not all_tokens), length, packing=None)
     count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
-    state, other = state_of(placing.load(blueprint)), state_of(placing.load(second)) if second else None
+    layout = parse(placing.layout, job.size())
+    models = [(one, activations.wanted(one, layout)) for one in (blueprint, second) if one]
+    states = [state_of(placing.load(one)) for one, _ in models]
+    for loaded, (one, roundings) in zip(states, models, strict=True):
+        activations.install(loaded.spec.model, one, roundings)
+    state, other = states[0], states[1] if second else None
     mesh = state.mesh
     at_once = TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE)
     rows = mesh.data.size * mesh.pipeline.size * max(1, at_once // length)
