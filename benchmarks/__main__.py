@@ -9,16 +9,29 @@ from benchmarks import harness, page
 
 NAMES = (
     "training",
+    "chats",
+    "gains",
+    "compiling",
+    "overhead",
     "layouts",
+    "pipeline",
     "experts",
     "hybrids",
+    "long_hybrid",
     "qlora",
+    "objectives",
     "context",
     "length",
     "quantizing",
+    "quantization_error",
+    "large_block",
     "loading",
     "reading",
     "planning",
+)
+TEXTS = (
+    "a folder with wiki.valid.raw and wiki.test.raw of WikiText-2, Project Gutenberg's moby_dick.txt, "
+    "and oasst1_val.jsonl: OpenAssistant's validation chats as rows of messages"
 )
 
 
@@ -26,15 +39,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--text", type=Path, help="a folder with wiki.valid.raw and wiki.test.raw of WikiText-2")
+    parser.add_argument("--text", type=Path, help=TEXTS)
     asked = parser.parse_args()
     if unknown := set(asked.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()}")
     for name in asked.names or NAMES:
+        module = import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
-            body = import_module(f"benchmarks.{name}").section(harness.Bench(Path(folder), asked.repeats, asked.text))
+            body = module.section(harness.Bench(Path(folder), asked.repeats, asked.text))
         print(body)
-        page.write({"qlora": "QLoRA"}.get(name, name.title()), f"{harness.machine()}\n\n{body}")
+        page.write(getattr(module, "TITLE", name.replace("_", " ").capitalize()), f"{harness.machine()}\n\n{body}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,20 @@
 """What each token of context costs a rank in memory, and whether memory creeps."""
 
+import sys
+from bisect import bisect
+from collections.abc import Callable
+from pathlib import Path
+
 import psutil
 import torch
-from matplotlib.figure import Figure
 
 import shardwright as sw
-from benchmarks import harness
+from benchmarks import harness, tensor_bytes
 
-LENGTHS = (4096, 16384)
-PLOT = "docs/context.png"
+LENGTHS, STEPS = (1024, 4096, 8192), 2  # the second step has the optimizer's state
+CAP, OFFLOAD_CAP, RATIO = 160_000_000, 64_000_000, 1.06
+GRID = sorted({round(256 * RATIO**power / 16) * 16 for power in range(112)})
+Command = Callable[[int], list[object]]
 
 
 def resident(folder: str) -> list[int]:
@@ -23,54 +29,81 @@ def resident(folder: str) -> list[int]:
     return found
 
 
-def section(bench: harness.Bench) -> str:
-    model, twin, shallow = (bench.folder / name for name in ("narrow", "twin", "shallow"))
-    for folder, change in ((model, {}), (twin, {"num_key_value_heads": 2}), (shallow, {"num_hidden_layers": 4})):
-        harness.random_model(folder, **harness.NARROW | change)
-    ways = {
-        "transformers with `fully_shard` and checkpointing": lambda n: harness.peer_training(
-            "fully_shard", model, n, 1, "--checkpoint", "--reshard"
-        ),
-        f"{harness.deepspeed()[1]} Ulysses, checkpointing, tiled MLP and loss": lambda n: harness.peer_training(
-            "ulysses", twin, n, 1, "--checkpoint", "--tiled"
-        ),
-        "ours, `ring=2 --grad-checkpoint`": lambda n: harness.our_training(model, "ring=2", n, 1, "--grad-checkpoint"),
-        "ours, `ring=2 --activation-offload disk`": lambda n: harness.our_training(
-            model, "ring=2", n, 1, "--activation-offload", "disk"
-        ),
-    }
-    settings = {name: {} if "ours" in name else {"MALLOC_MMAP_THRESHOLD_": "65536"} for name in ways}
-    peaks = {
-        name: [
-            harness.run(command(n), 60, OMP_NUM_THREADS="1", **settings[name]).report["peak_memory_bytes"]
-            for n in LENGTHS
-        ]
-        for name, command in ways.items()
-    }
-    slopes = {name: (b - a) / (LENGTHS[1] - LENGTHS[0]) for name, (a, b) in peaks.items()}
-    rows = [
-        [name, f"{slope / 1024:.1f}", f"{slope / next(iter(slopes.values())):.3f}"] for name, slope in slopes.items()
-    ]
+def longest(peak_at: Callable[[int], int], guess: int, cap: int) -> int:
+    """The length that runs under the cap, while the next on the grid does not."""
+    length = GRID[max(0, bisect(GRID, guess) - 1)]
+    step = 1 if peak_at(length) <= cap else -1
+    for other in GRID[GRID.index(length) + step :: step]:
+        if (peak_at(other) <= cap) != (step == 1):
+            return min(length, other)
+        length = other
+    raise RuntimeError("the longest length is off the grid")
 
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for name, found in peaks.items():
-        axes.plot(LENGTHS, [peak / 1e6 for peak in found], "o-", label=name.replace("`", ""))
-    axes.set(xlabel="tokens in the sequence", ylabel="peak MB on a rank", xticks=LENGTHS)
-    axes.legend(fontsize="small")
-    figure.savefig(PLOT, dpi=90)
+
+def measured(bench: harness.Bench, command: Command, cap: int) -> tuple[list[int], int, int]:
+    """The peak at each of `LENGTHS`; the longest length; and what a rank had resident there."""
+    peaks, runs = [tensor_bytes.measure(command(length), bench.folder)[0] for length in LENGTHS], {}
+
+    def capped(length: int) -> int:
+        peak, runs[length] = tensor_bytes.measure(command(length), bench.folder, cap)
+        print(f"{length} tokens: {peak} bytes", file=sys.stderr)
+        return peak
+
+    above = min(max(1, bisect(peaks, cap)), len(peaks) - 1)
+    slope = (peaks[above] - peaks[above - 1]) / (LENGTHS[above] - LENGTHS[above - 1])
+    length = longest(capped, int(LENGTHS[above] + (cap - peaks[above]) / slope), cap)
+    return peaks, length, runs[length].report["peak_memory_bytes"]
+
+
+def compared(bench: harness.Bench, ways: dict[str, Command], cap: int) -> str:
+    found, rows = {name: measured(bench, command, cap) for name, command in ways.items()}, []
+    for name, (peaks, length, held) in found.items():
+        slope = (peaks[-1] - peaks[-2]) / (LENGTHS[-1] - LENGTHS[-2])
+        rows.append([name, *(f"{peak / 1e6:.0f}" for peak in peaks), f"{slope / 1024:.1f}", f"{length:,}"])
+        rows[-1] += [f"{length / next(iter(found.values()))[1]:.1f}", f"{held / 1e6:.0f}"]
+    longest = f"longest in {cap / 1e6:.0f} MB"
+    header = ["way", *(f"MB at {n:,}" for n in LENGTHS), "KiB a token added", longest, "ratio", "MB resident there"]
+    print(table := harness.table(header, rows), file=sys.stderr)
+    return table
+
+
+def peer(model: Path, way: str, *more: str) -> Command:
+    return lambda length: harness.peer_training(way, model, length, STEPS, "--checkpoint", "--reshard", *more)
+
+
+def ours(model: Path, *more: str) -> Command:
+    return lambda length: harness.our_training(model, "ring=2", length, STEPS, "--device", "cpu", *more)
+
+
+def section(bench: harness.Bench) -> str:
+    deep, shallow, sizes = bench.folder / "deep", bench.folder / "shallow", harness.NARROW | {"num_key_value_heads": 2}
+    harness.random_model(deep, **sizes)
+    harness.random_model(shallow, **sizes | {"num_hidden_layers": 4, "max_position_embeddings": GRID[-1]})
+    deepspeed = f"{harness.deepspeed()[1]}'s Ulysses, tiled MLP and loss"
+    keeping = {
+        "transformers with `fully_shard`": peer(deep, "fully_shard"),
+        deepspeed: peer(deep, "ulysses", "--tiled"),
+        "ours, `ring=2 --grad-checkpoint`": ours(deep, "--grad-checkpoint"),
+    }
+    offloading = {
+        f"{deepspeed}, offload": peer(shallow, "ulysses", "--tiled", "--offload"),
+        "ours, `ring=2 --activation-offload disk`": ours(shallow, "--activation-offload", "disk"),
+    }
+    kept, offloaded = compared(bench, keeping, CAP), compared(bench, offloading, OFFLOAD_CAP)
     steps = sw.launch(resident, str(shallow), ranks=2)
     return f"""The narrow model has Llama-3-8B's proportions at a 32nd of its width: 32 layers, width 128, an MLP of 448, 4 heads, 1 KV head and a
-vocabulary of 4,008. DeepSpeed needs a KV head for each rank, so its model has 2. Each way trains one step in float32 on two
-ranks, at {LENGTHS[0]:,} and at {LENGTHS[1]:,} tokens. Memory is the larger rank's peak; on a CPU, the peers get `MALLOC_MMAP_THRESHOLD_=65536`, their smallest, and
-we run with our defaults. Under `fully_shard` each rank holds a whole sequence.
+vocabulary of 4,008. Here it has 2 KV heads, since DeepSpeed needs one for each rank. Each way trains {STEPS} steps with AdamW and checkpointing, in float32 on two
+ranks. Under `fully_shard` each rank holds a whole sequence. DeepSpeed's buckets are cut to the size of a block.
 
-{harness.table(["way", "KiB on a rank for each token added", "over the first"], rows)}
+Memory is the larger rank's live tensor bytes, weights and optimizer included, counted in torch's allocator. The longest sequence really runs under a cap on
+those bytes, as on a GPU of that size, and one about {RATIO - 1:.0%} longer does not. The block inputs alone, kept on two ranks, are 8 KiB a token.
 
-Constant buffers and the allocator's slack hide part of each slope: the block inputs alone, kept on two ranks, are 8 KiB a
-token. A slope below zero means that the slack at the shorter length outweighs all the growth.
+{kept}
 
-![Memory against length](context.png)
+With offload a token costs the same at any depth, so this model has four of the layers. DeepSpeed's offload does nothing on a CPU, so in its place
+we move the same tensors out of the counted memory.
 
-With our allocator settings, on four of those layers at 2,048 tokens, a rank has {steps[2] / 1e6:.0f} MB resident after step 3, and at most
+{offloaded}
+
+With our allocator settings, on those four layers at 2,048 tokens, a rank has {steps[2] / 1e6:.0f} MB resident after step 3, and at most
 {max(steps[2:]) / 1e6:.0f} MB up to step 50."""

@@ -20,6 +20,10 @@ from typing import Any
 
 import psutil
 import torch
+from huggingface_hub import snapshot_download
+
+from shardwright.kernels.matmul import prefers_onednn
+from shardwright.runtime.environment import ALLOCATOR
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Llama-3-8B's proportions at a 32nd of its width.
@@ -31,6 +35,9 @@ NARROW = {
     "vocab_size": 4008,
 }
 NARROW |= {"num_hidden_layers": 32, "max_position_embeddings": 65536}
+# Our settings that are not our design, for a peer's environment.
+EQUIPPED = ALLOCATOR | ({"PEER_ONEDNN": "1"} if prefers_onednn() else {})
+SETTINGS = "our allocator settings" + (" and oneDNN's products" if prefers_onednn() else "")
 PEERS = Path(__file__).with_name("peers")
 
 
@@ -109,6 +116,16 @@ def run(command: Sequence[object], interval: float = 0.5, limit: float | None = 
     return Run(seconds, max(samples), output, began)
 
 
+def in_turns(bench: Bench, *commands: Sequence[object]) -> list[list[Run]]:
+    """The runs of each command, with one thread a rank and an empty cache. Every other turn goes backwards."""
+    runs: list[list[Run]] = [[] for _ in commands]
+    for turn in range(bench.repeats):
+        for index in sorted(range(len(commands)), reverse=bool(turn % 2)):
+            with tempfile.TemporaryDirectory(dir=bench.folder) as cache:
+                runs[index].append(run(commands[index], 60, OMP_NUM_THREADS="1", SHARDWRIGHT_CACHE=cache, **EQUIPPED))
+    return runs
+
+
 def ours(*arguments: object) -> list[object]:
     return [sys.executable, "-m", "shardwright", *arguments, "--json"]
 
@@ -135,8 +152,12 @@ def peer_python(package: str, *others: str) -> tuple[Path, str]:
         for packages in ([pinned], [pinned, package, *others]):
             subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
         (folder / "installed").touch()
+    return python, version_in(python, package)
+
+
+def version_in(python: Path, package: str) -> str:
     asking = f"from importlib.metadata import version; print(version({package!r}))"
-    return python, subprocess.check_output([python, "-c", asking], text=True).strip()
+    return subprocess.check_output([python, "-c", asking], text=True).strip()
 
 
 def our_training(
@@ -160,15 +181,19 @@ def our_training(
 
 
 def peer_training(way: str, model: object, length: int, steps: int, *more: object, ranks: int = 2) -> list[object]:
-    python = deepspeed()[0] if way in ("zero3", "ulysses") else sys.executable
+    python = deepspeed()[0] if way in ("zero3", "ulysses", "ringmaster") else sys.executable
     return torchrun(ranks, PEERS / "train.py", way, model, "--length", length, "--steps", steps, *more, python=python)
 
 
 @cache
 def deepspeed() -> tuple[Path, str]:
-    python, found = peer_python("deepspeed", "transformers", "accelerate", "ninja", "setuptools")
+    python, found = peer_python("deepspeed", "transformers", "accelerate", "ninja", "setuptools", "axolotl-ringmaster")
     os.environ["PATH"] += f"{os.pathsep}{python.parent}"  # it builds its collectives with ninja
     return python, f"DeepSpeed {found}"
+
+
+def downloaded(name: str) -> str:
+    return snapshot_download(name, ignore_patterns=["onnx/*", "runs/*", "*.bin"])
 
 
 def random_model(folder: Path, dtype: torch.dtype = torch.float32, **sizes: Any) -> int:

@@ -6,7 +6,7 @@ import torch
 
 import shardwright as sw
 from benchmarks import harness
-from benchmarks.layouts import SEQUENCE
+from benchmarks.scaling import SEQUENCE
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.memory import usage
 

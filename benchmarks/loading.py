@@ -81,34 +81,34 @@ def time_one(way: str, folder: str) -> None:
         dist.barrier()
         began = time.perf_counter()
         model = {"ours": with_ours, "peer": with_distributed_config}[way](folder)
-        sum(
-            float(p.to_local().flatten()[::1024].sum()) for p in model.parameters()
-        )  # a page that is only mapped is not loaded
-        dist.barrier()
+        seconds = {}
+        for use, touch in (("read", torch.sum), ("written", torch.Tensor.neg_)):  # a mapped page comes when it is used
+            for parameter in model.parameters():
+                touch(parameter.detach().to_local().flatten()[::1024])
+            dist.barrier()
+            seconds[use] = time.perf_counter() - began
         if dist.get_rank() == 0:
-            print(json.dumps({"seconds": time.perf_counter() - began}))
+            print(json.dumps(seconds))
 
     sw.launch(main)
 
 
 def section(bench: harness.Bench) -> str:
-    from huggingface_hub import snapshot_download
-
     small, big, large = (str(bench.folder / name) for name in ("small", "big", "large"))
     sizes = [harness.random_model(Path(f), num_hidden_layers=n, **SIZES) for f, n in ((small, 4), (big, 20))]
     found = sw.launch(peaks, [small, big], ranks=4, device="cpu") or {}
     slopes = [[name, f"{(b - a) / (sizes[1] - sizes[0]):.2f}", f"{b / 1e9:.2f}"] for name, (a, b) in found.items()]
 
     times = []
-    smol = snapshot_download(harness.SMOL, allow_patterns=["*.json", "model.safetensors"])
+    smol = harness.downloaded(harness.SMOL)
     for name, folder in (("SmolLM2-135M", smol), (f"Llama of {sizes[1] / 1e9:.1f} GB", big)):
         command = harness.torchrun(2, "-m", "benchmarks.loading")
-        turns = [
-            [harness.run([*command, way, folder], 60).report["seconds"] for way in ("ours", "peer")]
-            for _ in range(bench.repeats)
-        ]
-        ours, peer = zip(*turns, strict=True)
-        times.append([name, harness.spread(ours, ".2f"), harness.spread(peer, ".2f"), harness.ratios(ours, peer)])
+        found = harness.in_turns(bench, [*command, "ours", folder], [*command, "peer", folder])
+        for use in ("read", "written"):
+            ours, peer = ([run.report[use] for run in runs] for runs in found)
+            times.append(
+                [name, use, harness.spread(ours, ".2f"), harness.spread(peer, ".2f"), harness.ratios(ours, peer)]
+            )
 
     size = harness.random_model(Path(large), num_hidden_layers=15, **LARGE)
     options = ["--data", "random", "--samples", 2, "--length", 512, "--offload", "disk", "--device", "cpu"]
@@ -118,10 +118,11 @@ sampled every 10 ms, above that of the idle ranks. `DistributedConfig` only maps
 
 {harness.table(["way", "bytes for each byte added to the weights", "GB for the larger model"], slopes)}
 
-Two ranks load into `fsdp=2` in float32, in new processes, from the page cache, and touch every page of the result.
+Two ranks load into `fsdp=2` in float32, in new processes, from the page cache. Then each page of the result is read, as by
+a forward, and written, as by an optimizer. The stored types are bfloat16 for SmolLM2 and float32 for the Llama.
 The peer is transformers' `DistributedConfig(fsdp_size=2)`. Our time includes the [probes](design.md#probes).
 
-{harness.table(["model", "ours, seconds", "peer, seconds", "ours over the peer"], times)}
+{harness.table(["model", "until all is", "our seconds", "the peer's", "ratio"], times)}
 
 `eval --offload disk` runs a model of {size / 1e9:.1f} GB, at 512 tokens, in {disk.peak / 1e9:.2f} GB: the summed PSS of all its
 processes, Python and torch included."""

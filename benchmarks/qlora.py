@@ -13,6 +13,7 @@ from tests.support.allocations import peak_above_start
 SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
 SIZES |= {"num_hidden_layers": 8, "vocab_size": 1024}
 LENGTH, STEPS, RANK = 512, 5, 16
+TITLE = "QLoRA"
 
 
 def weights(folder: str) -> list[tuple[int, int, int]]:

@@ -2,27 +2,33 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from benchmarks import harness
 from shardwright.runtime import devices
+from shardwright.runtime.environment import ALLOCATOR
+from tests.support import oracle
 
 SAMPLES, LENGTH, SCORED = 32, 512, 40
+SCHEMES = {"W4A16": (64, ("gptq", "gptaq", "awq+gptaq")), "NVFP4A16": (16, ("gptq",))}  # groups, and our methods
+PEER = "peer"
+
+
+def windows(model: str, text: str, count: int) -> torch.Tensor:
+    ids = AutoTokenizer.from_pretrained(model)(text[:200_000], return_tensors="pt", verbose=False).input_ids[0]
+    return ids[: count * LENGTH].view(count, 1, LENGTH)
 
 
 @torch.no_grad()
-def scores(original: str, folders: dict[str, Path | str], text: Path) -> dict[str, tuple[float, float]]:
-    """Perplexity and KL, by plain transformers in float32."""
+def scores(folders: dict[Any, Path | str], scored: torch.Tensor) -> dict[Any, tuple[float, float]]:
+    """Perplexity, and KL from the first, by plain transformers in float32."""
     device = devices.device_type(None)
-    ids = AutoTokenizer.from_pretrained(original)(text.read_text()[:200_000], return_tensors="pt").input_ids[0]
-    models = {
-        name: AutoModelForCausalLM.from_pretrained(f, dtype=torch.float32).to(device) for name, f in folders.items()
-    }
+    models = {name: oracle.load_decoded(folder).to(device) for name, folder in folders.items()}
     sums = {name: torch.zeros(2) for name in folders}
-    for window in ids[: SCORED * LENGTH].view(SCORED, 1, LENGTH).to(device):
+    for window in scored.to(device):
         p = None
         for name, model in models.items():
             q = model(window).logits[0, :-1].log_softmax(-1)
@@ -30,92 +36,70 @@ def scores(original: str, folders: dict[str, Path | str], text: Path) -> dict[st
             sums[name] += torch.stack(
                 [-q.gather(1, window[0, 1:, None]).mean(), (p.exp() * (p - q)).sum(1).mean()]
             ).cpu()
-    return {name: (math.exp(loss / SCORED), float(kl) / SCORED) for name, (loss, kl) in sums.items()}
+    return {name: (math.exp(loss / len(scored)), float(kl) / len(scored)) for name, (loss, kl) in sums.items()}
+
+
+def texts(bench: harness.Bench) -> Path:
+    if bench.text is None:
+        raise SystemExit("this benchmark needs --text, a folder with WikiText-2's wiki.valid.raw and wiki.test.raw")
+    return bench.text
+
+
+def compute_type() -> str:
+    return devices.dtype_name(devices.fast_dtype(torch.device(devices.device_type(None))))
+
+
+def ours(model: str, text: Path, out: Path, scheme: str, method: str, ranks: int = 2, dtype: str = "") -> list[object]:
+    options = "--data", text, "--samples", SAMPLES, "--length", LENGTH, "--no-shuffle"
+    options += "--dtype", dtype or compute_type()
+    options += "--scheme", scheme, "--group-size", SCHEMES[scheme][0], "--method", method, "--ranks", ranks
+    return harness.ours("quantize", model, *options, "--overwrite", "--out", out)
+
+
+def theirs(
+    model: str, text: Path, out: Path, scheme: str, method: str, ranks: int = 2, dtype: str = ""
+) -> list[object]:
+    arguments = model, text, SAMPLES, LENGTH, out, dtype or compute_type(), scheme, method
+    python = harness.peer_python("llmcompressor")[0]
+    return harness.torchrun(ranks, harness.PEERS / "llm_compressor.py", *arguments, python=python)
 
 
 def section(bench: harness.Bench) -> str:
-    if bench.text is None:
-        raise SystemExit(
-            "the quantizing benchmark needs --text, a folder with WikiText-2's wiki.valid.raw and wiki.test.raw"
-        )
-    python, version = harness.peer_python("llmcompressor")
-    model, text = (
-        snapshot_download(harness.SMOL, ignore_patterns=["onnx/*", "runs/*", "*.bin"]),
-        bench.text / "wiki.valid.raw",
-    )
-    dtype = devices.dtype_name(devices.fast_dtype(torch.device(devices.device_type(None))))
-
-    def ours(method: str, ranks: int = 2) -> list[object]:
-        options = [
-            "--data",
-            text,
-            "--samples",
-            SAMPLES,
-            "--length",
-            LENGTH,
-            "--no-shuffle",
-            "--group-size",
-            64,
-            "--dtype",
-            dtype,
-        ]
-        return harness.ours(
-            "quantize",
-            model,
-            *options,
-            "--method",
-            method,
-            "--ranks",
-            ranks,
-            "--overwrite",
-            "--out",
-            bench.folder / method,
-        )
-
-    def theirs(observer: str) -> list[object]:
-        arguments = model, text, SAMPLES, LENGTH, bench.folder / observer, dtype, observer
-        return harness.torchrun(2, harness.PEERS / "llm_compressor.py", *arguments, python=python)
-
-    default, peer = f"llm-compressor {version}", "the same with `imatrix_mse`: the peer"
-    commands = {
-        "alone": ours("gptq", 1),
-        default: theirs("default"),
-        peer: theirs("imatrix_mse"),
-        "`gptq`": ours("gptq"),
-        "`gptaq`": ours("gptaq"),
+    text, model, dtype = texts(bench) / "wiki.valid.raw", harness.downloaded(harness.SMOL), compute_type()
+    version = harness.peer_python("llmcompressor")[1]
+    folders = {
+        (scheme, way): bench.folder / f"{scheme}-{way}" for scheme in SCHEMES for way in (PEER, *SCHEMES[scheme][1])
     }
-    runs: dict[str, list[harness.Run]] = {name: [] for name in commands}
+    commands = {
+        key: theirs(model, text, out, key[0], "gptq") if key[1] == PEER else ours(model, text, out, *key)
+        for key, out in folders.items()
+    }
+    commands["W4A16", "alone"] = ours(model, text, bench.folder / "alone", "W4A16", "gptq", 1)
+    runs: dict[tuple[str, str], list[harness.Run]] = {key: [] for key in commands}
     for turn in range(bench.repeats):
-        for index, (name, command) in enumerate(commands.items()):
-            runs[name].append(
-                harness.run(command, OMP_NUM_THREADS="1", SHARDWRIGHT_CACHE=str(bench.folder / f"{turn}-{index}"))
-            )
-    harness.run(ours("rtn"))
-    folders = {"unquantized": model, "`rtn`": bench.folder / "rtn"}
-    folders |= {default: bench.folder / "default", peer: bench.folder / "imatrix_mse"}
-    quality = scores(
-        model, folders | {f"`{m}`": bench.folder / m for m in ("gptq", "gptaq")}, bench.text / "wiki.test.raw"
-    )
+        for index, (key, command) in enumerate(commands.items()):
+            cache = str(bench.folder / f"{turn}-{index}")
+            runs[key].append(harness.run(command, OMP_NUM_THREADS="1", SHARDWRIGHT_CACHE=cache, **ALLOCATOR))
+    scored = windows(model, text.with_name("wiki.test.raw").read_text(), SCORED)
+    quality = scores({"unquantized": model} | folders, scored)
     seconds, peaks = (
-        {name: [getattr(run, field) for run in found] for name, found in runs.items()} for field in ("seconds", "peak")
+        {key: [getattr(run, field) for run in found] for key, found in runs.items()} for field in ("seconds", "peak")
     )
     rows = []
-    for name, (perplexity, kl) in quality.items():
-        timed = [""] * 4
-        if name in runs:
-            timed = [harness.spread(seconds[name], ".0f"), harness.ratios(seconds[peer], seconds[name])]
-            timed += [
-                harness.spread([peak / 1e9 for peak in peaks[name]], ".2f"),
-                harness.ratios(peaks[name], peaks[peer]),
-            ]
-        rows.append([name, f"{perplexity:.2f}", f"{kl:.3f}", f"{kl / quality[peer][1]:.2f}", *timed])
-    header = ["method", "perplexity", "KL", "ratio to the peer", "seconds", "speed-up", "GB", "ratio to the peer"]
-    inner = [[run.report["seconds"] for run in runs[name]] for name in ("alone", "`gptq`")]
-    return f"""SmolLM2-135M-Instruct to W4A16 in groups of 64, on two ranks of one thread that compute in {dtype}, calibrated on the first
-{SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. Plain transformers scores each result on the first {SCORED} windows of
-its test text. Time is the whole command's, tokenizing included; memory is the peak of its processes' summed PSS.
+    for key in folders:
+        (perplexity, kl), peer = quality[key], (key[0], PEER)
+        rows.append([key[0], f"llm-compressor {version}" if key == peer else f"`{key[1]}`", f"{perplexity:.2f}"])
+        rows[-1] += [f"{kl:.3f}", f"{kl / quality[peer][1]:.2f}", harness.spread(seconds[key], ".0f")]
+        rows[-1] += [harness.ratios(seconds[peer], seconds[key]), harness.spread([x / 1e9 for x in peaks[key]], ".2f")]
+    header = ["scheme", "method", "perplexity", "KL", "ratio to the peer", "seconds", "speed-up", "GB"]
+    one, two = ("W4A16", "alone"), ("W4A16", "gptq")
+    inner = [[run.report["seconds"] for run in runs[key]] for key in (one, two)]
+    return f"""SmolLM2-135M-Instruct, on two ranks of one thread that compute in {dtype} with our allocator settings, calibrated on the first
+{SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. W4A16 is in groups of 64. The peer runs GPTQ with `imatrix_mse`, its best observer.
+Plain transformers scores each result on the first {SCORED} windows of the test text, where the original's perplexity is {quality["unquantized"][0]:.2f}.
+Time is the whole command's, tokenizing included; memory is the peak of its processes' summed PSS. Turns: {bench.repeats}.
 
 {harness.table(header, rows)}
 
-From one rank to two, `gptq` becomes {harness.ratios(seconds["alone"], seconds["`gptq`"])} times as fast; {harness.ratios(*inner)} times without
+From one rank to two, `gptq` becomes {harness.ratios(seconds[one], seconds[two])} times as fast; {harness.ratios(*inner)} times without
 starting Python and importing torch."""

@@ -79,7 +79,8 @@ def through_every_job(file, pools, scratch):
     assert_close(ours, adapted(**batch).logits, "the adapter's logits")
     found = f"trained, with {len(idle)} tensors carried, and adapted"
     try:
-        sw.quantize(folder, "random", out=scratch / "small", samples=4, length=32, scheme="W8A16", dtype="float32")
+        scheme = "MXFP4A16" if original.config.model_type == "gpt_oss" else "W8A16"
+        sw.quantize(folder, "random", out=scratch / "small", samples=4, length=32, scheme=scheme, dtype="float32")
     except sw.ShardwrightError as error:
         return f"{found}; quantize refused: {error}"
     small, report = oracle.load(scratch / "small", output_loading_info=True)

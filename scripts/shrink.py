@@ -53,6 +53,7 @@ PUBLISHED = {
         "num_kv_shared_layers": 2,
         "per_layer_config": {layer: {"head_dim": 32, "num_key_value_heads": 1} for layer in (1, 3)},
     },
+    "gpt_oss": {"intermediate_size": 96},
     "granitemoehybrid": {"layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"]},
     "inkling_text": _DENSE_FIRST,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 0},
@@ -64,6 +65,8 @@ PUBLISHED = {
         "index_block_size": 2,
         "index_topk_blocks": 3,
     },
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 2},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 2},
 }
 
 
@@ -95,6 +98,10 @@ def shrunk(values, keep=(), unequal=True):
         small |= {"num_key_value_heads": 4, "head_dim": rope, "qk_head_dim": rope + nope}
     elif unequal and "head_dim" not in keep and all(type(x) is int for x in sizes) and sizes[0] * sizes[1] != sizes[2]:
         small["head_dim"] += 8 if small["num_attention_heads"] * small["head_dim"] == small["hidden_size"] else 0
+    if "linear_num_value_heads" in small and "rms_norm_eps" in small:
+        # With heads this narrow, a delta rule's output may be near zero. Its norm then turns a change in the last bit
+        # of an input into one of 3e-4 in plain transformers' own gradient.
+        small["rms_norm_eps"] = 1e-4
     return small | PUBLISHED.get(values.get("model_type"), {})
 
 

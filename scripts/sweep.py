@@ -30,26 +30,28 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import shardwright as sw
-from scripts import shrink
+from scripts import families_page, shrink
+from scripts.families_page import COLUMNS
 from shardwright.families.spec import ModelSpec
 from shardwright.models import loading, lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.layout import AXES
 from shardwright.parallel.state import state_of
+from shardwright.quantize import gpt_oss
 from shardwright.runtime.comm import control
 from tests.support import equal, oracle, tiny
 from tests.support.pool import Pool
 
-PAGE, RESULTS = Path("docs/families.md"), Path("build/sweep.json")
+RESULTS = Path("build/sweep.json")
 ALONE = ("quantize", "save")  # inside a job, compressed-tensors divides its loading among the ranks
-COLUMNS = (*AXES, *ALONE)
 # Vision-language models, by class. They are loaded from files, as published ones are.
 WITH_TOWERS = {
     name: kind
     for kind, name in reversed(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items())
     if name.endswith(("Generation", "Text2Text", "Model"))
 }
+FAMILIES = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *sorted(WITH_TOWERS))
 
 
 def build(family, configs=None):
@@ -115,7 +117,9 @@ def quantized(reference, out, folder):
     if not folder and type(reference.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return "untested"  # plain transformers cannot load its own copy of this tiny model
     rows = [{"input_ids": row.tolist()} for row in tiny.ids(5, 24)]
-    report = sw.quantize(folder or reference, rows, out=out, samples=4, held_out=1, shuffle=False, dtype="float32")
+    scheme = gpt_oss.SCHEME if any(map(gpt_oss.is_experts, reference.modules())) else None
+    options = {"samples": 4, "held_out": 1, "shuffle": False, "dtype": "float32", "scheme": scheme}
+    report = sw.quantize(folder or reference, rows, out=out, **options)
     try:
         kl = oracle.divergence(copy.deepcopy(reference), oracle.load_whole(out), tiny.ids(5, 24)[4:])
         equal.assert_close(report.kl, kl, "KL", floor=1e-6, tolerance=1e-3)
@@ -231,61 +235,9 @@ def _verdicts(reference, expected, unequal, columns, folder):
     return found
 
 
-def page(results):
-    built = {family: row for family, row in sorted(results.items()) if "build" not in row}
-    reasons = {}
-
-    def cell(verdict):
-        if not verdict.startswith("refused"):
-            return verdict.partition(":")[0]
-        because = re.sub(
-            r" \(.*\)", "", verdict.partition("because ")[2].rpartition("; ")[0] or verdict[9:].partition("; ")[0]
-        )
-        return f"refused ({reasons.setdefault(because, len(reasons) + 1)})"
-
-    def total(rows, column):
-        found = Counter(row[column] for row in rows.values())
-        gathered, tried = found["equal, gathered"], len(rows) - found["-"]
-        notes = (f" ({gathered} gathered)" if gathered else "") + (f" of {tried}" if found["-"] else "")
-        return f"{found['equal'] + gathered}{notes}"
-
-    def table(title, has_towers):
-        rows = {family: row for family, row in built.items() if (family in WITH_TOWERS) == has_towers}
-        counts = [total(rows, column) for column in COLUMNS]
-        cells = [[title, *COLUMNS], ["---"] * (len(COLUMNS) + 1), [f"**equal, of {len(rows)}**", *counts]]
-        cells += [[family, *(cell(row[axis]) for axis in COLUMNS)] for family, row in rows.items()]
-        return ["| " + " | ".join(row) + " |" for row in cells]
-
-    lines = [
-        "# Model families\n",
-        f"Written by `python -m scripts.sweep` with transformers {transformers.__version__} and torch "
-        f"{torch.__version__}, on two CPU",
-        "ranks. Each family is built tiny with random weights and short windows, with each kind of layer that its",
-        "published models have and with unequal sizes kept unequal, and is run on a padded and a packed batch.",
-        "*Equal* means that the loss, "
-        "the logits and every gradient are within 1e-4 (relative) of plain transformers in",
-        "float32. *Within its noise* marks a random model that amplifies rounding past that bound, and that passes",
-        "[`check`](check.md#tolerances), which measures this. Under *quantize*, equal means that plain",
-        "transformers loads the result whole, and finds the KL that we report. Under *save*, it means that after a",
-        "step a full save, a LoRA adapter and a merge each give the trained logits in plain transformers or peft.",
-        "*But for peft* marks a family whose adapters peft does not read back whole, even from its own save.",
-        "*Gathered* marks a family in which some layers [run on the whole sequence](layouts.md#hybrid-models) on every",
-        "rank. Under *ep*, a dash marks a family with no experts.",
-        "*Untested* marks a tiny model that plain transformers cannot reopen, or whose logits rounding alone upsets.",
-        "A refusal comes from a [probe of your own config](design.md#probes), so it can differ from this table.\n",
-        *table("family", False),
-        "\nThe [vision-language classes](models.md#towers-and-draft-heads) are loaded from files and run on text.",
-        "Their towers must also come out of *save* and *quantize* bit for bit.\n",
-        *table("class", True),
-        "\nA layout is refused because:\n",
-        *(f"{number}. {reason}" for reason, number in reasons.items()),
-        "\nThese ran in plain transformers only with their unequal sizes made equal: "
-        + (", ".join(family for family, row in built.items() if row.get("sizes") == "equal") or "none")
-        + ".",
-        "\nThe script could not get plain transformers to run a tiny model of these families, so they are untested:",
-        ", ".join(sorted(set(results) - set(built))) + ".",
-    ]
-    return "\n".join(lines) + "\n"
+def earlier_results():
+    """In a fresh clone, they are read back from the page."""
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else families_page.read(FAMILIES)
 
 
 def main():
@@ -295,11 +247,11 @@ def main():
         "--columns", type=lambda text: text.split(","), default=COLUMNS, help="keep the others' results"
     )
     named, columns = vars(parser.parse_args()).values()
-    results = json.loads(RESULTS.read_text()) if (named or columns != COLUMNS) and RESULTS.exists() else {}
+    results = earlier_results() if named or columns != COLUMNS else {}
     RESULTS.parent.mkdir(exist_ok=True)
     pool = Pool(2)
     torch.set_num_threads(1)
-    for family in named or (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *sorted(WITH_TOWERS)):
+    for family in named or FAMILIES:
         pool = pool if pool.alive else Pool(2)
         try:
             axes = [column for column in columns if column in AXES]
@@ -313,7 +265,7 @@ def main():
         print(family, dict(Counter(verdict.partition(":")[0] for verdict in results[family].values())), flush=True)
         RESULTS.write_text(json.dumps(results, indent=1))
     pool.close()
-    PAGE.write_text(page(results))
+    families_page.write(results, WITH_TOWERS)
     return any(verdict.startswith(("WRONG", "FAILED")) for row in results.values() for verdict in row.values())
 
 

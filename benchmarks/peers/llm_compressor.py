@@ -1,5 +1,6 @@
-"""Under torchrun: llm_compressor.py MODEL TEXT SAMPLES LENGTH OUT DTYPE OBSERVER. W4A16 in groups of 64."""
+"""Under torchrun: llm_compressor.py MODEL TEXT SAMPLES LENGTH OUT DTYPE SCHEME METHOD. W4A16 is in groups of 64."""
 
+import json
 import os
 import sys
 from contextlib import nullcontext
@@ -10,10 +11,13 @@ import torch.distributed as dist
 from compressed_tensors.offload import init_dist, load_offloaded_model
 from datasets import Dataset
 from llmcompressor import oneshot
-from llmcompressor.modifiers.quantization import GPTQModifier
+from llmcompressor.modifiers.autoround import AutoRoundModifier
+from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+from llmcompressor.modifiers.transform import AWQModifier
+from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-name, text, samples, length, out, dtype, observer = sys.argv[1:]
+name, text, samples, length, out, dtype, scheme, method = sys.argv[1:]
 if int(os.environ["WORLD_SIZE"]) > 1:
     init_dist() if torch.cuda.is_available() else dist.init_process_group("gloo")
 with load_offloaded_model() if torch.cuda.is_available() else nullcontext():  # it asks for an accelerator
@@ -24,17 +28,34 @@ mine = ids[: int(samples) * int(length)].view(int(samples), -1)[
     int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])
 ]
 weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
-if observer != "default":
-    weights["observer"] = observer
+if scheme == "NVFP4A16":
+    weights |= {"type": "float", "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
+if method != "autoround":  # which tunes its own ranges
+    weights["observer"] = "imatrix_mse"
+options = {
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    "ignore": ["lm_head", "embed_out"],
+}
+recipes = {
+    "gptq": lambda: [GPTQModifier(**options)],
+    "awq": lambda: [AWQModifier(duo_scaling="both"), QuantizationModifier(**options)],
+    "autoround": lambda: [AutoRoundModifier(**options, batch_size=8 if torch.cuda.is_available() else 2)],
+}
+if not torch.cuda.is_available():
+    IntermediatesCache.pin_memory = lambda *_: None  # its AWQ pins memory, which takes an accelerator
 oneshot(
     model=model,
     processor=tokenizer,
     dataset=Dataset.from_dict({"input_ids": mine.tolist(), "attention_mask": torch.ones_like(mine).tolist()}),
-    recipe=GPTQModifier(config_groups={"group_0": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]),
+    recipe=recipes[method](),
     max_seq_length=int(length),
     num_calibration_samples=len(mine),
     shuffle_calibration_samples=False,
 )
 model.save_pretrained(out, save_compressed=True)
+if int(os.environ["RANK"]) == 0:  # later releases of transformers call GPT-NeoX's head by another name
+    config = json.loads((file := Path(out) / "config.json").read_text())
+    config["quantization_config"]["ignore"] = options["ignore"]
+    file.write_text(json.dumps(config))
 if dist.is_initialized():
     dist.destroy_process_group()

@@ -4,20 +4,23 @@ import argparse
 import json
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
+import onednn  # noqa: F401
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
-parser.add_argument("way", choices=["fully_shard", "tp", "ep", "zero3", "ulysses"])
+parser.add_argument("way", choices=["fully_shard", "tp", "ep", "ringmaster", "zero3", "ulysses"])
 parser.add_argument("model")
 parser.add_argument("--length", type=int)
 parser.add_argument("--steps", type=int)
 parser.add_argument("--checkpoint", action="store_true")
 parser.add_argument("--tiled", action="store_true")
 parser.add_argument("--reshard", action="store_true")
+parser.add_argument("--offload", action="store_true", help="for ulysses")
 parser.add_argument("--random-init", action="store_true", help="for fully_shard")
 parser.add_argument("--bfloat16", action="store_true", help="for fully_shard")
 asked = parser.parse_args()
@@ -44,6 +47,7 @@ def load(**options):
 
 
 def with_torch():
+    region = nullcontext
     if asked.way in ("tp", "ep"):
         from transformers.distributed import DistributedConfig
 
@@ -55,6 +59,14 @@ def with_torch():
         model, precision = load(), MixedPrecisionPolicy(torch.bfloat16 if asked.bfloat16 else None, torch.float32)
         for module in (*model.model.layers, model):
             fully_shard(module, reshard_after_forward=asked.reshard and module is not model, mp_policy=precision)
+        if asked.way == "ringmaster":
+            import ringmaster
+            from ringmaster.adapters.raw import context_parallel_region as region
+
+            split = ringmaster.RingmasterConfig(ranks, ringmaster.Backend.ULYSSES)
+            heads = model.config.num_key_value_heads
+            runtime = ringmaster.setup(split, num_kv_heads=heads, device_type=device.type, inner_attn="sdpa")
+            model.set_attn_implementation(runtime.attn_implementation)
         if asked.random_init:
             for parameter in model.to_empty(device=device).parameters():
                 parameter.detach().to_local().normal_(float(parameter.ndim == 1), 0.02)
@@ -65,13 +77,22 @@ def with_torch():
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], lr=1e-5, fused=True)
 
     def step(ids):
-        model(input_ids=ids, labels=ids).loss.backward()
+        with region({"input_ids": ids, "labels": ids}) as batch:
+            model(**batch).loss.backward()
         for group in groups:
             torch.nn.utils.clip_grad_norm_(group, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
     return step, model.config
+
+
+def offloading(width):
+    """DeepSpeed's own does nothing on a CPU. In its place, kept hidden states wait in NumPy's memory."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.detach().numpy().copy() if x.shape == (1, asked.length // ranks, width) else x,
+        lambda x: x if torch.is_tensor(x) else torch.tensor(x),
+    )
 
 
 def with_deepspeed():
@@ -107,6 +128,11 @@ def with_deepspeed():
     model = load()
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, "zero_optimization": {"stage": 3}}
     config |= {"zero_allow_untested_optimizer": True} | ({"sequence_parallel_size": ranks} if splits else {})
+    if asked.reshard:  # by default its buckets are far larger than a small model
+        block = sum(p.numel() for p in model.model.layers[0].parameters())
+        sizes = "reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters"
+        config["zero_optimization"] |= dict.fromkeys(sizes, block) | {"sub_group_size": 4 * block}
+        config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)
 
@@ -118,7 +144,8 @@ def with_deepspeed():
                 "shift_labels": ids.roll(-1),
             }
             batch = {name: x.chunk(ranks, 1)[rank].contiguous() for name, x in whole.items()}
-            loss = engine(**batch) if asked.tiled else engine(**batch, labels=batch["shift_labels"]).loss
+            with offloading(model.config.hidden_size) if asked.offload else nullcontext():
+                loss = engine(**batch) if asked.tiled else engine(**batch, labels=batch["shift_labels"]).loss
         else:
             loss = engine(input_ids=ids, labels=ids).loss
         engine.backward(loss)
@@ -127,7 +154,7 @@ def with_deepspeed():
     return step, model.config
 
 
-step, config = with_torch() if asked.way in ("fully_shard", "tp", "ep") else with_deepspeed()
+step, config = with_deepspeed() if asked.way in ("zero3", "ulysses") else with_torch()
 sequences = ranks if asked.way in ("fully_shard", "ep", "zero3") else 1
 generator, ends = torch.Generator().manual_seed(rank % sequences), [time.time()]
 for _ in range(asked.steps):

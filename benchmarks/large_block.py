@@ -1,0 +1,29 @@
+"""One block of Llama-3-8B's real size, quantized under a budget."""
+
+import time
+
+import psutil
+import torch
+
+import shardwright as sw
+from benchmarks import harness
+from shardwright.runtime.memory import usage
+from tests.support.memory import tensor_peak
+
+SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+SAMPLES, LENGTH, BUDGET = 4, 512, "4GB"
+
+
+def measured(folder: str, out: str) -> tuple[int, int, float]:
+    idle, began = psutil.Process().memory_info().rss, time.perf_counter()
+    options = {"samples": SAMPLES, "length": LENGTH, "max_memory": BUDGET, "dtype": "bfloat16"}
+    tensors = tensor_peak(lambda: sw.quantize(folder, "random", out=out, **options))
+    return tensors, usage.peak_bytes(torch.device("cpu")) - idle, time.perf_counter() - began
+
+
+def section(bench: harness.Bench) -> str:
+    harness.random_model(bench.folder / "model", torch.bfloat16, **SIZES, num_hidden_layers=1, vocab_size=128256)
+    tensors, resident, seconds = sw.launch(measured, str(bench.folder / "model"), str(bench.folder / "out"), ranks=1)
+    return f"""A Llama with one block of Llama-3-8B's size and its whole vocabulary, stored in bfloat16, goes to W4A16 by `gptq` on one rank that computes in
+that type, with {SAMPLES} samples of {LENGTH} tokens and `--max-memory {BUDGET}`. Its live tensors peak at {tensors / 1e9:.2f} GB, and the process at {resident / 1e9:.2f} GB above its idle
+size. It takes {seconds:.0f} s."""

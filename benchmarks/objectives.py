@@ -1,0 +1,125 @@
+"""DPO, a group of answers to one prompt, and distillation, beside TRL's trainers."""
+
+import json
+import sys
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import shardwright as sw
+from benchmarks import harness
+from shardwright.runtime.comm import control
+from shardwright.runtime.environment import ALLOCATOR
+from shardwright.runtime.memory import usage
+
+STEPS, RANKS, VOCABULARY = 3, 2, 49152
+TEACHER = {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "num_key_value_heads": 5}
+TEACHER |= {"num_hidden_layers": 8, "vocab_size": VOCABULARY, "tie_word_embeddings": True}
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    rows: int  # of a rank in a step
+    prompt: int
+    answer: int
+
+
+WORKS = {
+    "dpo": Work("DPO", 2, 448, 64),
+    "group": Work("eight answers", 8, 448, 64),
+    "distill": Work("distillation", 2, 64, 448),
+}
+
+
+def written(name: str, file: Path) -> Path:
+    work, generator, rows = WORKS[name], torch.Generator().manual_seed(0), []
+
+    def tokens(count: int) -> list[int]:
+        return torch.randint(17, VOCABULARY, (count,), generator=generator).tolist()
+
+    for index in range(STEPS * RANKS * work.rows):
+        prompt = rows[-1]["prompt_ids"] if name == "group" and index % work.rows else tokens(work.prompt)
+        if name == "dpo":
+            rows.append({"prompt_ids": prompt, "chosen_ids": tokens(work.answer), "rejected_ids": tokens(work.answer)})
+        else:
+            answer = tokens(work.answer)
+            rows.append({"prompt_ids": prompt, "completion_ids": answer, "input_ids": prompt + answer})
+            rows[-1]["labels"] = [-100] * len(prompt) + answer
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return file
+
+
+def group_steps(file: str, layout: str) -> dict[str, float]:
+    model, rows = sw.load(harness.SMOL, layout, "float32").train(), Path(file).read_text().splitlines()
+    optimizer, size, ends = sw.make_optimizer(model, lr=1e-6), WORKS["group"].rows, []
+    advantages = torch.linspace(-1, 1, size, device=model.device).repeat(RANKS)
+    for start in range(0, len(rows), size * RANKS):
+        batch = {
+            key: [json.loads(row)[key] for row in rows[start : start + size * RANKS]] for key in ("input_ids", "labels")
+        }
+        sw.forward_backward(model, batch, loss_fn=lambda x: -(advantages[:, None] * (x - x.detach()).exp()).mean())
+        float(sw.clip_grad_norm(model, 1.0))
+        optimizer.step()
+        optimizer.zero_grad()
+        peak = max(control.gather("objectives", usage.peak_bytes(model.device)))
+        ends.append(time.time())
+    return {"seconds": (ends[-1] - ends[0]) / (STEPS - 1), "peak_memory_bytes": peak}
+
+
+def ours(name: str, file: Path, teacher: Path, layout: str) -> dict[str, float]:
+    if name == "group":
+        return harness.run([sys.executable, "-m", __name__, file, layout], 60, OMP_NUM_THREADS="1", **ALLOCATOR).report
+    rows, out = RANKS * WORKS[name].rows, file.with_name("ours")
+    options = (
+        "--dtype",
+        "float32",
+        "--layout",
+        layout,
+        "--length",
+        512,
+        "--batch-size",
+        rows,
+        "--out",
+        out,
+        "--overwrite",
+    )
+    command = harness.ours("train", harness.SMOL, "--data", file, "--objective", name, *options)
+    command += ["--teacher", teacher] if name == "distill" else []
+    report = harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report
+    steps, tokens = (out / "metrics.jsonl").read_text().splitlines()[1:], rows * (1024 if name == "dpo" else 512)
+    return report | {"seconds": sum(tokens / json.loads(step)["tokens_per_second"] for step in steps) / len(steps)}
+
+
+def theirs(name: str, file: Path, teacher: Path) -> dict[str, float]:
+    given = name, harness.SMOL, teacher, file, WORKS[name].rows, STEPS, file.with_name("trl")
+    command = harness.torchrun(RANKS, harness.PEERS / "trl_step.py", *given)
+    return harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report
+
+
+def section(bench: harness.Bench) -> str:
+    size, rows = harness.random_model(teacher := bench.folder / "teacher", **TEACHER), []
+    for name, work in WORKS.items():
+        given = name, written(name, bench.folder / f"{name}.jsonl"), teacher
+        turns = [(ours(*given, "fsdp=2"), theirs(*given)) for _ in range(bench.repeats)]
+        seconds, peaks = (
+            [[turn[side][key] for turn in turns] for side in (0, 1)] for key in ("seconds", "peak_memory_bytes")
+        )
+        gigabytes = [harness.spread([peak / 1e9 for peak in side], ".2f") for side in peaks]
+        rows.append([work.title, *map(harness.spread, seconds), harness.ratios(seconds[1], seconds[0]), *gigabytes])
+    header = ["work", "our step, s", "TRL's", "speed-up", "our rank's peak, GB", "TRL's"]
+    return f"""SmolLM2-135M in float32 on two ranks of one thread, all with our allocator settings and fused AdamW, and none with
+checkpointing. We run under `fsdp=2`, and TRL {version("trl")} under DDP, since it shards on GPUs alone. Steps 2 to {STEPS} are timed, in {bench.repeats} turns.
+
+- DPO: two pairs a rank, with prompts of 448 tokens and answers of 64. Both sides have scored the reference beforehand.
+- Eight answers: a policy-gradient step on one such prompt a rank, against `GRPOTrainer`'s on two rows at a time, without the sampling.
+- Distillation: two rows of 512 tokens a rank, 448 of them labelled, from a random teacher of width 960 and {size / 4e6:.0f}M parameters.
+
+{harness.table(header, rows)}"""
+
+
+if __name__ == "__main__":
+    print(json.dumps(sw.launch(group_steps, *sys.argv[1:], ranks=RANKS)))
