@@ -14,39 +14,64 @@ from shardwright.runtime import private
 HALF = 256  # tokens in the shortest half
 
 
-def _middle(q: Tensor) -> int:
-    """Where a causal document is halved, or else 0. In half precision each merge would round again."""
-    return 0 if q.is_meta or q.element_size() < 4 or len(q) < 2 * HALF else len(q) // (2 * HALF) * HALF
+def _halves(rows: slice) -> Iterator[tuple[slice, slice]]:
+    """A causal document as (queries, keys): squares on the diagonal, each before the rectangles that share its rows."""
+    length = rows.stop - rows.start
+    if length < 2 * HALF:
+        yield rows, rows
+        return
+    middle = rows.start + length // (2 * HALF) * HALF
+    early, late = slice(rows.start, middle), slice(middle, rows.stop)
+    yield from _halves(early)
+    yield from _halves(late)
+    yield late, early
+
+
+def _is_halved(q: Tensor, causal: bool) -> bool:
+    """In half precision each merge would round again."""
+    return causal and not q.is_meta and q.element_size() >= 4 and len(q) >= 2 * HALF
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse = private.cpu_attention(_batch(q), _batch(k), _batch(v), 0.0, causal, attn_mask=mask, scale=scale)
+    return _unbatch(out), _unbatch(lse)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    if not (causal and (middle := _middle(q))):
-        out, lse = private.cpu_attention(_batch(q), _batch(k), _batch(v), 0.0, causal, attn_mask=mask, scale=scale)
-        return _unbatch(out), _unbatch(lse)
-    early, late = slice(middle), slice(middle, None)
-    first, first_lse = _fused(q[early], k[early], v[early], True, None, scale)
-    near, near_lse = _fused(q[late], k[late], v[late], True, None, scale)
-    far, far_lse = _fused(q[late], k[early], v[early], False, None, scale)
-    near.lerp_(far, torch.sigmoid(far_lse - near_lse)[..., None])
-    return torch.cat([first, near]), torch.cat([first_lse, torch.logaddexp(near_lse, far_lse)])
+    if not _is_halved(q, causal):
+        return _call(q, k, v, causal, mask, scale)
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2])
+    for rows, keys in _halves(slice(0, len(q))):
+        part, part_lse = _call(q[rows], k[keys], v[keys], rows == keys, None, scale)
+        if rows == keys:
+            out[rows], lse[rows] = part, part_lse
+        else:
+            out[rows].lerp_(part, torch.sigmoid(part_lse - lse[rows])[..., None])
+            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+    return out, lse
+
+
+def _call_backward(
+    by_query: list[Tensor], k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
+) -> Any:
+    """`by_query` are the output's gradient, q, the output and its log-sum-exp."""
+    grad, q, out, lse = by_query
+    inputs = map(_batch, (grad, q, k, v, out, lse))
+    return tuple(map(_unbatch, private.cpu_attention_backward(*inputs, 0.0, causal, attn_mask=mask, scale=scale)))
 
 
 def _fused_backward(
     by_query: list[Tensor], k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, scale: float
 ) -> Any:
-    """`by_query` are the output's gradient, q, the output and its log-sum-exp."""
-    grad, q, out, lse = by_query
-    if not (causal and (middle := _middle(q))):
-        inputs = map(_batch, (grad, q, k, v, out, lse))
-        return tuple(map(_unbatch, private.cpu_attention_backward(*inputs, 0.0, causal, attn_mask=mask, scale=scale)))
-    early, late = ([x[part] for x in by_query] for part in (slice(middle), slice(middle, None)))
-    first = _fused_backward(early, k[:middle], v[:middle], True, None, scale)
-    near = _fused_backward(late, k[middle:], v[middle:], True, None, scale)
-    for total, far in zip(
-        (near[0], *first[1:]), _fused_backward(late, k[:middle], v[:middle], False, None, scale), strict=True
-    ):
-        total.add_(far)
-    return tuple(map(torch.cat, zip(first, near, strict=True)))
+    if not _is_halved(q := by_query[1], causal):
+        return _call_backward(by_query, k, v, causal, mask, scale)
+    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+    for rows, keys in _halves(slice(0, len(q))):
+        parts = _call_backward([x[rows] for x in by_query], k[keys], v[keys], rows == keys, None, scale)
+        for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
+            (total.copy_ if rows == keys else total.add_)(part)
+        del parts, part  # or they would live on beside the next call's
+    return dq, dk, dv
 
 
 class Cpu:
