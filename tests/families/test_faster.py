@@ -51,7 +51,7 @@ class DampedRMSNorm(llama.LlamaRMSNorm):
 )
 def test_a_norm_is_replaced_only_by_its_equal(kind, inputs, is_replaced):
     own = tiny.randomize(nn.Sequential(kind(24)))[0]
-    faster.fuse_norms([ours := copy.deepcopy(own)])
+    faster.fuse_norms(ours := copy.deepcopy(own))
     given = noise(*[(2, 5, 24)] * inputs)
     assert_equal(results(ours, given, [ours.weight]), results(own, given, [own.weight]))
     assert ("forward" in vars(ours)) == is_replaced
@@ -61,7 +61,7 @@ def test_a_norm_whose_weight_is_a_buffer_is_left_alone():
     norm = llama.LlamaRMSNorm(8)
     del norm.weight
     norm.register_buffer("weight", torch.ones(8))
-    faster.fuse_norms([norm])
+    faster.fuse_norms(norm)
     assert "forward" not in vars(norm)
 
 

@@ -3,7 +3,7 @@
 Nothing is known of a family. Its own code is run once on a few numbers, and is replaced only if ours gives the same.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -41,8 +41,8 @@ def _agree(own: Function, ours: Function, *args: Any, **kwargs: Any) -> bool:
     )
 
 
-def fuse_norms(blocks: Iterable[nn.Module]) -> None:
-    for module in {module for block in blocks for module in block.modules()}:
+def fuse_norms(model: nn.Module) -> None:
+    for module in model.modules():
         if "RMSNorm" in type(module).__name__ and (ours := _norm_like(module)):
             wrap_forward(module, partial(_norm, module, *ours))
 

@@ -43,7 +43,7 @@ def parallelize(
 
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)
-    faster.fuse_norms(state.blocks.values())
+    faster.fuse_norms(spec.model)
     tiling.apply(state)
     compiling.apply(state)
     sequence.apply(state)
