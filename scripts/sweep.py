@@ -90,7 +90,8 @@ def truths(model):
 def laid_out(reference, expected, axis, folder):
     """A mismatch is noted and not raised, so that the ranks stay in step."""
     lay_out = partial(sw.load, folder) if folder else partial(sw.parallelize, copy.deepcopy(reference))
-    model = lay_out(axis, "float32", grad_checkpoint=axis in ("ring", "tpsp", "ep"))
+    offload = "disk" if axis == "ring" else None
+    model = lay_out(axis, "float32", grad_checkpoint=axis in ("ring", "tpsp", "ep"), activation_offload=offload)
     towers = tuple(f"{name}." for name in ModelSpec.of(model).towers)
     used = [name for name, grad in expected[0].grads.items() if grad is not None and name.startswith(towers)]
     verdict = f"WRONG: {used[0]} is set aside" if used else "equal"
@@ -197,7 +198,7 @@ def verdicts(family, columns):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     logging.getLogger("shardwright").setLevel(logging.ERROR)
-    tiling.TILE_LIMITS["cpu"] = 1, 4  # so that the layouts that checkpoint also run in tiles
+    tiling.TILE_LIMITS["cpu"] = 1, 4  # so that the layouts that checkpoint also run in tiles, as long blocks
     try:
         reference, expected, unequal = build(family)
     except Exception as error:

@@ -1,10 +1,13 @@
 """Every axis and every offload on the accelerator, against plain transformers on the CPU."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import transformers
 
 import shardwright as sw
+from shardwright.parallel.activation import tiling
 from shardwright.parallel.layout import RANK_AXES
 from shardwright.runtime.comm import job
 from tests.support import adapters, modules, oracle, published, quantized, tiny
@@ -74,6 +77,15 @@ def test_every_offload_is_equal_over_steps_and_micro_batches(on_accelerator, fol
 
     devices = on_accelerator(2, main, folder_of())[0]
     assert (devices == {"cpu"}) == (offload == "weights")
+
+
+@pytest.mark.parametrize(("place", "layout"), [("cpu", "ring=2"), ("disk", "fsdp=2")])
+def test_long_blocks_are_equal_under_offload(on_accelerator, folder_of, place, layout):
+    def main(folder):
+        with patch.object(tiling, "ACCELERATOR_TILE_LIMITS", (1, 4)):
+            assert_equal(folder, layout, [tiny.packed()], 1, activation_offload=place)
+
+    on_accelerator(2, main, folder_of())
 
 
 def test_with_cpu_offload_the_optimizer_runs_on_pinned_host_memory(on_accelerator, folder_of):

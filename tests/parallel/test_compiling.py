@@ -43,6 +43,7 @@ def test_inductors_code_is_equal_and_takes_any_length(on_ranks, folder_of, famil
     ("family", "layout", "options"),
     [
         ("llama", "ring", {"grad_checkpoint": True}),
+        ("llama", "ring", {"activation_offload": "disk"}),
         ("llama", "tpsp", {"grad_checkpoint": True}),
         ("qwen3_moe", "ep", {}),
     ],

@@ -1,3 +1,6 @@
+import os
+from contextlib import nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -7,7 +10,7 @@ import shardwright as sw
 from shardwright.kernels import matmul
 from shardwright.kernels.attention.cpu import Cpu
 from shardwright.parallel.activation import tiling
-from tests.support import tiny
+from tests.support import adapters, objectives, oracle, quantized, tiny
 from tests.support.equal import assert_close, assert_equal, ranks_of
 from tests.support.memory import tensor_peak
 
@@ -34,8 +37,61 @@ def test_tiles_kept_attention_and_offloaded_activations_are_equal(on_ranks, fold
     on_ranks(ranks_of(layout), main, folder_of(family))
 
 
-def test_tiles_repeat_their_dropout_in_the_backward(folder_of):
-    model = sw.load(folder_of("gpt2", resid_pdrop=0.3, attn_pdrop=0.2), dtype="float64", keep_attention=True).train()
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("llama", "ring=3"), ("gpt_neox", "ring=2"), ("olmo2", "ulysses=2"), ("gemma2", "odysseus=2"), ("gpt2", "fsdp=2")],
+)
+def test_long_blocks_that_reread_their_input_and_attend_by_heads_are_equal(on_ranks, folder_of, family, layout):
+    def main(folder):
+        with small_tiles():
+            assert_equal(folder, layout, [tiny.packed()], 1, activation_offload="disk")
+
+    on_ranks(ranks_of(layout), main, folder_of(family))
+
+
+@pytest.mark.parametrize(("layout", "options"), [("ring=2", {}), ("fsdp=2", {"cpu_offload": True})])
+def test_long_blocks_are_equal_with_shared_prefixes(on_ranks, folder_of, layout, options):
+    def main(folder):
+        with small_tiles():
+            assert_equal(folder, layout, [objectives.forked()], 7, activation_offload="disk", **options)
+
+    on_ranks(2, main, folder_of())
+
+
+@pytest.mark.parametrize(
+    ("options", "is_long", "reads"),
+    [({}, False, 3), ({"keep_attention": True}, False, 6), ({}, True, 6), ({"keep_attention": True}, True, 9)],
+)
+def test_offloaded_tensors_are_read_once_and_a_long_blocks_input_twice(folder_of, options, is_long, reads):
+    model = sw.load(folder_of(), dtype="float32", activation_offload="disk", **options)
+    with small_tiles() if is_long else nullcontext(), patch.object(os, "preadv", side_effect=os.preadv) as read:
+        sw.forward_backward(model, tiny.plain(1, 16))
+    assert read.call_count == reads
+
+
+def test_a_long_block_holds_nine_hidden_vectors_a_token(on_ranks, folder_of):
+    def main(folder):
+        model = sw.load(folder, "ring=2", "float32", activation_offload="disk")
+
+        def vectors():
+            with small_tiles(64):
+                low, high = (tensor_peak(partial(sw.forward_backward, model, tiny.plain(1, n))) for n in (1024, 2048))
+            return (high - low) / (512 * 128 * 4)
+
+        vectors()  # the first step makes the gradients
+        with patch.object(tiling, "is_long", return_value=False):
+            otherwise = vectors()
+        return vectors(), otherwise
+
+    sizes = {"hidden_size": 128, "head_dim": 16, "num_attention_heads": 8, "num_key_value_heads": 4}
+    for long, otherwise in on_ranks(2, main, folder_of(**sizes, num_hidden_layers=2)):
+        assert long < 9 and otherwise > 12
+
+
+@pytest.mark.parametrize("options", [{"keep_attention": True}, {"activation_offload": "disk"}])
+def test_tiles_repeat_their_dropout_in_the_backward(folder_of, options):
+    folder = folder_of("gpt2", resid_pdrop=0.3, attn_pdrop=0.2)
+    model = sw.load(folder, dtype="float64", **options).train()
     weight = model.transformer.h[0].mlp.c_fc.weight
 
     def loss():
@@ -83,3 +139,13 @@ def test_onednns_products_are_equal(folder_of, monkeypatch):
     with patch.object(matmul.private, "onednn_linear", side_effect=matmul.private.onednn_linear) as product:
         assert_equal(folder_of(intermediate_size=200), "fsdp")
     assert product.called or torch.accelerator.is_available()
+
+
+def test_long_blocks_take_adapters_on_a_packed_base(on_ranks, folder_of, tmp_path):
+    def main(*folders):
+        with small_tiles():
+            adapters.assert_packed_equal(*folders, "ring=2", "nf4", activation_offload="disk")
+
+    quantized.rounded_to_nf4(oracle.load(folder := folder_of())).save_pretrained(tmp_path / "rounded")
+    adapters.make(oracle.load(folder), tmp_path / "start")
+    on_ranks(2, main, folder, tmp_path / "rounded", tmp_path / "start")

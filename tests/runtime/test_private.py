@@ -16,6 +16,11 @@ def test_slots_are_where_a_module_reads_its_tensors():
     assert module.running_mean is mean
 
 
+def test_the_innermost_saved_tensors_hooks_are_found():
+    with torch.autograd.graph.saved_tensors_hooks(repr, str), torch.autograd.graph.saved_tensors_hooks(len, abs):
+        assert private.current_saved_tensors_hooks() == (len, abs)
+
+
 def test_hooks_are_seen():
     module = nn.Linear(1, 1)
     for register in (

@@ -62,6 +62,10 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

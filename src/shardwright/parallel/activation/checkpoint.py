@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from shardwright.families.mixers.standins import using_row
+from shardwright.parallel.activation import reread, tiling
 from shardwright.parallel.activation.offload import ActivationOffloader
 from shardwright.parallel.context import ForwardContext
 from shardwright.parallel.sequence.ring import Attended
@@ -60,11 +61,14 @@ def _in_place(x: Tensor) -> Handle:
     return x.detach().detach
 
 
-def _keeper(context: ForwardContext, store: OffloadStore | None) -> Callable[[Tensor], Handle]:
+def _keeper(
+    context: ForwardContext, store: OffloadStore | None
+) -> tuple[Callable[[Tensor], Handle], Callable[[], object]]:
+    """What keeps a block's tensors, and what prefetches those of the block before."""
     if store is None:
-        return _in_place
+        return _in_place, lambda: None
     context.offloader = context.offloader or ActivationOffloader(store)
-    return context.offloader.put
+    return context.offloader.put, context.offloader.next_block()
 
 
 def _checkpointed(
@@ -74,10 +78,20 @@ def _checkpointed(
     is_on = state.options.grad_checkpoint and torch.is_grad_enabled()
     if context is None or not is_on or any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
-    keep, scopes, runs = _keeper(context, store), tuple(context.scopes), count()
-    memo = _KeptAttention(keep)
-    attention = replace(context.attention, memo=memo) if context.attention and state.options.keep_attention else None
+    (keep, prefetch), scopes, runs = _keeper(context, store), tuple(context.scopes), count()
+    # With offload, one block's insides are all that grows with the length. A long one gives up a little time for them.
+    is_long = store is not None and bool(args) and tiling.is_long(args[0])
+    rereads = is_long and reread.suits(args[0])
+    memo, inputs_kept = _KeptAttention(keep), list[Handle]()
+    attention = None
+    if context.attention and (state.options.keep_attention or is_long):
+        attention = replace(context.attention, memo=memo if state.options.keep_attention else None, by_heads=is_long)
     hidden = id(args[0]) if args else None  # the hooks live until the backward, and must not hold it
+
+    def input_again() -> Tensor:
+        x = inputs_kept[0]()
+        prefetch()
+        return x
 
     def run(*inputs: Any) -> Any:
         memo.calls = 0
@@ -85,11 +99,18 @@ def _checkpointed(
             if next(runs):  # the recomputation comes after the forward's scopes have closed
                 for scope in scopes:
                     stack.enter_context(scope())
+                if not rereads:
+                    prefetch()
+            if rereads and inputs_kept:
+                stack.enter_context(reread.rereading(inputs[0], input_again))
             stack.enter_context(using_row(state.spec, attention))
             return forward(*inputs, **kwargs)
 
     def pack(x: Tensor) -> Handle:
-        return keep(x) if id(x) == hidden else _in_place(x)
+        if id(x) != hidden:
+            return _in_place(x)
+        inputs_kept.append(keep(x))
+        return inputs_kept[-1]
 
     with saved_tensors_hooks(pack, lambda handle: handle()) if store else nullcontext():
         return checkpoint(run, *args, use_reentrant=False)

@@ -1,5 +1,6 @@
-"""Moves a forward's kept tensors off the device behind the compute, and brings each back one ahead of its use."""
+"""Moves a forward's kept tensors off the device behind the compute, and brings them back a block ahead of their use."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -55,33 +56,36 @@ class _Stored:
         return transfer.in_background(lambda: [kept()], self._device)
 
 
-class ActivationOffloader:
-    """Of one forward. Its backward wants the tensors in the reverse order, so each use prefetches the one before."""
-
-    def __init__(self, store: OffloadStore) -> None:
-        self._store = store
-        self._last: _Offloaded | None = None
-
-    def put(self, tensor: Tensor) -> Handle:
-        if self._last is not None:
-            self._last.copy.release()  # or a slow link would let the waiting tensors fill the device
-        pins = self._store.place == "cpu" and devices.is_accelerator(tensor.device)
-        copy = _Pinned(tensor.detach()) if pins else _Stored(tensor.detach(), self._store)
-        self._last = _Offloaded(copy, self._last)
-        return self._last.take
-
-
 class _Offloaded:
-    def __init__(self, copy: _Copy, before: "_Offloaded | None") -> None:
-        self.copy, self._before = copy, before
+    def __init__(self, copy: _Copy) -> None:
+        self._copy = copy
         self._coming: Pending[list[Tensor]] | None = None
 
-    def _fetch(self) -> Pending[list[Tensor]]:
-        self._coming = self._coming or self.copy.fetch()
+    def fetch(self) -> Pending[list[Tensor]]:
+        self._coming = self._coming or self._copy.fetch()
         return self._coming
 
     def take(self) -> Tensor:
-        (tensor,), self._coming = self._fetch().wait(), None
-        if self._before is not None:
-            self._before._fetch()
+        (tensor,), self._coming = self.fetch().wait(), None
         return tensor
+
+
+class ActivationOffloader:
+    """Of one forward."""
+
+    def __init__(self, store: OffloadStore) -> None:
+        self._store, self._block = store, list[_Offloaded]()
+        self._last: _Copy | None = None
+
+    def next_block(self) -> Callable[[], object]:
+        """Starts a block. Returns what prefetches the tensors of the block before, for this one's backward to call."""
+        before, self._block = self._block, []
+        return lambda: [tensor.fetch() for tensor in before]
+
+    def put(self, tensor: Tensor) -> Handle:
+        if self._last is not None:
+            self._last.release()  # or a slow link would let the waiting tensors fill the device
+        pins = self._store.place == "cpu" and devices.is_accelerator(tensor.device)
+        self._last = _Pinned(tensor.detach()) if pins else _Stored(tensor.detach(), self._store)
+        self._block.append(_Offloaded(self._last))
+        return self._block[-1].take

@@ -12,22 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.families.hooks import swapped
+from shardwright.families.hooks import Slots, swapped
 from shardwright.families.packed import is_packed
 from shardwright.kernels.attention.tiled import wide
+from shardwright.parallel.activation import reread
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, private, seeds
 from shardwright.runtime.partition import worth_running
 from shardwright.runtime.patching import wrap_forward
 
 # (values in a tile's widest tensor, fewest tokens). Each tile rereads the weights and adds to their gradient.
-TILE_LIMITS = {"cpu": (1 << 19, 512)}
+TILE_LIMITS = {"cpu": (1 << 18, 512)}
 ACCELERATOR_TILE_LIMITS = (1 << 26, 2048)
 
 
 def tile_tokens(widest: int, kind: str) -> int:
     values, fewest = TILE_LIMITS.get(kind, ACCELERATOR_TILE_LIMITS)
     return max(fewest, values // widest)
+
+
+def is_long(hidden: Tensor) -> bool:
+    """Whether the hidden states alone are larger than two tiles."""
+    return hidden.numel() > 2 * TILE_LIMITS.get(devices.kind(hidden.device), ACCELERATOR_TILE_LIMITS)[0]
 
 
 def apply(state: ParallelState) -> None:
@@ -59,7 +65,25 @@ def _run(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, x:
     count = -(-x.shape[1] // tile_tokens(widest, devices.kind(x.device)))
     seed, kept = seeds.draw() if module.training else None, list[Any]()
     x = _Keep.apply(x, kept)
-    return _Tiles.apply(x, forward, count, seed, kept, slots, *slots.values())
+    out = _Tiles.apply(x, forward, count, seed, kept, slots, *slots.values())
+    if all(p.ndim == 1 for p in slots.values()):  # a norm
+        reread.derived(x, out, partial(_again, forward, count, seed, {slot: p.detach() for slot, p in slots.items()}))
+    return out
+
+
+def _in_tiles(forward: Callable[[Tensor], Tensor], count: int, seed: int | None, x: Tensor) -> Tensor:
+    out, done = None, 0
+    with seeds.seeded(seed, x.device):
+        for tile in map(forward, worth_running(x.tensor_split(count, 1), x)):
+            out = tile.new_empty(*x.shape[:2], *tile.shape[2:]) if out is None else out
+            out[:, done : done + tile.shape[1]] = tile
+            done += tile.shape[1]
+    return out  # type: ignore[return-value]
+
+
+def _again(forward: Callable[[Tensor], Tensor], count: int, seed: int | None, slots: Slots, x: Tensor) -> Tensor:
+    with swapped(slots):
+        return _in_tiles(forward, count, seed, x)
 
 
 class _Keep(torch.autograd.Function):
@@ -82,13 +106,7 @@ class _Tiles(torch.autograd.Function):
         ctx: Any, x: Tensor, forward: Any, count: int, seed: int | None, kept: list[Any], slots: Any, *weights: Tensor
     ) -> Tensor:
         ctx.about = forward, count, seed, kept[0], {slot: p.detach() for slot, p in slots.items()}
-        out, done = None, 0
-        with seeds.seeded(seed, x.device):
-            for tile in map(forward, worth_running(x.tensor_split(count, 1), x)):
-                out = tile.new_empty(*x.shape[:2], *tile.shape[2:]) if out is None else out
-                out[:, done : done + tile.shape[1]] = tile
-                done += tile.shape[1]
-        return out  # type: ignore[return-value]
+        return _in_tiles(forward, count, seed, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -29,6 +29,7 @@ class PackedAttention:
     holders: tuple[Group, ...] = (ALONE,)  # of the tokens: within the tensor axis's regions, and between them
     rank: int = 0  # keeps dropout apart between ranks that share a random stream
     memo: ring.Memo | None = None  # under `keep_attention`, what a recomputation takes in place of attending again
+    by_heads: bool = False  # a few heads at a time, in less memory
     _tokens: dict[int, Tokens] = field(default_factory=dict)
 
     @classmethod
@@ -41,7 +42,7 @@ class PackedAttention:
         seed = seeds.derive(seeds.draw(), self.rank) if softmax.dropout else None
         if pattern.keys is not None and self.ulysses_group.size > 1:
             pattern = replace(pattern, keys=collectives.all_gather(pattern.keys, self.ulysses_group).flatten(0, 1))
-        around = ring.Ring(self.ring_group, self.zigzag, pattern, softmax, seed, self.memo)
+        around = ring.Ring(self.ring_group, self.zigzag, pattern, softmax, seed, self.memo, self.by_heads)
         return ulysses.attend(q, k, v, sinks, self.ulysses_group, partial(ring.attend, ring=around))
 
     def tokens(self, x: Tensor) -> Tokens:

@@ -1,7 +1,8 @@
 """Ring attention (Liu et al., 2023). One device is a ring of one.
 
 Queries stay. K and V go round the ring, grouped heads unexpanded, each hop overlapping the work on the block before.
-In the backward they go round again, followed by their gradient, which ends at its owner.
+In the backward they go round again, followed by their gradient, which ends at its owner. A long sequence can go
+round a few heads at a time, which shrinks the buffers, the float32 sums and the kernels' workspace alike.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from shardwright.kernels.attention.choice import choose
 from shardwright.kernels.attention.geometry import Blocks, Pattern, Rows
-from shardwright.kernels.attention.tiled import Softmax, wide
+from shardwright.kernels.attention.tiled import Softmax, Triple, wide
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
 from shardwright.runtime.comm.collectives import Group, Pending, send_receive
@@ -23,6 +24,7 @@ from shardwright.runtime.memory.transfer import upload
 
 Attended = tuple[Tensor, Tensor, list[Any]]  # output, log-sum-exp, and the kernels' states
 Memo = Callable[[Callable[[], Attended]], Attended]
+HEAD_GROUPS = 4  # at most, so that a kernel call still fills a GPU
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class Ring:
     softmax: Softmax
     seed: int | None
     memo: Memo | None = None
+    by_heads: bool = False
+
+    def head_groups(self, q: Tensor, k: Tensor) -> list[tuple[slice, slice]]:
+        """The query heads and the KV heads of each round. They are alike, so that no kernel is compiled twice."""
+        heads, kv = q.shape[1], k.shape[1]
+        count = max(n for n in range(1, HEAD_GROUPS + 1) if kv % n == 0) if self.by_heads else 1
+        return [(_nth(heads // count, index), _nth(kv // count, index)) for index in range(count)]
 
     def pass_on(self, tensors: list[Tensor]) -> Pending[list[Tensor]]:
         after, before = ((self.group.index + step) % self.group.size for step in (1, -1))
@@ -63,6 +72,17 @@ class Ring:
                 k, v = coming.wait()
 
 
+def _nth(size: int, index: int) -> slice:
+    return slice(size * index, size * (index + 1))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Along the heads. The parts are freed."""
+    whole = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    parts.clear()
+    return whole
+
+
 def _take(rows: Rows, *tensors: Tensor) -> list[Tensor]:
     return [x[rows.selector(x.device)] for x in tensors]
 
@@ -86,27 +106,57 @@ def _nothing_seen(q: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], torch.finfo(dtype).min, dtype=dtype)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> Attended:
+def _round(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> Attended:
     merged: tuple[Tensor, Tensor] | None = None
     states = []
-    with seeds.seeded(ring.seed, q.device):
-        for keys, values, work in ring.visits(k, v):
-            for blocks in work:
-                inputs = *_take(blocks.queries, q), *_take(blocks.keys, keys, values)
-                part, part_lse, state = choose(q, blocks, ring.softmax).forward(*inputs, blocks, ring.softmax)  # type: ignore[call-arg, arg-type]
-                states.append(state)
-                if merged is None and len(part) == len(q):
-                    merged = part, part_lse
-                    continue
-                out, lse = merged or _nothing_seen(q)
-                out, rows = out.to(lse.dtype), blocks.queries.selector(q.device)
-                out[rows] = torch.lerp(out[rows], part.to(lse.dtype), torch.sigmoid(part_lse - lse[rows])[..., None])
-                lse[rows] = torch.logaddexp(lse[rows], part_lse)
-                merged = out, lse
+    for keys, values, work in ring.visits(k, v):
+        for blocks in work:
+            inputs = *_take(blocks.queries, q), *_take(blocks.keys, keys, values)
+            part, part_lse, state = choose(q, blocks, ring.softmax).forward(*inputs, blocks, ring.softmax)  # type: ignore[call-arg, arg-type]
+            states.append(state)
+            if merged is None and len(part) == len(q):
+                merged = part, part_lse
+                continue
+            out, lse = merged or _nothing_seen(q)
+            out, rows = out.to(lse.dtype), blocks.queries.selector(q.device)
+            out[rows] = torch.lerp(out[rows], part.to(lse.dtype), torch.sigmoid(part_lse - lse[rows])[..., None])
+            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+            merged = out, lse
     out, lse = merged or _nothing_seen(q)
     if sinks is not None:  # one more key for each head, whose value is zero
         out, lse = out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks.to(lse.dtype))
-    return out.to(q.dtype).contiguous(), lse, states
+    return out.to(q.dtype), lse, states
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> Attended:
+    with seeds.seeded(ring.seed, q.device):
+        rounds = [
+            _round(q[:, heads], k[:, kv], v[:, kv], None if sinks is None else sinks[heads], ring)
+            for heads, kv in ring.head_groups(q, k)
+        ]
+    outs, lses, states = map(list, zip(*rounds, strict=True))
+    return _joined(outs).contiguous(), _joined(lses), states
+
+
+def _round_backward(by_query: list[Tensor], k: Tensor, v: Tensor, ring: Ring, states: Iterator[Any]) -> Triple:
+    """`by_query` are the output's gradient, q, the output and its log-sum-exp."""
+    q, dq, travelling = by_query[1], None, None
+    for step, (keys, values, work) in enumerate(ring.visits(k, v)):
+        dk, dv = None, None
+        for blocks in work:
+            grad, part_q, out, lse = _take(blocks.queries, *by_query)
+            qkv: Any = part_q, *_take(blocks.keys, keys, values)
+            kernel = choose(q, blocks, ring.softmax)
+            grads = list(kernel.backward(grad, qkv, out, lse, blocks, ring.softmax, next(states)))
+            dq = _add(dq, q, blocks.queries, grads.pop(0))  # each part is freed once it is added
+            dk, dv = _add(dk, k, blocks.keys, grads.pop(0)), _add(dv, v, blocks.keys, grads.pop(0))
+        dkv = [torch.zeros_like(k) if x is None else x for x in (dk, dv)]
+        if step == 0:
+            own = dkv
+        else:
+            travelling = ring.pass_on(_plus([x.to(wide(k.dtype)) for x in dkv], travelling))
+    dk, dv = _plus(own, travelling)
+    return torch.zeros_like(q) if dq is None else dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
 
 
 class _Attention(torch.autograd.Function):
@@ -121,29 +171,16 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        ring, states, grad = ctx.ring, iter(ctx.states), grad.contiguous()
-        dq, travelling = None, None
-        for step, (keys, values, work) in enumerate(ring.visits(k, v)):
-            dk, dv = None, None
-            for blocks in work:
-                part_grad, part_q, part_out, part_lse = _take(blocks.queries, grad, q, out, lse)
-                part_k, part_v = _take(blocks.keys, keys, values)
-                grads = choose(q, blocks, ring.softmax).backward(
-                    part_grad, (part_q, part_k, part_v), part_out, part_lse, blocks, ring.softmax, next(states)
-                )
-                dq = _add(dq, q, blocks.queries, grads[0])
-                dk, dv = _add(dk, k, blocks.keys, grads[1]), _add(dv, v, blocks.keys, grads[2])
-            dkv = [torch.zeros_like(k) if x is None else x for x in (dk, dv)]
-            if step == 0:
-                own = dkv
-            else:
-                dkv = [x.to(lse.dtype) for x in dkv]
-                travelling = ring.pass_on(_plus(dkv, travelling))
-        dk, dv = _plus(own, travelling)
+        ring, grad = ctx.ring, grad.contiguous()
+        rounds = (
+            _round_backward([x[:, heads] for x in (grad, q, out, lse)], k[:, kv], v[:, kv], ring, iter(states))
+            for (heads, kv), states in zip(ring.head_groups(q, k), ctx.states, strict=True)
+        )
+        parts = [list(of_one) for of_one in zip(*rounds, strict=True)]
         dsinks = None
         if sinks is not None:
             dsinks = -((sinks - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum(0)
-        return torch.zeros_like(q) if dq is None else dq, dk, dv, dsinks, None
+        return *map(_joined, parts), dsinks, None
 
 
 def _plus(mine: list[Tensor], arriving: Pending[list[Tensor]] | None) -> list[Tensor]:
