@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
+from shardwright.models import loading
 from shardwright.weights import files
 from tests.support import oracle, published, tiny
 from tests.support.equal import assert_equal, assert_step, ranks_of, whole
@@ -192,3 +194,12 @@ def test_the_real_model_is_equal_with_its_nine_heads_on_two_ranks(on_ranks):
 def test_a_model_that_rescales_its_own_weights_is_refused(folder_of):
     with pytest.raises(sw.ShardwrightError, match="changes its own weights"):
         sw.load(folder_of("rwkv"))
+
+
+def test_the_log_names_a_layer_as_unused_only_if_all_of_it_is(folder_of, tmp_path):
+    more = "model.layers.0.self_attn.mask", "model.layers.3.fc.weight", "mtp.fc.weight", "mtp.fc.bias"
+    folder = edited(folder_of(), tmp_path / "more", lambda tensors: tensors | {key: torch.ones(2) for key in more})
+    with patch.object(loading.log, "info") as info:
+        sw.load(folder)
+    (line,) = (call.args[0] for call in info.call_args_list if "does not pass" in call.args[0])
+    assert "through model.layers.0.self_attn.mask, model.layers.3, mtp.fc:" in line

@@ -91,6 +91,6 @@ def _text(report: Any) -> str:
         f"({report.labelled_tokens / report.tokens:.0%}).",
         "Tokens in a document: " + ", ".join(f"{name} {count:,}" for name, count in report.lengths.items()) + ".",
         cut,
-        f"The {report.sequences:,} sequences are {report.fill:.1%} full.",
+        f"The sequences are {report.fill:.1%} full.",
     ]
     return "\n".join([*lines, *(f"warning: {warning}" for warning in report.warnings)])

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -100,11 +100,18 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
         kept = (key for key in checkpoint.unused if (layer_of(key) or "").rpartition(".")[0] not in stacks)
         checkpoint.unused = {key: checkpoint.unused[key] for key in kept}
     if checkpoint.unused:
-        groups = dict.fromkeys(layer_of(key) or key.rpartition(".")[0] for key in checkpoint.unused)
+        groups = _outermost(checkpoint.unused, checkpoint.verdict.keys.values())
         aside = ModelSpec.of(model).towers
         names = aside + [group for group in groups if not towers.holds(aside, group)]
         log.info(f"text does not pass through {some(names, 4)}: those tensors are not loaded, and a save copies them")
     return checkpoint
+
+
+def _outermost(unused: Iterable[str], used: Iterable[str]) -> list[str]:
+    """Each unused key's layer, or else its module, unless something in that is used."""
+    busy = {key[:dot] for key in used for dot, letter in enumerate(key) if letter == "."}
+    found = ([x for x in (layer_of(key), key.rpartition(".")[0], key) if x and x not in busy] for key in unused)
+    return list(dict.fromkeys(names[0] for names in found))
 
 
 def open_merged(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
