@@ -20,7 +20,7 @@ from shardwright.quantize import experts, feeds, smoothing, solver
 from shardwright.quantize.matrix import Matrices
 from shardwright.quantize.moments import Inputs
 from shardwright.quantize.passes import Arrival, Flow, Pass, tapped
-from shardwright.quantize.settings import LayerReport, Smoothing
+from shardwright.quantize.settings import CALL, LayerReport, Smoothing
 from shardwright.quantize.stack import Stack
 from shardwright.quantize.targets import Targets, matches, weights_of
 from shardwright.quantize.wiring import Trace
@@ -29,8 +29,6 @@ from shardwright.runtime.memory.store import OffloadStore
 from shardwright.weights.activations import Rounder
 from shardwright.weights.formats import Quantized
 from shardwright.weights.rounding import Rounding
-
-CALL = "sw.quantize"
 
 
 class Block:
@@ -180,7 +178,7 @@ class Block:
                 original, missing = theirs.args[0] if theirs and corrects else None, None
                 if adds and theirs and theirs.stream is not None and ours.stream is not None:
                     missing = theirs.stream - ours.stream
-                yield _rounded(Inputs(ours.args[0], original, missing, flow.samples.emphasis()), rounder)
+                yield _rounded(Inputs(ours.args[0], original, missing, flow.samples.emphasis), rounder)
 
         matrices.observe(inputs(), adds)
         for name, (result, report) in zip(names, matrices.solve(loops), strict=True):
@@ -201,7 +199,7 @@ class Block:
                     put(ours.args[0].flatten(0, -2)),
                     put(theirs.args[0].flatten(0, -2)) if theirs and group.method == "gptaq" else None,
                     ours.args[1].flatten(0, -2),
-                    flow.samples.emphasis(),
+                    flow.samples.emphasis,
                 )
                 for ours, theirs, flow in self._arrivals(site, flows)
             ],

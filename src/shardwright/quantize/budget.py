@@ -68,9 +68,8 @@ def make(
 
     room = _free(device) if settings.max_memory is None else parse_size(settings.max_memory)
     waiting = width
-    if (
-        stack.chain.sharing
-    ):  # each block's own embedding waits too, and what blocks leave for others stays on the device
+    if stack.chain.sharing:
+        # Each block's own embedding waits too, and what blocks leave for others stays on the device.
         waiting = max(width, sum(p.shape[-1] for name, p in before.items() if "embed" in name))
         least += total * sides * computed * 4 * max((m.kv_heads * m.head_dim for m in spec.attentions), default=0)
     between = total * sides * waiting * computed

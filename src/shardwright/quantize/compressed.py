@@ -21,7 +21,7 @@ def config(targets: Targets) -> dict[str, Any]:
         return gpt_oss.config(targets.ignore)
     members: dict[object, list[str]] = defaultdict(list)
     for name, group in targets.groups.items():
-        members[group.weights, group.inputs, targets.storages[name]].append(name)
+        members[group.roundings, targets.storages[name]].append(name)
     tables = {name for name, module in targets.modules.items() if isinstance(module, nn.Embedding)}
     is_mixed = sum(bool(set(names) - tables) for names in members.values()) > 1
     groups = []
@@ -74,7 +74,8 @@ def tensors(
             found |= part.tensors(key, targets.storages[layer])
             found |= _scales(f"{key.removesuffix('weight')}input", rounder)
     for name in (f"{attention}.{kind}" for attention in targets.attentions for kind in "kv"):
-        found |= stored(model, _scales(name, rounders.get(name)))
+        if name in rounders:
+            found |= stored(model, _scales(name, rounders[name]))
     return found
 
 

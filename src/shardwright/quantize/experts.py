@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwright.quantize import solver
 from shardwright.quantize.matrix import Matrices
 from shardwright.quantize.moments import Inputs
-from shardwright.quantize.settings import Group, LayerReport
+from shardwright.quantize.settings import CALL, Group, LayerReport
 from shardwright.runtime.comm import collectives, control
 from shardwright.weights.formats import Quantized
 
@@ -38,7 +38,7 @@ def quantize(
         else:
             ((result, report),) = mine.solve(loops)
             codes, scales = result.codes, result.scales
-        reports = control.gather("sw.quantize", report, patient=True)
+        reports = control.gather(CALL, report, patient=True)
         codes, scales = (collectives.all_gather(x, ranks) for x in (codes, scales))
         for owner, scaling in enumerate(scalings):
             theirs = reports[owner]

@@ -67,9 +67,8 @@ def find(
     for layers in readers.values():
         if any(name in wanted for name in layers):
             likely = _candidates(spec, tensors, trace, list(layers), dict(layers.values()))
-            feeds += [
-                feed for feed in [next((one for one in likely if _holds(one, tensors, trace, run)), None)] if feed
-            ]
+            if feed := next((one for one in likely if _holds(one, tensors, trace, run)), None):
+                feeds.append(feed)
     return feeds
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwright.quantize.settings import Group
-from shardwright.weights.formats import Bounds, Format, Scaling, format_of
+from shardwright.weights.formats import Format, Scaling, format_of
 
 # The shares of a tile's range that are tried. The codes of a float are far apart at its end, so a wider grid may win.
 CLIPPINGS = [1 - step / 20 for step in range(9)]
@@ -29,13 +29,10 @@ class Grid:
     def format(self) -> Format:
         return format_of(self.scaling.rounding)
 
-    def bounds(self, zeros: Tensor) -> Bounds:
-        return None if self.format.symmetric else (self.format.limits[0] - zeros, self.format.limits[1] - zeros)
-
     def nearest(self, weight: Tensor) -> Tensor:
         """Codes, by rounding to nearest."""
         scales, zeros = self.scales[:, None, :, None], self.zeros[:, None, :, None]
-        steps = self.format.round_(_tiled(weight, self.tile) / scales, self.bounds(zeros)).add_(zeros)
+        steps = self.format.round_(_tiled(weight, self.tile) / scales, self.format.bounds(zeros)).add_(zeros)
         return self.format.encode(steps.view(weight.shape))
 
     def values(self, codes: Tensor) -> Tensor:
@@ -76,7 +73,7 @@ def fit(weight: Tensor, importance: Tensor | None, tile: tuple[int, int], group:
             scales = scales.where(greatest <= -least, -scales)
         errors = []
         for scale, zero in zip(scales, zeros, strict=True):
-            steps = grid.format.round_(slab / scale, grid.bounds(zero))
+            steps = grid.format.round_(slab / scale, grid.format.bounds(zero))
             squares = torch.addcmul(slab, steps, scale, value=-1, out=steps).square_()
             errors.append(
                 (squares if importance is None else squares.mul_(importance.view(-1, tile[1]))).sum((1, 3), True)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,10 @@ MARLIN_GROUPS = (32, 64, 128)
 
 def _cannot(spec: ModelSpec) -> str:
     return f"plain transformers could not load a quantized {spec.family}"
+
+
+def _are_mixed(groups: Iterable[Group]) -> bool:
+    return len({group.roundings for group in groups}) > 1
 
 
 def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
@@ -91,7 +96,7 @@ def verify_transformers(spec: ModelSpec, groups: dict[str, Group], keys: dict[st
     is_converted = any(keys.get(name) or name in groups for name in experts)
     if groups and is_converted and (left := [name for name in experts if name not in groups]):
         raise ShardwrightError(f"{cannot} whose experts are left out ({some(left, 2)}); do not ignore them")
-    if len({(groups[name].weights, groups[name].inputs) for name in experts if name in groups}) > 1:
+    if _are_mixed(groups[name] for name in experts if name in groups):
         raise ShardwrightError(f"{cannot} whose experts have several schemes; give them one")
 
 
@@ -130,9 +135,9 @@ def cached_attentions(spec: ModelSpec) -> dict[str, nn.Module]:
 
 def storages(spec: ModelSpec, groups: dict[str, Group]) -> dict[str, str]:
     """A packed embedding loads only with `dequantize`, which knows one scheme. Beside others, it stays in bytes."""
-    found = {name: storage(group.weights, group.inputs) for name, group in groups.items()}
+    found = {name: storage(*group.roundings) for name, group in groups.items()}
     found |= {name: gpt_oss.STORAGE for name in groups if gpt_oss.is_experts(spec.model.get_submodule(name))}
-    if found.get(spec.embedding_name) == "pack-quantized" and len({(g.weights, g.inputs) for g in groups.values()}) > 1:
+    if found.get(spec.embedding_name) == "pack-quantized" and _are_mixed(groups.values()):
         found[spec.embedding_name] = "naive-quantized"
     return found
 
@@ -149,7 +154,7 @@ def needs_dense(spec: ModelSpec, groups: dict[str, Group], has_cache: bool) -> b
             blank.apply(partial(internals.init_weights, blank))
         except AttributeError:
             dense = True
-    if dense and len({(group.weights, group.inputs) for group in groups.values()}) > 1:
+    if dense and _are_mixed(groups.values()):
         raise ShardwrightError(f"{_cannot(spec)} with several schemes; use one")
     if dense and (has_cache or any(group.inputs for group in groups.values())):
         log.warning(f"plain transformers will load the weights of this {spec.family}, but quantize no activation")
@@ -177,7 +182,7 @@ def _lacking_kernel(group: Group) -> str | None:
 def warn_of_vllm(groups: dict[str, Group], layers: list[str]) -> None:
     for cause in dict.fromkeys(filter(None, map(_lacking_kernel, groups.values()))):
         log.warning(f"vLLM's fast kernels lack {cause}, so it may refuse this model; transformers will load it")
-    schemes = {name: (group.weights, group.inputs) for name, group in groups.items()}
+    schemes = {name: group.roundings for name, group in groups.items()}
     for parts in FUSED:
         parents = (name.removesuffix(parts[0]) for name in layers if name.endswith(f".{parts[0]}"))
         for parent in parents:

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.quantize import grid, refinement, solver
 from shardwright.quantize.moments import Inputs, Moments
-from shardwright.quantize.settings import Group, LayerReport
+from shardwright.quantize.settings import CALL, Group, LayerReport
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.partition import chunk
 from shardwright.weights.formats import Quantized, Scaling, global_scale
@@ -60,7 +60,7 @@ class Matrices:
             for one in inputs:
                 moments.add(one)
 
-        control.together("sw.quantize", accumulate_inputs)
+        control.together(CALL, accumulate_inputs)
         self._hessian, self._drift = moments.total(self._rows)
         self._tokens, self._mass = moments.tokens, moments.mass
         if not self._hessian.diagonal().isfinite().all():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwright.quantize.settings import CALL
 from shardwright.runtime.comm import collectives, control
 
 MOST_STRIPS, NARROWEST_STRIP = 8, 144
@@ -80,7 +81,7 @@ class Moments:
 
     def total(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         """All ranks call it, once. The whole Hessian, and those rows of the drift."""
-        self.tokens = sum(control.gather("sw.quantize", self.tokens, patient=True))
+        self.tokens = sum(control.gather(CALL, self.tokens, patient=True))
         collectives.all_reduce(self._flat, collectives.everyone()).wait()
         hessian = self._flat.new_empty(2 * self._weight.shape[1:])
         for strip, (start, stop) in zip(self._strips, self._borders, strict=True):

@@ -144,9 +144,9 @@ def _with_quantizer(recipe: Recipe, name: str, options: dict[str, Any]) -> Recip
     elif scheme is not None and not groups:
         groups = {scheme if isinstance(scheme, str) else repr(scheme): list(targets)}
     if cache := _mapping(options.pop("kv_cache_scheme", None), "kv_cache_scheme"):
-        if _activations(cache) not in KV_CACHES.values():
+        if (rounding := _activations(cache)) not in KV_CACHES.values():
             raise ShardwrightError("we lack that kv_cache_scheme; use num_bits: 8, type: float and strategy: tensor")
-        recipe = replace(recipe, kv_cache=_activations(cache))
+        recipe = replace(recipe, kv_cache=rounding)
     earlier, found = recipe.groups, [_group(str(key), group, targets) for key, group in groups.items()]
     if not (found or cache):
         if not (earlier and method == "gptq"):
@@ -154,17 +154,15 @@ def _with_quantizer(recipe: Recipe, name: str, options: dict[str, Any]) -> Recip
         earlier, found = (), list(earlier)  # it solves for those of the modifier before it
     observer = options.pop("weight_observer", None)
     searched = _searches(observer or _mapping(options.pop("observer", None), "observer").get("weights"))
-    damping, ordered = _number(options, "dampening_frac", Group.damping, math.inf), options.pop("actorder", "static")
-    shared = Group(
-        method, ignore=_names(options.get("ignore"), "ignore"), damping=damping, ordered=_is_ordered(ordered)
-    )
+    damping = _number(options, "dampening_frac", Group.damping, math.inf)
+    ignore, ordered = _names(options.get("ignore"), "ignore"), _is_ordered(options.pop("actorder", "static"))
     found = [
         replace(
-            shared,
-            weights=one.weights,
-            inputs=one.inputs,
-            targets=one.targets,
-            ignore=(*one.ignore, *shared.ignore),
+            one,
+            method=method,
+            ignore=(*one.ignore, *ignore),
+            damping=damping,
+            ordered=ordered,
             searched=one.searched or searched or method != "rtn",
         )
         for one in found

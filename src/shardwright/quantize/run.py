@@ -24,9 +24,9 @@ from shardwright.quantize import budget, compressed, output, solver
 from shardwright.quantize.block import Block
 from shardwright.quantize.matrix import Matrices
 from shardwright.quantize.passes import Flow
-from shardwright.quantize.settings import LayerReport, Report, Settings
+from shardwright.quantize.settings import CALL, LayerReport, Report, Settings
 from shardwright.quantize.stack import Stack
-from shardwright.quantize.subject import CALL, Source, Subject
+from shardwright.quantize.subject import Source, Subject
 from shardwright.quantize.targets import Targets, choose, stored
 from shardwright.runtime import devices, limits, paths
 from shardwright.runtime.comm import collectives, control, job

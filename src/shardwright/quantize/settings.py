@@ -6,6 +6,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.runtime import limits
 from shardwright.weights.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TENSOR_GROUP, TOKEN, Rounding, parse_size
 
+CALL = "sw.quantize"
 METHODS = ("gptq", "gptaq", "awq", "rtn", "awq+gptq", "awq+gptaq")
 Scheme = tuple[Rounding, Rounding | None]  # of a layer's weight, and of its input
 
@@ -48,6 +49,10 @@ class Group:
     searched: bool = True  # scales are the best of several clippings
 
     @property
+    def roundings(self) -> Scheme:
+        return self.weights, self.inputs
+
+    @property
     def scheme(self) -> str:
         """The name of the preset, whatever the size of an integer's groups."""
 
@@ -55,7 +60,7 @@ class Group:
             is_free = not weights.floating and weights.strategy in (GROUP, CHANNEL)
             return replace(weights, strategy=GROUP, size=None) if is_free else weights, inputs
 
-        same = (name for name, scheme in SCHEMES.items() if plain(*scheme) == plain(self.weights, self.inputs))
+        same = (name for name, scheme in SCHEMES.items() if plain(*scheme) == plain(*self.roundings))
         kind = " in floats" if self.weights.floating else ""
         return next(same, f"W{self.weights.bits}A{self.inputs.bits if self.inputs else 16}{kind}")
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.quantize import grid, matrix
 from shardwright.quantize.feeds import Feed, Tensors
-from shardwright.quantize.settings import Group, Smoothing
+from shardwright.quantize.settings import CALL, Group, Smoothing
 from shardwright.runtime.comm import collectives, control
 
 STRENGTHS = [step / 10 for step in range(1, 10)]  # that AWQ tries, besides none
@@ -38,7 +38,7 @@ def observe(model: nn.Module, feeds: list[Feed], run: Callable[[], None]) -> lis
     with ExitStack() as hooks:
         for feed, totals in zip(feeds, found, strict=True):
             hooks.enter_context(model.get_submodule(feed.layers[0]).register_forward_pre_hook(partial(add, totals)))
-        control.together("sw.quantize", run)
+        control.together(CALL, run)
     every = [collectives.all_gather(totals, collectives.everyone()) for totals in found]
     for feed, totals in zip(feeds, every, strict=True):
         if not totals.isfinite().all():

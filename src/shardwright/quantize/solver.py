@@ -118,7 +118,7 @@ def columns_for(columns: Tensor, grid: Grid, loops: Loops) -> Columns:
 
     loop.scales.copy_(spread(grid.scales))
     if not grid.format.symmetric:
-        private.copy_all([loop.lows, loop.highs], list(grid.bounds(spread(grid.zeros)) or ()))
+        private.copy_all([loop.lows, loop.highs], list(grid.format.bounds(spread(grid.zeros)) or ()))
     return loop
 
 

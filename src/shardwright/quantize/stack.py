@@ -7,7 +7,7 @@ Where blocks share tensors, their arguments are recorded once, so that what a bl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ class Samples:
     def tokens(self) -> int:
         return sum(map(len, self.documents))
 
+    @cached_property
     def emphasis(self) -> Tensor:
         """All later tokens attend to a document's first, so its error counts for more. Powers of two round nothing."""
         parts = [np.ones(len(ids), np.float32) for ids in self.documents]

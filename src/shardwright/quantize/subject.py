@@ -18,13 +18,12 @@ from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.parallel.state import ATTRIBUTE
+from shardwright.quantize.settings import CALL
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.weights import experts, files, hub, initial, keys
 from shardwright.weights.pieces import Piece
-
-CALL = "sw.quantize"
 
 
 @dataclass

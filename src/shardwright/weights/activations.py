@@ -38,5 +38,4 @@ class Rounder:
         else:
             scale = self.tensors["scale"].float()
             zero = self.tensors.get("zero_point", scale).float()
-        bounds = None if rounding.symmetric else (format.limits[0] - zero, format.limits[1] - zero)
-        return format.round_(groups / scale, bounds).mul_(scale).flatten(-2).to(x.dtype)
+        return format.round_(groups / scale, format.bounds(zero)).mul_(scale).flatten(-2).to(x.dtype)

@@ -23,6 +23,9 @@ class IntFormat:
     def limits(self) -> tuple[float, float]:
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
 
+    def bounds(self, zeros: Tensor) -> Bounds:
+        return None if self.symmetric else (self.limits[0] - zeros, self.limits[1] - zeros)
+
     def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
         """value / scale to the nearest code - zero, in place."""
         return steps.round_().clamp_(*(bounds or self.limits))
@@ -44,6 +47,9 @@ class FloatFormat:
     @property
     def limits(self) -> tuple[float, float]:
         return (-448, 448) if self.bits == 8 else (-6, 6)
+
+    def bounds(self, zeros: Tensor) -> Bounds:
+        return None
 
     def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
         """Adding a large multiple of a value's power of two pushes its surplus digits out, with ties to even."""
