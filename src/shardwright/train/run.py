@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import date
@@ -150,10 +150,12 @@ class _Run:
         made = preferences.KINDS[settings.objective](state, settings)
         # A mixture's sources go through their epochs at different rates.
         stop = self.end if isinstance(self.data, corpus.Mixture) else min(self.end, len(self.data))
-        needed = [(self.data, [self.order[position] for position in range(stop)])]
+        needed: list[tuple[corpus.Corpus, Sequence[int]]] = [
+            (self.data, [self.order[position] for position in range(stop)])
+        ]
         if self.held_out is not None:
-            needed.append((self.held_out, list(range(len(self.held_out)))))
-        self.train_state.reference = made.refer([*needed], self.train_state.reference)
+            needed.append((self.held_out, range(len(self.held_out))))
+        self.train_state.reference = made.refer(needed, self.train_state.reference)
         return made
 
     def run(self, progress: Progress) -> Report:

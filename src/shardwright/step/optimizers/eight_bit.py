@@ -31,16 +31,16 @@ class AdamW8bit(Mixed):
         self._library: Any = functional
         home = special[0].home if special else "cpu"
         self._codes = {key: functional.create_dynamic_map(signed=signed).to(home) for key, signed in MOMENTS.items()}
-        self._params = {param.parameter: param for param in special}
+        self.encoded = {param.parameter: param for param in special}
 
-    def _encoded(self, key: str, values: Tensor) -> dict[str, Tensor]:
+    def _encode(self, key: str, values: Tensor) -> dict[str, Tensor]:
         if not values.numel():
             return {}
         codes, about = self._library.quantize_blockwise(values.flatten(), self._codes[key], blocksize=BLOCK)
         return {f"{key}_codes": codes, f"{key}_scales": about.absmax}
 
     def update(self, group: dict[str, Any]) -> None:
-        for parameter in (parameter for parameter in self._params if parameter.grad is not None):
+        for parameter in (parameter for parameter in self.encoded if parameter.grad is not None):
             state, weight = self.state[parameter], private.local(parameter).view(-1)
             if not state:
                 for key in MOMENTS:
@@ -66,9 +66,9 @@ class AdamW8bit(Mixed):
     def portable(self, parameter: nn.Parameter) -> dict[str, Any]:
         """Its state with the moments decoded, in host memory. bfloat16 is finer than the codes."""
         state = self.state.get(parameter, {})
-        if parameter not in self._params or not state:
+        if parameter not in self.encoded or not state:
             return state
-        param, found = self._params[parameter], {"step": state["step"]}
+        param, found = self.encoded[parameter], {"step": state["step"]}
         for key, code in self._codes.items():
             values = torch.empty(0)
             if param.local_shape.numel():
@@ -82,12 +82,12 @@ class AdamW8bit(Mixed):
         """It takes decoded moments too. torch's own would turn the codes into floats."""
         given = dict(state_dict["state"])
         indices = state_dict["param_groups"][-1]["params"]
-        ours = {p: given.pop(index) for p, index in zip(self._params, indices, strict=True) if index in given}
+        ours = {p: given.pop(index) for p, index in zip(self.encoded, indices, strict=True) if index in given}
         super().load_state_dict(state_dict | {"state": given})
         for parameter, entries in ours.items():
-            home = self._params[parameter].home
+            home = self.encoded[parameter].home
             for key, value in entries.items():
                 if key in MOMENTS:
-                    self.state[parameter] |= self._encoded(key, private.local(value).to(home, torch.float32))
+                    self.state[parameter] |= self._encode(key, private.local(value).to(home, torch.float32))
                 else:
                     self.state[parameter][key] = value.to(home) if isinstance(value, Tensor) else value

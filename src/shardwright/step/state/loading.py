@@ -13,7 +13,6 @@ from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.progress import announced
-from shardwright.step.optimizers.eight_bit import AdamW8bit
 from shardwright.step.state.folder import Folder
 from shardwright.step.state.saving import optimized
 from shardwright.weights import pieces, shards
@@ -86,10 +85,10 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     )
     optimizer.state.clear()
     restored = {}
-    for index, (weight, group) in enumerate(optimized(state, optimizer)):
+    for index, (weight, _) in enumerate(optimized(state, optimizer)):
         entry = values["parameters"][stored_as(weight.name)]
         # Moments that are to be encoded wait on the host: decoded, they might not fit the device.
-        is_encoded = isinstance(optimizer, AdamW8bit) and group == len(optimizer.param_groups) - 1
+        is_encoded = weight.parameter in getattr(optimizer, "encoded", {})
         moments = {
             key: torch.empty(weight.local_shape, dtype=torch.bfloat16, device="cpu")
             if is_encoded
