@@ -4,11 +4,10 @@ import ctypes
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5TextConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwright as sw
 from benchmarks import harness, hybrids
@@ -50,41 +49,42 @@ GAINS = {
 }
 
 
+def step_seconds(model: torch.nn.Module) -> float:
+    """Of a forward and a backward, which the ranks begin together."""
+    batch = {"input_ids": torch.randint(3000, (2, LENGTH), generator=torch.Generator().manual_seed(0))}
+    control.gather("timing", None, patient=True)
+    began = time.perf_counter()
+    float(sw.forward_backward(model, batch))
+    seconds = time.perf_counter() - began
+    model.zero_grad()
+    return seconds
+
+
 def timed(folder: str, gains: list[str], turns: int) -> dict[str, list[float]]:
     torch.set_num_threads(1)
     model, found = sw.load(folder, "fsdp", "float32").train(), {gain: [] for gain in ("", *gains)}
-    batch = {"input_ids": torch.randint(3000, (2, LENGTH), generator=torch.Generator().manual_seed(0))}
     for _ in range(1 + turns):
         for gain, seconds in found.items():
             with ExitStack() as changes:
                 for change in GAINS[gain][2]() if gain else ():
                     changes.enter_context(change)
-                control.gather("timing", None, patient=True)
-                began = time.perf_counter()
-                float(sw.forward_backward(model, batch))
-                seconds.append(time.perf_counter() - began)
-                model.zero_grad()
+                seconds.append(step_seconds(model))
             if gain == "the allocator's settings":  # this grows the heap again
-                sw.forward_backward(model, batch)
-                model.zero_grad()
+                step_seconds(model)
     return {gain: seconds[1:] for gain, seconds in found.items()}
 
 
-def saved_models(bench: harness.Bench) -> dict[str, Path]:
-    configs = {
-        DENSE: AutoConfig.from_pretrained(harness.SMOL, num_hidden_layers=LAYERS, vocab_size=49152 * LAYERS // 30),
-        HYBRID: Qwen3_5TextConfig(**hybrids.SMALL),
-    }
-    for name, config in configs.items():
-        AutoModelForCausalLM.from_config(config).save_pretrained(bench.folder / name)
-    return {name: bench.folder / name for name in configs}
+def saved_models(bench: harness.Bench) -> dict[str, str]:
+    config = AutoConfig.from_pretrained(harness.SMOL, num_hidden_layers=LAYERS, vocab_size=49152 * LAYERS // 30)
+    AutoModelForCausalLM.from_config(config).save_pretrained(dense := str(bench.folder / DENSE))
+    return {DENSE: dense, HYBRID: hybrids.saved(bench)}
 
 
 def section(bench: harness.Bench) -> str:
     gains, found = [gain for gain in GAINS if "oneDNN" not in gain or matmul.prefers_onednn()], {}
     for name, folder in saved_models(bench).items():
         tried = [gain for gain in gains if name in GAINS[gain][1]]
-        found[name] = sw.launch(timed, str(folder), tried, 2 * bench.repeats + 1, ranks=2)
+        found[name] = sw.launch(timed, folder, tried, 2 * bench.repeats + 1, ranks=2)
     rows = [
         [gain, GAINS[gain][0], *(harness.ratios(x[gain], x[""]) if gain in x else "" for x in found.values())]
         for gain in gains

@@ -53,7 +53,6 @@ class Run:
     seconds: float
     peak: int  # summed PSS of the whole process tree
     output: str
-    began: float  # by the wall clock
 
     @property
     def report(self) -> Any:
@@ -113,7 +112,7 @@ def run(command: Sequence[object], interval: float = 0.5, limit: float | None = 
         if process.returncode:
             errors.seek(0)
             raise RuntimeError(f"the command failed:\n{output[-6000:]}\n{errors.read()[-20000:]}")
-    return Run(seconds, max(samples), output, began)
+    return Run(seconds, max(samples), output)
 
 
 def in_turns(bench: Bench, *commands: Sequence[object]) -> list[list[Run]]:

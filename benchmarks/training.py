@@ -2,7 +2,7 @@
 
 import statistics
 
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5TextConfig
+from transformers import AutoConfig
 
 import shardwright as sw
 from benchmarks import harness, hybrids
@@ -20,12 +20,11 @@ ON_AMD = (
 
 
 def section(bench: harness.Bench) -> str:
-    dense = harness.downloaded(harness.SMOL)
-    AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**hybrids.SMALL)).save_pretrained(bench.folder)
+    dense, hybrid = harness.downloaded(harness.SMOL), hybrids.saved(bench)
     config = AutoConfig.from_pretrained(dense)
     works = [("SmolLM2-135M", dense, length, STEPS) for length in (1024, 2048)]
     rows, useful, rate = [], [], 0.0
-    for name, model, length, steps in (*works, ("[the small hybrid](#hybrids)", bench.folder, 2048, HYBRID_STEPS)):
+    for name, model, length, steps in (*works, ("[the small hybrid](#hybrids)", hybrid, 2048, HYBRID_STEPS)):
         rate = max(rate, sw.launch(measure.in_job, ranks=2).flops_float32)  # a slow spell would flatter us
         found = harness.in_turns(
             bench,

@@ -4,11 +4,11 @@ import json
 import os
 import sys
 import time
-from pathlib import Path
 
 import peft
 import torch
 import torch.distributed as dist
+from peak import of_largest_rank
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 folder, (length, steps, rank) = sys.argv[1], map(int, sys.argv[2:])
@@ -33,12 +33,10 @@ for _ in range(steps):
     optimizer.zero_grad()
     dist.barrier()
     ends.append(time.time())
-resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-peak = torch.tensor(resident if device.type == "cpu" else torch.accelerator.max_memory_allocated(), device=device)
-dist.all_reduce(peak, dist.ReduceOp.MAX)
+peak = of_largest_rank(device)
 frozen = [p for p in model.parameters() if not p.requires_grad]
 held = sum(p.nbytes + (p.quant_state.absmax.nbytes if hasattr(p, "quant_state") else 0) for p in frozen)
 if dist.get_rank() == 0:
     speed = dist.get_world_size() * length * (steps - 2) / (ends[-1] - ends[1])
-    print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": int(peak), "held": held}), flush=True)
+    print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": peak, "held": held}), flush=True)
 dist.destroy_process_group()

@@ -5,11 +5,11 @@ import json
 import os
 import time
 from contextlib import nullcontext
-from pathlib import Path
 
 import onednn  # noqa: F401
 import torch
 import torch.distributed as dist
+from peak import of_largest_rank
 from transformers import AutoConfig, AutoModelForCausalLM
 
 parser = argparse.ArgumentParser()
@@ -161,14 +161,9 @@ for _ in range(asked.steps):
     step(torch.randint(config.vocab_size, (1, asked.length), generator=generator).to(device))
     dist.barrier()
     ends.append(time.time())
-resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-peak = torch.tensor(resident if device.type == "cpu" else torch.accelerator.max_memory_allocated(), device=device)
-dist.all_reduce(peak, dist.ReduceOp.MAX)
+peak = of_largest_rank(device)
 if rank == 0:
     timed = ends[min(2, asked.steps - 1) :]
     speed = sequences * asked.length * (len(timed) - 1) / (timed[-1] - timed[0])
-    print(
-        json.dumps({"tokens_per_second": speed, "peak_memory_bytes": int(peak), "first_step_ended": ends[1]}),
-        flush=True,
-    )
+    print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": peak}), flush=True)
 dist.destroy_process_group()

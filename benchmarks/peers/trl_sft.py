@@ -10,6 +10,7 @@ import peft
 import torch
 import torch.distributed as dist
 import trl
+from peak import of_largest_rank
 
 parser = argparse.ArgumentParser()
 for name in ("model", "data", "out"):
@@ -39,12 +40,9 @@ rows = datasets.Dataset.from_list([json.loads(line) for line in Path(asked.data)
 trainer = trl.SFTTrainer(asked.model, config, train_dataset=rows, peft_config=adapter)
 trainer.train()
 trainer.save_model()
-resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-device = config.device
-peak = torch.tensor(resident if device.type == "cpu" else torch.accelerator.max_memory_allocated(), device=device)
-dist.all_reduce(peak, dist.ReduceOp.MAX)
+peak = of_largest_rank(config.device)
 if dist.get_rank() == 0:
     labels = [label for row in trainer.train_dataset["labels"] for label in row]
     counts = {"tokens": len(labels), "labelled_tokens": len(labels) - labels.count(-100)}
-    print(json.dumps(counts | {"peak_memory_bytes": int(peak), "step": trainer.state.global_step}), flush=True)
+    print(json.dumps(counts | {"peak_memory_bytes": peak, "step": trainer.state.global_step}), flush=True)
 dist.destroy_process_group()

@@ -12,6 +12,7 @@ import datasets
 import torch
 import torch.distributed as dist
 import trl
+from peak import of_largest_rank
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 AT_ONCE = 2  # rows. All eight of a group would take some 12 GB a rank
@@ -68,10 +69,7 @@ else:
     kind = type("Distillation", (Sampled, trl.DistillationTrainer), {})
     trainer = kind(load(folder), teacher_model=load(teacher), args=config, **given)
 trainer.train()
-resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-device = trainer.args.device
-peak = torch.tensor(resident if device.type == "cpu" else torch.accelerator.max_memory_allocated(), device=device)
-dist.all_reduce(peak, dist.ReduceOp.MAX)
+peak = of_largest_rank(trainer.args.device)
 if dist.get_rank() == 0:
-    print(json.dumps({"seconds": (ends[-1] - ends[0]) / (steps - 1), "peak_memory_bytes": int(peak)}), flush=True)
+    print(json.dumps({"seconds": (ends[-1] - ends[0]) / (steps - 1), "peak_memory_bytes": peak}), flush=True)
 dist.destroy_process_group()
