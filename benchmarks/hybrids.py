@@ -31,7 +31,7 @@ def section(bench: harness.Bench) -> str:
         for axis, (seconds, peak) in found.items()
     ]
     return f"""The small hybrid is a Qwen3.5 of three gated delta rule layers and one of attention (width 256, MLP 768, 4 heads and 2 KV heads
-of 64, 4 key and 8 value heads of 64, a vocabulary of 4,096), in float32 with transformers' PyTorch kernels. Two ranks of one thread are set
+of 64, 4 key and 8 value heads of 64, a vocabulary of 4,096), in float32 without `fla`. Two ranks of one thread are set
 against one, on one sequence of {LENGTH:,} tokens without checkpointing, in {bench.repeats} turns. One rank takes {harness.spread(alone)} s, and
 allocates {most / 1e9:.2f} GB at its peak above the weights. Two ranks that each run a sequence of their own, and send nothing, have a
 speed-up of {harness.ratios([2 * x for x in alone], apart)}, which is about what this machine allows.
