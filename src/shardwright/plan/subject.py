@@ -34,5 +34,6 @@ class Subject:
         model, own = self.blueprint.build(dtype), self.blueprint.adapter
         packings = packing.foreseen(ModelSpec.of(model), self.blueprint, self.packed or self.blueprint.packed)
         if self.is_adapted:
-            lora.inject(model, own.config if own else self.adapter(model))  # type: ignore[misc]
+            with torch.device("meta"):  # or peft would draw every adapter's values on the host
+                lora.inject(model, own.config if own else self.adapter(model))  # type: ignore[misc]
         return ModelSpec.of(model), packings
