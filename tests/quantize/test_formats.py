@@ -5,12 +5,15 @@ import json
 import pytest
 import torch
 import yaml
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 import shardwright as sw
 from shardwright.infer.evaluate import evaluate
 from shardwright.infer.model import Placing
 from shardwright.models.request import Request
 from shardwright.runtime.progress import silent
+from shardwright.weights.formats import Quantized, Scaling
+from shardwright.weights.rounding import Rounding
 from tests.quantize.test_quantize import quantize, rows, tensors
 from tests.support import oracle, preferences, tiny
 from tests.support.equal import assert_close
@@ -175,3 +178,16 @@ def test_llama_4s_experts_are_stored_one_by_one_and_read_back_by_slices(on_ranks
     assert report.kl == pytest.approx(oracle.divergence(oracle.load(folder), loaded, tiny.ids(72, 32)[8:]), rel=0.02)
     if scheme == "W4A16":
         assert_close(on_ranks(2, main)[0], loaded(**tiny.plain(), use_cache=False).logits, "logits")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("shape", [(16, 64), (5, 21), (1, 3)])
+def test_integers_are_packed_as_compressed_tensors_packs_them(bits, shape):
+    generator, half = torch.Generator().manual_seed(0), 2 ** (bits - 1)
+    codes, zeros = (
+        torch.randint(-half, half, (shape[0], n), generator=generator).to(torch.int8) for n in (shape[1], 3)
+    )
+    scaling = Scaling(Rounding(bits, symmetric=False), torch.float32)
+    found = Quantized(codes, torch.ones(zeros.shape), zeros, scaling).tensors("w", "pack-quantized")
+    assert torch.equal(found["w_packed"], pack_to_int32(codes, bits))
+    assert torch.equal(found["w_zero_point"], pack_to_int32(zeros, bits, packed_dim=0))

@@ -56,13 +56,14 @@ class Matrices:
             return
         moments = Moments(self._whole, self._group.method == "gptaq" or self._group.inputs is not None, adds)
 
-        def accumulate_inputs() -> None:
+        def accumulate_inputs() -> int:
             for one in inputs:
                 moments.add(one)
+            return moments.tokens
 
-        control.together(CALL, accumulate_inputs)
+        self._tokens = sum(control.gather_results(CALL, accumulate_inputs, patient=True))
         self._hessian, self._drift = moments.total(self._rows)
-        self._tokens, self._mass = moments.tokens, moments.mass
+        self._mass = moments.mass
         if not self._hessian.diagonal().isfinite().all():
             raise ShardwrightError(f"the input of {self._names[0]} is not finite on these samples; try --dtype float32")
 
@@ -98,11 +99,12 @@ class Matrices:
 
     def solve(self, loops: solver.Loops) -> list[tuple[Quantized, LayerReport]]:
         """The ranks that divide the rows call it, and all get the whole result."""
-        (factor, note), height, count = self._factorized(), self._tile[0], len(self._whole)
+        (factor, note), height = self._factorized(), self._tile[0]
         found, codes, squares = self._solve_rows(factor, loops)
-        step = len(chunk(count // height, self._ranks.size, 0))
-        codes, squares = (self._joined(x, step * height)[:count] for x in (codes, squares))
-        scales, zeros = self._joined(torch.stack([found.scales, found.zeros], 1), step).unbind(1)
+        step = len(chunk(len(self._whole) // height, self._ranks.size, 0))
+        arriving = [self._shared(x, step * height) for x in (codes, squares)]
+        arriving += [self._shared(x, step) for x in (found.scales, found.zeros)]
+        codes, squares, scales, zeros = (one.wait().flatten(0, 1) for one in arriving)
         results = []
         for name, weight, stop in zip(self._names, self._parts, accumulate(map(len, self._parts)), strict=True):
             start = stop - len(weight)
@@ -116,8 +118,8 @@ class Matrices:
             results.append((Quantized(a, b, None if self._group.weights.symmetric else c, self.scaling), report))
         return results
 
-    def _joined(self, mine: Tensor, step: int) -> Tensor:
+    def _shared(self, mine: Tensor, step: int) -> collectives.Pending[Tensor]:
         """Every rank's rows, each padded to `step`."""
         rows = mine.new_empty(self._ranks.size, step, *mine.shape[1:])
         rows[self._ranks.index, : len(mine)] = mine
-        return collectives.all_gather_rows(rows, self._ranks).wait().flatten(0, 1)
+        return collectives.all_gather_rows(rows, self._ranks)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright.quantize.settings import CALL
-from shardwright.runtime.comm import collectives, control
+from shardwright.runtime.comm import collectives
 
 MOST_STRIPS, NARROWEST_STRIP = 8, 144
 
@@ -56,7 +55,7 @@ class Moments:
         self._flat = weight.new_zeros(sum(a * b for a, b in shapes), dtype=torch.float32)
         parts = self._flat.split([a * b for a, b in shapes])
         *self._strips, self._drift, self._mass = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
-        self.tokens, self.mass = 0, 0.0  # the second counts each token by its emphasis, squared
+        self.tokens, self.mass = 0, 0.0  # this rank's; and all ranks', each counted by its emphasis, squared
 
     def add(self, inputs: Inputs) -> None:
         x, original, missing = (None if one is None else one.flatten(0, -2) for one in inputs[:3])
@@ -81,7 +80,6 @@ class Moments:
 
     def total(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         """All ranks call it, once. The whole Hessian, and those rows of the drift."""
-        self.tokens = sum(control.gather(CALL, self.tokens, patient=True))
         collectives.all_reduce(self._flat, collectives.everyone()).wait()
         hessian = self._flat.new_empty(2 * self._weight.shape[1:])
         for strip, (start, stop) in zip(self._strips, self._borders, strict=True):

@@ -119,6 +119,13 @@ def _quantize(
     if not resumes:
         control.from_first(CALL, folder.begin)
 
+    def leave(index: int, block: Block) -> None:
+        """The other ranks go on while the first writes."""
+        if index >= done and job.rank() == 0:
+            quantized = compressed.tensors(spec.model, targets, block.results, block.rounders)
+            folder.add(index, stored(spec.model, block.unquantized()) | quantized, layers)
+        block.advance([*flows, trial] if stack.chain.sharing else flows)
+
     loops: solver.Loops = {}
     smoothed: list[str] = []
     progress(done, len(spec.blocks), "")
@@ -131,10 +138,9 @@ def _quantize(
             block.quantize(flows, trial, loops)
             layers += block.reports
             smoothed += block.smoothed
-            control.from_first(CALL, partial(_write, folder, index, spec.model, targets, block, layers))
         last = index + 1 == len(spec.blocks)
         flows = [flow for flow in flows if not (last and flow.calibrates)]
-        control.together(CALL, partial(block.advance, [*flows, trial] if stack.chain.sharing else flows))
+        control.together(CALL, partial(leave, index, block))
         del block, tensors
         progress(max(done, index + 1), len(spec.blocks), "blocks")
     if rounded := [layer for layer in layers if layer.method == "rtn" and layer.note]:
@@ -255,13 +261,6 @@ def _say_what_was_smoothed(producers: list[str]) -> None:
         log.info(f"scales were moved out of {len(producers)} layers: {', '.join(kinds)}")
     else:
         log.warning("nothing was smoothed: no layer's scales can be moved exactly, or the mappings name none that can")
-
-
-def _write(
-    folder: output.Output, index: int, model: Any, targets: Targets, block: Block, layers: list[LayerReport]
-) -> None:
-    quantized = compressed.tensors(model, targets, block.results, block.rounders)
-    folder.add(index, stored(model, block.unquantized()) | quantized, layers)
 
 
 def _written(
