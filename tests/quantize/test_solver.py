@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shardwright.errors import ShardwrightError
-from shardwright.quantize import grid, matrix, refinement, solver
+from shardwright.quantize import grid, matrix, refinement, search, solver
 from shardwright.quantize.moments import Inputs, Moments
 from shardwright.quantize.settings import SCHEMES, Group
 from shardwright.runtime.comm import collectives
@@ -23,10 +23,9 @@ def every_code(rounding):
     return torch.tensor([sign * x for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6) for sign in (1, -1)])
 
 
-def as_in_the_paper(weight, hessian, found, ordered):
+def as_in_the_paper(weight, hessian, found, order):
     """Optimal brain quantization in float64: round a column, move the rest by the inverse Hessian, strike it out."""
     w, h = weight.double(), hessian.double()
-    order = h.diagonal().argsort(descending=True) if ordered else range(len(h))
     inverse = torch.linalg.inv(h + 0.01 * h.diagonal().mean() * torch.eye(len(h)))
     codes, allowed = torch.zeros_like(w), every_code(found.scaling.rounding).double()
     for k in order:
@@ -64,7 +63,8 @@ def assert_sound(weight, x, found, codes, squares):
 @pytest.mark.parametrize("group", GROUPS)
 def test_the_blocked_solver_is_the_direct_algorithm(group):
     weight, x, found, _, codes, squares = solved(group)
-    assert torch.equal(found.format.decode(codes).double(), as_in_the_paper(weight, x.T @ x, found, group.ordered))
+    order = x.square().sum(0).argsort(descending=True) if group.ordered else range(160)
+    assert torch.equal(found.format.decode(codes).double(), as_in_the_paper(weight, x.T @ x, found, order))
     assert_sound(weight, x, found, codes, squares)
 
 
@@ -74,6 +74,31 @@ def test_refining_lowers_the_error_and_stays_on_the_grid(group):
     before = squares.sum()
     refinement.refine(weight, codes, squares, found, factor, {})
     assert squares.sum() < 0.99 * before
+    assert_sound(weight, x, found, codes, squares)
+
+
+def searched(group, shrinkage=0):
+    weight, x = problem()
+    factor = solver.factorize(x.T @ x, 0.01, group.ordered, group.weights.size, shrinkage)
+    return weight, x, factor, *search.solve(weight, factor, group, matrix.scaling_for([weight], group, torch.half), {})
+
+
+@pytest.mark.parametrize("group", [group for group in GROUPS if group.weights.bits == 4 and group.weights.size])
+def test_the_search_solves_on_better_scales_than_those_chosen_beforehand(group, monkeypatch):
+    weight, x, factor, found, codes, squares = searched(group)
+    direct = as_in_the_paper(weight, x.T @ x, found, factor.order.flip(0))
+    assert torch.equal(found.format.decode(codes).double(), direct)
+    assert_sound(weight, x, found, codes, squares)
+    before = grid.fit(weight, x.square().sum(0), found.tile, group, found.scaling)
+    assert squares.sum() < solver.solve(weight, before, factor, {})[1].sum()
+    monkeypatch.setitem(search.VALUES_AT_ONCE, "cpu", 1)
+    assert torch.equal(searched(group)[4], codes)
+
+
+def test_the_reported_error_leaves_out_the_shrinkage():
+    weight, x, factor, found, codes, squares = searched(GROUPS[0], 0.3)
+    assert_sound(weight, x, found, codes, squares)
+    refinement.refine(weight, codes, squares, found, factor, {})
     assert_sound(weight, x, found, codes, squares)
 
 
@@ -106,6 +131,15 @@ def test_each_refinement_lowers_the_error_of_the_output():
     assert errors == sorted(set(errors), reverse=True)
     plain, corrected = quantized(weight, x)[0], quantized(weight, x, y, method="gptaq")[0]
     assert (x @ corrected.T - y @ weight.T).norm() < 0.9 * (x @ plain.T - y @ weight.T).norm()
+
+
+def test_shrinking_the_hessian_of_few_tokens_lowers_the_error_on_others(monkeypatch):
+    weight, x = problem(tokens=2000)
+    errors = []
+    for shrinkage in (matrix.SHRINKAGE, 0):
+        monkeypatch.setattr(matrix, "SHRINKAGE", shrinkage)
+        errors.append((x[200:] @ (quantized(weight, x[:200], x[:200], method="gptaq")[0] - weight).T).norm())
+    assert errors[0] < 0.95 * errors[1]
 
 
 def test_a_singular_hessian_gets_more_damping_and_a_dead_column_keeps_its_weight():

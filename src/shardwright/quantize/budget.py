@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwright.errors import ShardwrightError
+from shardwright.quantize import search
 from shardwright.quantize.settings import Settings
 from shardwright.quantize.stack import Stack
 from shardwright.quantize.targets import Targets, weights_of
@@ -58,6 +59,8 @@ def make(
     hessians = 8 if recipe.uses("gptq", "gptaq") else 0
     corrects = recipe.uses("gptaq") or any(group.inputs for group in recipe.groups)
     solving = max(hessians * n * n + r * n * (4 * (2 + 2 * corrects) // ranks + 6) for r, n in map(sorted, shapes))
+    if recipe.uses("gptaq"):
+        weights += sum(search.kept_bytes(-(-rows // ranks), device) for rows, _ in set(shapes))
     routed = spec.top_k if any(layer.experts for layer in spec.layers.values()) else 1
     running = at_once * sides * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
     ends = max(spec.embedding.weight.numel(), sum(p.numel() for p in before.values())) * (

@@ -44,11 +44,22 @@ def _tiled(weight: Tensor, tile: tuple[int, int]) -> Tensor:
     return weight.reshape(len(weight) // tile[0], tile[0], weight.shape[1] // tile[1], tile[1])
 
 
-def _clippings(group: Group) -> list[float]:
+def clippings_for(group: Group, integers: list[float] = CLIPPINGS) -> list[float]:
     rounding = group.weights
     if not group.searched or (rounding.floating and rounding.bits == 8):
         return [1.0]
-    return EXPONENT_CLIPPINGS if rounding.exponents else FP4_CLIPPINGS if rounding.floating else CLIPPINGS
+    return EXPONENT_CLIPPINGS if rounding.exponents else FP4_CLIPPINGS if rounding.floating else integers
+
+
+def candidates(tiles: Tensor, clippings: Tensor, group: Group, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """Scales and zero points of tiles (A, height, B, width), each (clippings, A, 1, B, 1)."""
+    least, greatest = tiles.amin((1, 3), True).clamp_(max=0), tiles.amax((1, 3), True).clamp_(min=0)
+    scales, zeros = scaling.covering(*(end * clippings.view(-1, 1, 1, 1, 1) for end in (least, greatest)))
+    # Integers reach one step further below zero, so a negative scale suits a tile whose largest value is positive.
+    # Kernels that take integer inputs may hold scales without a sign.
+    if group.searched and group.weights.symmetric and not (group.weights.floating or group.inputs):
+        scales = scales.where(greatest <= -least, -scales)
+    return scales, zeros
 
 
 def fit(weight: Tensor, importance: Tensor | None, tile: tuple[int, int], group: Group, scaling: Scaling) -> Grid:
@@ -61,16 +72,10 @@ def fit(weight: Tensor, importance: Tensor | None, tile: tuple[int, int], group:
     grid = Grid(weight.new_zeros(shape), weight.new_zeros(shape), tile, scaling)
     most = SLAB_VALUES.get(weight.device.type, ACCELERATOR_SLAB_VALUES)
     step = max(1, most // (tile[0] * weight.shape[1]))
-    clippings = weight.new_tensor(_clippings(group)).view(-1, 1, 1, 1, 1)
-    # Integers reach one step further below zero, so a negative scale suits a tile whose largest value is positive.
-    # Kernels that take integer inputs may hold scales without a sign.
-    signed = group.searched and group.weights.symmetric and not (group.weights.floating or group.inputs)
+    clippings = weight.new_tensor(clippings_for(group))
     for start in range(0, len(tiles), step):
         slab = tiles[start : start + step]
-        least, greatest = slab.amin((1, 3), True).clamp_(max=0), slab.amax((1, 3), True).clamp_(min=0)
-        scales, zeros = scaling.covering(least * clippings, greatest * clippings)
-        if signed:
-            scales = scales.where(greatest <= -least, -scales)
+        scales, zeros = candidates(slab, clippings, group, scaling)
         errors = []
         for scale, zero in zip(scales, zeros, strict=True):
             steps = grid.format.round_(slab / scale, grid.format.bounds(zero))

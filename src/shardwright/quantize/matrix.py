@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.quantize import grid, refinement, solver
+from shardwright.quantize import grid, refinement, search, solver
 from shardwright.quantize.moments import Inputs, Moments
 from shardwright.quantize.settings import CALL, Group, LayerReport
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.partition import chunk
 from shardwright.weights.formats import Quantized, Scaling, global_scale
-from shardwright.weights.rounding import BLOCK, TENSOR, TENSOR_GROUP
+from shardwright.weights.rounding import BLOCK, GROUP, TENSOR, TENSOR_GROUP
 
 # gptaq moves the weight this far toward the least-squares fit of the unquantized output. All the way overfits.
 CORRECTION = 0.5
+# It also trusts the samples' correlations less: the diagonal grows by this, times the root of columns over tokens.
+SHRINKAGE = 0.5
 
 
 def scaling_for(weights: list[Tensor], group: Group, dtype: torch.dtype) -> Scaling:
@@ -46,6 +48,10 @@ class Matrices:
         self._tile = (size, 1) if transposed else (1, size)
         own = chunk(len(self._whole) // self._tile[0], ranks.size, ranks.index)
         self._rows = slice(own.start * self._tile[0], own.stop * self._tile[0])
+        # Searching and refining gain some 10% for a third more time, and so are left to the slower method.
+        self._refines = group.method == "gptaq" and group.weights.bits == 4 and group.weights.strategy != TENSOR
+        self._searches = self._refines and group.searched and not transposed and size <= search.WIDEST
+        self._searches &= group.weights.strategy in (GROUP, TENSOR_GROUP)
         self._hessian: Tensor | None = None
         self._drift: Tensor | None = None
         self._tokens, self._mass = 0, 0.0
@@ -74,26 +80,31 @@ class Matrices:
             return None, ""
         if not hessian.diagonal().any():
             return None, "its input was all zero" if self._tokens else "it saw no token"
-        if (factor := solver.factorize(hessian, group.damping, group.ordered)) is None:
+        width = self._tile[1] if self._searches else 1
+        shrinkage = SHRINKAGE * min(1, len(hessian) / self._tokens) ** 0.5 if group.method == "gptaq" else 0
+        if (factor := solver.factorize(hessian, group.damping, group.ordered, width, shrinkage)) is None:
             return None, "no damping made its Hessian definite"
         return factor, "" if factor.damping == group.damping else "it needed more damping"
 
+    def _grid(self, mine: Tensor, importance: Tensor | None) -> grid.Grid:
+        if self._group.weights.strategy in (TENSOR, BLOCK):
+            return grid.shared(self._parts, self._rows, self._tile, self.scaling)
+        return grid.fit(mine, importance, self._tile, self._group, self.scaling)
+
     def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[grid.Grid, Tensor, Tensor]:
-        mine, group, importance = self._whole[self._rows].to(torch.float32, copy=True), self._group, None
-        if factor is not None:
-            importance = factor.hessian.diagonal()[factor.order.argsort()]
-            if self._drift is not None:
-                mine.add_(factor.divide(self._drift), alpha=CORRECTION)
+        mine = self._whole[self._rows].to(torch.float32, copy=True)
+        if factor is not None and self._drift is not None:
+            mine.add_(factor.divide(self._drift), alpha=CORRECTION)
         self._drift = None
-        if group.weights.strategy in (TENSOR, BLOCK):
-            found = grid.shared(self._parts, self._rows, self._tile, self.scaling)
-        else:
-            found = grid.fit(mine, importance, self._tile, group, self.scaling)
-        if factor is None:
+        if factor is None or not len(mine):
+            found = self._grid(mine, None)
             return found, found.nearest(mine), mine.new_zeros(len(mine))
-        codes, squares = solver.solve(mine, found, factor, loops)
-        # It gains some 3% for a fifth more time, and so is left to the slower method.
-        if len(mine) and group.method == "gptaq" and group.weights.bits == 4 and group.weights.strategy != TENSOR:
+        if self._searches:
+            found, codes, squares = search.solve(mine, factor, self._group, self.scaling, loops)
+        else:
+            found = self._grid(mine, factor.hessian.diagonal()[factor.order.argsort()])
+            codes, squares = solver.solve(mine, found, factor, loops)
+        if self._refines:
             refinement.refine(mine, codes, squares, found, factor, loops)
         return found, codes, squares
 

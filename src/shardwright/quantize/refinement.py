@@ -8,17 +8,23 @@ import torch
 from torch import Tensor
 
 from shardwright.quantize.grid import Grid
-from shardwright.quantize.solver import BLOCK, Factor, Loops, columns_for
+from shardwright.quantize.solver import BLOCK, STRIP, Factor, Loops, columns_for
 
 
 def refine(weight: Tensor, codes: Tensor, squares: Tensor, grid: Grid, factor: Factor, loops: Loops) -> None:
     """Changes what `solver.solve` returned, and the grid's scales, in place."""
     errors = grid.values(codes).neg_().add_(weight).T.index_select(0, factor.order)
-    squares += factor.added * torch.linalg.vector_norm(errors, dim=0).square()
+    squares += _damped(errors, factor)
     if grid.tile[0] == 1:
         squares -= _refit_scales(errors, codes, grid, factor)
     squares -= _sweep_codes(errors, weight, codes, grid, factor, loops)
-    squares.sub_(factor.added * torch.linalg.vector_norm(errors, dim=0).square()).clamp_(min=0)
+    squares.sub_(_damped(errors, factor)).clamp_(min=0)
+
+
+def _damped(errors: Tensor, factor: Factor) -> Tensor:
+    """What the damping adds to each row's error."""
+    strips = zip(factor.added.split(STRIP), errors.split(STRIP), strict=True)
+    return torch.stack([added @ strip.square() for added, strip in strips]).sum(0)
 
 
 def _refit_scales(errors: Tensor, codes: Tensor, grid: Grid, factor: Factor) -> Tensor:

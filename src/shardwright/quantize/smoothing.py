@@ -16,7 +16,7 @@ from shardwright.quantize.settings import CALL, Group, Smoothing
 from shardwright.runtime.comm import collectives, control
 
 STRENGTHS = [step / 10 for step in range(1, 10)]  # that AWQ tries, besides none
-BEFORE_SOLVING = 0.25  # the search judges by rounding to nearest, and so suits no solver
+BEFORE_SOLVING = 0.2  # the search judges by rounding to nearest, and so suits no solver
 SEARCHED_ROWS = 96  # of each weight
 WIDEST = 64  # no channel is scaled by more than this beside the typical one, so that half types hold the result
 

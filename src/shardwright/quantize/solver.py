@@ -19,6 +19,7 @@ from shardwright.runtime import accelerators, private
 from shardwright.weights.formats import Format
 
 BLOCK = 64  # columns between two matrix products
+SHORTEST_GRAPH = 16  # columns. Only loops of a multiple of it come often enough to be recorded
 STRIP = 1024  # rows or columns that are permuted at once
 
 
@@ -28,7 +29,7 @@ class Factor:
     hessian: Tensor  # damped, and in that order
     lower: Tensor
     damping: float  # as a share of the mean diagonal
-    added: float  # to the diagonal
+    added: Tensor  # to the diagonal
 
     def divide(self, product: Tensor) -> Tensor:
         """product @ H^-1."""
@@ -36,12 +37,16 @@ class Factor:
         return torch.linalg.solve_triangular(self.lower, solved, upper=False, left=False)[:, self.order.argsort()]
 
 
-def factorize(hessian: Tensor, damping: float, ordered: bool) -> Factor | None:
-    """Overwrites `hessian`, which can be most of the device's memory. None if no damping makes it definite."""
-    size = len(hessian)
-    order = torch.arange(size, device=hessian.device)
+def factorize(hessian: Tensor, damping: float, ordered: bool, width: int = 1, shrinkage: float = 0) -> Factor | None:
+    """Overwrites `hessian`, which can be most of the device's memory. None if no damping makes it definite.
+
+    Each group of `width` columns stays together. Besides the damping, the diagonal grows by `shrinkage` times itself.
+    """
+    order = torch.arange(len(hessian), device=hessian.device)
     if ordered:
-        order = hessian.diagonal().argsort(descending=True, stable=True)
+        groups = hessian.diagonal().unflatten(0, (-1, width))
+        order = order.view(-1, width).gather(1, groups.argsort(dim=1, descending=True, stable=True))
+        order = order.index_select(0, groups.sum(1).argsort(descending=True, stable=True)).flatten()
     order = order.flip(0)
     for strip in hessian.split(STRIP):
         strip.copy_(strip.gather(1, order.expand_as(strip)))
@@ -50,10 +55,11 @@ def factorize(hessian: Tensor, damping: float, ordered: bool) -> Factor | None:
     diagonal = hessian.diagonal().clone()
     mean = float(diagonal.mean())
     for share in (damping, max(10 * damping, 0.01), max(100 * damping, 0.1)):
-        hessian.diagonal().copy_(diagonal + share * mean)
+        added = shrinkage * diagonal + share * mean
+        hessian.diagonal().copy_(diagonal + added)
         lower, failed = torch.linalg.cholesky_ex(hessian.T)
         if not failed and lower.diagonal().isfinite().all():
-            return Factor(order, hessian, lower, share, share * mean)
+            return Factor(order, hessian, lower, share, added)
         del lower
     return None
 
@@ -68,7 +74,7 @@ class Columns:
         buffers = torch.zeros(6, count, rows, dtype=torch.float32, device=device)
         self.targets, self.errors, self.steps, self.scales, self.lows, self.highs = buffers
         self.scales.fill_(1)
-        self._format, self._round = format, format.round_
+        self.format, self._round = format, format.round_
         self.feedback = buffers.new_zeros(count, count)
         self._views: list[Any] = [
             (
@@ -80,28 +86,31 @@ class Columns:
             for k in reversed(range(count))
         ]
         self.run = self.loop
-        if accelerators.of(device.type).cuda_like and count == BLOCK:
+        if accelerators.of(device.type).cuda_like and count % SHORTEST_GRAPH == 0:
             self.run = self._recorded(torch.get_device_module(device))
 
     @torch.inference_mode()  # its calls then cost a sixth less, and every rank makes them all
     def loop(self) -> None:
+        self._round_columns()
+
+    def _round_columns(self) -> None:
         for done, feedback, target, error, step, scale, bounds in self._views:
             self._round(torch.div(target.addmv_(done, feedback), scale, out=step), bounds)
             error.addcmul_(step, scale, value=-1)
 
     def codes(self) -> Tensor:
-        return self._format.encode(
-            self.steps if self._format.symmetric else self.steps + self._format.limits[0] - self.lows
+        return self.format.encode(
+            self.steps if self.format.symmetric else self.steps + self.format.limits[0] - self.lows
         )
 
     def _recorded(self, cuda: Any) -> Callable[[], None]:
         side, graph = cuda.Stream(), cuda.CUDAGraph()
         side.wait_stream(cuda.current_stream())
         with cuda.stream(side):
-            self.loop()  # cuBLAS sets itself up at its first call, which a graph cannot hold
+            self._round_columns()  # cuBLAS sets itself up at its first call, which a graph cannot hold
         cuda.current_stream().wait_stream(side)
         with cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL's thread goes on
-            self.loop()
+            self._round_columns()
         return graph.replay
 
 
@@ -128,8 +137,6 @@ def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Ten
     (rows, size), order, pivots = weight.shape, factor.order, factor.lower.diagonal()
     codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, order)  # until a column is rounded, the weight itself
-    if not rows:
-        return codes.T, squares
     for stop in range(size, 0, -BLOCK):
         block = slice(max(0, stop - BLOCK), stop)
         loop, count = columns_for(order[block], grid, loops), stop - block.start
@@ -140,5 +147,5 @@ def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Ten
         loop.run()
         errors[block], codes[order[block]] = loop.errors, loop.codes()
         squares += pivots[block].square() @ loop.targets.addcmul_(loop.steps, loop.scales, value=-1).square_()
-        squares -= factor.added * loop.errors.square_().sum(0)
+        squares -= factor.added[block] @ loop.errors.square_()
     return codes.T, squares.clamp_(min=0)
