@@ -115,13 +115,17 @@ def run(command: Sequence[object], interval: float = 0.5, limit: float | None = 
     return Run(seconds, max(samples), output)
 
 
-def in_turns(bench: Bench, *commands: Sequence[object]) -> list[list[Run]]:
+def equipped(command: Sequence[object], interval: float = 60, **environment: str) -> Run:
+    return run(command, interval, None, OMP_NUM_THREADS="1", **EQUIPPED, **environment)
+
+
+def in_turns(bench: Bench, *commands: Sequence[object], interval: float = 60) -> list[list[Run]]:
     """The runs of each command, with one thread a rank and an empty cache. Every other turn goes backwards."""
     runs: list[list[Run]] = [[] for _ in commands]
     for turn in range(bench.repeats):
         for index in sorted(range(len(commands)), reverse=bool(turn % 2)):
             with tempfile.TemporaryDirectory(dir=bench.folder) as cache:
-                runs[index].append(run(commands[index], 60, OMP_NUM_THREADS="1", SHARDWRIGHT_CACHE=cache, **EQUIPPED))
+                runs[index].append(equipped(commands[index], interval, SHARDWRIGHT_CACHE=cache))
     return runs
 
 

@@ -12,7 +12,6 @@ import torch
 import shardwright as sw
 from benchmarks import harness
 from shardwright.runtime.comm import control
-from shardwright.runtime.environment import ALLOCATOR
 from shardwright.runtime.memory import usage
 
 STEPS, RANKS, VOCABULARY = 3, 2, 49152
@@ -72,7 +71,7 @@ def group_steps(file: str, layout: str) -> dict[str, float]:
 
 def ours(name: str, file: Path, teacher: Path, layout: str) -> dict[str, float]:
     if name == "group":
-        return harness.run([sys.executable, "-m", __name__, file, layout], 60, OMP_NUM_THREADS="1", **ALLOCATOR).report
+        return harness.equipped([sys.executable, "-m", __name__, file, layout]).report
     rows, out = RANKS * WORKS[name].rows, file.with_name("ours")
     options = (
         "--dtype",
@@ -89,7 +88,7 @@ def ours(name: str, file: Path, teacher: Path, layout: str) -> dict[str, float]:
     )
     command = harness.ours("train", harness.SMOL, "--data", file, "--objective", name, *options)
     command += ["--teacher", teacher] if name == "distill" else []
-    report = harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report
+    report = harness.equipped(command).report
     steps, tokens = (out / "metrics.jsonl").read_text().splitlines()[1:], rows * (1024 if name == "dpo" else 512)
     return report | {"seconds": sum(tokens / json.loads(step)["tokens_per_second"] for step in steps) / len(steps)}
 
@@ -97,7 +96,7 @@ def ours(name: str, file: Path, teacher: Path, layout: str) -> dict[str, float]:
 def theirs(name: str, file: Path, teacher: Path) -> dict[str, float]:
     given = name, harness.SMOL, teacher, file, WORKS[name].rows, STEPS, file.with_name("trl")
     command = harness.torchrun(RANKS, harness.PEERS / "trl_step.py", *given)
-    return harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report
+    return harness.equipped(command).report
 
 
 def section(bench: harness.Bench) -> str:
@@ -111,7 +110,7 @@ def section(bench: harness.Bench) -> str:
         gigabytes = [harness.spread([peak / 1e9 for peak in side], ".2f") for side in peaks]
         rows.append([work.title, *map(harness.spread, seconds), harness.ratios(seconds[1], seconds[0]), *gigabytes])
     header = ["work", "our step, s", "TRL's", "speed-up", "our rank's peak, GB", "TRL's"]
-    return f"""SmolLM2-135M in float32 on two ranks of one thread, all with our allocator settings and fused AdamW, and none with
+    return f"""SmolLM2-135M in float32 on two ranks of one thread, all with {harness.SETTINGS} and fused AdamW, and none with
 checkpointing. We run under `fsdp=2`, and TRL {version("trl")} under DDP, since it shards on GPUs alone. Steps 2 to {STEPS} are timed, in {bench.repeats} turns.
 
 - DPO: two pairs a rank, with prompts of 448 tokens and answers of 64. Both sides have scored the reference beforehand.

@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 from benchmarks import harness
 from shardwright.runtime import devices
-from shardwright.runtime.environment import ALLOCATOR
 from tests.support import oracle
 
 SAMPLES, LENGTH, SCORED = 32, 512, 40
@@ -70,16 +69,12 @@ def section(bench: harness.Bench) -> str:
     folders = {
         (scheme, way): bench.folder / f"{scheme}-{way}" for scheme in SCHEMES for way in (PEER, *SCHEMES[scheme][1])
     }
-    commands = {
-        key: theirs(model, text, out, key[0], "gptq") if key[1] == PEER else ours(model, text, out, *key)
-        for key, out in folders.items()
-    }
-    commands["W4A16", "alone"] = ours(model, text, bench.folder / "alone", "W4A16", "gptq", 1)
-    runs: dict[tuple[str, str], list[harness.Run]] = {key: [] for key in commands}
-    for turn in range(bench.repeats):
-        for index, (key, command) in enumerate(commands.items()):
-            cache = str(bench.folder / f"{turn}-{index}")
-            runs[key].append(harness.run(command, OMP_NUM_THREADS="1", SHARDWRIGHT_CACHE=cache, **ALLOCATOR))
+    one, two, commands = ("W4A16", "alone"), ("W4A16", "gptq"), {}
+    for key, out in folders.items():
+        commands[key] = theirs(model, text, out, key[0], "gptq") if key[1] == PEER else ours(model, text, out, *key)
+        if key == two:  # next to it in time
+            commands[one] = ours(model, text, bench.folder / "alone", *two, 1)
+    runs = dict(zip(commands, harness.in_turns(bench, *commands.values(), interval=0.5), strict=True))
     scored = windows(model, text.with_name("wiki.test.raw").read_text(), SCORED)
     quality = scores({"unquantized": model} | folders, scored)
     seconds, peaks = (
@@ -92,7 +87,6 @@ def section(bench: harness.Bench) -> str:
         rows[-1] += [f"{kl:.3f}", f"{kl / quality[peer][1]:.2f}", harness.spread(seconds[key], ".0f")]
         rows[-1] += [harness.ratios(seconds[peer], seconds[key]), harness.spread([x / 1e9 for x in peaks[key]], ".2f")]
     header = ["scheme", "method", "perplexity", "KL", "ratio to the peer", "seconds", "speed-up", "GB"]
-    one, two = ("W4A16", "alone"), ("W4A16", "gptq")
     inner = [[run.report["seconds"] for run in runs[key]] for key in (one, two)]
     return f"""SmolLM2-135M-Instruct, on two ranks of one thread that compute in {dtype} with our allocator settings, calibrated on the first
 {SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. W4A16 is in groups of 64. The peer runs GPTQ with `imatrix_mse`, its best observer.

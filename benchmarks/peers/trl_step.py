@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import datasets
+import onednn  # noqa: F401
 import torch
 import torch.distributed as dist
 import trl
