@@ -23,7 +23,7 @@ def measure(command: Sequence[object], folder: Path, cap: int = sys.maxsize) -> 
 
         counting = {"LD_PRELOAD": str(library), "TENSOR_PEAKS": peaks, "TENSOR_CAP": str(cap)}
         try:
-            run = harness.run(command, 60, OMP_NUM_THREADS="1", **counting, **harness.EQUIPPED)
+            run = harness.equipped(command, **counting)
         except RuntimeError:
             if peak() <= cap:
                 raise
