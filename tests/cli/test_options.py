@@ -10,6 +10,7 @@ import shlex
 from contextlib import chdir
 from pathlib import Path
 from typing import get_type_hints
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -88,6 +89,24 @@ def test_a_hub_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     with pytest.raises(sw.ShardwrightError, match="the hub cannot be reached"):
         hub.Source("whales/orca", tmp_path, on_hub=True).weight_files()
+
+
+def test_a_mirror_that_lists_branches_alone_gives_the_files_of_one_commit(tmp_path, monkeypatch):
+    asked, errors = [], huggingface_hub.errors
+
+    def unlisted(*args, **kwargs):
+        raise errors.LocalEntryNotFoundError("no list") from errors.HfHubHTTPError("404", response=Mock())
+
+    def download(name, file, revision):
+        asked.append((file, revision))
+        return tmp_path / "abc123" / file
+
+    files = ["additional_chat_templates/tools.jinja", "config.json", "model.safetensors", "modeling_orca.py"]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unlisted)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *args, **kwargs: files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert hub.locate("whales/orca", "main").folder == tmp_path / "abc123"
+    assert asked == [(files[0], "main"), ("config.json", "abc123")]
 
 
 def test_the_flags_calls_and_arguments_that_messages_name_exist():

@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import filter_repo_objects
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import paths
@@ -114,8 +115,25 @@ def locate(
     patterns = ["config.json", "generation_config.json", "adapter_config.json", "hf_quant_config.json", *COMPANIONS]
     patterns += ["*.py"] if code else []
     with _explained(name):
-        folder = hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **(access or {}))
-    return Source(name, Path(folder), on_hub=True, access=access or {})
+        folder = _snapshot(name, patterns, revision, **(access or {}))
+    return Source(name, folder, on_hub=True, access=access or {})
+
+
+def _snapshot(name: str, patterns: list[str], revision: str | None = None, **access: Any) -> Path:
+    """The cache's folder with the files of one commit that match."""
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
+    except hub_errors.LocalEntryNotFoundError as error:
+        # A mirror may list a branch's files and not a commit's. transformers needs no list, and loads from those.
+        if not isinstance(error.__cause__, hub_errors.HfHubHTTPError):
+            raise
+        listed, folder = hub.list_repo_files(name, revision=revision, token=access.get("token")), None
+        for file in filter_repo_objects(listed, allow_patterns=patterns):
+            folder = Path(hub.hf_hub_download(name, file, revision=revision, **access)).parents[file.count("/")]
+            revision = folder.name
+        if folder is None:
+            raise
+        return folder
 
 
 def weights_at(path: str | Path) -> list[Path]:
