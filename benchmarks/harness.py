@@ -20,10 +20,10 @@ from typing import Any
 
 import psutil
 import torch
-from huggingface_hub import snapshot_download
 
 from shardwright.kernels.matmul import prefers_onednn
 from shardwright.runtime.environment import ALLOCATOR
+from shardwright.weights import hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Llama-3-8B's proportions at a 32nd of its width.
@@ -196,7 +196,9 @@ def deepspeed() -> tuple[Path, str]:
 
 
 def downloaded(name: str) -> str:
-    return snapshot_download(name, ignore_patterns=["onnx/*", "runs/*", "*.bin"])
+    source = hub.locate(name)
+    source.weight_files()
+    return str(source.folder)
 
 
 def random_model(folder: Path, dtype: torch.dtype = torch.float32, **sizes: Any) -> int:

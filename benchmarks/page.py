@@ -6,6 +6,7 @@ from pathlib import Path
 PAGE = Path("docs/performance.md")
 TITLES = (
     "Training",
+    "Training with AVX-512",
     "Training with oneDNN",
     "Chats",
     "Gains",

@@ -2,6 +2,7 @@
 
 import statistics
 
+import torch
 from transformers import AutoConfig
 
 import shardwright as sw
@@ -9,14 +10,16 @@ from benchmarks import harness, hybrids
 from shardwright.kernels.matmul import prefers_onednn
 from shardwright.plan import measure
 
-# Our lead differs where oneDNN's products are the faster, so each kind of processor keeps its own section.
-TITLE = "Training with oneDNN" if prefers_onednn() else "Training"
 STEPS, HYBRID_STEPS = 3, 6
+# Our lead grows with the speed of the products, so each kind of processor keeps its own section.
+TITLE = "Training"
 METHOD = """Two ranks of one thread train in float32, with one sequence a rank, fused AdamW and clipping. We use our defaults. The peer is transformers with `fully_shard`,
 which keeps its weights for the backward, its fastest setting, and has our allocator settings."""
-ON_AMD = (
-    "[The same](#training) on AMD with AVX-512, where we and the peer both take oneDNN's products in place of MKL's."
-)
+if prefers_onednn():
+    TITLE = "Training with oneDNN"
+    METHOD = "[The same](#training) on AMD with AVX-512, where we and the peer both take oneDNN's products in place of MKL's."
+elif torch.backends.cpu.get_cpu_capability() == "AVX512":
+    TITLE, METHOD = "Training with AVX-512", "[The same](#training) where MKL's products use AVX-512."
 
 
 def section(bench: harness.Bench) -> str:
@@ -39,8 +42,7 @@ def section(bench: harness.Bench) -> str:
         useful.append(statistics.median(ours) * flops / 2)
     shares = " and ".join(f"{each / rate:.0%}" for each in useful[:2])
     header = ["model", "tokens a rank", "our tokens/s", "the peer's", "speed-up", "our rank's peak, GB", "the peer's"]
-    method = ON_AMD if prefers_onednn() else METHOD
-    return f"""{method} Steps from the third on are timed, in {bench.repeats} turns.
+    return f"""{METHOD} Steps from the third on are timed, in {bench.repeats} turns.
 
 {harness.table(header, rows)}
 
