@@ -7,7 +7,6 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 import shardwright as sw
 from benchmarks import harness
 from shardwright.runtime.comm import collectives
-from shardwright.runtime.environment import ALLOCATOR
 
 SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
 SMALL |= {"num_experts": 64, "moe_intermediate_size": 256, "num_experts_per_tok": 4, "vocab_size": 4096}
@@ -37,11 +36,8 @@ def section(bench: harness.Bench) -> str:
         "ours, `fsdp=2`": harness.our_training(model, "fsdp=2", LENGTH, STEPS),
         "transformers' `DistributedConfig(fsdp_size=2, ep_size=2)`": harness.peer_training("ep", model, LENGTH, STEPS),
     }
-    turns = [
-        {name: harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report for name, command in ways.items()}
-        for _ in range(bench.repeats)
-    ]
-    speeds = {name: [turn[name]["tokens_per_second"] for turn in turns] for name in ways}
+    runs = dict(zip(ways, harness.in_turns(bench, *ways.values()), strict=True))
+    speeds = {name: [run.report["tokens_per_second"] for run in runs[name]] for name in ways}
     rows = [
         [name, harness.spread(found, ".0f"), harness.ratios(speeds["ours, `ep=2`"], found)]
         for name, found in speeds.items()
@@ -49,7 +45,7 @@ def section(bench: harness.Bench) -> str:
     sent, visits = sw.launch(traffic, str(model), ranks=2)
     formula = visits * 4 * (SMALL["hidden_size"] + SMALL["num_experts_per_tok"]) * 4
     return f"""A Qwen3-MoE of 4 layers (width 256, 8 heads, 2 KV heads, 64 experts of 256, top 4, a vocabulary of 4,096) in float32, on two
-ranks of one thread with {LENGTH:,} tokens each, fused AdamW and clipping. All have our allocator settings. Steps 3 to {STEPS} are timed, in
+ranks of one thread with {LENGTH:,} tokens each, fused AdamW and clipping. All have {harness.SETTINGS}{harness.LINEAR_ONLY}. Steps 3 to {STEPS} are timed, in
 {bench.repeats} runs.
 
 {harness.table(["way", "tokens/s", "speed-up of `ep=2`"], rows)}

@@ -7,7 +7,6 @@ import torch
 import shardwright as sw
 from benchmarks import harness
 from shardwright.parallel.state import state_of
-from shardwright.runtime.environment import ALLOCATOR
 from tests.support.allocations import peak_above_start
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -35,17 +34,14 @@ def section(bench: harness.Bench) -> str:
         f"ours, `{layout}`": harness.our_training(model, layout, LENGTH, STEPS, "--qlora", "--lora", RANK)
         for layout in ("ddp=2", "fsdp=2")
     } | {peer: harness.torchrun(2, harness.PEERS / "qlora.py", model, LENGTH, STEPS, RANK)}
-    turns = [
-        {name: harness.run(command, 60, OMP_NUM_THREADS="1", **ALLOCATOR).report for name, command in ways.items()}
-        for _ in range(bench.repeats)
-    ]
-    speeds = {name: [turn[name]["tokens_per_second"] for turn in turns] for name in ways}
+    runs = dict(zip(ways, harness.in_turns(bench, *ways.values()), strict=True))
+    speeds = {name: [run.report["tokens_per_second"] for run in runs[name]] for name in ways}
     rows = [
         [
             name,
             harness.spread(found, ".0f"),
             harness.ratios(found, speeds[peer]),
-            harness.spread([turn[name]["peak_memory_bytes"] / 1e9 for turn in turns], ".2f"),
+            harness.spread([run.report["peak_memory_bytes"] / 1e9 for run in runs[name]], ".2f"),
         ]
         for name, found in speeds.items()
     ]
@@ -54,11 +50,11 @@ def section(bench: harness.Bench) -> str:
         for plain, held, peak in sw.launch(weights, str(model), ranks=2)
     ]
     return f"""A Llama of {size / 2e6:.0f}M parameters (8 layers of width 1,024, MLP 3,584, a vocabulary of 1,024) in NF4, with LoRA of rank {RANK} on all
-linear layers, computed in float32 on two ranks of one thread with {LENGTH} tokens each. All have our allocator settings. Steps 3 to {STEPS}
+linear layers, computed in float32 on two ranks of one thread with {LENGTH} tokens each. All have {harness.SETTINGS}{harness.LINEAR_ONLY}. Steps 3 to {STEPS}
 are timed, in {bench.repeats} runs.
 
 {harness.table(["way", "tokens/s", "speed-up", "a rank's peak, GB"], rows)}
 
 Of a rank's bytes in bfloat16, its weights take {shares[0]} under `ddp=2`, and
 {shares[1]} under `fsdp=2`, where the share itself is half as large. These are of torch's allocator. The peer's take
-{turns[0][peer]["held"] / size:.3f}, with its embedding and head in float32."""
+{runs[peer][0].report["held"] / size:.3f}, with its embedding and head in float32."""

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+import onednn  # noqa: F401
 import peft
 import torch
 import torch.distributed as dist
