@@ -159,6 +159,14 @@ def test_strict_names_each_kind_of_bad_key_and_otherwise_the_rest_loads(on_ranks
     on_ranks(2, main)
 
 
+def test_a_model_under_fully_shard_is_saved_as_its_own_class(on_ranks, folder_of, tmp_path):
+    def main(folder):
+        sw.save(sharded(transformers.AutoModelForCausalLM.from_pretrained(folder)), tmp_path)
+
+    on_ranks(2, main, folder_of())
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+
+
 def test_one_float32_tensor_in_a_bfloat16_file_is_broadcast(on_ranks, tmp_path):
     state = {"weight": torch.randn(3, 3).bfloat16(), "bias": torch.randn(3)}
     save_file(state, tmp_path / "model.safetensors")

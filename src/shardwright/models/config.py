@@ -14,7 +14,7 @@ DROPPED = ("quantization_config", "compression_config", "transformers_weights")
 
 def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    config.architectures = [_own_class(model).__name__]
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
@@ -28,6 +28,11 @@ def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> 
         ours, theirs = (type(config).from_dict(copy.deepcopy(values)).to_dict() for values in (plain, fuller))
         if before["model_type"] == plain["model_type"] and _covers(theirs, ours):
             (folder / "config.json").write_text(json.dumps(fuller, indent=2, sort_keys=True) + "\n")
+
+
+def _own_class(model: Any) -> type:
+    """`fully_shard` gives a model a class of its own making, which no loader knows."""
+    return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
 
 
 def _with_older_keys(now: dict[str, Any], before: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
