@@ -127,6 +127,19 @@ def test_what_is_not_rehearsed_fits_only_with_a_margin(seven):
     assert roomy.fits and not roomy.confirmed and not best(1.15 * roomy.peak_memory_bytes).fits
 
 
+@pytest.mark.parametrize("layout", ["fsdp=2", "tpsp=2"])
+def test_gradients_on_the_host_take_no_room_on_the_device(tmp_path, layout):
+    def peak(layers):
+        tiny.config(**SEVEN_B | {"num_hidden_layers": layers}).save_pretrained(tmp_path)
+        planner = Planner(Subject(Blueprint.read(tmp_path)), hardware.read("h100"), layout)
+        fixed = {"zero": 3, "grad_checkpoint": True, "activation_offload": "cpu", "cpu_offload": True}
+        (found,) = planner.candidates(Job(2, 64, 2, "bfloat16", fixed=fixed | {"micro_batch_size": 2}), 1)
+        assert found.confirmed
+        return found.peak_memory_bytes
+
+    assert peak(32) < 1.01 * peak(8)
+
+
 def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):
     transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
 
@@ -173,7 +186,7 @@ def test_when_nothing_fits_it_says_what_would_and_that_is_so(seven):
 
     report, fits = best(length=1 << 18)
     assert not fits
-    assert best(length=report.longest_length)[1]
+    assert report.longest_length and best(length=report.longest_length)[1]
     assert best(length=1 << 18, ranks=report.fewest_ranks)[1]
     longest, fits = best(length="max")
     assert fits
@@ -183,8 +196,8 @@ def test_when_nothing_fits_it_says_what_would_and_that_is_so(seven):
 @pytest.mark.thorough
 def test_a_layout_that_the_model_refuses_is_left_out_and_the_command_runs(folder_of):
     report = sw.plan(folder_of("bloom"), ranks=2, hardware=STORED / "hardware-1.yaml", length=16, dtype="float32")
-    assert {one.layout for one in report.candidates} <= {"ddp=2", "fsdp=2", "pp=2", "tp=2"}
-    assert any("cannot have its sequence split" in note for note in report.notes)
+    assert not {one.layout for one in report.candidates} & {"tpsp=2", "odysseus=2"}
+    assert any("cannot have its layers split by tpsp=2" in note for note in report.notes)
     assert cli.report(*shlex.split(report.candidates[0].command.replace("DATA", "random"))[1:], "--steps", 1)["losses"]
 
 

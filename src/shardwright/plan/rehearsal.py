@@ -51,14 +51,14 @@ class Depths:
     times_by_size: float = 0
 
     @classmethod
-    def of(cls, spec: ModelSpec, share: range, stage: int) -> "Depths":
+    def of(cls, spec: ModelSpec, share: range, stage: int, on_host: bool = False) -> "Depths":
         every: list[tuple[Any, ...]] = [
             (layer.parameters, *(mixer.kind for mixer in layer.mixers)) for layer in spec.layers.values()
         ]
         kinds = every[share.start : share.stop]
         usual = Counter(kinds).most_common(1)[0][0]
-        # Weights are fetched a layer ahead, and gradients leave two behind.
-        first = max(kinds.index(usual) + 3, *(kinds.index(kind) + 1 for kind in kinds))
+        # Weights are fetched a layer ahead, and gradients leave two behind. Those for the host pile up for one more.
+        first = max(kinds.index(usual) + 3 + on_host, *(kinds.index(kind) + 1 for kind in kinds))
         runs, times, by_size, left = [len(kinds)], 0.0, 0.0, Counter(kinds[first:])
         for second in range(first + 1, len(kinds)):
             added = Counter(kinds[first:second])
@@ -85,7 +85,7 @@ def rehearse(subject: Subject, spec: ModelSpec, asked: Job, layout: Layout, choi
         places = product(chosen, range(min(inner, MOST_NEIGHBOURS) if uneven and inner > 2 else 1))
         found = [
             _Stage(subject, asked, layout, choice, device, stage, neighbour).figures(
-                Depths.of(spec, shares[stage], stage)
+                Depths.of(spec, shares[stage], stage, choice.cpu_offload)
             )
             for stage, neighbour in places
         ]
