@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.pool import Pools
+from tests.support.pool import Pools, make_room
 from tests.support.sampling import covering
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -52,6 +52,11 @@ def on_ranks(pytestconfig):
 
     with closing(Pools()) as pools:
         yield run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room():
+    make_room()
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ def test_the_real_model_learns_a_text_and_opens_in_plain_transformers(tmp_path):
         ("{llama} --data random --steps 0", "steps is 0"),
         ("{llama} --data random --out {llama}/config.json/out", "is not a folder"),
         ("{llama} --data random --out {llama}", "pass --overwrite"),
-        ("{bloom} --data random --layout ulysses=2", "bloom cannot have its sequence split"),
+        ("{bloom} --data random --layout tpsp=2", "bloom cannot have its layers split"),
     ],
 )
 @pytest.mark.sample(most=1)

@@ -14,8 +14,19 @@ from unittest.mock import patch
 
 import cloudpickle
 import psutil
+import torch
 
 import shardwright as sw
+from shardwright.runtime.memory.usage import free_bytes
+
+ROOM = 8e9  # bytes, for the largest test and for the other worker's
+_by_last_use = {}
+
+
+def make_room():
+    """An idle rank holds up to a GB, and a long run starts dozens. Those that were used longest ago are ended."""
+    while len(_by_last_use) > 1 and free_bytes(torch.device("cpu")) < ROOM:
+        next(iter(_by_last_use)).close()
 
 
 def _serve(address):
@@ -79,10 +90,11 @@ class Pool:
         if module is not None and "test_" in fn.__module__:
             cloudpickle.register_pickle_by_value(module)
         message = cloudpickle.dumps((fn, args, kwargs))
-        for connection in self._connections:
-            connection.send_bytes(message)
+        _by_last_use[self] = _by_last_use.pop(self, None)
         results, deadline = {}, time.monotonic() + timeout
         try:
+            for connection in self._connections:
+                connection.send_bytes(message)
             while ready := wait(
                 [c for c in self._connections if c not in results], max(0, deadline - time.monotonic())
             ):
@@ -102,6 +114,7 @@ class Pool:
     def close(self):
         if self.alive:
             self.alive = False
+            _by_last_use.pop(self, None)
             for pid in self._pids:
                 with suppress(psutil.Error):
                     psutil.Process(pid).kill()
