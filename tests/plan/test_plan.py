@@ -140,6 +140,19 @@ def test_gradients_on_the_host_take_no_room_on_the_device(tmp_path, layout):
     assert peak(32) < 1.01 * peak(8)
 
 
+@pytest.mark.parametrize("layout", ["odysseus=2", "ring=2", "tpsp=2"])
+@pytest.mark.sample(most=1)
+def test_the_cost_model_knows_what_a_long_block_holds(seven, layout):
+    fixed = {"zero": 3, "grad_checkpoint": True, "keep_attention": False, "activation_offload": "cpu"}
+    planner = Planner(Subject(Blueprint.read(seven)), hardware.read("h200"), layout)
+    job = Job(2, 131072, 1, "bfloat16", fixed=fixed | {"cpu_offload": True})
+    with patch.object(Planner, "_confirm", lambda self, job, layout, guess: guess):
+        (guess,) = Planner(planner.subject, planner.hardware, layout).candidates(job, 1)
+    (found,) = planner.candidates(job, 1)
+    assert found.confirmed and not guess.confirmed
+    assert guess.peak_memory_bytes == pytest.approx(found.peak_memory_bytes, rel=0.2)
+
+
 def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):
     transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.parallel.activation import tiling
 from shardwright.parallel.expert.dispatch import chance_of_visit
 from shardwright.parallel.layout import Layout
 from shardwright.plan.choices import Choice, Job
@@ -76,19 +77,22 @@ class Costs:
         s, e, tokens, trains = self.shape, self.e, self.tokens, self.trains
         own = tokens / self.between
         attended = tokens / self.t * s.heads * s.head_width * e
-        mlp = (tokens / self.t * s.mlp + own * s.other_used + tokens * self.routed) / s.width * 4 / 3 * e
+        dense, norms = tokens / self.t * s.mlp / s.width * 4 / 3 * e, 2 * own * s.width * (4 + e)
+        mlp = dense + (own * s.other_used + tokens * self.routed) / s.width * 4 / 3 * e
         mlp = mlp + tokens / self.t * s.top_k * s.routed_width * e
         mlp = mlp + own * s.recurrent / s.width * SCANNING
         inputs = tokens * s.width * e * np.where(self.ody, 1 + 1 / self.t, 2)
-        self.layer_bytes = (
-            2 * own * s.width * (4 + e) + inputs + 2 * attended * (1 + s.kv_heads / max(1, s.heads)) + mlp
-        )
+        self.layer_bytes = norms + inputs + 2 * attended * (1 + s.kv_heads / max(1, s.heads)) + mlp
         checkpoints = own * s.width * e + attended * self.keeps
         flying = np.minimum(self.count, self.pp) * self.layers
         kept = np.where(self.again, checkpoints * (1 - self.spills), self.layer_bytes) * flying
         working = (
             np.where(self.again, self.layer_bytes - mlp * 0.5 + 4 * attended, mlp / 2) + 2 * checkpoints * self.spills
         )
+        # A long block holds one tile of its norms and its MLP, unless a tensor axis splits that.
+        is_long = self.spills * (own * s.width > tiling.long_above(self.hardware.device)) * (self.ody | (self.t == 1))
+        tile = tiling.tile_tokens(int(max(s.width, s.mlp / s.width / 3)), self.hardware.device)
+        working = working - is_long * (norms + dense * 0.5) * np.maximum(0, 1 - tile / own)
         logits = np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + e)
         trained = self.parameters * trains + self.adapters * (not self.job.frozen)
         weights = (
