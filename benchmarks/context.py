@@ -97,6 +97,7 @@ ranks. Under `fully_shard` each rank holds a whole sequence. DeepSpeed's buckets
 
 Memory is the larger rank's live tensor bytes, weights and optimizer included, counted in torch's allocator. The longest sequence really runs under a cap on
 those bytes, as on a GPU of that size, and one about {RATIO - 1:.0%} longer does not. The block inputs alone, kept on two ranks, are 8 KiB a token.
+The slope is between the last two lengths. It steepens where another part of the step becomes the peak, so trust the longest length more.
 
 {kept}
 
