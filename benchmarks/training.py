@@ -11,7 +11,7 @@ from shardwright.kernels.matmul import prefers_onednn
 from shardwright.plan import measure
 
 STEPS, HYBRID_STEPS = 3, 6
-# Our lead grows with the speed of the products, so each kind of processor keeps its own section.
+# Our lead differs with the kind of processor, so each keeps its own section.
 TITLE = "Training"
 METHOD = """Two ranks of one thread train in float32, with one sequence a rank, fused AdamW and clipping. We use our defaults. The peer is transformers with `fully_shard`,
 which keeps its weights for the backward, its fastest setting, and has our allocator settings."""
