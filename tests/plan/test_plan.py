@@ -141,9 +141,10 @@ def test_gradients_on_the_host_take_no_room_on_the_device(tmp_path, layout):
 
 
 @pytest.mark.parametrize("layout", ["odysseus=2", "ring=2", "tpsp=2"])
+@pytest.mark.parametrize("offload", [None, "cpu"])
 @pytest.mark.sample(most=1)
-def test_the_cost_model_knows_what_a_long_block_holds(seven, layout):
-    fixed = {"zero": 3, "grad_checkpoint": True, "keep_attention": False, "activation_offload": "cpu"}
+def test_the_cost_model_knows_what_a_long_block_holds(seven, layout, offload):
+    fixed = {"zero": 3, "grad_checkpoint": True, "keep_attention": False, "activation_offload": offload}
     planner = Planner(Subject(Blueprint.read(seven)), hardware.read("h200"), layout)
     job = Job(2, 131072, 1, "bfloat16", fixed=fixed | {"cpu_offload": True})
     with patch.object(Planner, "_confirm", lambda self, job, layout, guess: guess):

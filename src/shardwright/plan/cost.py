@@ -89,10 +89,10 @@ class Costs:
         working = (
             np.where(self.again, self.layer_bytes - mlp * 0.5 + 4 * attended, mlp / 2) + 2 * checkpoints * self.spills
         )
-        # A long block holds one tile of its norms and its MLP, unless a tensor axis splits that.
-        is_long = self.spills * (own * s.width > tiling.long_above(self.hardware.device)) * (self.ody | (self.t == 1))
+        # A checkpointed block holds one tile of its norms and its MLP, unless a tensor axis splits that.
+        tiled = self.again * (self.ody | (self.t == 1))
         tile = tiling.tile_tokens(int(max(s.width, s.mlp / s.width / 3)), self.hardware.device)
-        working = working - is_long * (norms + dense * 0.5) * np.maximum(0, 1 - tile / own)
+        working = working - tiled * (norms + dense * 0.5) * np.maximum(0, 1 - tile / own)
         logits = np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + e)
         trained = self.parameters * trains + self.adapters * (not self.job.frozen)
         weights = (

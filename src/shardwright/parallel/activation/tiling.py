@@ -31,13 +31,9 @@ def tile_tokens(widest: int, kind: str) -> int:
     return max(fewest, values // widest)
 
 
-def long_above(kind: str) -> int:
-    """A block is long if its hidden states alone have more values than two tiles."""
-    return 2 * TILE_LIMITS.get(kind, ACCELERATOR_TILE_LIMITS)[0]
-
-
 def is_long(hidden: Tensor) -> bool:
-    return hidden.numel() > long_above(devices.kind(hidden.device))
+    """Whether the hidden states alone are larger than two tiles."""
+    return hidden.numel() > 2 * TILE_LIMITS.get(devices.kind(hidden.device), ACCELERATOR_TILE_LIMITS)[0]
 
 
 def apply(state: ParallelState) -> None:
