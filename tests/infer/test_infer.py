@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import shardwright as sw
 from shardwright.infer.evaluate import evaluate
-from shardwright.infer.generate import Sampling, generate_many
+from shardwright.infer.generate import Sampling, generate, generate_many
 from shardwright.infer.model import Placing
 from shardwright.models.request import Request
 from shardwright.runtime.progress import silent
@@ -67,6 +67,23 @@ def test_greedy_text_under_tp_is_transformers_with_the_chat_template():
     ]
     done = cli.run("generate", tiny.SMOL, "--prompt", "Name a whale.", "--max-new-tokens", 8, "--layout", "tp=2")
     assert done.stdout == tokenizer.decode(output, skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "cause"),
+    [
+        (None, "caf\udce9", "not UTF-8"),  # how Python reads a Latin-1 argument
+        ("{{ messages[0].content }}", "caf\udce9", "not UTF-8"),
+        ("{{ raise_exception('no system turn') }}", "Why?", "no system turn"),
+    ],
+)
+def test_a_prompt_that_cannot_be_encoded_is_refused(tmp_path, template, prompt, cause):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(tmp_path)
+    tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    with pytest.raises(sw.ShardwrightError, match=f"--prompt: .*{cause}"):
+        generate(Request(str(tmp_path)), Placing("fsdp", None, None, None), prompt, Sampling(2, 0, 0, False), print)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ddp", "tp"])

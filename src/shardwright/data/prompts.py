@@ -41,9 +41,11 @@ class Prompter:
             messages = messages_of(turns, Notes())
             return self._chat(messages[:-1] if messages[-1].role == "assistant" else messages, fields)
         parts = [fields[name], *([fields.get("input")] if name == "instruction" else [])]
-        text = "\n\n".join(string(part, name) for part in parts if not is_blank(part))
+        return self.of_text("\n\n".join(string(part, name) for part in parts if not is_blank(part)), fields)
+
+    def of_text(self, text: str, fields: dict[str, Any] | None = None) -> list[int]:
         if self._tokenizer.chat_template and not self._raw:
-            return self._chat([Message("user", text)], fields)
+            return self._chat([Message("user", text)], fields or {})
         if not (ids := self._tokenizer(tokenizing.encodable(text), verbose=False)["input_ids"]):
             raise ShardwrightError("the prompt has no tokens; give it some text")
         return ids

@@ -40,7 +40,7 @@ def encodable(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise ShardwrightError("the text holds half of a surrogate pair, which is no character; mend the row") from None
+        raise ShardwrightError("the text holds half of a surrogate pair, or is not UTF-8; mend it") from None
     return text
 
 

@@ -42,14 +42,10 @@ def generate(
     request: Request, placing: Placing, prompt: str, sampling: Sampling, write: Callable[[str], None]
 ) -> Report:
     blueprint, tokenizer = _read(request, placing)
-    if tokenizer.chat_template and not sampling.raw:
-        ids = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=True
-        )["input_ids"]
-    else:
-        ids = tokenizer(prompt)["input_ids"]
-    if not ids:
-        raise ShardwrightError("the prompt has no tokens; give --prompt some text")
+    try:
+        ids = Prompter(tokenizer, sampling.raw).of_text(prompt)
+    except ShardwrightError as error:
+        raise ShardwrightError(f"--prompt: {error}") from None
     _verify_room(blueprint, "the prompt", ids, sampling)
     model = placing.load(blueprint)
 
