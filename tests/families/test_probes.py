@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers
 
-from shardwright.families.probe.verdicts import probe_packing
+from shardwright.families.probe.trial import Failed
+from shardwright.families.probe.verdicts import probe_chain, probe_packing
 from shardwright.families.spec import ModelSpec
 from tests.support import tiny
 
@@ -37,3 +38,14 @@ def test_a_config_whose_heads_differ_by_layer_is_cut_small():
     with torch.device("meta"):
         model = transformers.Gemma4ForCausalLM(config)
     assert not probe_packing(ModelSpec.of(model)).obstacle
+
+
+def test_layers_that_share_keys_and_values_are_refused_for_that():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    config = transformers.Gemma4TextConfig(
+        num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=2, hidden_size_per_layer_input=0
+    )
+    with torch.device("meta"):
+        model = transformers.Gemma4ForCausalLM(config)
+    with pytest.raises(Failed, match="its layers share more than the hidden states"):
+        probe_chain(ModelSpec.of(model))

@@ -73,9 +73,11 @@ class Blocks:
             if hidden.shape[:-1] != self.tokens or hidden.shape != self.entered[0].shape:
                 raise Failed("its hidden states are not one vector a token")
             following = self.entered[index + 1] if index + 1 < len(blocks) else hidden
-            if following is not hidden and not (may_share and following.is_set_to(hidden)):
+            if following is not hidden and not following.is_set_to(hidden):
                 raise Failed("it changes the hidden states between its layers")
-            sharing = sharing or not sources([hidden]) <= {self.leaves[index], *block.parameters()}
+            # Gemma 4 takes a view of them where its layers begin to share keys and values.
+            viewed = following is not hidden and not may_share
+            sharing = sharing or viewed or not sources([hidden]) <= {self.leaves[index], *block.parameters()}
         inside = {p for block in blocks.values() for p in block.parameters()}
         after = sources([self.final]) - {self.leaves[-1]}
         shared = sum(len(set(block.parameters())) for block in blocks.values()) > len(inside)
