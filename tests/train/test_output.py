@@ -210,7 +210,9 @@ def test_a_rising_held_out_loss_is_a_warning_and_keep_best_saves_the_lowest(fold
 
 @pytest.mark.thorough
 def test_a_run_outlives_the_reader_of_its_log_and_saves_at_a_hang_up(folder_of, tmp_path):
-    with jobs.running(*jobs.command(folder_of(), tmp_path, "--steps", 10**6), start_new_session=True) as process:
+    # The tests themselves may run under nohup, which the job would inherit and honour.
+    options = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}
+    with jobs.running(*jobs.command(folder_of(), tmp_path, "--steps", 10**6), **options) as process:
         process.stdout.close()
         process.stderr.close()
         jobs.wait_for(lambda: 3 in jobs.losses(tmp_path), process)
