@@ -30,10 +30,8 @@ def pytest_collection_modifyitems(config, items):
             matrices[item.function].append(item)
     for cases in matrices.values():
         marker = cases[0].get_closest_marker("sample")
-        kept = covering(
-            [[case.callspec.params[name] for name in marker.args or case.callspec.params] for case in cases]
-        )
-        kept = kept[: marker.kwargs.get("most")]
+        values = [[case.callspec.params[name] for name in marker.args or case.callspec.params] for case in cases]
+        kept = covering(values, **marker.kwargs)
         dropped |= {case for index, case in enumerate(cases) if index not in kept}
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]

@@ -16,3 +16,9 @@ def test_a_pairwise_sample_has_each_pair_in_few_cases():
     for a, b in combinations(range(4), 2):
         assert {(case[a], case[b]) for case in chosen} == {(case[a], case[b]) for case in cases}
     assert len(chosen) < 40
+
+
+def test_a_capped_sample_takes_the_cases_that_cover_the_most():
+    cases = [(family, layout) for family in "ab" for layout in range(6)]
+    chosen = [cases[index] for index in covering(cases, most=2)]
+    assert [len(set(values)) for values in zip(*chosen, strict=True)] == [2, 2]

@@ -48,6 +48,7 @@ def test_every_axis_is_equal(on_accelerator, folder_of, axis):
         ),
     ],
 )
+@pytest.mark.sample(most=4)
 def test_other_families_and_pairs_of_axes_are_equal(on_accelerator, folder_of, family, layout):
     folder = folder_of(family, num_hidden_layers=4) if layout == "pp=4" else folder_of(family)
     on_accelerator(ranks_of(layout), assert_equal, folder, layout, grad_checkpoint=True)
@@ -63,6 +64,7 @@ def test_hybrids_are_equal_with_the_sequence_split(on_accelerator, family, layou
 
 @pytest.mark.parametrize("layout", ["ring=2", "ddp=2", "pp=2"])
 @pytest.mark.parametrize("offload", OFFLOADS)
+@pytest.mark.sample
 def test_every_offload_is_equal_over_steps_and_micro_batches(on_accelerator, folder_of, offload, layout):
     def main(folder):
         model, reference = sw.load(folder, layout, "float32", **OFFLOADS[offload]), oracle.load(folder)

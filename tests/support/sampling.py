@@ -4,8 +4,11 @@ from collections import Counter
 from itertools import combinations
 
 
-def covering(cases, strength=1):
-    """Indices of cases, each a tuple of values, among which every `strength` values that meet in any case meet."""
+def covering(cases, strength=1, most=None):
+    """Indices of cases, each a tuple of values, among which every `strength` values that meet in any case meet.
+
+    With `most`, those that cover the most.
+    """
     marks = [set(combinations(enumerate(map(repr, case)), min(strength, len(case)))) for case in cases]
     missing, chosen, uses = set().union(*marks), [], Counter()
     while missing:
@@ -14,4 +17,4 @@ def covering(cases, strength=1):
         chosen.append(best)
         missing -= marks[best]
         uses.update(marks[best])
-    return sorted(chosen)
+    return sorted(chosen[:most])

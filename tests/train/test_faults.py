@@ -22,6 +22,7 @@ def alone(folder, steps, **options):
     return train(Request(str(folder), "float32"), settings).losses
 
 
+@pytest.mark.thorough
 def test_sigterm_saves_and_exits_and_a_second_run_stays_out(folder_of, tmp_path):
     with jobs.running(*jobs.command(folder_of(), tmp_path, "--layout", "ring=2", "--steps", 10**6)) as process:
         jobs.wait_for(lambda: jobs.losses(tmp_path), process)

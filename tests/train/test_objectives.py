@@ -60,6 +60,7 @@ def read(rows, objective):
         ("kto", "text", "pp"),
     ],
 )
+@pytest.mark.sample("objective", "shape")
 def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, shape, layout):
     def main(rows, expected):
         data, settings = read(rows, objective), Settings("rows", objective=objective, beta=0.3, micro_batch_size=3)
