@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
-from shardwright.models import config, lora, merging
+from shardwright.models import config, lora, merging, serving
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
 from shardwright.parallel.mesh import NESTING
@@ -204,7 +204,7 @@ def _write_tokenizer(source: Path | None, folder: Path, tokenizer: Any) -> None:
         copy_files(
             source, folder, "*processor_config.json", *(() if tokenizer.chat_template else ["chat_template.json"])
         )
-        tokenizer.save_pretrained(folder)
+        serving.save_tokenizer(tokenizer, folder)
 
 
 def copy_files(source: Path | None, folder: Path, *patterns: str) -> None:

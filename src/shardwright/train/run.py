@@ -18,7 +18,7 @@ from shardwright.data.rows import LABELS
 from shardwright.data.selection import Selection
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.families import peft
-from shardwright.models import loading, lora, merging, packing, saving, vocabulary
+from shardwright.models import loading, lora, merging, packing, saving, serving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
 from shardwright.parallel.expert.load import ExpertLoad
@@ -115,6 +115,9 @@ class _Run:
         model = peft.unwrapped(loaded).train(not settings.prefers)
         if settings.merge:
             merging.verify_mergeable(model)
+        elif peft.configs(model) and settings.out is not None:
+            for note in serving.adapter_notes(model):
+                log.warning(note)
         _record_length(model, length)
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
