@@ -1,9 +1,11 @@
-"""What every command does alike: it states the range of each numeric option, and keeps to it."""
+"""What every command does alike: it keeps each number to its stated range, and drops no repeated option."""
 
+from itertools import takewhile
 from typing import Any
 
 from typer.core import TyperCommand
 
+from shardwright.errors import ShardwrightError
 from shardwright.runtime import limits
 
 
@@ -19,7 +21,22 @@ class Command(TyperCommand):
         words: list[str] = []
         for word in (part for arg in args for part in (arg.split("=", 1) if arg.startswith("--qlora=") else [arg])):
             words += ["--lora", word] if words[-1:] == ["--qlora"] and word.isdecimal() else [word]
+        self._verify_said_once(words)
         return super().parse_args(ctx, words)
+
+    def _verify_said_once(self, words: list[str]) -> None:
+        """The parser would keep only the last value of an option that takes one."""
+        options: dict[str, Any] = {flag: option for option in self.params for flag in option.opts if flag[0] == "-"}
+        said, rest = dict[str, str](), iter(words)
+        for word in takewhile(lambda word: word != "--", rest):
+            flag, equals, value = word.partition("=")
+            if (option := options.get(flag)) is None or option.is_flag:
+                continue
+            value = value if equals else next(rest, "")
+            if not option.multiple and said.setdefault(option.name, value) != value:
+                raise ShardwrightError(
+                    f"{flag} takes one value, and is given as both {said[option.name]!r} and {value!r}; give it once"
+                )
 
     def invoke(self, ctx: Any) -> Any:
         values = {str(option.name): ctx.params[option.name] for option in self._ranged}

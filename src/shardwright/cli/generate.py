@@ -1,6 +1,5 @@
 """`shardwright generate`."""
 
-import sys
 from typing import Annotated, Any
 
 from typer import Option
@@ -8,7 +7,6 @@ from typer import Option
 from shardwright.cli import options, running
 from shardwright.errors import ShardwrightError
 from shardwright.models.request import Request
-from shardwright.parallel.layout import is_auto
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
@@ -24,7 +22,7 @@ def generate(
     temperature: Annotated[float, Option(help="0 takes the likeliest token; more samples.")] = 0.0,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     seed: options.Seed = 0,
-    layout: options.Layout = "tp",
+    layout: options.Layout = "auto",
     ranks: options.Ranks = None,
     offload: options.Offload = None,
     max_memory: options.MaxMemory = None,
@@ -38,17 +36,15 @@ def generate(
     """Stream text from a prompt, or answer a file of prompts."""
     if (prompt is None) == (prompts is None):
         raise ShardwrightError("give either --prompt with some text, or --prompts with a file")
-    if is_auto(layout):
-        layout = "tp"
-        print("auto chose tp, the one axis that divides the work on a single token", file=sys.stderr)
 
     def write(text: str) -> None:
         if not as_json:
             running.write(text, end="")
 
     def work(progress: Progress) -> Any:
-        from shardwright.infer.generate import Sampling, generate, generate_many
+        from shardwright.infer.generate import generate, generate_many
         from shardwright.infer.model import Placing
+        from shardwright.infer.sampling import Sampling
 
         request = Request(model, dtype, revision, trust_remote_code)
         placing = Placing(layout, dtype, offload, max_memory)

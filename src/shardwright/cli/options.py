@@ -22,7 +22,10 @@ Layout = Annotated[
     Option(help="Axes and degrees, such as fsdp=2,ulysses=2. A bare name takes the ranks left; auto asks the planner."),
 ]
 Ranks = Annotated[int | None, Option(help="By default the layout's product, else one per GPU, else one.")]
-Length = Annotated[int | None, Option(help="Tokens in a sequence. By default 2048, or the model's limit.")]
+Length = Annotated[
+    int | None,
+    Option(help="Tokens in a sequence. By default 2048 or the model's limit, raised to hold the longest chat."),
+]
 Column = Annotated[str | None, Option(help="The column of the data to read.")]
 DataWeights = Annotated[
     str | None, Option(help="The share of the sequences that each --data gets, such as 3,1. By default as their sizes.")
@@ -31,7 +34,7 @@ ChatTemplate = Annotated[
     str | None, Option(metavar="FILE_OR_MODEL", help="A Jinja file, or a model whose chat template to use.")
 ]
 PerTurn = Annotated[
-    bool, Option("--per-turn", help="Where the template rewrites earlier turns, make a document for each answer.")
+    bool, Option("--per-turn", help="Make a document for each answer wherever the template rewrites earlier turns.")
 ]
 AddTokens = Annotated[list[str] | None, Option(help="New tokens, such as '<plan>,</plan>'. May be repeated.")]
 AllTokens = Annotated[bool, Option("--all-tokens", help="Take prompts as labels, as well as answers.")]
@@ -44,15 +47,15 @@ Zero = Annotated[
     Option(help="3 (the default) gathers weights for each block, 2 keeps them for the backward, 0 replicates."),
 ]
 GradCheckpoint = Annotated[
-    bool, Option("--grad-checkpoint", help="Keep only each block's input, and recompute the rest.")
+    bool, Option("--grad-checkpoint/--no-grad-checkpoint", help="Keep only each block's input, and recompute the rest.")
 ]
 KeepAttention = Annotated[
-    bool, Option("--keep-attention", help="As --grad-checkpoint, and also keep attention's output.")
+    bool, Option("--keep-attention/--no-keep-attention", help="As --grad-checkpoint, and also keep attention's output.")
 ]
 ActivationOffload = Annotated[
-    str | None, Option(help="As --grad-checkpoint, and what is kept waits on the cpu or disk.")
+    str | None, Option(help="As --grad-checkpoint, and what is kept waits on the cpu or disk; or none.")
 ]
-Compile = Annotated[bool, Option("--compile", help="Run each block through torch.compile.")]
+Compile = Annotated[bool, Option("--compile/--no-compile", help="Run each block through torch.compile.")]
 Offload = Annotated[str | None, Option(help="Keep the weights off the device: cpu, disk or auto.")]
 MaxMemory = Annotated[str | None, Option(help="The budget of --offload auto, such as 8GB or device=20GB,cpu=60GB.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out holds.")]
@@ -64,9 +67,9 @@ QLora = Annotated[
     bool,
     Option("--qlora", help="LoRA on a base that stays in 4 bits, or in its own quantized format. By default rank 16."),
 ]
-Merge = Annotated[bool, Option("--merge", help="Save a whole model with the LoRA adapter merged in.")]
+Merge = Annotated[bool, Option("--merge/--no-merge", help="Save a whole model with the LoRA adapter merged in.")]
 CpuOffload = Annotated[
-    bool, Option("--cpu-offload", help="Keep weights, gradients and optimizer state in host memory.")
+    bool, Option("--cpu-offload/--no-cpu-offload", help="Keep weights, gradients and optimizer state in host memory.")
 ]
 DType = Annotated[str | None, Option(help="The compute type: float32 or bfloat16.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, xpu or hpu. By default the accelerator, if there is one.")]

@@ -1,6 +1,7 @@
 """`shardwright train`."""
 
 import signal
+from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -8,8 +9,11 @@ from typer import Context, Exit, Option
 
 from shardwright.cli import options, running
 from shardwright.cli.config import Config
+from shardwright.errors import ShardwrightError
 from shardwright.models.request import Request
-from shardwright.runtime.environment import DEFAULT_TIMEOUT
+from shardwright.parallel.layout import ranks_asked
+from shardwright.runtime import limits, paths
+from shardwright.runtime.environment import DEFAULT_TIMEOUT, job_size
 from shardwright.runtime.progress import Progress, size_text
 from shardwright.train.settings import Settings
 
@@ -47,7 +51,10 @@ def train(
     ] = None,
     teacher: Annotated[str | None, Option(help="The model to distil, with the same vocabulary.")] = None,
     teacher_packed: Annotated[
-        bool, Option("--teacher-packed", help="Keep the teacher in 4 bits, or in its own quantized format.")
+        bool,
+        Option(
+            "--teacher-packed/--no-teacher-packed", help="Keep the teacher in 4 bits, or in its own quantized format."
+        ),
     ] = False,
     teacher_offload: Annotated[str | None, Option(help="Keep the teacher's weights on the cpu or disk.")] = None,
     optimizer: Annotated[str, Option(help="adamw, muon or adamw8bit.")] = Settings.optimizer,
@@ -84,12 +91,15 @@ def train(
         list[str] | None,
         Option(metavar="KEY=VALUE", help="Override an entry of the model's config; VALUE is JSON. May be repeated."),
     ] = None,
-    eval_data: Annotated[str | None, Option(help="Held-out data, scored at the start and the end.")] = None,
+    eval_data: Annotated[
+        list[str] | None, Option(help="Held-out data, scored at the start and the end. May be repeated.")
+    ] = None,
     eval_every: Annotated[int | None, Option(help="Also score it every so many steps.")] = None,
     save_every: Annotated[int | None, Option(help="Write a checkpoint every so many steps, and at the end.")] = None,
     keep: Annotated[int, Option(help="How many checkpoints to keep.")] = Settings.keep,
     keep_best: Annotated[
-        bool, Option("--keep-best", help="Save the model that had the lowest held-out loss, not the last.")
+        bool,
+        Option("--keep-best/--no-keep-best", help="Save the model that had the lowest held-out loss, not the last."),
     ] = False,
     resume: Annotated[
         bool, Option("--resume", help="Go on from the newest checkpoint in --out, if it has one.")
@@ -97,8 +107,10 @@ def train(
     resume_from: Annotated[str | None, Option(help="Go on from this checkpoint.")] = None,
     overwrite: options.Overwrite = False,
     profile: Annotated[bool, Option("--profile", help="Write a trace of four steps to --out.")] = False,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Also send metrics to TensorBoard.")] = False,
-    wandb: Annotated[bool, Option("--wandb", help="Also send metrics to Weights & Biases.")] = False,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard/--no-tensorboard", help="Also send metrics to TensorBoard.")
+    ] = False,
+    wandb: Annotated[bool, Option("--wandb/--no-wandb", help="Also send metrics to Weights & Biases.")] = False,
     config: Config = None,
     dtype: options.DType = None,
     device: options.Device = None,
@@ -118,17 +130,37 @@ def train(
     def work(progress: Progress) -> Any:
         from shardwright.train.run import train
 
-        def automatic(blueprint: Any, asked: Settings, *tuning: Any) -> dict[str, Any]:
+        def automatic(blueprint: Any, compute: Any, asked: Settings, *tuning: Any) -> dict[str, Any]:
             from shardwright.plan.automatic import choose
 
-            return choose(blueprint, dtype, asked.length, asked.batch_size, vars(asked), False, *tuning)
+            return choose(
+                blueprint, compute, asked.length, asked.batch_size, vars(asked) | asked.layout_options(), False, *tuning
+            )
 
         return train(request, settings, progress, automatic)
 
+    if ranks is None and "layout" in settings.unsaid and job_size() is None:
+        ranks = _ranks_before(settings, device)
     report = running.run(work, running.ranks_for(layout, ranks), device, timeout)
     running.show(report, as_json, _text)
     if report is not None and not report.finished:
         raise Exit(128 + signal.SIGTERM)
+
+
+def _ranks_before(settings: Settings, device: str | None) -> int | None:
+    """The rank count of the run that is resumed, if this machine has that many devices."""
+    from shardwright.runtime import documents
+
+    if not (settings.resume or settings.resume_from):
+        return None
+    folder = paths.given(settings.resume_from).parent if settings.resume_from else paths.given(settings.out or "")
+    with suppress(ShardwrightError, TypeError, KeyError):
+        ranks = ranks_asked(str(documents.read(folder / "options.yaml")["layout"])) or 0
+        from shardwright.runtime import devices
+
+        most = limits.MOST_LOCAL_RANKS if devices.device_type(device) == "cpu" else devices.default_ranks(device)
+        return ranks if 0 < ranks <= most else None
+    return None
 
 
 def _text(report: Any) -> str:

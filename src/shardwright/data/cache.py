@@ -19,18 +19,19 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shardwright.data import sources, tokenizing, workers
-from shardwright.data.fields import Notes
+from shardwright.data.fields import UNREAD, Notes
 from shardwright.data.files import decoding
 from shardwright.data.rows import Document, Encoder
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import scratch
 
-VERSION = 2  # part of the key: change it whenever the same data would give other tokens
+VERSION = 3  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])
 BATCH_BYTES = 1 << 17  # of rows that a worker gets at once
 PROGRESS_SECONDS = 5.0
 MOST_NOTES = 1000
+PRIVATE = 0o700  # tokens decode to the data, which others may not be allowed to read
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ class Cached:
     rows: int
     notes: dict[str, tuple[int, str]]  # how often, and where first
 
+    @property
+    def longest_row(self) -> int:
+        """In tokens, of the documents that have a label and cannot be split into windows."""
+        is_row = ~self.documents["continuous"] & (self.documents["first_label"] > 0)
+        return int(np.diff(self.documents["stop"], prepend=0)[is_row].max(initial=0))
+
     @classmethod
     def open(cls, folder: Path) -> "Cached":
         about = json.loads((folder / "about.json").read_text())
@@ -52,10 +59,10 @@ class Cached:
         return cls(tokens, documents, about["digest"], about["is_text"], about["rows"], about["notes"])
 
 
-def build(data: Any, encoder: Encoder, tokenizer_key: str) -> Path:
+def build(data: Any, encoder: Encoder, tokenizer_key: str, held_out: bool = False) -> Path:
     """`data` is one value of `--data`, or rows in memory. Returns the folder of its cache."""
-    files = sources.files_of(str(data)) if isinstance(data, str | os.PathLike) else None
-    rows = sources.hub_dataset(data) if files is None and isinstance(data, str) else data
+    files = sources.files_of(str(data), held_out) if isinstance(data, str | os.PathLike) else None
+    rows = sources.hub_dataset(data, held_out) if files is None and isinstance(data, str) else data
     if files is None and not isinstance(rows, Iterable):
         raise ShardwrightError(
             f"the data is of type {type(rows).__name__}; give a path, a hub id, a data set or a list of rows"
@@ -65,18 +72,20 @@ def build(data: Any, encoder: Encoder, tokenizer_key: str) -> Path:
         if files
         else getattr(rows, "_fingerprint", None)
     )
-    key = repr((identity, VERSION, encoder.reading, tokenizer_key))
+    key = repr((os.getuid(), identity, VERSION, encoder.reading, tokenizer_key))
     folder = scratch.root() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         _remove_abandoned(folder.parent)
+        _make_private(folder.parent)
         with suppress(OSError, ValueError, KeyError):
             if identity is not None and Cached.open(folder):
                 return folder
         with _partial(folder.parent) as made:
             digest = _write(made, encoder, _tasks(files, rows, encoder))
-            folder = folder if identity is not None else folder.with_name(digest[:32])
-            folder.mkdir(exist_ok=True)
+            folder = folder if identity is not None else folder.with_name(f"{digest[:32]}-{os.getuid()}")
+            folder.mkdir(PRIVATE, exist_ok=True)
             for name in ("tokens", "documents", "about.json"):  # each move is atomic, and twin jobs move the same bytes
+                (made / name).chmod(PRIVATE & 0o666)
                 (made / name).replace(folder / name)
     except OSError as error:
         raise scratch.no_room("tokens", error) from None
@@ -92,6 +101,14 @@ def _partial(parent: Path) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX)
         Path(name, ".lock").rename(Path(name, "lock"))
         yield Path(name)
+
+
+def _make_private(parent: Path) -> None:
+    """Closes this user's caches that are open to others. Several users may share the folder above."""
+    for folder in parent.glob("[0-9a-f]*"):
+        with suppress(OSError):
+            if (status := folder.stat()).st_uid == os.getuid() and status.st_mode & 0o077:
+                folder.chmod(PRIVATE)
 
 
 def _remove_abandoned(parent: Path) -> None:
@@ -180,7 +197,7 @@ class _Writer:
             self.add([document.tokens], document.continuous)
         self.about["rows"], self.about["is_text"], known = self.about["rows"] + 1, False, self.about["notes"]
         for note, count in notes.items():
-            if note in known or len(known) < MOST_NOTES:
+            if note in known or len(known) < MOST_NOTES or not note.startswith(UNREAD):
                 known.setdefault(note, [0, place])[0] += count
 
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import date
 from fractions import Fraction
@@ -31,6 +32,7 @@ CALL = "reading the data"
 class Corpus(Protocol):
     digest: str
     endless: bool
+    length: int
 
     def __len__(self) -> int: ...
 
@@ -42,14 +44,14 @@ class RandomTokens:
     endless = True
 
     def __init__(self, vocabulary: int, length: int, seed: int) -> None:
-        self._vocabulary, self._length, self._seed = vocabulary, length, seed
+        self._vocabulary, self.length, self._seed = vocabulary, length, seed
         self.digest = f"random {vocabulary}"
 
     def __len__(self) -> int:
         return 1 << 40
 
     def documents(self, index: int) -> list[np.ndarray]:
-        return [np.random.default_rng(seeds.derive(self._seed, index)).integers(self._vocabulary, size=self._length)]
+        return [np.random.default_rng(seeds.derive(self._seed, index)).integers(self._vocabulary, size=self.length)]
 
 
 class Mixture:
@@ -63,6 +65,7 @@ class Mixture:
 
     def __init__(self, parts: list[Tokenized], weights: Sequence[float] | None, seed: int | None) -> None:
         self.parts, self._weights = parts, list(map(Fraction, weights or map(len, parts)))
+        self.length = parts[0].length
         self._orders = [None if seed is None else Order(part, seeds.derive(seed, i)) for i, part in enumerate(parts)]
         self.digest = hashlib.sha256(repr([part.digest for part in parts]).encode()).hexdigest()
 
@@ -107,10 +110,14 @@ def read(
     packing: str | None = "best fit",
     day: date | None = None,
     quiet: bool = False,
+    longest: int | None = None,
+    held_out: bool = False,
 ) -> Corpus:
     """All ranks call it, and one of each host tokenizes. With no seed, rows keep their order.
 
-    `data` is a `Selection`, one name or rows in memory. `day` is today for a template that writes the date.
+    `data` is a `Selection`, one name or rows in memory. `day` is today for a template that writes the date. With
+    `longest`, the length grows up to that, until no chat or other row that cannot be split is cut. `held_out` takes the
+    validation split of a data set that has several.
     """
     chosen = data if isinstance(data, Selection) else Selection.of(data) if isinstance(data, str) else None
     if chosen and chosen.names == ("random",):
@@ -132,24 +139,53 @@ def read(
     encoder = (preferences.PreferenceEncoder if paired else Encoder)(needed, reading)
     day = control.gather(CALL, day or date.today())[0]
 
-    def source(one: Any) -> Tokenized:
+    def source(one: Any) -> tuple[str, cache.Cached]:
         with internals.templates_dated(day):
-            folder = control.once_a_host(CALL, lambda: cache.build(one, encoder, _identity(found, day)))
+            folder = control.once_a_host(CALL, lambda: cache.build(one, encoder, _identity(found, day), held_out))
         title = str(one) if isinstance(one, str | PathLike) else "the data"
-        kind = paired or partial(Tokenized, seed=seed, packing=packing)
-        return control.together(CALL, lambda: kind(title, cache.Cached.open(folder), length))
+        return title, control.together(CALL, lambda: cache.Cached.open(folder))
 
-    parts = [source(one) for one in (chosen.names if chosen else [data])]
+    opened = [source(one) for one in (chosen.names if chosen else [data])]
+    length = max(length, min(longest or 0, max(cached.longest_row for _, cached in opened)))
+    kind = paired or partial(Tokenized, seed=seed, packing=packing)
+    parts = control.together(CALL, lambda: [kind(title, cached, length) for title, cached in opened])
     if not quiet:
         for part in parts:
             log.info(f"{part}" + (f"; not read: {some(part.unread)}" if part.unread else ""))
-        for warning in warnings(parts, found):
+        for warning in warnings(parts, found, chosen and chosen.weights, held_out):
             log.warning(warning)
     return parts[0] if len(parts) == 1 else Mixture(parts, chosen.weights if chosen else None, seed)
 
 
-def warnings(parts: list[Tokenized], tokenizer: Any) -> list[str]:
+def verify_whole(corpus: Corpus) -> None:
+    """Refuses data that the model's positions would cut. Only a --length that the user gave may do that."""
+    for part in (part for part in sources_of(corpus) if part.cached.longest_row > part.length):
+        raise ShardwrightError(
+            f"{part.name} has a row of {part.cached.longest_row:,} tokens, and the model has {part.length:,} "
+            f"positions; pass --length {part.length} to cut such rows there, or shorten them"
+        )
+
+
+def tokens_used(corpus: Corpus, labelled: bool = False) -> set[int]:
+    return {token for part in sources_of(corpus) for token in part.tokens_used(labelled)}
+
+
+def shared_documents(held_out: Corpus, trained: Corpus) -> int:
+    """How many of the held-out documents are also trained on."""
+    ours = sources_of(held_out)
+    lengths = np.unique(np.concatenate([[0], *(part.lengths for part in ours)]))
+
+    def digests(corpus: Corpus) -> Iterator[bytes]:
+        documents = (document for part in sources_of(corpus) for document in part.whole_documents(lengths))
+        return (hashlib.blake2b(document.tobytes(), digest_size=8).digest() for document in documents)
+
+    counts = Counter(digests(held_out))
+    return sum(counts.pop(digest, 0) for digest in digests(trained))
+
+
+def warnings(parts: list[Tokenized], tokenizer: Any, weights: Any = None, held_out: bool = False) -> list[str]:
     found = [warning for part in parts for warning in part.warnings()]
+    found += [] if held_out else preferences.imbalance(parts, weights)
     for stop in dict.fromkeys(stop for part in parts for stop in part.stops):
         if not stop:
             found.append("the template has no token that ends an answer, so the tokenizer's own ends a chat's last one")

@@ -11,7 +11,9 @@ from typing import Any
 from shardwright.errors import ShardwrightError
 
 Notes = Counter[str]  # how often each thing happened that the user should hear of
-UNREAD, STOP = "?", "!"  # start the notes that are no warnings: a field's name, and a token that ends answers
+# These start the notes that are no warnings: a field's name, a token that ends answers, and the form of a row.
+UNREAD, STOP, FORM = "?", "!", "="
+_MEDIA = re.compile(r"(image|img|picture|video|audio)s?(_(url|path|file|bytes|base64)s?)?|pixel_values\w*")
 _RECORDS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
@@ -59,6 +61,14 @@ def as_turns(value: Any) -> list[Any] | None:
         return value if keys & {"role", "from"} else None
     value = parsed(value, "")
     return list(value) if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping | str) else None
+
+
+def verify_no_media(fields: Mapping[str, Any], holder: str) -> None:
+    for name in (name for name, value in fields.items() if _MEDIA.fullmatch(name) and not is_blank(value)):
+        raise ShardwrightError(
+            f"{holder} has {name}, and we read only text, so the model would answer without that; remove such rows, "
+            "or remove the field if the text does not need it"
+        )
 
 
 def truth(value: Any) -> bool | None:

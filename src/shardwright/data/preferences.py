@@ -3,134 +3,55 @@
 A row with one labelled answer leaves the other document empty. All that follows the prompt is labelled, as in TRL.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import takewhile
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from shardwright.data import cache
-from shardwright.data.chat.messages import Message, messages_of
-from shardwright.data.fields import Notes, as_turns, is_blank, parsed, string, truth
-from shardwright.data.rows import CHATS, Document, Encoder, Fields
+from shardwright.data import cache, shapes
+from shardwright.data.examples import Chat, Completion, Tokens
+from shardwright.data.fields import Notes
+from shardwright.data.rows import Document, Encoder, as_context
 from shardwright.data.sequences import Tokenized
-from shardwright.errors import ShardwrightError, some
+from shardwright.errors import ShardwrightError
 
 NONE = Document(np.zeros(0, "<i4"))
 
 
 class PreferenceEncoder(Encoder):
-    def _shaped(self, fields: Fields, notes: Notes) -> list[Document]:
-        suffix = "" if is_blank(fields.get("prompt_ids")) else "_ids"
-        pair = [f"chosen{suffix}", f"rejected{suffix}"]
-        if all(name in fields for name in pair) and not all(is_blank(fields[name]) for name in pair):
-            documents = self._answers(fields, [fields.pop(name) for name in pair], notes)
-            if documents and np.array_equal(documents[0].tokens, documents[1].tokens):
-                notes["the chosen answer is the rejected one, so the pair teaches nothing"] += 1
-            return documents or [NONE, NONE]
-        tag = next((name for name in ("label", "kto_tag") if not is_blank(fields.get(name))), None)
-        name = next(
-            (n for n in (f"completion{suffix}", "output", "response", *CHATS) if not is_blank(fields.get(n))), ""
-        )
-        if self.reading.objective == "dpo" or not (tag and name):
-            other = "; for answers with a label, use --objective kto" if self.reading.objective == "dpo" else ""
-            raise ShardwrightError(
-                f"the row has {some(fields) or 'no values'}; it needs chosen and rejected"
-                + (other or ", or a completion and a label")
+    def _documents(self, row: shapes.Row, notes: Notes) -> list[Document]:
+        example, said = row.example, Notes()
+        if isinstance(example, Tokens):
+            prompt, *rest = (
+                self._ready({"input_ids": x})[0].tokens for x in (example.columns["input_ids"], *example.answers)
             )
-        if (is_good := truth(label := fields.pop(tag))) is None:
-            raise ShardwrightError(f"{tag} is {label!r}; use true for a good answer and false for a bad one")
-        (document,) = self._answers(fields, [fields.pop(name)], notes) or [NONE]
-        return [document, NONE] if is_good else [NONE, document]
-
-    def _answers(self, fields: Fields, answers: list[Any], notes: Notes) -> list[Document]:
-        if not self._is_wanted(fields, notes):
-            return []
-        if not is_blank(fields.get("prompt_ids")):
-            return self._of_ids(fields, answers)
-        if is_blank(fields.get("instruction")) and is_blank(fields.get("prompt")) and "question" in fields:
-            fields["instruction"] = fields.pop("question")
-        given = [fields.pop(name) for name in ("prompt", *CHATS) if not is_blank(fields.get(name))]
-        prompt, turns = next(iter(given), ""), list(map(_turns, answers))
-        copies, said = [dict(fields) for _ in answers], Notes()
-        if any(turns) or as_turns(prompt):
-            prompt = prompt or fields.pop("instruction", "")
-            chats = _chats(prompt, [one or _said("assistant", x) for one, x in zip(turns, answers, strict=True)], said)
-            found = [Encoder._chat(self, chat, own, said) for chat, own in zip(chats, copies, strict=True)]
-        elif not prompt and not is_blank(fields.get("instruction")):
-            for own, answer in zip(copies, answers, strict=True):
-                own["output"] = string(answer, "an answer")
-            found = [self._alpaca(own, "output", said) for own in copies]
+            found = [Document(np.concatenate([~prompt, answer])) for answer in rest]
+        elif isinstance(example, Chat):
+            chats = [self._chat(example, as_context(example.prompt) + answer, said) for answer in example.answers]
+            if any(len(documents) != 1 for documents in chats):
+                raise ShardwrightError(
+                    "an answer has several turns, and the chat template drops the reasoning of all but the last; move "
+                    "the earlier ones into the prompt"
+                )
+            found = _from_where_they_part([documents[0] for documents in chats])
+        elif isinstance(example, Completion):
+            found = _from_where_they_part([self._completion(example.prompt, answer) for answer in example.answers])
         else:
-            prompt, texts = _texts(string(prompt, "prompt"), [string(answer, "an answer") for answer in answers])
-            found = [self._completion(prompt, text, own, said) for text, own in zip(texts, copies, strict=True)]
+            return [NONE, NONE]
         notes.update(said.keys())
-        for name in fields.keys() - copies[0].keys():
-            del fields[name]
-        return _to_the_end([document.tokens for (document,) in found])
-
-    def _chat(self, messages: list[Message], fields: Fields, notes: Notes) -> list[Document]:
-        """An instruction's history is context."""
-        return super()._chat([*_as_context(messages[:-1]), messages[-1]], fields, notes)
-
-    def _of_ids(self, fields: Fields, answers: list[Any]) -> list[Document]:
-        for name in ("prompt", "chosen", "rejected", "completion"):  # TRL keeps the text beside its tokens
-            fields.pop(name, None)
-        prompt, *rest = (self._ready(ids, {})[0].tokens for ids in (fields.pop("prompt_ids"), *answers))
-        return [Document(np.concatenate([~prompt, answer])) for answer in rest]
+        return found if row.is_good is None else [*found, NONE] if row.is_good else [NONE, *found]
 
 
-def _said(role: str, content: Any) -> list[dict[str, Any]]:
-    return [{"role": role, "content": content}]
+def _from_where_they_part(documents: list[Document]) -> list[Document]:
+    """Labels each to its end, from the first token that is a label of either or in which the two differ.
 
-
-def _turns(answer: Any) -> list[Any] | None:
-    """LlamaFactory's answer is one message, which a table's cell holds as text."""
-    if isinstance(answer, str) and answer.lstrip().startswith("{"):
-        with suppress(ShardwrightError):
-            found = parsed(answer, "")
-            answer = found if isinstance(found, Mapping) and found.keys() & {"role", "from"} else answer
-    return [answer] if isinstance(answer, Mapping) else as_turns(answer)
-
-
-def _common(sides: Sequence[Sequence[Any]]) -> int:
-    return len(list(takewhile(lambda column: column[0] == column[-1], zip(*sides, strict=False))))
-
-
-def _as_context(messages: list[Message]) -> list[Message]:
-    return [replace(message, trained=False) for message in messages]
-
-
-def _chats(prompt: Any, answers: list[list[Any]], notes: Notes) -> list[list[Message]]:
-    """Answers that are whole conversations imply their prompt: the messages that they begin with alike."""
-    sides = [messages_of(turns, notes) for turns in answers]
-    if any(side[-1].role != "assistant" for side in sides):
-        raise ShardwrightError("an answer does not end with a message of the assistant; mend the row")
-    if sides[0][0].role == "assistant":
-        if not prompt:
-            raise ShardwrightError("the row has answers, and no prompt; give it one")
-        asked = messages_of(as_turns(prompt) or _said("user", prompt), notes)
-        return [_as_context(asked) + side for side in sides]
-    shared = _common([side[:-1] for side in sides])
-    if any(side[shared].role != "assistant" for side in sides):
-        raise ShardwrightError("chosen and rejected have different prompts; make them differ in an answer first")
-    return [_as_context(side[:shared]) + side[shared:] for side in sides]
-
-
-def _texts(prompt: str, answers: list[str]) -> tuple[str, list[str]]:
-    if not prompt and len(answers) > 1:
-        prompt = answers[0][: _common(answers)].removesuffix(" ")
-    repeats = len(answers) > 1 and all(answer.startswith(prompt) for answer in answers)
-    return prompt, [answer.removeprefix(prompt) if repeats else answer for answer in answers]
-
-
-def _to_the_end(documents: list[np.ndarray]) -> list[Document]:
-    """Where one answer's first token takes in the end of the prompt, the other's labels begin there too."""
-    firsts = [int(np.append(tokens >= 0, True).argmax()) for tokens in documents]
-    ids = [np.maximum(tokens, ~tokens) for tokens in documents]
-    return [Document(np.where(np.arange(len(x)) >= min(firsts), x, ~x)) for x in ids]
+    So both are scored after the same tokens, also where only one opens its reasoning, or where an answer's first token
+    takes in the end of the prompt.
+    """
+    ids = [np.maximum(document.tokens, ~document.tokens) for document in documents]
+    firsts = [int(np.append(document.tokens >= 0, True).argmax()) for document in documents]
+    shortest = min(map(len, ids))
+    start = min(*firsts, int(np.append(ids[0][:shortest] != ids[-1][:shortest], True).argmax()))
+    return [Document(np.where(np.arange(len(x)) >= start, x, ~x)) for x in ids]
 
 
 class Pairs(Tokenized):
@@ -141,7 +62,24 @@ class Pairs(Tokenized):
         self._borders, self.capacity = self._borders[::2], len(self._owner) * length
 
     def _wanted(self, useful: np.ndarray) -> np.ndarray:
-        return useful.reshape(-1, 2).all(1).repeat(2)
+        """Leaves out a pair if either answer has no token within the length, or if the two are the same within it."""
+        whole, sizes = useful[::2] & useful[1::2], np.minimum(self.lengths, self.length).reshape(-1, 2)
+        starts = (self.cached.documents["stop"] - self.lengths).reshape(-1, 2)
+        has_label = (self.cached.documents["first_label"] > 0).reshape(-1, 2)
+        self._empty, self._same = int((has_label.sum(1) == 1).sum()), 0
+        for pair in np.flatnonzero(whole & (sizes[:, 0] == sizes[:, 1])):
+            chosen, rejected = (self._copy(start, sizes[pair, 0]) for start in starts[pair])
+            if np.array_equal(chosen, rejected):
+                whole[pair], self._same = False, self._same + 1
+        if self._same:  # a resumed run must take the same pairs
+            self.digest += f" less {self._same}"
+        return whole.repeat(2)
+
+    def warnings(self) -> list[str]:
+        same = f"whose answers are the same in their first {self.length:,} tokens, and so teach nothing"
+        counts = {"with an empty answer": self._empty, same: self._same}
+        left_out = [f"{self.name} has {n:,} pairs {why}; they are left out" for why, n in counts.items() if n]
+        return left_out + super().warnings()
 
 
 class Judged(Tokenized):
@@ -159,14 +97,17 @@ class Judged(Tokenized):
         own, other = self._read(index), self._read(self._partners[index])
         return np.concatenate([own[own < 0], other[other >= 0]])[: self.length]
 
-    def warnings(self) -> list[str]:
-        good, found = int(self.are_good.sum()), super().warnings()
-        if min(good, len(self) - good) * 2 < max(good, len(self) - good):
-            found.append(
-                f"{self.name} has {good:,} good answers and {len(self) - good:,} bad ones, which count alike; "
-                "to balance them, give each kind as its own --data, with --data-weights 1,1"
-            )
-        return found
+
+def imbalance(parts: Sequence[Tokenized], weights: Sequence[float] | None) -> list[str]:
+    """A warning, if one kind of labelled answer is drawn more than twice as often as the other."""
+    shares = zip(parts, weights or map(len, parts), strict=True)
+    judged = [(float(part.are_good.mean()), weight) for part, weight in shares if isinstance(part, Judged)]
+    if not judged or 1 / 3 <= (good := np.average([x for x, _ in judged], weights=[w for _, w in judged])) <= 2 / 3:
+        return []
+    return [
+        f"{good:.0%} of the answers are good and {1 - good:.0%} are bad, and they count alike; to balance them, give "
+        "each kind as its own --data, with --data-weights 1,1"
+    ]
 
 
 def _of_rows(name: str, cached: cache.Cached) -> str:

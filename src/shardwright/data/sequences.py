@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from shardwright.data import cache
-from shardwright.data.fields import STOP, UNREAD
+from shardwright.data import cache, shapes
+from shardwright.data.fields import FORM, STOP, UNREAD
 from shardwright.data.packing import PACKINGS
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import seeds
@@ -24,11 +24,13 @@ class Tokenized:
         self.name, self.cached, self.digest, self.length = name, cached, cached.digest, length
         stops, first_label, continuous = (cached.documents[field] for field in ("stop", "first_label", "continuous"))
         self.lengths = sizes = np.diff(stops, prepend=0)  # of the documents, before any cut
-        useful = self._wanted((first_label > 0) & (continuous | (first_label < length)))
+        shapes.verify_alike(cached.notes)
+        in_time = (first_label > 0) & (continuous | (first_label < length))
+        useful = self._wanted(in_time)
         windows = np.where(continuous, -(-sizes // length), 1) * useful
         long = useful & (sizes > length)
         self.split, self.cut = 0 if cached.is_text else int((long & continuous).sum()), int((long & ~continuous).sum())
-        self.unlabelled, self.answer_too_late = int((first_label <= 0).sum()), int((~useful & (first_label > 0)).sum())
+        self.unlabelled, self.answer_too_late = int((first_label <= 0).sum()), int((~in_time & (first_label > 0)).sum())
         if not windows.sum():
             raise ShardwrightError(
                 f"{name} has no token to predict within a length of {length}; give it text or answers, "
@@ -82,6 +84,20 @@ class Tokenized:
                 counts[index] += int((high - low).sum())
         return counts[0], counts[1]
 
+    def tokens_used(self, labelled: bool = False) -> set[int]:
+        """The ids that occur in it, or only those that are labels."""
+        found: set[int] = set()
+        for at in range(0, len(self.cached.tokens), SLAB):
+            stored = self._copy(at, SLAB)
+            ids = stored[stored >= 0] if labelled else np.maximum(stored, ~stored)
+            found.update(np.flatnonzero(np.bincount(ids)).tolist())
+        return found
+
+    def whole_documents(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
+        """Its documents before any cut, of those that have one of these lengths."""
+        for index in np.flatnonzero(np.isin(self.lengths, lengths) & (self.lengths > 0)):
+            yield self._copy(self.cached.documents["stop"][index] - self.lengths[index], self.lengths[index])
+
     def _notes(self, sign: str) -> list[str]:
         return [note[1:] for note in self.cached.notes if note.startswith(sign)]
 
@@ -95,7 +111,9 @@ class Tokenized:
         return self._notes(UNREAD)
 
     def warnings(self) -> list[str]:
-        notes = ((note, *about) for note, about in self.cached.notes.items() if not note.startswith((STOP, UNREAD)))
+        notes = (
+            (note, *about) for note, about in self.cached.notes.items() if not note.startswith((STOP, UNREAD, FORM))
+        )
         found = [f"{note} ({f'{count:,} times, first' if count > 1 else 'once,'} at {at})" for note, count, at in notes]
         if self.cut or self.answer_too_late:
             found.append(

@@ -20,6 +20,11 @@ KINDS = {
     ".parquet": "Parquet",
     **dict.fromkeys((".arrow", ".feather"), "Arrow"),
 }
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 _HUB = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<subset>[^:]+))?(:(?P<split>.+))?")
 
 
@@ -27,10 +32,28 @@ def _suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in decoding.COMPRESSED else path).suffix.lower()
 
 
-def files_of(name: str) -> list[Path] | None:
-    """None for what can only be a hub data set."""
+def _split_among(splits: Collection[str], held_out: bool, name: object, example: str) -> str:
+    """The split to read: the only one, or else the one for training or for evaluation."""
+    if len(splits) == 1:
+        return next(iter(splits))
+    kinds = {split: _split_of(split) for split in splits}
+    for wanted in ("validation", "test") if held_out else ("train",):
+        fitting = [split for split, kind in kinds.items() if kind == wanted]
+        if found := [split for split in fitting if split == wanted] or fitting[: len(fitting) == 1]:
+            log.info(f"of {name}, the split {found[0]} is read")
+            return found[0]
+    raise ShardwrightError(f"{name} has the splits {some(splits)}; name one, such as {example}{next(iter(splits))}")
+
+
+def _split_of(name: str) -> str | None:
+    """The kind of split that a name stands for, if one of its words says so."""
+    return next((SPLITS[word] for word in re.split(r"[^a-z]+", name.lower()) if word in SPLITS), None)
+
+
+def files_of(name: str, held_out: bool = False) -> list[Path] | None:
+    """The files that a name stands for, or None if it can only be a hub data set. `held_out` chooses among splits."""
     path = paths.given(name)
-    if path.is_dir() and (saved := _saved_by_datasets(path)):
+    if path.is_dir() and (saved := _saved_by_datasets(path, held_out)):
         return saved
     if path.is_dir():
         found = [
@@ -45,7 +68,16 @@ def files_of(name: str) -> list[Path] | None:
             )
         if left := [file.name for file in sorted(set(found) - set(data))]:
             log.info(f"not read as data in {name}: {some(left, 4)}")
-        return data
+        splits = {file: _split_of(str(file.relative_to(path))) for file in data}
+        if "train" not in splits.values() or not {"validation", "test"} & set(splits.values()):
+            return data
+        if unsure := [file.name for file, split in splits.items() if split is None]:
+            raise ShardwrightError(
+                f"{name} has files for training and for evaluation, and {some(unsure, 3)} could be either; name the "
+                f"files to read by a pattern, such as '{path}/*train*'"
+            )
+        chosen = _split_among({str(split) for split in splits.values()}, held_out, name, "")
+        return [file for file in data if splits[file] == chosen]
     if path.is_file():
         return [path]
     if path.exists():
@@ -59,16 +91,12 @@ def files_of(name: str) -> list[Path] | None:
     )
 
 
-def _saved_by_datasets(folder: Path) -> list[Path]:
-    """The files of a `save_to_disk` folder. Of several splits it is `train`, as for a hub data set."""
+def _saved_by_datasets(folder: Path, held_out: bool) -> list[Path]:
+    """The files of a `save_to_disk` folder."""
     try:
         if (folder / "dataset_dict.json").is_file():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            if len(splits) > 1 and "train" not in splits:
-                raise ShardwrightError(
-                    f"{folder} has the splits {some(splits)}; name one, such as {folder / splits[0]}"
-                )
-            folder /= "train" if "train" in splits else splits[0]
+            folder /= _split_among(splits, held_out, folder, f"{folder}/")
         if not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
             return []
         listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
@@ -102,15 +130,16 @@ def rows_in(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", arrow.without_nulls(row) if is_arrow else row) for number, row in enumerate(rows, 1))
 
 
-def hub_dataset(name: str) -> Any:
+def hub_dataset(name: str, held_out: bool = False) -> Any:
     """`owner/name`, then optionally `@subset`, then optionally `:split`, which may be sliced as in `:train[:1000]`."""
     import datasets
 
     parts = _HUB.fullmatch(name)
     assert parts is not None
     try:
-        return datasets.load_dataset(parts["name"], parts["subset"], split=parts["split"] or "train")
+        found = datasets.load_dataset(parts["name"], parts["subset"], split=parts["split"])
     except Exception as error:  # the library has no common base for its errors
         raise ShardwrightError(
             f"{name} is no file, and no hub data set that can be read ({brief(error)}); check the name"
         ) from None
+    return found if parts["split"] else found[_split_among(list(found), held_out, name, f"{name}:")]

@@ -75,7 +75,26 @@ def swapped(values: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
 
 
 def change_cached(attention: nn.Module, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Any:
-    """Passes the keys and values through `change` where they would enter a cache, in a forward that has none."""
+    """Passes the keys and values through `change` where they enter the cache, or would in a forward that has none."""
     name = next((name for name in CACHES if name in signature(type(attention).forward).parameters), CACHES[0])
-    cache = SimpleNamespace(update=lambda k, v, *_, **__: change(k, v), get_seq_length=lambda *_: 0)
-    return attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {name: cache}), with_kwargs=True)
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | {name: _ChangingCache(kwargs.get(name), change)}
+
+    return attention.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+class _ChangingCache:
+    def __init__(self, cache: Any, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
+        self._change = change
+        self._cache = (
+            SimpleNamespace(update=lambda k, v, *_, **__: (k, v), get_seq_length=lambda *_: 0)
+            if cache is None
+            else cache
+        )
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._cache.update(*self._change(k, v), *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)

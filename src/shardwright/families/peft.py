@@ -36,6 +36,19 @@ def plain_name(name: str) -> str:
     return f"{name[: added.start()]}.weight" if added else _WRAPPED.sub("", name)
 
 
+def replaced_name(name: str) -> str | None:
+    """The base model's name of a tensor that is its own, or peft's copy of one. None for a LoRA factor."""
+    added = _ADDED.search(name)
+    return None if added and added[1] != "modules_to_save" else _WRAPPED.sub("", _ADDED.sub("", name))
+
+
+def ties(model: nn.Module) -> dict[str, str]:
+    """For each further name of an adapter's tied parameter, its first name."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in every if name != first[parameter] and adapter_of(name)}
+
+
 def adapter_of(name: str) -> str | None:
     added = _ADDED.search(name)
     return added[2] if added else None

@@ -7,13 +7,12 @@ from shardwright.data import corpus
 from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError
 from shardwright.infer.model import Placing
-from shardwright.models import activations
+from shardwright.models import control_tokens
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.request import Request
-from shardwright.parallel.layout import parse
 from shardwright.parallel.state import state_of
 from shardwright.runtime import limits
-from shardwright.runtime.comm import control, job
+from shardwright.runtime.comm import control
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import Progress
 from shardwright.step import divergence, scoring
@@ -48,22 +47,27 @@ def evaluate(
     limits.verify(samples=samples, length=length)
     blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
     second = None if against is None else Blueprint.read(against, None, request.trust_remote_code)
-    length = blueprint.length(length)
+    asked, length = length, blueprint.length(length)
     if second and second.vocabulary != blueprint.vocabulary:
         raise ShardwrightError(
             f"the models have {blueprint.vocabulary} and {second.vocabulary} tokens; compare two with one tokenizer"
         )
-    sequences = corpus.read(data, blueprint.tokenizer, blueprint.reading(column, not all_tokens), length, packing=None)
+    reading, longest = blueprint.reading(column, not all_tokens), None if asked else blueprint.positions
+    sequences = corpus.read(data, blueprint.tokenizer, reading, length, packing=None, longest=longest)
+    if asked is None:
+        corpus.verify_whole(sequences)
+    if second:
+        tokenizers = blueprint.tokenizer_if_any(), second.tokenizer_if_any()
+        control_tokens.verify_same_meaning(*tokenizers, corpus.tokens_used(sequences), second.name)
     count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
-    layout = parse(placing.layout, job.size())
-    models = [(one, activations.wanted(one, layout)) for one in (blueprint, second) if one]
-    states = [state_of(placing.load(one)) for one, _ in models]
-    for loaded, (one, roundings) in zip(states, models, strict=True):
-        activations.install(loaded.spec.model, one, roundings)
+    models = [one for one in (blueprint, second) if one]
+    for one in models:
+        placing.verify(one)
+    states = [state_of(placing.load(one)) for one in models]
     state, other = states[0], states[1] if second else None
     mesh = state.mesh
     at_once = TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE)
-    rows = mesh.data.size * mesh.pipeline.size * max(1, at_once // length)
+    rows = mesh.data.size * mesh.pipeline.size * max(1, at_once // sequences.length)
     sums = Sums()
     progress(0, count, "")
     for start in range(0, count, rows):

@@ -7,8 +7,9 @@ import torch
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
-from shardwright.models import loading
+from shardwright.models import activations, loading
 from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.layout import parse
 from shardwright.runtime.comm import job
 
 
@@ -18,6 +19,10 @@ class Placing:
     dtype: str | None
     offload: str | None
     max_memory: str | None
+
+    def verify(self, blueprint: Blueprint) -> None:
+        """Refuses a layout that cannot quantize the model's activations, before any weights are read."""
+        activations.wanted(blueprint, parse(self.layout, job.size()))
 
     def load(self, blueprint: Blueprint) -> Any:
         """On the CPU the default is float32: a score or a text should not depend on which processor made it."""

@@ -66,7 +66,7 @@ def wanted(blueprint: Blueprint, layout: Layout) -> dict[str, Rounding]:
 
 
 def install(model: Any, blueprint: Blueprint, roundings: Mapping[str, Rounding]) -> None:
-    """For forwards without gradients or a cache. All ranks call it."""
+    """Hooks the roundings into a frozen model. All ranks call it."""
     if not roundings:
         return
 
@@ -74,7 +74,7 @@ def install(model: Any, blueprint: Blueprint, roundings: Mapping[str, Rounding])
         stored = files.open_tensors(blueprint.source.weight_files())
         return matching.match(blueprint.build(torch.float32), stored, blueprint.scheme)
 
-    found = rounders("eval", roundings, control.together("eval", keys.Match if job.rank() else match))
+    found = rounders("sw.load", roundings, control.together("sw.load", keys.Match if job.rank() else match))
 
     def round_cache(name: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return found[f"{name}.k"](k), found[f"{name}.v"](v)

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime import model_files
 from shardwright.weights import files, hub
 
 VERSION, KEY = 1, "shardwright"  # of our note in the header of its weights, which peft does not read
@@ -39,7 +40,7 @@ class Adapter:
     source: hub.Source
     file: Path
     config: Any
-    base: dict[str, Any]  # if we trained it: the base's `fingerprint`, how it was `packed`, and its `overrides`
+    base: dict[str, Any]  # if we trained it: the base's fingerprint, how it was `packed`, and its `overrides`
     vocabulary: int  # of its own embedding or head, or 0
     is_cut: bool = False  # its base has been given fewer layers
 
@@ -65,9 +66,9 @@ class Adapter:
             ) from None
 
     def has_own_tokenizer(self, base: hub.Source) -> bool:
-        own = (file for pattern in hub.COMPANIONS for file in self.source.folder.glob(pattern) if file.is_file())
-        pairs = [(file, base.folder / file.relative_to(self.source.folder)) for file in own]
-        is_whole = any(file.name.startswith("tokenizer") for file, _ in pairs)
+        names = model_files.companions(self.source.folder)
+        pairs = [(self.source.folder / name, base.folder / name) for name in names]
+        is_whole = any(name.startswith("tokenizer") for name in names)
         return is_whole and not all(
             theirs.is_file() and theirs.read_bytes() == file.read_bytes() for file, theirs in pairs
         )
@@ -82,8 +83,7 @@ def _base(file: Path) -> dict[str, Any]:
         found: Any = {"version": VERSION} if text is None else json.loads(text)
         if found["version"] != VERSION:
             raise ShardwrightError(f"{file} has format {found['version']}, from a later release; upgrade shardwright")
-        return {"overrides": dict(found.get("overrides", {}))} | {
-            key: found.get(key) for key in ("packed", "fingerprint")
-        }
+        tables = {key: dict(found.get(key, {})) for key in ("overrides", "digests")}
+        return tables | {key: found.get(key) for key in ("packed", "fingerprint")}
     except (ValueError, TypeError, KeyError) as error:
         raise ShardwrightError(f"{file} is damaged ({brief(error)}); fetch it again") from None

@@ -50,13 +50,13 @@ def give(wrapper: Any, checkpoint: Checkpoint, start: Adapter | Mapping[str, Rea
 
 def _unset(model: Any, copies: bool) -> dict[str, Tensor]:
     """Gives the adapters memory on the host, full of NaN."""
-    made = {}
+    made, blanks = {}, dict[Tensor, nn.Parameter]()  # tied parameters stay one
     for name, like in model.state_dict(keep_vars=True).items():
         if peft.adapter_of(name) and (copies or COPY not in name):
             path, _, leaf = name.rpartition(".")
             if leaf in (slots := private.parameter_slots(model.get_submodule(path))):
                 blank = torch.full(like.shape, torch.nan, dtype=torch.float32, device="cpu")
-                slots[leaf] = like = nn.Parameter(blank, like.requires_grad)
+                slots[leaf] = like = blanks.setdefault(like, nn.Parameter(blank, like.requires_grad))
             made[name] = like.detach()
     return made
 
@@ -98,6 +98,9 @@ def _stored(wrapper: Any, adapter: Adapter, is_kept: bool) -> dict[str, Readable
             f"{name} has another shape of {odd[0]} than its base; name the base that it was made for"
         )
     tensors = {key: files.read(source) for key, source in stored.items()}
+    for other, first in (map(peft.stored_name, names) for names in peft.ties(model).items()):
+        if first in tensors:  # a file may hold a tied tensor once
+            tensors.setdefault(other, tensors[first])
     try:
         with warnings.catch_warnings(action="ignore"):
             unexpected = library().set_peft_model_state_dict(wrapper, tensors).unexpected_keys

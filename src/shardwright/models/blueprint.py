@@ -18,6 +18,7 @@ from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.models.adapter import Adapter
 from shardwright.models.overrides import is_rope, override, verify_rope
+from shardwright.runtime import limits, model_files
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import hub
@@ -97,7 +98,12 @@ class Blueprint:
         generation = read_generation(adapter.source) or self.generation
         adapter = replace(adapter, is_cut=self.is_cut)
         made = replace(self, adapter=adapter, is_adapters_base=is_base, own_tokenizer=own, generation=generation)
-        return made.resized(adapter.vocabulary, {}) if adapter.vocabulary > self.vocabulary else made
+        if adapter.config.task_type not in (None, "CAUSAL_LM"):
+            raise ShardwrightError(
+                f"{adapter.source.name} is an adapter for the task {adapter.config.task_type}, and only causal "
+                "language models can be laid out; use plain peft for it"
+            )
+        return made if adapter.vocabulary in (0, self.vocabulary) else made.resized(adapter.vocabulary, {})
 
     @classmethod
     def of_model(cls, model: Any) -> "Blueprint":
@@ -146,18 +152,30 @@ class Blueprint:
             raise ShardwrightError(
                 f"transformers cannot build {self.source.name} from its config: {brief(error)}"
             ) from None
+        self._verify_class(type(model).__name__)
         if self.generation is not None:
             model.generation_config = copy.deepcopy(self.generation)
         return model if whole or self.as_first_released else towers.set_aside(model)
 
+    def _verify_class(self, built: str) -> None:
+        """Refuses a checkpoint with another head, such as a reward model, whose trunk a language model would take."""
+        declared = self.config.architectures or [built]
+        generates: tuple[str, ...] = ("ForCausalLM", "LMHeadModel", "WithLMHead")
+        generates += () if getattr(self.config, "is_encoder_decoder", False) else ("ForConditionalGeneration",)
+        if not any(name == built or name.endswith(generates) for name in declared):
+            raise ShardwrightError(
+                f"{self.source.name} is a {declared[0]}, and we would make a {built} of it; use plain transformers for "
+                "this model. If it is a language model, correct `architectures` in its config.json"
+            )
+
     def resized(self, tokens: int, pieces: dict[int, list[int]]) -> "Blueprint":
-        """With room for so many tokens. Many embeddings have spare rows, which come first."""
+        """With so many rows in its embedding and head. `pieces` has the old tokens that spell each new one."""
         config, stored = copy.deepcopy(self.config), self.vocabulary
         for part in (config, config.get_text_config()):
             for name, value in list(vars(part).items()):
                 if "vocab_size" in name and value == stored:
-                    setattr(part, name, max(stored, tokens))
-        if config.get_text_config().vocab_size < tokens:
+                    setattr(part, name, tokens)
+        if config.get_text_config().vocab_size != tokens:
             raise ShardwrightError(f"the config of {config.model_type} has no vocabulary size to raise; add no tokens")
         return replace(self, config=config, growth=Growth(stored, pieces))
 
@@ -168,19 +186,24 @@ class Blueprint:
     def reading(self, column: str | None, answers_only: bool) -> Reading:
         return Reading(self.vocabulary, column, answers_only, stops=stop_tokens(self.generation or self.config))
 
+    @property
+    def positions(self) -> int:
+        """The longest sequence that the model is made for."""
+        trained = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return trained if isinstance(trained, int) and trained > 0 else int(limits.RANGES["length"].most)
+
     def length(self, asked: int | None, default: int = 2048) -> int:
         """The sequence length to use, if the model can take it."""
-        trained = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if asked is None:
-            return min(default, trained) if isinstance(trained, int) and trained > 0 else default
+            return min(default, self.positions)
         if asked < 2:
             raise ShardwrightError(f"a length of {asked} leaves no token to predict; use 2 or more")
         if (limit := position_limit(self.config)) is not None and asked > limit:
             raise ShardwrightError(
                 f"{self.source.name} has {limit} positions, fewer than the length {asked}; use --length {limit}"
             )
-        if isinstance(trained, int) and 0 < trained < asked:
-            log.warning(f"the length {asked} is past the {trained} positions that {self.source.name} was trained on")
+        if asked > self.positions:
+            log.warning(f"the length {asked} is past the {self.positions} positions that {self.name} was trained on")
         return asked
 
     def tokenizer(self) -> Any:
@@ -199,7 +222,7 @@ class Blueprint:
         folder = self.source.folder
         reason = "it has no tokenizer files"
         # Without its files, transformers makes an empty tokenizer and says nothing.
-        if any(file for pattern in hub.COMPANIONS for file in folder.glob(pattern)):
+        if set(model_files.companions(folder)) & {*model_files.VOCABULARIES, "tokenizer_config.json"}:
             try:
                 return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
             except Exception as error:  # the tokenizers library raises bare Exceptions

@@ -18,6 +18,7 @@ def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> 
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
+    _restore_router_switch(config, source)
     config.save_pretrained(folder)
     if source is None:
         return
@@ -28,6 +29,16 @@ def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> 
         ours, theirs = (type(config).from_dict(copy.deepcopy(values)).to_dict() for values in (plain, fuller))
         if before["model_type"] == plain["model_type"] and _covers(theirs, ours):
             (folder / "config.json").write_text(json.dumps(fuller, indent=2, sort_keys=True) + "\n")
+
+
+def _restore_router_switch(config: Any, source: Path | None) -> None:
+    """Leaves `output_router_logits` on only if the source has it on. It is for training, and breaks generation."""
+    stored: dict[str, Any] = {}
+    with suppress(OSError, ValueError, TypeError):
+        stored = json.loads((source / "config.json").read_bytes())  # type: ignore[operator]
+    for part, before in ((config, stored), (config.get_text_config(), stored.get("text_config") or stored)):
+        if getattr(part, "output_router_logits", False) and not before.get("output_router_logits"):
+            part.output_router_logits = False
 
 
 def _own_class(model: Any) -> type:

@@ -1,14 +1,12 @@
 """Lays a model out and fills each rank's part of it, from files, from a seed or from the model itself."""
 
 import copy
-import hashlib
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,11 +14,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.families import peft, towers
+from shardwright.families import internals, peft, towers
 from shardwright.families.spec import ModelSpec
-from shardwright.models import adapter_values, freezing, lora, merging, packing
+from shardwright.models import activations, adapter_values, freezing, lora, merging, packing
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
+from shardwright.models.fingerprint import Fingerprint
+from shardwright.models.origin import ORIGIN, Origin
+from shardwright.models.precision import holds
 from shardwright.parallel import direct, guards
 from shardwright.parallel.layout import parse
 from shardwright.parallel.options import Options
@@ -31,32 +32,10 @@ from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import devices, private, seeds
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
-from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import announced
 from shardwright.weights import files, hub, initial, keys, offload, pieces
+from shardwright.weights.packed import is_quantized
 from shardwright.weights.pieces import Piece
-
-ORIGIN = "_shardwright_origin"
-
-
-@dataclass
-class Origin:
-    """Where a model came from, which is how `save` writes it back."""
-
-    folder: Path | None
-    dtypes: dict[str, torch.dtype]
-    keys: dict[str, str] = field(default_factory=dict)
-    carried: dict[str, files.Readable] = field(default_factory=dict)  # towers, and all else that no module has
-    tokenizer: Any = None  # in place of the folder's
-    name: str = ""
-    fingerprint: str | None = None  # of the weights under its adapters, if it has any
-    packed: str | None = None  # the format that those were rounded to
-    overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
-
-    @property
-    def base(self) -> dict[str, Any]:
-        """What an adapter was trained on."""
-        return {"name": self.name, "fingerprint": self.fingerprint, "packed": self.packed, "overrides": self.overrides}
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
@@ -93,7 +72,7 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     checkpoint.untie(model)
     if checkpoint.verdict.is_quantized:
         servers = ". Unlike a server, we do not quantize its activations" if scheme.rounds_activations else ""
-        servers += ", except in eval" if servers and scheme.method == "compressed-tensors" else ""
+        servers += ", unless it is frozen" if servers and scheme.method == "compressed-tensors" else ""
         log.info(f"{source.name} is quantized, and we compute with its dequantized weights{servers}")
     if blueprint.is_cut:  # the layers that were cut off
         stacks = {layer.rpartition(".")[0] for key in checkpoint.verdict.keys.values() if (layer := layer_of(key))}
@@ -114,21 +93,23 @@ def _outermost(unused: Iterable[str], used: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names[0] for names in found))
 
 
-def open_merged(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
-    """As `open_checkpoint`, with the blueprint's adapter added to the weights as they are read."""
+def open_merged(blueprint: Blueprint, model: nn.Module, dtype: torch.dtype | None = None) -> Checkpoint:
+    """As `open_checkpoint`, with the blueprint's adapter merged in, and rounded to `dtype` or the base's own types."""
     checkpoint = open_checkpoint(blueprint, model)
     if blueprint.adapter is None:
         return checkpoint
     twin, adapted = blueprint.build(torch.float32), replace(checkpoint, verdict=copy.copy(checkpoint.verdict))
     keys.untie(twin, checkpoint.verdict.untie)
-    _verify_base(blueprint, _fingerprint(twin, checkpoint.tensors))
+    _verify_base(blueprint, Fingerprint.of(twin, checkpoint.tensors))
     packing.apply(ModelSpec.of(twin), adapted, blueprint.packed, blueprint.source.name)
     adapter_values.give(lora.inject(twin, blueprint.adapter.config), adapted, blueprint.adapter, is_kept=True)
     merging.verify_mergeable(twin)
     for name, source in adapted.tensors.items():
         if not peft.adapter_of(name):
-            layers = list(merging.layers_on(twin, name).values())
-            checkpoint.tensors[peft.plain_name(name)] = merging.Merged(source, layers) if layers else source
+            plain, layers = peft.plain_name(name), list(merging.layers_on(twin, name).values())
+            if layers or name in getattr(twin, lora.REPLACED):
+                source = merging.Merged(plain, source, layers, dtype or checkpoint.verdict.dtypes[plain])
+            checkpoint.tensors[plain] = source
     return checkpoint
 
 
@@ -149,6 +130,7 @@ def load(
     trainable = trainable and options.offload is None and not (packed and not adapter and not blueprint.adapter)
     if trainable and options.dtype == torch.float16:
         raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
+    roundings = {} if trainable or random_init else activations.wanted(blueprint, options.layout)
     result = model = blueprint.build(options.dtype)
     control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
     config = blueprint.adapter.config if blueprint.adapter else adapter(model) if adapter else None
@@ -156,10 +138,13 @@ def load(
     if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
-    origin = origin_of(blueprint, checkpoint)
+    origin = replace(origin_of(blueprint, checkpoint), compute=options.dtype)
+    if not random_init:
+        origin.sources = {name: x for name, x in checkpoint.tensors.items() if not is_quantized(x)}
+    origin.sources |= _settle_buffers(model, checkpoint)
     setattr(model, ORIGIN, origin)
     if config is not None and not random_init:
-        origin.fingerprint = _verify_base(blueprint, _fingerprint(model, checkpoint.tensors))
+        origin.fingerprint = _verify_base(blueprint, Fingerprint.of(model, checkpoint.tensors))
     kind, packings = packing.apply(ModelSpec.of(model), checkpoint, packed, origin.name)
     origin.packed = kind if kind == packing.NF4 else None
     if config is not None:
@@ -181,10 +166,24 @@ def load(
     checkpoint.fill("sw.load", ([] if tensors else _allocate(state)) + saved_buffers(model))
     if packings and not tensors:
         packing.fill(state, checkpoint)
+    activations.install(model, blueprint, roundings)
     direct.install(state)
     if result is not model:
         direct.guard_peft(state, result)
     return result
+
+
+def _settle_buffers(model: nn.Module, checkpoint: Checkpoint) -> dict[str, files.Readable]:
+    """Gives buffers the types that transformers loads them in. Returns the stored values of those that lose digits."""
+    exact = []
+    for piece in saved_buffers(model):
+        path, _, leaf = piece.name.rpartition(".")
+        if piece.local.is_floating_point() and internals.needs_float32(model, piece.name):
+            private.buffer_slots(model.get_submodule(path))[leaf] = piece.local.float()
+        elif not holds(piece.local.dtype, stored := checkpoint.verdict.dtypes.get(piece.name, piece.local.dtype)):
+            exact.append(Piece.whole(piece.name, torch.empty(piece.shape, dtype=stored, device="cpu")))
+    checkpoint.fill("sw.load", exact)
+    return {piece.name: files.InMemory(piece.local) for piece in exact}
 
 
 def origin_of(blueprint: Blueprint, checkpoint: Checkpoint) -> Origin:
@@ -207,29 +206,14 @@ def _adapt(model: Any, config: Any, blueprint: Blueprint, options: Options) -> A
     return wrapper
 
 
-def _verify_base(blueprint: Blueprint, fingerprint: str) -> str:
+def _verify_base(blueprint: Blueprint, fingerprint: Fingerprint) -> Fingerprint:
     """An adapter means nothing on other weights. Whoever names a base beside it may know better."""
-    if blueprint.adapter and blueprint.adapter.base.get("fingerprint") not in (None, fingerprint):
+    if blueprint.adapter and fingerprint.contradicts(Fingerprint.stored(blueprint.adapter.base)):
         text = f"{blueprint.adapter.source.name} was trained on other weights than {blueprint.source.name} has now"
         if blueprint.is_adapters_base:
             raise ShardwrightError(f"{text}; put that model back, or correct the base in its adapter_config.json")
         log.warning(text)
     return fingerprint
-
-
-def _fingerprint(model: nn.Module, tensors: Mapping[str, files.Readable]) -> str:
-    """Tells a model from its fine-tunes by a row of each block's matrices, whatever type they are loaded in."""
-    blocks = tuple(f"{name}." for name in ModelSpec.of(model).blocks)
-    names = [n for n, p in model.named_parameters() if n.startswith(blocks) and p.ndim > 1 and not peft.adapter_of(n)]
-
-    def digest() -> str:
-        hashed = hashlib.sha256()
-        for source in (tensors[name] for name in names if tensors[name].shape.numel()):
-            row = files.read(source, next(files.slabs(source.shape, 1, size=1)))
-            hashed.update(usage.as_bytes(row.bfloat16()))
-        return hashed.hexdigest()
-
-    return control.from_first("sw.load", digest)
 
 
 def layer_of(name: str) -> str | None:
@@ -283,7 +267,13 @@ def parallelize(model: Any, options: Options) -> None:
     values = {name: files.InMemory(x) for name, x in model.state_dict().items()}
     dtypes = {peft.plain_name(name): x.dtype for name, x in values.items() if not peft.adapter_of(name)}
     origin = Origin(hub.locate_cached(model.config.name_or_path), dtypes, name=model.config.name_or_path)
-    origin.fingerprint = _fingerprint(model, values) if peft.configs(model) else None
+    origin.compute = options.dtype
+    if peft.configs(model):
+        origin.fingerprint = Fingerprint.of(model, values)
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    for name in frozen if job.rank() == 0 else ():  # they are stored in the compute type from here on
+        if not peft.adapter_of(name) and not holds(options.dtype, values[name].dtype):
+            origin.sources[peft.plain_name(name)] = files.InMemory(values[name].like.cpu())
     setattr(model, ORIGIN, origin)
     keys.declare_ties(model)
     device = job.join().device

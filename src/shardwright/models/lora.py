@@ -138,13 +138,13 @@ def describe(model: Any) -> str:
 
 
 def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
-    """The embedding's and the head's own parameters, and any others that have a row for each token, if it has grown."""
+    """The embedding's and the head's own parameters, and if those were resized, any others with a row a token."""
     ends = (peft.plain(model.get_input_embeddings()), peft.plain(model.get_output_embeddings()))
     own, tokens = {p for module in ends for p in module.parameters()}, len(ends[0].weight)
     return {
         name: p
         for name, p in model.named_parameters()
-        if p in own or (tokens > stored and p.shape[:1] == (tokens,) and not peft.adapter_of(name))
+        if p in own or (tokens != stored and p.shape[:1] == (tokens,) and not peft.adapter_of(name))
     }
 
 
@@ -163,7 +163,9 @@ def write_configs(model: Any, folder: Path) -> None:
         config.save_pretrained(str(_home(folder, name)))
 
 
-def write_weights(tensors: Mapping[str, Tensor], folder: Path, base: dict[str, Any]) -> None:
+def write_weights(tensors: Mapping[str, Tensor], ties: Mapping[str, str], folder: Path, base: dict[str, Any]) -> None:
+    """Writes each adapter's file. peft looks for a tied tensor under each of its names."""
+    tensors = {**tensors, **{name: tensors[first].clone() for name, first in ties.items() if first in tensors}}
     for adapter in {peft.adapter_of(name) for name in tensors} - {None}:
         own = {peft.stored_name(n): x for n, x in tensors.items() if peft.adapter_of(n) in (adapter, None)}
         (_home(folder, str(adapter)) / "adapter_model.safetensors").write_bytes(save(own, header(base)))

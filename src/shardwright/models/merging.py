@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.internals import Conv1D
-from shardwright.weights import files
+from shardwright.weights import files, stochastic
 from shardwright.weights.files import Box, Readable
 
 
@@ -54,11 +54,12 @@ def merge(layer: Any, adapter: str, weight: Tensor, a: Tensor, b: Tensor) -> Non
 
 @dataclass(frozen=True, eq=False)
 class Merged:
-    """A weight with its adapters, whose factors are whole and on the host."""
+    """A weight with its adapters, whose factors are whole and on the host, rounded stochastically to `dtype`."""
 
+    name: str
     source: Readable
     layers: list[Any]
-    dtype: torch.dtype = torch.float32
+    dtype: torch.dtype
 
     @property
     def shape(self) -> torch.Size:
@@ -66,8 +67,9 @@ class Merged:
 
     @torch.no_grad()
     def read_into(self, out: Tensor, box: Box) -> None:
-        weight = files.read(self.source).float()
+        weight = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        self.source.read_into(weight, files.whole(self.shape))
         for layer in self.layers:
             for adapter in layer.active_adapters:
                 merge(layer, adapter, weight, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight)
-        out.copy_(weight[box])
+        out.copy_(stochastic.rounded(weight, self.dtype, self.name)[box])

@@ -19,7 +19,8 @@ from shardwright.families.hooks import swapped
 from shardwright.models import saving
 from shardwright.models.blueprint import read_generation
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.models.loading import ORIGIN, Origin, offload_parameters, saved_buffers
+from shardwright.models.loading import offload_parameters, saved_buffers
+from shardwright.models.origin import ORIGIN, Origin
 from shardwright.parallel import direct
 from shardwright.parallel.fsdp.unit import Prefetcher, Unit, Units
 from shardwright.parallel.layout import Layout

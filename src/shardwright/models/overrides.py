@@ -1,6 +1,7 @@
 """Changes an entry of a model's config, and what has to change with it."""
 
 import difflib
+import re
 from typing import Any
 
 from shardwright.errors import ShardwrightError
@@ -86,3 +87,18 @@ def verify_rope(config: Any) -> None:
         raise ShardwrightError(f"the rope factor is {rope['factor']}; use 1 or more")
     if rope.get("rope_type") in ("yarn", "linear", "dynamic") and "factor" not in rope:
         raise ShardwrightError(f"the rope type {rope['rope_type']} needs a factor; set rope_scaling.factor too")
+
+
+def changing_outputs(overrides: dict[str, Any]) -> list[str]:
+    """The names among these overrides that may change what a model computes in evaluation mode."""
+    only_for_training = re.compile(r"dropout|pdrop|jitter|aux_loss|z_loss|output_router_logits|use_cache")
+    return [name for name in overrides if not only_for_training.search(name)]
+
+
+def verify_adapter_needs_none(overrides: dict[str, Any]) -> None:
+    """peft loads an adapter on its base's own config, so it would give other numbers than those that were trained."""
+    if names := changing_outputs(overrides):
+        raise ShardwrightError(
+            f"an adapter cannot carry a change of {', '.join(names)}, and peft and vLLM would load it without; "
+            "pass --merge to save a whole model"
+        )

@@ -1,6 +1,8 @@
 """Saves a model as an ordinary Hugging Face folder, one tensor at a time."""
 
 import json
+import os
+import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -19,13 +21,15 @@ from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
 from shardwright.models import config, lora, merging, serving
 from shardwright.models.foreign import box_of
-from shardwright.models.loading import ORIGIN, Origin, layer_of, saved_buffers
+from shardwright.models.loading import layer_of, saved_buffers
+from shardwright.models.origin import ORIGIN, Origin
+from shardwright.models.precision import Precision
 from shardwright.parallel.mesh import NESTING
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
-from shardwright.runtime import output, private
+from shardwright.runtime import model_files, output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.progress import announced
-from shardwright.weights import hub, writing
+from shardwright.weights import hub, stochastic, writing
 from shardwright.weights.files import Readable
 from shardwright.weights.pieces import Collector, Piece
 
@@ -70,31 +74,21 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     if loss := getattr(model, lora.INCOMPLETE, None):
         raise ShardwrightError(loss)
     origin = origin if tokenizer is None else replace(origin, tokenizer=tokenizer)
-    if peft.configs(model) and not merge:
-        _save_adapters(model, path, dtype, origin)
-        return
-    merging.verify_mergeable(model)
     if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
         dtype = torch.float32
+    precision = Precision(model, origin, dtype)
+    if peft.configs(model) and not merge:
+        _save_adapters(model, path, precision)
+        return
+    merging.verify_mergeable(model)
     collector = Collector("sw.save", first_copies(model))
     held_as = {peft.plain_name(name): name for name in collector.dtypes if not peft.adapter_of(name)}
-    dtypes = {
-        name: (dtype if collector.dtypes[key].is_floating_point else None)
-        or origin.dtypes.get(name, collector.dtypes[key])
-        for name, key in held_as.items()
-    }
+    dtypes = {name: precision.dtype(key, collector.dtypes[key]) for name, key in held_as.items()}
 
     def collect(name: str) -> Tensor | None:
-        if not (layers := merging.layers_on(model, held_as[name])):
-            return collector.collect(held_as[name], dtypes[name])
-        wide = partial(collector.collect, dtype=torch.float32)
-        weight = wide(held_as[name])
-        for path, layer in layers.items():
-            for adapter in (adapter for adapter in layer.active_adapters if adapter in layer.lora_A):
-                a, b = (wide(f"{path}.lora_{side}.{adapter}.weight") for side in "AB")
-                if weight is not None and a is not None and b is not None:
-                    merging.merge(layer, adapter, weight, a, b)
-        return None if weight is None else weight.to(dtypes[name])
+        if layers := merging.layers_on(model, held_as[name]):
+            return _merged(collector, precision, held_as[name], layers)
+        return _collected(collector, precision, held_as[name])
 
     groups = control.from_first("sw.save", lambda: _groups(model, origin, dtypes))
 
@@ -113,27 +107,70 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
         sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     described = partial(describe, model, origin.folder, dtype=main_dtype, tokenizer=origin.tokenizer)
-    _write(_staged(path, origin), tensors(), len(dtypes), origin.carried, described)
+    _write(_staged(path, origin, is_adapter=False), tensors(), len(dtypes), origin.carried, described)
+
+
+def _collected(collector: Collector, precision: Precision, name: str) -> Tensor | None:
+    """Gathers a tensor on rank 0, in its saved type."""
+    held = collector.dtypes[name]
+    if precision.is_cast(name, held):
+        return collector.collect(name, precision.dtype(name, held))
+    tensor = collector.collect(name, held)
+    return None if tensor is None else precision.convert(name, tensor)
+
+
+def _merged(collector: Collector, precision: Precision, name: str, layers: dict[str, Any]) -> Tensor | None:
+    """Gathers a weight on rank 0 and adds its adapters. No forward saw the sum, so it is rounded stochastically."""
+    weight = collector.collect(name, collector.dtypes[name])
+    if weight is not None:
+        source = precision.unchanged_source(name, weight)
+        weight = (weight if source is None else source).float()
+    for path, layer in layers.items():
+        for adapter in (adapter for adapter in layer.active_adapters if adapter in layer.lora_A):
+            a, b = (collector.collect(f"{path}.lora_{side}.{adapter}.weight", torch.float32) for side in "AB")
+            if weight is not None and a is not None and b is not None:
+                merging.merge(layer, adapter, weight, a, b)
+    dtype = precision.dtype(name, collector.dtypes[name])
+    return None if weight is None else stochastic.rounded(weight, dtype, peft.plain_name(name))
+
+
+def verify_room(model: Any, path: Path, merge: bool = False) -> None:
+    """Refuses now the folder that `save` would refuse after the training. All ranks call it."""
+    model = peft.unwrapped(model)
+
+    def verify() -> None:
+        with output.owning(path) as owner:
+            owner.verify_kind(bool(peft.configs(model)) and not merge, getattr(model, ORIGIN).folder)
+
+    control.from_first("sw.save", verify)
 
 
 @contextmanager
-def _staged(path: Path, origin: Origin) -> Iterator[Path]:
-    with output.owning(path) as owner, owner.staged(origin.tokenizer is None, origin.folder) as folder:
-        yield folder
+def _staged(path: Path, origin: Origin, is_adapter: bool) -> Iterator[Path]:
+    with output.owning(path) as owner:
+        owner.verify_kind(is_adapter, origin.folder)
+        with owner.staged(origin.tokenizer is None, origin.folder) as folder:
+            yield folder
 
 
-def _save_adapters(model: Any, path: Path, dtype: torch.dtype | None, origin: Origin) -> None:
+def adapter_ties(model: Any) -> dict[str, str]:
+    """`peft.ties`, over all pipeline stages. All ranks call it."""
+    return {name: first for theirs in control.gather("sw.save", peft.ties(model)) for name, first in theirs.items()}
+
+
+def _save_adapters(model: Any, path: Path, precision: Precision) -> None:
+    origin, ties = precision.origin, adapter_ties(model)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if (stored := _stored_vocabulary(origin)) not in (None, model.config.get_text_config().vocab_size):
         trained |= lora.vocabulary_weights(model, stored).keys()  # as peft does, or the new rows would be lost
     mine = [piece for piece in first_copies(model) if piece.name in trained or lora.belongs(model, piece.name)]
     collector = Collector("sw.save", mine)
-    tensors: Any = {name: collector.collect(name, dtype or held) for name, held in collector.dtypes.items()}
+    tensors: Any = {name: _collected(collector, precision, name) for name in collector.dtypes}
 
     def write_all() -> None:
-        with _staged(path, origin) as folder:
+        with _staged(path, origin, is_adapter=True) as folder:
             lora.write_configs(model, folder)
-            lora.write_weights(tensors, folder, origin.base)
+            lora.write_weights(tensors, ties, folder, origin.base([*tensors, *ties]))
             _write_generation(model, folder)
             _write_tokenizer(origin.folder, folder, origin.tokenizer)
 
@@ -148,10 +185,10 @@ def _stored_vocabulary(origin: Origin) -> Any:
 
 
 def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[list[str]]:
-    """Tensors go alone, widest types first. Those that are stored fused or split go a layer at a time."""
+    """Tensors go alone, widest types first and then by name. Those that are stored fused go a layer at a time."""
     groups = defaultdict(list)
     converts = internals.converts_keys(model)
-    for name in sorted(dtypes, key=lambda name: -dtypes[name].itemsize):
+    for name in sorted(dtypes, key=lambda name: (-dtypes[name].itemsize, internals.dot_natural_key(name))):
         layer = layer_of(name) if converts and name not in origin.keys else None
         groups[layer or name].append(name)
     return list(groups.values())
@@ -187,8 +224,6 @@ def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype, 
     config.write(model, source, folder, dtype)
     _write_generation(model, folder)
     _write_tokenizer(source, folder, tokenizer)
-    if hasattr(model.config, "auto_map"):
-        copy_files(source, folder, "*.py")
 
 
 def _write_generation(model: Any, folder: Path) -> None:
@@ -198,20 +233,24 @@ def _write_generation(model: Any, folder: Path) -> None:
 
 
 def _write_tokenizer(source: Path | None, folder: Path, tokenizer: Any) -> None:
-    if tokenizer is None:
-        copy_files(source, folder, *hub.COMPANIONS)
-    else:
-        copy_files(
-            source, folder, "*processor_config.json", *(() if tokenizer.chat_template else ["chat_template.json"])
-        )
-        serving.save_tokenizer(tokenizer, folder)
+    """Copies the source's tokenizer, processor and code. `tokenizer` is written in place of the first."""
+    names = [] if source is None else [*model_files.companions(source), *model_files.own_code(source)]
+    if tokenizer is not None:
+        kept = [] if tokenizer.chat_template else ["chat_template.json"]
+        names = [name for name in names if name in kept or name.partition("/")[0] not in model_files.TOKENIZER]
+    copy_files(source, folder, names)
+    try:
+        if tokenizer is not None:
+            serving.save_tokenizer(tokenizer, folder)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise
 
 
-def copy_files(source: Path | None, folder: Path, *patterns: str) -> None:
-    if source is None:
-        return
-    for pattern in patterns:
-        for file in filter(Path.is_file, source.glob(pattern)):
-            target = folder / file.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
+def copy_files(source: Path | None, folder: Path, names: Iterable[str]) -> None:
+    """Copies those of these files that `source` has."""
+    for name in names:
+        if source is not None and (source / name).is_file():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, folder / name)

@@ -51,7 +51,7 @@ def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[s
         for token in new
         if ids[token] >= len(original)  # not a word of the vocabulary that only could not stand alone
     }
-    grown = blueprint.resized(max(ids.values()) + 1, pieces)
+    grown = blueprint.resized(max(blueprint.vocabulary, max(ids.values()) + 1), pieces)  # spare rows come first
     return replace(grown, own_tokenizer=tokenizer)
 
 

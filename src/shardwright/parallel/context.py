@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from shardwright.parallel.activation.offload import ActivationOffloader
@@ -19,7 +20,7 @@ Documents = tuple[list[dict[str, Tensor]], Tensor]
 @dataclass
 class ForwardContext:
     attention: PackedAttention | None  # None where the model runs its own, on padded rows
-    max_position: int | None  # in the whole batch
+    lengths: np.ndarray | None  # of each slot's document, where the rotary frequencies depend on that
     prefetcher: Prefetcher
     documents: Documents | None = None  # where some layers run on the gathered sequence
     offloader: ActivationOffloader | None = None

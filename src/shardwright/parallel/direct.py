@@ -77,6 +77,15 @@ def install(state: ParallelState) -> None:
             f"no rank holds the whole model under {mesh.layout}; call sw.save(model, path) on every rank"
         )
 
+    def refuse_batching(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(
+            "transformers' continuous batching runs the model in a thread of its own, which a laid-out model does not "
+            "support; call model.generate, or run `shardwright generate --prompts FILE`"
+        )
+
+    if state.is_split or state.options.offload or state.options.cpu_offload:
+        model.generate_batch = model.init_continuous_batching = refuse_batching
+        model.continuous_batching_context_manager = refuse_batching
     if state.options.offload or state.options.cpu_offload:
         report_device(model, mesh.device)
     guards.install(state)

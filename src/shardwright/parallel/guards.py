@@ -1,10 +1,10 @@
 """What PyTorch lets one do to a laid-out model that could not be right. Each raises, and leaves the model usable."""
 
-import warnings
+import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.errors import ShardwrightError
+from shardwright.parallel.activation import tiling
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import private
+from shardwright.runtime.memory import usage
 
 RETIRED = "_shardwright_retired"  # on a parameter that a layout has replaced
 # By package or class. Others work value by value, or through operations that DTensor carries out whole.
@@ -45,7 +47,11 @@ def install(state: ParallelState) -> None:
     )
 
     def checkpoint_blocks(*args: Any, **kwargs: Any) -> None:
-        state.options = replace(state.options, grad_checkpoint=True)
+        if not state.options.grad_checkpoint:
+            state.options = replace(state.options, grad_checkpoint=True)
+            tiling.apply(state)
+            if state.mesh.device.type == "cpu":
+                usage.favour_size()
 
     model.gradient_checkpointing_enable = model.activation_checkpointing_enable = checkpoint_blocks
     _states.add(state)
@@ -53,8 +59,28 @@ def install(state: ParallelState) -> None:
     _watch_optimizers()
     if state.mesh.world.size > 1:
         _watch_wrappers()
+        # Each of TRL's trainers tags its model as it is made, which is before it can do anything wrong.
+        model.add_model_tags = partial(_tag_unless_trl, model.add_model_tags)
     if state.mesh.pipeline.size > 1:
         _watch_norms()
+
+
+def trl_advice(name: str) -> str:
+    """What to use in place of one of TRL's trainers or configs, given its class's name."""
+    objective = {"SFT": "sft", "DPO": "dpo", "KTO": "kto", "GKD": "distill", "Distillation": "distill"}
+    if (kind := objective.get(name.removesuffix("Trainer").removesuffix("Config"))) is None:
+        return (
+            "write its loss for sw.forward_backward(model, batch, loss_fn=...), or give TRL a model from transformers"
+        )
+    return f"run `shardwright train MODEL --data DATA --objective {kind}`, which does that job under any layout"
+
+
+def _tag_unless_trl(tag: Callable[[Any], None], tags: Any) -> None:
+    for frame in inspect.stack(0):
+        kinds = type(frame.frame.f_locals.get("self")).__mro__
+        if name := next((kind.__name__ for kind in kinds if kind.__module__.startswith("trl.")), None):
+            raise ShardwrightError(f"TRL's {name} cannot train a model that is laid out over ranks; {trl_advice(name)}")
+    tag(tags)
 
 
 def retire(parameters: Iterable[nn.Parameter], model: nn.Module) -> None:
@@ -133,13 +159,13 @@ def verify_at_backward(state: ParallelState, output: Tensor) -> None:
 
 @cache
 def _watch_norms() -> None:
-    def warn(grads: list[Tensor]) -> None:
+    def refuse(grads: list[Tensor]) -> None:
         given = set(map(id, grads))
         for state in _states:
             if state.mesh.pipeline.size > 1 and any(id(w.parameter.grad) in given for w in state.params):
-                warnings.warn(
-                    "under pp, torch's clip_grad_norm_ takes one stage's norm; use sw.clip_grad_norm(model, max_norm)",
-                    stacklevel=5,
+                raise ShardwrightError(
+                    "under pp, torch's clip_grad_norm_ would take one stage's norm; use "
+                    "sw.clip_grad_norm(model, max_norm)"
                 )
 
-    private.watch_clipping(warn)
+    private.watch_clipping(refuse)

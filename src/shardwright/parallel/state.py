@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
 from torch import nn
 
 from shardwright.errors import ShardwrightError, some
@@ -41,6 +42,7 @@ class ParallelState:
         self.stage_width = 0  # of the hidden states that pass between stages
         self.regions: tuple[Region, ...] = ()  # that the tensor axis splits
         self.shares_prefixes = False  # whether documents that begin alike can share those tokens
+        self.unscaled_length: int | None = None  # beyond which a document's length changes its rotary frequencies
         self.placements: dict[nn.Parameter, Placement] = {}  # of those that some axis treats specially
         self.params: list[Param] = []
         self.units = Units([])
@@ -66,11 +68,11 @@ class ParallelState:
     def forward(
         self,
         attention: PackedAttention | None = None,
-        max_position: int | None = None,
+        lengths: np.ndarray | None = None,
         documents: Documents | None = None,
     ) -> Iterator[ForwardContext]:
         """Inside, the model can be run. A head with weights of its own also needs `fsdp.unsharded`."""
-        self.context = context = ForwardContext(attention, max_position, Prefetcher(self.units), documents)
+        self.context = context = ForwardContext(attention, lengths, Prefetcher(self.units), documents)
         try:
             with ExitStack() as stack:
                 for enter in self.around_forward:

@@ -4,38 +4,22 @@ One process owns a folder, which in a job is rank 0. docs/output.md gives the ru
 """
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError, WriteError, some
-from shardwright.runtime import durable
+from shardwright.runtime import durable, locks, model_files
 from shardwright.runtime.logs import log
 
 VERSION = 1
 MANIFEST, LOCK = ".shardwright.json", ".shardwright.lock"
-WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json")
-TOKENIZER = (
-    *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model", "*.tiktoken"),
-    *("chat_template*", "additional_chat_templates", "tekken.json"),
-)
-DESCRIPTIONS = (
-    "config.json",
-    "generation_config.json",
-    "*processor_config.json",
-    "recipe.yaml",
-    "quantization_report.json",
-)
-_DATA = re.compile(r"(tokenizer|vocab|chat_template)\w*\.(py|ipynb|sh|md|log|csv|jsonl)$")  # no loader opens these
 LARGEST_HASHED = 1 << 26
 _owners: dict[tuple[Path, int], "Owner"] = {}
 
@@ -76,43 +60,24 @@ def link(source: "str | Path", target: "str | Path") -> None:
         shutil.copyfile(source, target)
 
 
-def is_tokenizer(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in TOKENIZER) and not _DATA.fullmatch(name)
-
-
-def is_loaded(name: str) -> bool:
-    """Whether a loader would take a file of this name for a part of the model."""
-    return bool(WEIGHTS.fullmatch(name)) or is_tokenizer(name) or any(fnmatch(name, p) for p in DESCRIPTIONS)
+def link_model(source: Path, target: Path) -> None:
+    """Links the files of the model or adapter in one folder into another."""
+    names = [file.name for file in source.iterdir() if file.is_file() and model_files.is_loaded(file.name)]
+    for name in {*names, *model_files.companions(source), *model_files.own_code(source)}:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        link(source / name, target / name)
 
 
 @contextmanager
 def locked(file: Path, what: Path) -> Iterator[None]:
-    """The kernel drops the lock with its process. It is on a file that is open for writing, which NFS needs."""
+    """Holds the lock `file` on `what`. Folders that were made for it go again if they stay empty."""
     verify_writable(file.parent)
     with ExitStack() as stack:
         for made in reversed([folder for folder in file.absolute().parents if not folder.exists()]):
             stack.callback(_remove_if_empty, made)
         with explained(what):
-            while not _lock(file, what, stack):
-                pass  # its last holder removed it as we opened it
+            stack.enter_context(locks.exclusive(file, what))
         yield
-
-
-def _lock(file: Path, what: Path, stack: ExitStack) -> bool:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as attempt:
-        attempt.callback(os.close, descriptor := os.open(file, os.O_RDWR | os.O_CREAT, 0o666))
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ShardwrightError(f"another run is writing to {what}; wait for it, or choose another --out") from None
-        except OSError as error:
-            log.warning(f"{what} cannot be locked ({error.strerror}), so make sure that no other job writes there")
-        if not (file.exists() and os.path.samestat(os.fstat(descriptor), file.stat())):
-            return False
-        stack.push(attempt.pop_all())
-        stack.callback(file.unlink, missing_ok=True)
-        return True
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -144,10 +109,17 @@ def _signature(file: Path) -> str:
     return f"{size} bytes" if size > LARGEST_HASHED or file.suffix == ".safetensors" else checksum(file)
 
 
+def _is_staging(folder: Path) -> bool:
+    """Whether `Owner.staged` made this folder. The user's may have such a name too."""
+    return folder.is_dir() and {file.name for file in folder.iterdir()} <= {"new", "old", "replaced.json", "set aside"}
+
+
 class Owner:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
         self.overwrite = overwrite  # the user has asked that the model there be replaced, whoever wrote it
+        self.continues = False  # the model or adapter that we wrote there is this job's own earlier result
+        self._published: tuple[int, int] | None = None  # tells one manifest from the next
 
     def names(self) -> list[str]:
         return sorted(file.name for file in self.path.iterdir())
@@ -168,16 +140,42 @@ class Owner:
         """Refuses a folder with files that a new model would replace or mix with. `others` are the job's files."""
         if self.overwrite:
             return
-        if taken := [name for name in self.names() if is_loaded(name) or name in others]:
-            held = "a model" if any(map(WEIGHTS.fullmatch, taken)) else some(taken, 3)
+        if taken := [name for name in self.names() if model_files.is_loaded(name) or name in others]:
+            held = "a model" if any(map(model_files.is_weights, taken)) else some(taken, 3)
             raise ShardwrightError(f"{self.path} already holds {held}; choose another --out, or pass --overwrite")
+
+    def verify_kind(self, is_adapter: bool, base: Path | None) -> None:
+        """Refuses to put an adapter where another model than its `base` is, or a model where an adapter is.
+
+        They cannot both stay, since transformers would load the one on top of the other.
+        """
+        if self.overwrite or (is_adapter and self._is(base)):
+            return
+        own = self.ours() if self.continues else {}
+        is_other = model_files.MODEL_WEIGHTS.fullmatch if is_adapter else model_files.ADAPTER.__contains__
+        if taken := [name for name in self.names() if is_other(name) and name not in own]:
+            there, new = ("a whole model", "an adapter") if is_adapter else ("an adapter", "a whole model")
+            raise ShardwrightError(
+                f"{self.path} holds {there} ({some(taken, 2)}), which {new} would replace; save to another folder, "
+                "or remove those files"
+            )
+
+    def _is(self, folder: Path | None) -> bool:
+        return folder is not None and folder.resolve() == self.path.resolve()
+
+    def _manifest_identity(self) -> tuple[int, int] | None:
+        with suppress(FileNotFoundError):
+            status = (self.path / MANIFEST).stat()
+            return status.st_size, status.st_mtime_ns
+        return None
 
     def recover(self) -> None:
         """After an owner that was killed: finishes the swap that it had begun, and clears away what was not whole."""
-        for ready in self.path.glob(".ready-*"):
+        for ready in filter(_is_staging, self.path.glob(".ready-*")):
             self._swap(ready)
-        for left in self.path.glob(".partial-*"):
+        for left in filter(_is_staging, self.path.glob(".partial-*")):
             shutil.rmtree(left, ignore_errors=True)
+        self._published = self._manifest_identity()
 
     @contextmanager
     def staged(self, keeps_tokenizer: bool = False, base: Path | None = None) -> Iterator[Path]:
@@ -188,6 +186,12 @@ class Owner:
         with explained(self.path), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as name:
             (new := Path(name, "new")).mkdir()
             yield new
+            if self._manifest_identity() != self._published:  # some file systems lock for one host only
+                aside = new.rename(self.path / Path(name).name.replace(".partial", "unpublished", 1))
+                raise WriteError(
+                    f"another job has saved a model to {self.path} while this one ran; that one stays, and this "
+                    f"job's is in {aside}"
+                )
             ours = self.ours()
             kept = self._users_tokenizer(new, ours) if keeps_tokenizer and not self.overwrite else []
             names = {file.name for file in new.iterdir()}
@@ -201,26 +205,27 @@ class Owner:
                 durable.sync(file)
             # From here on the new model is whole, and the next owner would finish the swap.
             self._swap(Path(name).rename(self.path / Path(name).name.replace("partial", "ready", 1)))
+            self._published = self._manifest_identity()
 
     def _users_tokenizer(self, new: Path, ours: dict[str, str]) -> list[str]:
         """If any file there is not ours and not the same as the new one, all of that tokenizer stays."""
-        there = list(filter(is_tokenizer, self.names()))
+        there = [name for name in self.names() if name in model_files.TOKENIZER]
         theirs = [name for name in there if name not in ours]
         if all((new / name).exists() and _signature(new / name) == _signature(self.path / name) for name in theirs):
             return []
         log.info(f"{self.path} has a tokenizer of its own, which stays; to replace it, pass tokenizer= or remove it")
-        is_whole = any(not name.startswith("chat_template") for name in theirs)  # and not just a template
+        is_whole = any(name not in model_files.TEMPLATES for name in theirs)  # and not just a template
         for file in new.iterdir():
-            if is_tokenizer(file.name) and (is_whole or file.name in theirs):
+            if file.name in model_files.TOKENIZER and (is_whole or file.name in theirs):
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
         return there if is_whole else theirs
 
     def _is_stale(self, name: str, new: set[str], ours: dict[str, str], base: Path | None) -> bool:
         if "adapter_config.json" not in new:
-            return bool(WEIGHTS.fullmatch(name)) or name in ours or (self.overwrite and is_loaded(name))
-        if base is not None and base.resolve() == self.path.resolve():  # the adapter is for the model that is there
-            return name.startswith("adapter_") and is_loaded(name)
-        return name in ours or (is_loaded(name) and (self.overwrite or name.startswith("adapter_")))
+            return model_files.is_weights(name) or name in ours or (self.overwrite and model_files.is_loaded(name))
+        if self._is(base):  # the adapter is for the model that is there
+            return name in model_files.ADAPTER
+        return name in ours or name in model_files.ADAPTER or (self.overwrite and model_files.is_loaded(name))
 
     def _swap(self, ready: Path) -> None:
         """Old files go aside and new ones in. If a move fails, all are undone."""

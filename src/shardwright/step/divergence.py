@@ -1,11 +1,11 @@
 """How far one model's predictions are from another's, a chunk of tokens at a time."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from shardwright.parallel.direct import whole_vocabulary
 from shardwright.parallel.state import ParallelState
@@ -34,24 +34,19 @@ class _Predictions:
     state: ParallelState
     hidden: Tensor
     targets: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    project: Callable[[Tensor], Tensor]
 
     def logprobs(self, part: slice) -> Tensor:
-        assert self.state.trunk.transform is not None
-        logits = whole_vocabulary(self.state, linear(self.hidden[part], self.weight, self.bias))
-        return self.state.trunk.transform(logits.float()).log_softmax(-1)
+        return whole_vocabulary(self.state, self.project(self.hidden[part])).log_softmax(-1)
 
 
 def _predict(state: ParallelState, micro_batches: list[MicroBatch]) -> list[_Predictions]:
     found: list[_Predictions] = []
-    head = state.spec.head
 
     def keep(micro: MicroBatch, hidden: Tensor) -> Tensor:
         chosen, tokens = micro.labelled(hidden)
-        chosen = chosen.to(head.weight.dtype)
-        weight = found[0].weight if found else head.weight
-        found.append(_Predictions(state, chosen, micro.on_device(micro.batch.targets[tokens]), weight, head.bias))
+        project = found[0].project if found else loss.projection(state)
+        found.append(_Predictions(state, chosen, micro.on_device(micro.batch.targets[tokens]), project))
         return chosen
 
     Schedule(state, keep).forward_only(micro_batches)

@@ -57,7 +57,7 @@ class Schedule:
         with (
             seeds.seeded(micro.seed, micro.device),
             recording as router_logits,
-            state.forward(micro.attention, micro.max_position, documents) as context,
+            state.forward(micro.attention, micro.lengths(state.unscaled_length), documents) as context,
         ):
             output = pipeline.run_stage(state, micro.inputs(), received)
             if self.is_last:

@@ -1,5 +1,6 @@
 """Divides a batch: its rows over data ranks and micro-batches, and their tokens over sequence ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -33,7 +34,6 @@ class MicroBatch:
     tokens: np.ndarray  # (rows, length): each slot's token in the batch, or FILLER
     span: range  # the batch's tokens that this rank and its sequence's other ranks run
     attention: PackedAttention | None
-    max_position: int
     seed: int | None
     device: torch.device
     tree: prefixes.Tree | None = None  # where documents share their first tokens
@@ -60,6 +60,14 @@ class MicroBatch:
         if self.attention is not None or (positions != np.arange(real.shape[1]))[real].any():
             arrays["position_ids"] = positions
         return {name: self.on_device(array) for name, array in arrays.items()}
+
+    def lengths(self, least: int | None) -> np.ndarray | None:
+        """The last position of each slot's document, plus one, and at least `least`. None if that is None."""
+        if least is None:
+            return None
+        batch, starts = self.batch, np.flatnonzero(self.batch.starts)
+        ends = np.maximum.reduceat(batch.positions, starts) + 1 if len(starts) else starts
+        return self._of_slots(np.repeat(ends.clip(min=least), np.diff(starts, append=len(batch.ids))), least)
 
     def documents(self) -> Documents:
         """Each whole document as the model would get it alone. Filler alone is one document of one token."""
@@ -112,7 +120,6 @@ class _Summary(NamedTuple):
     options: tuple[object, ...]
     rows: int
     labelled: int
-    max_position: int
     trainable: bool
     seed: int | None
     unfinished: bool
@@ -134,7 +141,7 @@ def _agree(
             batch.verify(other)
         options = micro_batch_size, local, training, torch.is_grad_enabled()
         trainable = any(weight.parameter.requires_grad for weight in state.params)
-        sizes = batch.shape[0], batch.labelled, batch.max_position
+        sizes = batch.shape[0], batch.labelled
         seed = seeds.draw() if training else None
         return state.mesh.data.index * local, batch.digest, options, *sizes, trainable, seed, collectives.unfinished()
 
@@ -172,12 +179,13 @@ def divide(
     batch, summaries = _agree(call, [state, *others], given, micro_batch_size, local)
     state.recent_calls.append(call.partition(" ")[0])
     batches = {theirs.owner: theirs for theirs in summaries}.values()
-    max_position, step_seed = max(theirs.max_position for theirs in batches), summaries[0].seed
+    step_seed = summaries[0].seed
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
     # A rehearsal's rows are all alike, and stand for rows that are not.
     sharing = mesh.device.type != "meta" and prefixes.any_alike(batch) and all(map(prefixes.is_exact, [state, *others]))
+    sharing = sharing and all(batch.max_position < (one.unscaled_length or math.inf) for one in (state, *others))
     if sharing and prefixes.pay(batch):
         batch = prefixes.grouped(batch) if size < batch.shape[0] else batch
     elif not (local or state.packing.obstacle or mesh.device.type == "meta"):
@@ -191,7 +199,7 @@ def divide(
         tree = prefixes.tree(batch, tokens) if sharing else None
         slots, attention = _placed(state, batch, tokens, tree)
         seed = None if step_seed is None else seeds.derive(step_seed, place, start)
-        micro_batches.append(MicroBatch(batch, slots, tokens, attention, max_position, seed, mesh.device, tree))
+        micro_batches.append(MicroBatch(batch, slots, tokens, attention, seed, mesh.device, tree))
     labelled, trainable = sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
     return Work(batch, micro_batches, labelled, trainable, local)
 

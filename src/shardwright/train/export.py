@@ -1,4 +1,4 @@
-"""A training checkpoint or an adapter to a model folder, in one process and a tensor at a time."""
+"""A training checkpoint, an adapter or a model to a model folder, in one process and a tensor at a time."""
 
 import os
 import re
@@ -8,20 +8,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
-from shardwright.models import loading, lora, saving
+from shardwright.models import loading, lora, overrides, saving
 from shardwright.models.adapter import Adapter, header, read_config
 from shardwright.models.blueprint import Blueprint
-from shardwright.runtime import devices, output, paths, private
+from shardwright.models.origin import ORIGIN, Origin
+from shardwright.models.precision import Precision
+from shardwright.runtime import devices, model_files, output, paths, private
 from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.runtime.progress import announced
 from shardwright.step.state import folder as folder_of
 from shardwright.step.state.folder import Folder
-from shardwright.weights import files, hub, keys, shards
+from shardwright.weights import files, hub, keys, shards, stochastic
 
 
 @dataclass(frozen=True)
@@ -32,32 +34,41 @@ class Report:
 
 def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool, trust_remote_code: bool) -> Report:
     kind, given = devices.parse_dtype(dtype), paths.given(path)
-    is_adapter = not folder_of.is_ours(given) and (given / "adapter_config.json").is_file()
-    is_adapter |= (
+    has_config = (given / "adapter_config.json").is_file() or (given / "config.json").is_file()
+    is_published = has_config and not folder_of.is_ours(given)
+    is_published |= (
         bool(re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", path)) and not given.parent.exists()
-    )  # a hub id
-    found = None if is_adapter else Folder.open(given)
+    )  # hub id
+    found = None if is_published else Folder.open(given)
     with output.owning(paths.given(out), overwrite) as owner:
         owner.verify_vacant()
         if found is None:
-            return Report(out, _export_adapter(path, owner, kind, merge, trust_remote_code))
+            return Report(out, _export_published(path, owner, kind, merge, trust_remote_code))
         return Report(out, _export(found, owner, kind, merge, trust_remote_code))
 
 
 @announced("exporting")
-def _export_adapter(path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool) -> bool:
-    if (adapter := Adapter.at(hub.locate(path))) is None:
-        raise ShardwrightError(f"{path} is neither a training checkpoint nor an adapter; give the folder of one")
-    if not merge:
+def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool) -> bool:
+    """Of an adapter, or of a model that is to have another type. Returns whether it wrote an adapter."""
+    if (adapter := Adapter.at(hub.locate(path))) is None and kind is None:
+        raise ShardwrightError(
+            f"{path} is neither a training checkpoint nor an adapter; give the folder of one, or to convert a model, "
+            "pass --dtype"
+        )
+    if adapter is not None and not merge:
+        overrides.verify_adapter_needs_none(adapter.base.get("overrides", {}))
         with _staged(owner, adapter.source.folder) as folder:
-            tensors = {key: files.read(x).to(kind or x.dtype) for key, x in files.open_tensors([adapter.file]).items()}
-            save_file(tensors, folder / "adapter_model.safetensors", header(adapter.base))
+            stored = files.open_tensors([adapter.file])
+            tensors = {key: stochastic.rounded(files.read(x), kind or x.dtype, key) for key, x in stored.items()}
+            (folder / "adapter_model.safetensors").write_bytes(save(tensors, header(adapter.base)))
         return True
     blueprint = Blueprint.read(path, None, trust)
     model = blueprint.build(torch.float32)
-    checkpoint = loading.open_merged(blueprint, model)
-    _point_at(model, {names[0]: checkpoint.tensors[names[0]] for names in keys.ties(model, declared=False)})
-    setattr(model, loading.ORIGIN, loading.origin_of(blueprint, checkpoint))
+    checkpoint = loading.open_merged(blueprint, model, kind)
+    tensors_read = {names[0]: checkpoint.tensors[names[0]] for names in keys.ties(model, declared=False)}
+    _point_at(model, tensors_read)
+    origin = loading.origin_of(blueprint, checkpoint)
+    setattr(model, ORIGIN, replace(origin, sources=tensors_read) if adapter else origin)
     saving.save(model, owner.path, kind)
     return False
 
@@ -66,8 +77,10 @@ def _export_adapter(path: str, owner: output.Owner, kind: torch.dtype | None, me
 def _staged(owner: output.Owner, source: Path) -> Iterator[Path]:
     """With all of an adapter's files but its weights."""
     with owner.staged(base=Path(read_config(source).base_model_name_or_path or os.devnull)) as folder:
-        configs = "**/adapter_config.json" if folder_of.is_ours(source) else "adapter_config.json"
-        saving.copy_files(source, folder, *hub.COMPANIONS, "generation_config.json", configs)
+        others = source.glob("*/adapter_config.json") if folder_of.is_ours(source) else ()
+        configs = [f"{file.parent.name}/{file.name}" for file in others if file.parent.name != folder_of.BEST]
+        configs += ["adapter_config.json", "generation_config.json"]
+        saving.copy_files(source, folder, [*model_files.companions(source), *model_files.own_code(source), *configs])
         yield folder
 
 
@@ -78,11 +91,14 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
     stored = shards.open_all(found.path, found.record["files"], found.record["shapes"])
     tensors = {name.removeprefix("model."): x for name, x in stored.items() if name.startswith("model.")}
     adapted, trained_on = any(map(peft.adapter_of, tensors)), found.record.get("base", {})
+    source, compute = found.record["source"], found.compute_type()
+    dtypes = {name: getattr(torch, text) for name, text in source["dtypes"].items()}
+    origin = Origin(found.path, dtypes, source["keys"], found.carried(), compute=compute)
     if adapted and not merge:
+        overrides.verify_adapter_needs_none(trained_on.get("overrides", {}))
         with _staged(owner, found.path) as folder:
-            lora.write_weights(
-                {name: files.read(x).to(kind or x.dtype) for name, x in tensors.items()}, folder, trained_on
-            )
+            saved = {name: Precision(None, origin, kind).convert(name, files.read(x)) for name, x in tensors.items()}
+            lora.write_weights(saved, found.record.get("ties", {}), folder, trained_on)
         return True
     blueprint = Blueprint.read(found.path, None, trust_remote_code)
     if adapted:
@@ -91,20 +107,20 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
             config.base_model_name_or_path, config.revision, trust_remote_code, trained_on.get("overrides")
         )
         base = replace(base, as_first_released=base.config.model_type != blueprint.config.model_type)
-        if blueprint.vocabulary > base.vocabulary:
+        if blueprint.vocabulary != base.vocabulary:
             base = base.resized(blueprint.vocabulary, {})
         options = loading.options("fsdp", None, torch.float32, offload="disk")
         loaded = loading.load(base, options, adapter=lambda _: config, start=tensors, packed=trained_on.get("packed"))
         model = peft.unwrapped(loaded)
-        found.verify_base(getattr(model, loading.ORIGIN).fingerprint, base.source.name)
+        found.verify_base(getattr(model, ORIGIN).fingerprint, base.source.name)
         model.config, model.generation_config = blueprint.config, blueprint.generation or model.generation_config
-        getattr(model, loading.ORIGIN).folder = found.path  # which has the run's tokenizer
+        # The checkpoint has the run's tokenizer and types.
+        of_base = getattr(model, ORIGIN)
+        origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
     else:
         model = blueprint.build(torch.float32, whole=True)
         _point_at(model, tensors)
-        source = found.record["source"]
-        dtypes = {name: getattr(torch, text) for name, text in source["dtypes"].items()}
-        setattr(model, loading.ORIGIN, loading.Origin(found.path, dtypes, source["keys"], found.carried()))
+    setattr(model, ORIGIN, origin)
     saving.save(model, owner.path, kind, merge=adapted)
     return False
 

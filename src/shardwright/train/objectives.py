@@ -1,18 +1,16 @@
 """What `train` minimises, and the figures that it reports. Preferences are in their own module."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
-from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
-from shardwright.models import loading, packing
+from shardwright.models import control_tokens, loading, packing
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.options import Options
 from shardwright.parallel.state import ParallelState, state_of
@@ -20,6 +18,19 @@ from shardwright.step import distillation, scoring, training
 from shardwright.train.settings import Settings
 
 Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """For each figure, a sum and the count that it is to be divided by."""
+
+    parts: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def __add__(self, more: "Totals") -> "Totals":
+        both = {
+            name: (self.parts.get(name, (0.0, 0)), more.parts.get(name, (0.0, 0))) for name in self.parts | more.parts
+        }
+        return Totals({name: (a[0] + b[0], a[1] + b[1]) for name, (a, b) in both.items()})
 
 
 class Supervised:
@@ -42,16 +53,15 @@ class Supervised:
         size = self.settings.batch_size or 1
         return (indices[at : at + size] for at in range(0, len(indices), size))
 
-    def figures(self, data: Corpus, indices: Sequence[int]) -> Figures:
-        """Of any number of sequences, without gradients or dropout."""
-        model, counts = self.state.spec.model.eval(), Counter[str]()
-        sums: Figures = {}
-        for some in self.batches(indices):
-            for name, (total, count) in self.totals(data, some).items():
-                sums[name] = sums.get(name, 0.0) + total
-                counts[name] += count
+    def summed(self, data: Corpus, indices: Sequence[int]) -> Totals:
+        """Scores any number of sequences, without gradients or dropout."""
+        model = self.state.spec.model.eval()
+        found = sum((Totals(self.totals(data, some)) for some in self.batches(indices)), Totals())
         model.train(self.has_dropout)
-        return {name: total / max(1, counts[name]) for name, total in sums.items()}
+        return found
+
+    def means(self, totals: Totals) -> Figures:
+        return {name: total / max(1, count) for name, (total, count) in totals.parts.items()}
 
 
 class Distilling(Supervised):
@@ -71,21 +81,13 @@ class Distilling(Supervised):
         return {"loss": (kl, count), "cross_entropy": (entropy, count)}
 
 
-def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, length: int) -> Blueprint:
-    """Refuses what the configs and tokenizers already show."""
+def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: Corpus) -> Blueprint:
+    """Reads the teacher's config, and refuses what that and the tokenizers already show."""
     teacher = Blueprint.read(name, None, trust_remote_code)
     distillation.verify_vocabulary(teacher.vocabulary, student.vocabulary)
-    teacher.length(length)
+    teacher.length(data.length)
     ours, theirs = (one.tokenizer_if_any() for one in (student, teacher))
-    if ours is not None and theirs is not None:
-        tokens = {index: token for token, index in theirs.get_vocab().items()}
-        special = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder}  # a chat model renames its base's
-        for token, index in sorted(ours.get_vocab().items(), key=lambda entry: entry[1]):
-            if index not in special and tokens.get(index) != token:
-                raise ShardwrightError(
-                    f"token {index} is {token!r} to the model and {tokens.get(index)!r} to the teacher; "
-                    "use a teacher with the same tokenizer"
-                )
+    control_tokens.verify_same_meaning(ours, theirs, corpus.tokens_used(data), "the teacher")
     return teacher
 
 

@@ -11,16 +11,16 @@ import yaml
 
 from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import documents, durable, environment, output, paths
+from shardwright.runtime import documents, durable, environment, model_files, output, paths
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
 from shardwright.step.state import folder
 from shardwright.step.state.folder import Damaged, Folder
 from shardwright.step.state.saving import Saving
+from shardwright.train import best
 from shardwright.train.settings import Settings
 
 OPTIONS = "options.yaml"
-BEST = ".best"  # the best model so far
 RECORDS = (OPTIONS, "metrics.jsonl", "loss.png")
 # Under --overwrite, the old run's records wait here until the new run has something whole. While it exists, the
 # checkpoints are the old run's.
@@ -77,9 +77,10 @@ class Output:
         if out is None:
             log.info("there is no --out, so the result will not be saved")
             return named
+        self._verify_data_is_safe(out)
         owner = self._owned.enter_context(output.owning(out, settings.overwrite))
         with output.explained(out):
-            folder.tidy(out, "checkpoint-*")
+            folder.tidy(out, "checkpoint-[0-9]*")
             self._restore_records()
         newest = next(reversed(checkpoints(out).values()), None)
         may_be_again = restarted or (environment.may_be_restarted() and not settings.overwrite)
@@ -100,9 +101,18 @@ class Output:
         self._replaces = settings.overwrite
         return named
 
+    def _verify_data_is_safe(self, out: Path) -> None:
+        for name in (*self._settings.selection.names, *self._settings.held_out):
+            file = paths.given(name)
+            if file.parent.resolve() == out.resolve() and (model_files.is_loaded(file.name) or file.name in RECORDS):
+                raise ShardwrightError(
+                    f"{name} is the run's data, and has the name of a file that it writes; rename it"
+                )
+
     def _continuing(self, owner: output.Owner, checkpoint: Path | None) -> Path | None:
         # Releases that kept no list of their files wrote the model that is there.
-        owner.overwrite |= output.MANIFEST not in owner.names() and any(map(output.WEIGHTS.fullmatch, owner.names()))
+        owner.overwrite |= output.MANIFEST not in owner.names() and any(map(model_files.is_weights, owner.names()))
+        owner.continues = True
         return checkpoint
 
     def _saved_options(self) -> dict[str, Any]:
@@ -161,7 +171,8 @@ class Output:
         self._step, self._serial = step, self._serial + 1
         history = {"serial": self._serial, "resumed_from": self.resumes and str(self.resumes.absolute())}
         try:
-            self._saving = Saving(self.path / f"checkpoint-{step}", state, optimizer, extra, background, history)
+            path, kept = self.path / f"checkpoint-{step}", self.path / best.HIDDEN if self._settings.keep_best else None
+            self._saving = Saving(path, state, optimizer, extra, background, history, kept)
         except ShardwrightError as error:
             raise self.failed(error) from None
         if not background:
@@ -188,19 +199,6 @@ class Output:
                 folder.remove(old)
 
         control.from_first("train", prune)
-
-    def publish_best(self, base: Path | None) -> None:
-        """A resumed run that has found none better leaves the model that is there."""
-
-        def publish(out: Path) -> None:
-            if (out / BEST).is_dir():
-                with output.owning(out) as owner, owner.staged(base=base) as staging:
-                    ignored = shutil.ignore_patterns(".*")
-                    shutil.copytree(out / BEST, staging, ignore=ignored, copy_function=output.link, dirs_exist_ok=True)
-                shutil.rmtree(out / BEST)
-
-        if (out := self.path) is not None:
-            control.from_first("train", lambda: publish(out))
 
     def model_is_saved(self) -> None:
         control.from_first("train", self._supersede)

@@ -4,10 +4,12 @@ The reference is the model as the run begins. Its log-probability of each docume
 and checkpoints keep them, so there is never a second model.
 """
 
+import copy
 import hashlib
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,12 +19,13 @@ from torch.nn.functional import logsigmoid
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.errors import ShardwrightError
+from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import transfer
 from shardwright.step import scoring, training
 from shardwright.step.objectives import ByRows
-from shardwright.train.objectives import Figures, Supervised
+from shardwright.train.objectives import Figures, Supervised, Totals
 from shardwright.train.settings import Settings
 
 BETA = 0.1
@@ -55,10 +58,18 @@ class Preferring(Supervised):
         """The values that each figure is the mean of."""
         raise NotImplementedError
 
-    def refer(self, needed: list[tuple[Corpus, Sequence[int]]], stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Scores what `stored` lacks, and returns the whole. The model must still be as it began."""
+    def refer(
+        self, needed: list[tuple[Corpus, Sequence[int]]], stored: dict[str, Tensor], same_type: bool = True
+    ) -> dict[str, Tensor]:
+        """Scores what `stored` lacks, and returns the whole. The model must still be as it began.
+
+        Scores from another compute type are all taken again, since their rounding would pass for a reward.
+        """
         if stored:
             self._reference = dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True))
+        if stored and not same_type:
+            self._verify_start(needed, same_type)
+            self._reference, stored = {}, {}
         batches = [(data, some) for data, indices in needed for some in self.batches(indices)]
         is_trusted, told = not stored, -math.inf
         for done, (data, some) in enumerate(batches):
@@ -66,7 +77,7 @@ class Preferring(Supervised):
                 if all(key in self._reference for key in _keys(rows)):
                     continue
                 if not is_trusted:
-                    self._verify_start(self.scored(batches[0][0], batches[0][1][:1])[0])
+                    self._verify_start(needed, same_type)
                     is_trusted = True
                 if time.monotonic() - told > PROGRESS_SECONDS:
                     told = time.monotonic()
@@ -76,12 +87,15 @@ class Preferring(Supervised):
         values = torch.tensor(list(self._reference.values()), dtype=torch.float64, device="cpu")
         return {"keys": torch.tensor(list(self._reference), device="cpu"), "values": values}
 
-    def _verify_start(self, rows: Rows) -> None:
-        tolerance = 1e-4 if self.state.options.dtype == torch.float32 else 2e-2
-        if not np.allclose(self._sums(rows), self._referred(rows), rtol=tolerance, atol=tolerance):
+    def _verify_start(self, needed: list[tuple[Corpus, Sequence[int]]], same_type: bool) -> None:
+        """Scores a row again whose reference is known, to show that this is the model that the run began with."""
+        every = ([data.documents(index)] for data, indices in needed for index in indices)
+        rows = next((rows for rows in every if all(key in self._reference for key in _keys(rows))), None)
+        tolerance = 1e-4 if self.state.options.dtype == torch.float32 and same_type else 2e-2
+        if rows and not np.allclose(self._sums(rows), self._referred(rows), rtol=tolerance, atol=tolerance):
             raise ShardwrightError(
                 "the run needs its reference for more rows, and this model does not score as that did; "
-                "name the model and the --dtype that the run began with"
+                "name the model that the run began with"
             )
 
     def _sums(self, rows: Rows) -> np.ndarray:
@@ -143,11 +157,20 @@ class Kto(Preferring):
         accuracy = _wins(np.where(good, rewards, -rewards))
         return {"accuracy": accuracy, "chosen_reward": rewards[good], "rejected_reward": rewards[~good]}
 
-    def figures(self, data: Corpus, indices: Sequence[int]) -> Figures:
-        found = super().figures(data, indices)
+    def means(self, totals: Totals) -> Figures:
+        found = super().means(totals)
         if {"chosen_reward", "rejected_reward"} <= found.keys():
             found["margin"] = found["chosen_reward"] - found["rejected_reward"]
         return found
+
+
+def with_router_loss(blueprint: Blueprint) -> Blueprint:
+    """Turns on a mixture's load-balancing loss, which TRL adds by the config's coefficient, unless --set decides."""
+    config = copy.deepcopy(blueprint.config)
+    text, is_set = config.get_text_config(), any(key.endswith("output_router_logits") for key in blueprint.overrides)
+    if hasattr(text, "output_router_logits") and getattr(text, "router_aux_loss_coef", None) and not is_set:
+        text.output_router_logits = True
+    return replace(blueprint, config=config)
 
 
 KINDS = {"dpo": Dpo, "kto": Kto}

@@ -67,7 +67,9 @@ def preview(request: Request, settings: Settings, show: int) -> Report:
     length, reading = blueprint.length(settings.length), reading_of(blueprint, settings)
     tokenizer = blueprint.tokenizer_if_any()
     read = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
-    parts = corpus.sources_of(corpus.read(settings.selection, read, reading, length, settings.seed, quiet=True))
+    longest = None if settings.length else blueprint.positions
+    data = corpus.read(settings.selection, read, reading, length, settings.seed, quiet=True, longest=longest)
+    parts = corpus.sources_of(data)
     weights = settings.selection.weights or list(map(len, parts))
     sources = [
         Source(part.name, part.cached.rows, part.tokens, len(part), weight / sum(weights), part.unread)
@@ -83,7 +85,7 @@ def preview(request: Request, settings: Settings, show: int) -> Report:
         tokens=tokens,
         labelled_tokens=labelled,
         sequences=sequences,
-        length=length,
+        length=data.length,
         fill=tokens / sum(part.capacity for part in parts),
         lengths=dict(zip(PERCENTILES, map(int, spread), strict=True)),
         cut_rows=sum(part.cut for part in parts),
@@ -91,7 +93,7 @@ def preview(request: Request, settings: Settings, show: int) -> Report:
         cut_labelled_tokens=lost,
         left_out_rows=sum(part.unlabelled + part.answer_too_late for part in parts),
         sources=sources,
-        warnings=corpus.warnings(parts, tokenizer),
+        warnings=corpus.warnings(parts, tokenizer, settings.selection.weights),
         samples=[_sample(document, tokenizer) for document in first],
     )
 

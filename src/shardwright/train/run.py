@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import date
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ import torch
 from shardwright.data import corpus
 from shardwright.data.rows import LABELS
 from shardwright.data.selection import Selection
-from shardwright.errors import JobError, ShardwrightError
+from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.families import peft
-from shardwright.models import loading, lora, merging, packing, saving, serving, vocabulary
+from shardwright.models import control_tokens, loading, lora, merging, overrides, packing, saving, serving, vocabulary
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.origin import ORIGIN
 from shardwright.models.request import Request
 from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.layout import is_auto
@@ -32,17 +33,17 @@ from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, announced, silent
 from shardwright.step import optimizers, training
 from shardwright.step.state import loading as resuming
-from shardwright.step.state.folder import Damaged
-from shardwright.train import metrics, objectives, preferences, preview
+from shardwright.step.state.folder import Damaged, Folder
+from shardwright.train import best, metrics, objectives, preferences, preview
+from shardwright.train.held_out import HeldOut
 from shardwright.train.meter import Meter
 from shardwright.train.optimizer import peak_rate
-from shardwright.train.output import BEST, Output, last_sound
+from shardwright.train.output import Output, last_sound
 from shardwright.train.profile import profiling
 from shardwright.train.settings import Settings
-from shardwright.train.state import TrainState, verify_config
+from shardwright.train.state import PLACING, TrainState, verify_config
 
-RANDOM_EVAL_SEQUENCES = 8
-Automatic = Callable[[Blueprint, Settings, Callable[[Any], Any] | None, str | None], dict[str, Any]]
+Automatic = Callable[[Blueprint, torch.dtype | None, Settings, Callable[[Any], Any] | None, str | None], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,6 @@ def train(
 ) -> Report:
     """`automatic` gives the settings that the layout auto stands for."""
     job.join()
-    control.from_first("train", lambda: metrics.verify(settings))
     with closing(Output(settings, asdict(request) | asdict(settings))) as output:
         try:
             run = _Run(request, settings, output, automatic)
@@ -84,29 +84,33 @@ class _Run:
         self.train_state = train_state = control.from_first(
             "train", lambda: TrainState.read(resumes) if resumes else TrainState()
         )
-        settings = train_state.inherited(settings)
+        settings = asked = train_state.inherited(settings)
+        control.from_first("train", lambda: metrics.verify(asked))
+        request, earlier_type = _inherited(request, train_state, resumes)
         blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, settings.overrides())
         adapter, packed = _adapter(request, settings, blueprint), packing.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
-        length = blueprint.length(settings.length)
+        tokenizer = cache(blueprint.tokenizer)
+        if not resumes:
+            train_state.keeps_rows_whole, train_state.adds_router_loss = settings.length is None, settings.prefers
+        self._read_data(blueprint, settings, tokenizer)
+        length, parts = self.data.length, corpus.sources_of(self.data)
         teacher = settings.teacher and objectives.read_teacher(
-            settings.teacher, blueprint, request.trust_remote_code, length
+            settings.teacher, blueprint, request.trust_remote_code, self.data
         )
+        if not resumes and (adapter or blueprint.adapter) and not (blueprint.growth or settings.random_init):
+            train_state.trains_vocabulary = _has_untrained_tokens(blueprint, self.data)
+        if train_state.trains_vocabulary:
+            blueprint = blueprint.resized(blueprint.vocabulary, {})
+        if train_state.adds_router_loss:
+            blueprint = preferences.with_router_loss(blueprint)
+        settings = replace(settings, length=length)
         if automatic and is_auto(settings.layout):
             settings = replace(settings, batch_size=settings.batch_size or job.size())
-            settings = replace(settings, **_planned(automatic, blueprint, settings, adapter, packed))
-        options = loading.options(settings.layout, request.dtype, **settings.layout_options())
-        settings = replace(settings, length=length, batch_size=settings.batch_size or options.layout.data)
-        tokenizer, reading = cache(blueprint.tokenizer), preview.reading_of(blueprint, settings)
-        chosen, day = settings.selection, date.fromisoformat(train_state.day)
-        self.data = corpus.read(chosen, tokenizer, reading, length, settings.seed, train_state.packing, day)
-        self.held_out = None
-        if settings.eval_data is not None:
-            held_out = Selection.of(settings.eval_data, per_turn=settings.per_turn)
-            self.held_out = corpus.read(held_out, tokenizer, reading, length, seed=-1, day=day)
-        if parts := corpus.sources_of(self.data):
-            with suppress(ShardwrightError):  # rows of token ids need no tokenizer
-                log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
+            compute = devices.parse_dtype(request.dtype) or earlier_type
+            settings = replace(settings, **_planned(automatic, blueprint, compute, settings, adapter, packed))
+        options = loading.options(settings.layout, request.dtype, earlier_type, **settings.layout_options())
+        settings = replace(settings, batch_size=settings.batch_size or options.layout.data)
         self.steps, self.end = train_state.ends(settings, self.data)
 
         torch.manual_seed(settings.seed)
@@ -118,22 +122,26 @@ class _Run:
         elif peft.configs(model) and settings.out is not None:
             for note in serving.adapter_notes(model):
                 log.warning(note)
+        if output.path is not None:
+            saving.verify_room(model, output.path, settings.merge)
         _record_length(model, length)
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
         rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
         self.settings = settings = replace(settings, learning_rate=rate)
+        train_state.follow_schedule(settings, self.steps, self.data)
         self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
         if resumes:
             control.from_first("train", lambda: verify_config(resumes, model.config))
-        self.objective = self._objective(teacher or None)
+        self.objective = self._objective(teacher or None, earlier_type in (None, options.dtype))
         if resumes:
             resuming.load(resumes, self.state, self.optimizer)
             for group in (self.optimizer.param_groups[0], *self.optimizer.param_groups[2:]):
                 group["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
-        train_state.data, train_state.options, train_state.labels = self.data.digest, settings.lasting(), LABELS
+        train_state.data, train_state.labels, train_state.revision = self.data.digest, LABELS, request.revision
+        train_state.options = settings.lasting() | {key: getattr(asked, key) for key in PLACING}
         self.dtype = devices.dtype_name(options.dtype)
         self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
         self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
@@ -143,7 +151,36 @@ class _Run:
         self.eval_figures: dict[int, dict[str, float]] = {}
         self.metrics: metrics.Metrics | None = None
 
-    def _objective(self, teacher: Blueprint | None) -> objectives.Supervised:
+    def _read_data(self, blueprint: Blueprint, settings: Settings, tokenizer: Callable[[], Any]) -> None:
+        """With no --length, the length grows until no chat is cut."""
+        state, reading = self.train_state, preview.reading_of(blueprint, settings)
+        read = partial(corpus.read, tokenizer=tokenizer, reading=reading, day=date.fromisoformat(state.day))
+        length, longest = blueprint.length(settings.length), blueprint.positions if state.keeps_rows_whole else None
+        self.data = read(
+            settings.selection,
+            length=length,
+            seed=settings.seed,
+            packing=state.packing,
+            longest=None if settings.length else longest,
+        )
+        sets = {
+            name: read(
+                Selection.of(name, per_turn=settings.per_turn),
+                length=self.data.length,
+                seed=-1,
+                longest=longest,
+                held_out=True,
+            )
+            for name in settings.held_out
+        }
+        for data in (self.data, *sets.values()) if settings.length is None else ():
+            corpus.verify_whole(data)
+        self.held_out = HeldOut(sets, self.data) if sets else None
+        if parts := corpus.sources_of(self.data):
+            with suppress(ShardwrightError):  # rows of token ids need no tokenizer
+                log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
+
+    def _objective(self, teacher: Blueprint | None, same_type: bool) -> objectives.Supervised:
         """It is made before a checkpoint is read, while the model is still the reference."""
         state, settings = self.state, self.settings
         if teacher:
@@ -157,8 +194,8 @@ class _Run:
             (self.data, [self.order[position] for position in range(stop)])
         ]
         if self.held_out is not None:
-            needed.append((self.held_out, range(len(self.held_out))))
-        self.train_state.reference = made.refer(needed, self.train_state.reference)
+            needed += self.held_out.sequences()
+        self.train_state.reference = made.refer(needed, self.train_state.reference, same_type)
         return made
 
     def run(self, progress: Progress) -> Report:
@@ -174,7 +211,7 @@ class _Run:
                 f"in {self.dtype} on {devices.device_name(mesh.device)}"
             )
             traces = output.path / "profile" if settings.profile and output.path else None
-            has_no_best = settings.keep_best and train_state.best_eval_loss is None
+            has_no_best = settings.keep_best and not self._restore_best()
             if self.held_out is not None and (has_no_best or not train_state.step):
                 self._record(self._evaluate())
             stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
@@ -196,7 +233,7 @@ class _Run:
                 self._finish()
             self._compare_held_out()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
-        after = self.objective.figures(self.data, first)["loss"] if finished else math.nan
+        after = self.objective.means(self.objective.summed(self.data, first))["loss"] if finished else math.nan
         figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
         return Report(
             losses,
@@ -208,6 +245,17 @@ class _Run:
             settings.out,
             self.eval_figures,
         )
+
+    def _restore_best(self) -> bool:
+        """Whether the run has a best model to go on from."""
+        state, out = self.train_state, self.output.path
+        checkpoint = None if state.best_eval_loss is None else self.output.resumes
+        if out is None or control.from_first("train", lambda: best.restore(out, checkpoint)):
+            return True
+        if checkpoint is not None:
+            log.warning(f"the best model so far, of step {state.best_step}, is gone; the best from here on is kept")
+        state.best_eval_loss = None
+        return False
 
     def _open_metrics(self, stack: ExitStack) -> None:
         if self.output.path is not None:
@@ -226,7 +274,7 @@ class _Run:
     def _step(self, told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
         """Its figures, whether any rank has been told to stop, and whether any is still writing a checkpoint."""
         began, train_state, settings = time.perf_counter(), self.train_state, self.settings
-        assert settings.batch_size is not None and settings.learning_rate is not None
+        assert settings.batch_size is not None
         stop = min(train_state.position + settings.batch_size, self.end)
         indices = [self.order[i] for i in range(train_state.position, stop)]
         batch = corpus.batch_of(self.data, indices)
@@ -239,7 +287,7 @@ class _Run:
                 f"and was not applied; "
                 "lower --learning-rate, or use --dtype float32"
             )
-        rate = settings.learning_rate * settings.rate_factor(train_state.step, self.steps)
+        rate = train_state.rate(settings, train_state.step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
@@ -286,7 +334,8 @@ class _Run:
         if self.output.path is None:
             self._verify_finite()
         elif self.settings.keep_best:
-            self.output.publish_best(getattr(self.state.spec.model, loading.ORIGIN).folder)
+            base = getattr(self.state.spec.model, ORIGIN).folder
+            control.from_first("train", partial(best.publish, self.output.path, base))
             log.info(
                 f"the saved model is that of step {self.train_state.best_step}, whose held-out loss was the lowest"
             )
@@ -312,8 +361,7 @@ class _Run:
     @announced("scoring the held-out data")
     def _evaluate(self) -> dict[str, float]:
         assert self.held_out is not None
-        count = RANDOM_EVAL_SEQUENCES if self.held_out.endless else len(self.held_out)
-        figures = self.eval_figures[self.train_state.step] = self.objective.figures(self.held_out, range(count))
+        figures = self.eval_figures[self.train_state.step] = self.held_out.figures(self.objective)
         loss = figures["loss"]
         others = "".join(f", {name.replace('_', ' ')} {x:.4f}" for name, x in figures.items() if name != "loss")
         log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}{others}")
@@ -324,22 +372,52 @@ class _Run:
             and self.output.path
             and (state.best_eval_loss is None or loss < state.best_eval_loss)
         ):
-            self._save(self.output.path / BEST)
+            self._save(self.output.path / best.HIDDEN)
             state.best_eval_loss, state.best_step = loss, state.step
         return {f"eval_{name}": value for name, value in figures.items()}
 
 
-def _planned(automatic: Automatic, blueprint: Blueprint, settings: Settings, *tuning: Any) -> dict[str, Any]:
+def _inherited(request: Request, state: TrainState, resumes: Path | None) -> tuple[Request, torch.dtype | None]:
+    """The request with the checkpoint's revision and type where it has none, and the type that the run has had."""
+    if resumes is None:
+        return request, None
+    found = control.from_first("train", lambda: Folder.open(resumes))
+    earlier, now = control.from_first("train", found.compute_type), devices.parse_dtype(request.dtype)
+    if now not in (None, earlier):
+        log.info(f"--dtype was {devices.dtype_name(earlier)} until now, and is {request.dtype} from here on")
+    # float32 by name also means that the model is saved in it.
+    is_named = earlier != torch.float32 or found.saves_float32()
+    dtype = request.dtype or (devices.dtype_name(earlier) if is_named else None)
+    return replace(request, dtype=dtype, revision=request.revision or state.revision), earlier
+
+
+def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
+    """Whether the data teaches control tokens that LoRA alone could not make the model write."""
+    tokenizer = blueprint.tokenizer_if_any()
+    if tokenizer is None or (blueprint.adapter and blueprint.adapter.vocabulary):
+        return False
+    taught = corpus.tokens_used(data, labelled=True) & tokenizer.added_tokens_decoder.keys()
+    if found := control_tokens.untrained(blueprint, taught):
+        log.info(
+            f"the model has never learned {some(tokenizer.convert_ids_to_tokens(found), 3)}, which LoRA cannot teach, "
+            "so the embedding and the head are trained too"
+        )
+    return bool(found)
+
+
+def _planned(
+    automatic: Automatic, blueprint: Blueprint, dtype: torch.dtype | None, settings: Settings, *tuning: Any
+) -> dict[str, Any]:
     """A pair is planned as two rows, which is the most that it can take."""
     if settings.objective != "dpo":
-        return automatic(blueprint, settings, *tuning)
+        return automatic(blueprint, dtype, settings, *tuning)
     rows: dict[str, Any] = {
         name: 2 * size for name in ("batch_size", "micro_batch_size") if (size := getattr(settings, name))
     }
-    chosen = automatic(blueprint, replace(settings, **rows), *tuning)
+    chosen = automatic(blueprint, dtype, replace(settings, **rows), *tuning)
     if chosen["micro_batch_size"] == 1:
         rows["micro_batch_size"] = 2
-        chosen = automatic(blueprint, replace(settings, **rows), *tuning)
+        chosen = automatic(blueprint, dtype, replace(settings, **rows), *tuning)
     return chosen | {"micro_batch_size": chosen["micro_batch_size"] and chosen["micro_batch_size"] // 2}
 
 
@@ -351,8 +429,8 @@ def _adapter(request: Request, settings: Settings, blueprint: Blueprint) -> Call
     new = lora.asked_for(settings.tuning, blueprint, request.revision)
     if settings.merge and not (new or blueprint.adapter):
         raise ShardwrightError("--merge needs --lora; give that too")
-    if (new or blueprint.adapter) and blueprint.overrides and not settings.merge:
-        log.warning("peft loads an adapter without the changes that were made to its base's config; --merge keeps them")
+    if (new or blueprint.adapter) and settings.out is not None and not settings.merge:
+        overrides.verify_adapter_needs_none(blueprint.overrides)
     return new
 
 

@@ -52,7 +52,7 @@ class Settings:
     lora_alpha: float | None = None
     lora_targets: str | None = None
     merge: bool = False
-    eval_data: str | None = None
+    eval_data: str | list[str] | None = None  # a list only of several
     eval_every: int | None = None
     save_every: int | None = None
     keep: int = 3
@@ -87,8 +87,8 @@ class Settings:
         object.__setattr__(self, "freeze", [pattern.strip() for pattern in patterns] or None)
         object.__setattr__(self, "set", list(self.set or ()) or None)
         self.overrides()
-        if self.eval_data is not None:
-            Selection.of(self.eval_data)
+        held_out = [name for one in self.held_out for name in Selection.of(one).names]
+        object.__setattr__(self, "eval_data", held_out[0] if len(held_out) == 1 else held_out or None)
         limits.verify(**{name: value for name, value in vars(self).items() if name in limits.RANGES})
         for needed, names in NEEDS.items():
             if getattr(self, needed) is not None or (needed != "out" and (self.resume or self.resume_from)):
@@ -111,6 +111,11 @@ class Settings:
             raise ShardwrightError("--epochs needs data that ends; use --steps")
 
     @property
+    def held_out(self) -> list[str]:
+        given = [self.eval_data] if isinstance(self.eval_data, str) else self.eval_data or ()
+        return list(dict.fromkeys(given))
+
+    @property
     def prefers(self) -> bool:
         return self.objective in ("dpo", "kto")
 
@@ -125,7 +130,7 @@ class Settings:
         if self.beta is not None and not self.prefers:
             raise ShardwrightError("--beta needs --objective dpo or kto; give one of them")
         given = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}
-        given |= {"--data random": self.data == "random", "--eval-data random": self.eval_data == "random"}
+        given |= {"--data random": self.data == "random", "--eval-data random": "random" in self.held_out}
         for flag, value in given.items():
             if value and self.prefers:
                 raise ShardwrightError(
@@ -163,17 +168,20 @@ class Settings:
         return {name: getattr(self, name) for name in names.split()}
 
     def lasting(self) -> dict[str, Any]:
-        """The options that a resumed run inherits."""
-        names = "merge random_init eval_data eval_every save_every keep keep_best teacher_offload"
-        return self.deciding() | {name: getattr(self, name) for name in names.split()}
+        """The options that a resumed run inherits: all but those that say what this one command is to do."""
+        own = "out overwrite resume resume_from profile unsaid"
+        return {name: value for name, value in vars(self).items() if name not in own.split()}
 
     def layout_options(self) -> dict[str, Any]:
         names = "zero grad_checkpoint keep_attention activation_offload cpu_offload compile reduce_dtype"
-        return {name: getattr(self, name) for name in names.split()}
+        return {name: None if (value := getattr(self, name)) == "none" else value for name in names.split()}
 
-    def rate_factor(self, step: int, steps: int) -> float:
+    def warmup_steps(self, steps: int) -> int:
+        return int(self.warmup if self.warmup >= 1 else self.warmup * steps)
+
+    def rate_factor(self, step: int, steps: int, warmup: int | None = None) -> float:
         """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
-        warmup = int(self.warmup if self.warmup >= 1 else self.warmup * steps)
+        warmup = self.warmup_steps(steps) if warmup is None else warmup
         if step < warmup:
             return (step + 1) / warmup
         done = (step - warmup) / (steps - warmup)

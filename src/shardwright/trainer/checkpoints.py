@@ -1,6 +1,8 @@
 """A `Trainer`'s checkpoint is a model that transformers opens, with a folder inside that any layout resumes."""
 
+import math
 import random
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,10 @@ import transformers
 
 from shardwright import api
 from shardwright.errors import ShardwrightError
+from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import control, job
+from shardwright.runtime.logs import log
+from shardwright.step.state.folder import Folder
 
 STATE = "training_state"
 CALL = "sw.Trainer's checkpoint"
@@ -31,6 +36,7 @@ class Checkpointing(transformers.Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         numpy_state = [x.tolist() if isinstance(x, np.ndarray) else x for x in np.random.get_state()]
         extra = {"scheduler": self.lr_scheduler.state_dict(), "python": random.getstate(), "numpy": numpy_state}
+        extra["batches"] = self.args.gradient_accumulation_steps  # in a step, over all data ranks
         api.save_state(Path(output_dir, STATE), self.model, self.optimizer, extra)
 
     def _save_rng_state(self, output_dir: str) -> None:
@@ -48,6 +54,23 @@ class Checkpointing(transformers.Trainer):
                 f"{path} was saved by transformers' Trainer or with save_only_model, so it has no optimizer that we "
                 "can lay out; give it to sw.load, and start a new run"
             )
+        stored = control.from_first(CALL, lambda: Folder.open(path / STATE).values()["extra"].get("batches"))
+        batches, asked = stored or self._batches_before(path), self.args.gradient_accumulation_steps
+        if batches != asked:
+            log.info(f"a step keeps the checkpoint's {batches} batches over all data ranks, and not {asked}")
+            self.args.gradient_accumulation_steps = batches
+
+    def _batches_before(self, path: Path) -> int:
+        """Of a checkpoint that does not say, `gradient_accumulation_steps` counted the batches of all data ranks.
+
+        The script may have been upgraded since, or not. The checkpoint's steps in an epoch tell which.
+        """
+        state = transformers.TrainerState.load_from_json(str(path / "trainer_state.json"))
+        now, loader = self.args.gradient_accumulation_steps, self.get_train_dataloader()
+        then = now // state_of(self.model).mesh.data.size
+        with suppress(TypeError, ZeroDivisionError):  # the data may have no length
+            return min((then, now), key=lambda n: abs(math.ceil(len(loader) / n) - state.global_step / state.epoch))
+        return then
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

@@ -2,16 +2,20 @@
 
 import copy
 import os
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import RandomSampler, Sampler
 
 from shardwright.errors import ShardwrightError
+from shardwright.parallel import guards
 from shardwright.runtime.comm import control, job
 
 # Arguments that would make a run differ from the stock one's, or that the layout stands in for.
@@ -30,6 +34,11 @@ REFUSED = {
 
 def arguments(args: Any) -> Any:
     """A copy for one process, which still knows its rank, so that only the first logs and writes."""
+    if name := next((kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl.")), None):
+        raise ShardwrightError(
+            f"sw.Trainer is transformers' Trainer, and would ignore what TRL's {name} adds; give it TrainingArguments, "
+            f"or {guards.trl_advice(name)}"
+        )
     for name, way_out in REFUSED.items():
         if getattr(args, name, None):
             raise ShardwrightError(f"sw.Trainer does not take {name}; leave it out: {way_out}")
@@ -46,6 +55,26 @@ def arguments(args: Any) -> Any:
     vars(args).update(_setup_devices=device, _n_gpu=int(device.type != "cpu"))
     args.dataloader_pin_memory = False  # a step takes its batch apart on the host
     return args
+
+
+def shortened(sampler: Any, count: int) -> Any:
+    """A sampler of the first `count` rows that this one gives. accelerate seeds a RandomSampler by its class."""
+    if count in (0, len(sampler)):
+        return sampler
+    if type(sampler) is RandomSampler:
+        return RandomSampler(sampler.data_source, num_samples=count, generator=sampler.generator)
+    return _First(sampler, count)
+
+
+class _First(Sampler[int]):
+    def __init__(self, sampler: Any, count: int) -> None:
+        self._sampler, self._count = sampler, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return islice(self._sampler, self._count)
 
 
 class OneProcess(Accelerator):

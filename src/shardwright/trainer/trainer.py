@@ -9,10 +9,12 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.families.internals import CausalLMOutput
+from shardwright.models import saving
 from shardwright.parallel import guards
 from shardwright.parallel.state import state_of
-from shardwright.runtime import devices
+from shardwright.runtime import devices, paths
 from shardwright.runtime.logs import log
+from shardwright.runtime.patching import replace_attributes
 from shardwright.step import optimizers, scoring, training
 from shardwright.step.batch import IGNORED, Batch
 from shardwright.step.objectives import CrossEntropy
@@ -25,9 +27,9 @@ EIGHT_BIT = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "adamw_torch_8b
 class Trainer(Checkpointing):
     """transformers' `Trainer`, for a model from `sw.load` or `sw.parallelize`.
 
-    The arguments mean what they do in one process, and give its losses under any layout. So a step has
-    `per_device_train_batch_size * gradient_accumulation_steps` rows in all, which the data ranks share; no rank runs
-    more than `per_device_train_batch_size` of them at once.
+    The arguments mean what they do under torchrun with one process for each data rank. So a step has
+    `per_device_train_batch_size * gradient_accumulation_steps` rows for each data rank, and no rank runs more than
+    `per_device_train_batch_size` of them at once.
     """
 
     def __init__(self, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
@@ -45,14 +47,23 @@ class Trainer(Checkpointing):
                 f"bf16 is set, and the model computes in {devices.dtype_name(state.options.dtype)}; "
                 'load it with dtype="bfloat16", or leave bf16 out'
             )
-        rows = self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
-        if self.train_dataset is not None and rows < state.mesh.data.size:
-            log.warning(
-                f"a step has {rows} rows in all, as in one process, so some of the {state.mesh.data.size} data ranks "
-                "are idle; raise gradient_accumulation_steps"
-            )
         self._pending: list[Batch] = []
         self._wants_logits, self._has_warned = True, False
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Every rank runs the loop of one process, so there a step has the batches of all the data ranks."""
+        saving.verify_room(self.model, paths.given(self.args.output_dir))
+        batches = self.args.gradient_accumulation_steps * state_of(self.model).mesh.data.size
+        with replace_attributes(self.args, gradient_accumulation_steps=batches):
+            return super().train(*args, **kwargs)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        """`dataloader_drop_last` drops the rows that do not give every data rank a whole batch."""
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        if sampler is None or not self.args.dataloader_drop_last:
+            return sampler
+        rows = self.args.per_device_train_batch_size * state_of(self.model).mesh.data.size
+        return process.shortened(sampler, len(sampler) // rows * rows)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

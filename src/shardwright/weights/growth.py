@@ -1,4 +1,4 @@
-"""Gives a checkpoint's embedding and head the rows of new tokens, as they are read."""
+"""Resizes a checkpoint's embedding and head as they are read: new tokens get rows, or spare rows are cut off."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,12 @@ class Growth:
     pieces: dict[int, list[int]]  # each new token, and the old ones that spelled it
 
     def apply(self, model: nn.Module, tensors: dict[str, Readable]) -> None:
-        """To the embedding and the head, and to whatever else the model now has more rows of."""
+        """To the embedding and the head, and to whatever else the model now has another count of rows of."""
         ends = (model.get_input_embeddings(), model.get_output_embeddings())  # type: ignore[operator]
         own = {p for module in ends for p in module.parameters()}
         for name, like in model.state_dict(keep_vars=True).items():
             source = tensors.get(name)
-            if source is not None and source.shape[:1] == (self.stored,) and (like in own or len(like) > self.stored):
+            if source is not None and source.shape[:1] == (self.stored,) and (like in own or len(like) != self.stored):
                 tensors[name] = Grown(source, self.pieces, torch.Size([len(like), *source.shape[1:]]), source.dtype)
 
 

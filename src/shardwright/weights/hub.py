@@ -12,8 +12,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import filter_repo_objects
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.runtime import paths
-from shardwright.runtime.output import TOKENIZER
+from shardwright.runtime import model_files, paths
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -21,8 +20,10 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# What a model needs besides its config and weights. `save` carries these along.
-COMPANIONS = (*TOKENIZER, "additional_chat_templates/*", "*processor_config.json")
+# What is fetched besides the weights. A model's own code may name a vocabulary file as it likes.
+DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json", "hf_quant_config.json")
+COMPANIONS = (*model_files.TOKENIZER, *model_files.PROCESSOR, "additional_chat_templates/*")
+CODE = ("*.py", "*.model", "*.tiktoken", "*vocab*", "tokenizer*")
 
 
 class _Unreached(ShardwrightError):
@@ -112,8 +113,7 @@ def locate(
         return Source(name, path.parent.absolute(), config_name=path.name)
     if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
-    patterns = ["config.json", "generation_config.json", "adapter_config.json", "hf_quant_config.json", *COMPANIONS]
-    patterns += ["*.py"] if code else []
+    patterns = [*DESCRIPTIONS, *COMPANIONS, *(CODE if code else ())]
     with _explained(name):
         folder = _snapshot(name, patterns, revision, **(access or {}))
     return Source(name, folder, on_hub=True, access=access or {})
@@ -126,7 +126,7 @@ def _snapshot(name: str, patterns: list[str], revision: str | None = None, **acc
     except hub_errors.LocalEntryNotFoundError as error:
         # A mirror may list a branch's files and not a commit's. transformers needs no list, and loads from those.
         if not isinstance(error.__cause__, hub_errors.HfHubHTTPError):
-            raise
+            return _cached(name, patterns, error, access)
         listed, folder = hub.list_repo_files(name, revision=revision, token=access.get("token")), None
         for file in filter_repo_objects(listed, allow_patterns=patterns):
             folder = Path(hub.hf_hub_download(name, file, revision=revision, **access)).parents[file.count("/")]
@@ -134,6 +134,21 @@ def _snapshot(name: str, patterns: list[str], revision: str | None = None, **acc
         if folder is None:
             raise
         return folder
+
+
+def _cached(name: str, patterns: list[str], error: Exception, access: dict[str, Any]) -> Path:
+    """With no hub to ask, takes a snapshot that `from_pretrained` left incomplete, if text needs nothing more."""
+    if not hasattr(error, "snapshot_path"):
+        raise error
+    folder = Path(error.snapshot_path)
+    listed = hub.get_cached_repo_tree(name, revision=folder.name, cache_dir=access.get("cache_dir"))
+    wanted = filter_repo_objects((entry.path for entry in listed), allow_patterns=patterns)
+    lacking = {file for file in wanted if not (folder / file).exists()}
+    has_tokenizer = any((folder / file).exists() for file in model_files.VOCABULARIES)
+    needed = {*DESCRIPTIONS, *(("tokenizer_config.json", "chat_template.jinja") if has_tokenizer else ())}
+    if lacking & needed - {"hf_quant_config.json"}:
+        raise error
+    return folder
 
 
 def weights_at(path: str | Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, groupby
@@ -10,14 +11,19 @@ from typing import Any
 from shardwright.data.chat.anchors import Anchor, Located, locate
 from shardwright.data.chat.borders import THINKING_SWITCHES, Borders, switched
 from shardwright.data.chat.messages import Message
-from shardwright.data.chat.rewording import REWORDINGS
-from shardwright.data.chat.template import USER, Rejected, Template
+from shardwright.data.chat.rewording import REWORDINGS, silence_calls
+from shardwright.data.chat.template import ANSWER, USER, Rejected, Template
+from shardwright.data.examples import Chat
 from shardwright.data.fields import STOP, UNREAD, Notes
 from shardwright.errors import ShardwrightError
 
 OTHER_TEMPLATE = "pass a --chat-template that has them"
-DROPS_EARLIER = "the template drops the reasoning of an earlier turn, as it does at inference; --per-turn trains on it"
+WAY_OUT = "remove that, or pass a --chat-template that keeps it"
 MOST_DIALECTS = 256
+
+
+class _Lossy(Rejected):
+    """The template drops a part of an answer that is trained on. It may keep it while that answer is the last."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +57,10 @@ class Labeller:
             self._dialects[key] = template, Borders(template, self._known)
         return self._dialects[key]
 
-    def _for(self, messages: list[Message], options: dict[str, Any], has_tools: bool) -> tuple[Template, Borders]:
+    def _for(self, reasons: bool, options: dict[str, Any], has_tools: bool) -> tuple[Template, Borders]:
         """A chat with reasoning is rendered in thinking mode, if that is what it takes for the model to write it."""
         template, borders = self.dialect(options, has_tools)
-        is_free = not options.keys() & set(THINKING_SWITCHES) and any(message.reasoning for message in messages)
+        is_free = not options.keys() & set(THINKING_SWITCHES) and reasons
         if is_free and not (borders.prompt_fits_reasoning and template.reads_reasoning):
             other, theirs = self.dialect(options | switched(template, True), has_tools)
             ours = template.reads_reasoning, borders.prompt_fits_reasoning, borders.opens_reasoning
@@ -62,21 +68,38 @@ class Labeller:
                 return other, theirs
         return template, borders
 
-    def label(
-        self, messages: list[Message], options: dict[str, Any], given: dict[str, Any], per_turn: bool, notes: Notes
-    ) -> list[Labelled]:
-        """`options` are the template's variables, and `given` the row's tools and documents."""
-        template, borders = self._for(messages, options, "tools" in given)
-        for name, values in given.items():
+    def _dialect_of(self, chat: Chat) -> tuple[Template, Borders]:
+        """One for all of a row's answers, so that they follow the same prompt."""
+        template, borders = self._for(chat.reasons, chat.options, "tools" in chat.given)
+        for name, values in chat.given.items():
             if template.attempt([USER], **{name: values}) == template.attempt([USER]):
-                notes[f"the template drops a row's list of {name}"] += 1
+                raise Rejected(f"the row has a list of {name}, which this chat template drops; {OTHER_TEMPLATE}")
+        return template, borders
+
+    def prompt(self, chat: Chat) -> str:
+        """The text that the model answers, reworded as it is for training."""
+        template, borders = self._dialect_of(chat)
+        context = [replace(message, trained=False) for message in chat.prompt]
+        messages = _Chat(template, borders, chat.given, Notes()).accepted([*context, ANSWER])
+        return template.render(messages[:-1], prompt=True, **chat.given)
+
+    def label(self, chat: Chat, messages: list[Message], per_turn: bool, notes: Notes) -> list[Labelled]:
+        """Renders `messages`, which are the chat's prompt and one of its answers.
+
+        They become one document, unless the template would then drop a part of an earlier answer, as most drop its
+        reasoning. Then, or with `per_turn`, each answer gets a document that shows it as the model wrote it.
+        """
+        (template, borders), given = self._dialect_of(chat), chat.given
         for name in {name for message in messages for name in message.others} - {"name", "tool_call_id"}:
             if name not in template.source:
                 notes[f"{UNREAD}{name} of a message"] += 1
         for stop in [*borders.stops, borders.call_stop] if any(m.calls for m in messages) else borders.stops:
             notes[f"{STOP}{stop or ''}"] += 1
         if not per_turn:
-            return [_Chat(template, borders, given, notes).label(messages)]
+            with suppress(_Lossy):
+                whole = _Chat(template, borders, given, own := Notes()).label(messages)
+                notes += own
+                return [whole]
         documents: list[Labelled] = []
         said = Notes()
         for index in (i for i, message in enumerate(messages) if message.role == "assistant" and message.trained):
@@ -135,6 +158,12 @@ class _Chat:
             copied, after, role = stop, stop, "assistant"
         return Labelled("".join([*parts, text[copied:]]), spans[True], spans[False])
 
+    def accepted(self, messages: list[Message]) -> list[Message]:
+        """The messages in a wording of which the template drops nothing that it must keep."""
+        messages, located = self._render(messages)
+        self._report(messages, located)
+        return messages
+
     def _end(self, text: str, run: list[Anchor], following: Anchor | None, message: Message) -> tuple[int, str]:
         """Where an answer ends, and the stop to add there: in GLM it would have come with the next message."""
         borders, after = self.borders, run[-1].at
@@ -170,6 +199,8 @@ class _Chat:
         if usable is None:
             assert failure is not None
             raise failure
+        if silence_calls in usable[2] and any(m.trained and m.calls and (m.content or m.reasoning) for m in messages):
+            raise _Lossy(f"the chat template cannot have text or reasoning beside a tool call; {WAY_OUT}")
         self.notes.update(note for reword in usable[2] if (note := REWORDINGS[reword]))
         return usable[:2]
 
@@ -183,18 +214,20 @@ class _Chat:
         return replace(located, dropped=located.dropped + held_back)
 
     def _report(self, messages: list[Message], located: Located) -> set[int]:
-        """Counts what was dropped. Returns the answers whose reasoning is put back, as the model has to write it."""
+        """Refuses dropped text, but of an answer that is context. Returns those whose reasoning is to be put back."""
         asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=-1)
         dropped, lost = set(located.dropped), set()
         for index, piece in located.dropped:
             message = messages[index]
             if piece == "reasoning" and index > asked and not self.borders.keeps_reasoning:
                 lost.add(index)
-            elif piece == "reasoning" and message.trained:
-                self.notes[DROPS_EARLIER] += 1
-            elif piece == "content":
-                what = "the text beside a tool call" if message.calls else f"text of a message of the {message.role}"
-                self.notes[f"the template drops {what}"] += 1
+            elif message.role != "assistant":
+                raise Rejected(f"the chat template drops the text of a {message.role} message; {WAY_OUT}")
+            elif message.trained:
+                what = "reasoning" if piece == "reasoning" else "text"
+                raise _Lossy(
+                    f"the chat template drops an answer's {what}{' beside a call' * bool(message.calls)}; {WAY_OUT}"
+                )
         for index, message in enumerate(messages):
             inlined = message.reasoning and not (message.frame or self.template.reads_reasoning)
             if inlined and (index, "reasoning") not in dropped and not self.borders.opens_reasoning:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardwright.data.fields import Notes, fields_of, is_blank, key_of, parsed, string, truth
+from shardwright.data.fields import Notes, fields_of, is_blank, key_of, parsed, string, truth, verify_no_media
 from shardwright.errors import ShardwrightError
 
 ROLES = {
@@ -39,6 +39,11 @@ class Message:
     frame: tuple[str, str] | None = None  # what stood before and after reasoning that came inside the content
     others: dict[str, Any] = field(default_factory=dict)  # such as `name`, which the template gets as they are
 
+    @property
+    def as_written(self) -> str:
+        """The content, with any reasoning that came inside it."""
+        return self.reasoning.join(self.frame) + self.content if self.frame else self.content
+
 
 def messages_of(turns: Any, notes: Notes) -> list[Message]:
     turns = [parsed(turn, "a message") for turn in turns] if isinstance(turns, list | tuple) else None
@@ -47,7 +52,9 @@ def messages_of(turns: Any, notes: Notes) -> list[Message]:
     messages: list[Message] = []
     for turn in turns:
         fields = fields_of(turn)
-        role = _take(fields, "role", "from")
+        role = fields.pop("role", None) or fields.get("from")
+        fields.pop("from", None)
+        verify_no_media(fields, "a message")
         if key_of(role) not in ROLES:
             raise ShardwrightError(f"a message has the role {role!r}; use system, user, assistant or tool")
         found = _read(ROLES[key_of(role)], fields, notes)
@@ -61,9 +68,12 @@ def messages_of(turns: Any, notes: Notes) -> list[Message]:
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """Removes all these fields, and returns the first that has a value."""
-    values = [fields.pop(name) for name in names if name in fields]
-    return next((value for value in values if not is_blank(value)), values[0] if values else None)
+    """Removes these fields, which are names for one thing, and returns its value."""
+    values = {name: fields.pop(name) for name in names if name in fields}
+    given = [name for name, value in values.items() if not is_blank(value)]
+    if differing := [name for name in given[1:] if values[name] != values[given[0]]]:
+        raise ShardwrightError(f"a message has both {given[0]} and {differing[0]}, which differ; keep one of them")
+    return values[given[0]] if given else next(iter(values.values()), None)
 
 
 def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:

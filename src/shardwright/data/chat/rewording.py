@@ -66,7 +66,7 @@ def _think_aloud(messages: list[Message]) -> list[Message] | None:
     return made if made != messages else None
 
 
-def _silence_calls(messages: list[Message]) -> list[Message] | None:
+def silence_calls(messages: list[Message]) -> list[Message] | None:
     made = [replace(m, content="", reasoning="", frame=None) if m.calls else m for m in messages]
     return made if made != messages else None
 
@@ -77,5 +77,5 @@ REWORDINGS: dict[Rewording, str | None] = {
     _fold_system: "the template has no place for a system message there, so it starts the user's turn",
     _serialize_calls: "the template takes one call at a time, so parallel calls follow one another's results",
     _think_aloud: "the template cannot have both text and reasoning beside a call, so the text joins the reasoning",
-    _silence_calls: "the template cannot have text or reasoning beside a call, so that is dropped",
+    silence_calls: "the template cannot have text or reasoning beside a call, so a context's is dropped",
 }

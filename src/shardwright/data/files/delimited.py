@@ -81,9 +81,17 @@ def starts_as_a_table(path: Path, columns: Collection[str], asked: bool) -> Head
         header = _as_header(number, line, columns, SEPARATORS[1:] if at == 0 else "\t")
         if header and header.is_plausible and len(header.names) > 1:
             records = csv.reader((line for _, line in top[at + 1 :]), delimiter=header.separator)
-            if (first := next(records, None)) and len(first) == len(header.names):
+            if (first := next(records, None)) and len(first) == len(header.names) and _is_table(header, first, columns):
                 return header
     return None
+
+
+def _is_table(header: Header, first: list[str], columns: Collection[str]) -> bool:
+    """Prose has a space after its commas. With one, a table must show a second known column, or one of ids."""
+    if not header.spaced or header.separator == "\t" or sum(name in columns for name in header.names) > 1:
+        return True
+    others = [(name, cell.strip()) for name, cell in zip(header.names, first, strict=True) if name not in columns]
+    return any(" " not in name and (name.endswith("id") or cell.isdecimal()) for name, cell in others)
 
 
 def _records(path: Path, header: Header, quoted: bool) -> Iterator[tuple[int, int, list[str]]]:

@@ -37,6 +37,7 @@ def is_long(hidden: Tensor) -> bool:
 
 
 def apply(state: ParallelState) -> None:
+    """Tiles the blocks of a model that checkpoints them. It may be called when checkpointing is turned on later."""
     if not state.options.grad_checkpoint or state.packing.obstacle:
         return
     layout = state.mesh.layout

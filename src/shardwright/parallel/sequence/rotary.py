@@ -1,14 +1,25 @@
-"""Shows rotary schemes that depend on the length the whole batch's largest position, whatever piece a rank holds."""
+"""Gives each document the rotary frequencies that it would get alone, where a scheme depends on the length.
 
-from collections.abc import Iterator
+LongRoPE and dynamic NTK scaling choose their frequencies by the largest position in a call. A rank holds pieces of
+several documents, so the module is called once for each length that matters, and each token takes its own result.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardwright.families.packed import is_packed
+from shardwright.parallel.context import ForwardContext
+from shardwright.runtime.memory import transfer
+from shardwright.runtime.patching import wrap_forward
 
-def length_dependent(model: nn.Module) -> list[nn.Module]:
+
+def length_dependent(model: nn.Module) -> list[Any]:
     return [
         module
         for module in model.modules()
@@ -17,24 +28,40 @@ def length_dependent(model: nn.Module) -> list[nn.Module]:
     ]
 
 
+def unscaled_length(model: nn.Module) -> int | None:
+    """The length up to which all documents get the same frequencies. None if they always do."""
+    lengths = []
+    for config in (module.config for module in length_dependent(model)):
+        given: Any = config.rope_parameters
+        schemes = [given, *(inner for inner in given.values() if isinstance(inner, dict))]
+        lengths += [config.max_position_embeddings, *(x.get("original_max_position_embeddings") for x in schemes)]
+    return min(filter(None, lengths), default=None)
+
+
 @contextmanager
-def reaching(modules: list[nn.Module], largest: int | None) -> Iterator[None]:
-    """Appends that position to what each module is asked for, and takes it off the answer."""
-
-    def extended(positions: Tensor) -> Tensor:
-        return torch.cat([positions, torch.full_like(positions[..., :1], largest or 0)], -1)
-
-    def extend(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if "position_ids" in kwargs:
-            return args, kwargs | {"position_ids": extended(kwargs["position_ids"])}
-        return (args[0], extended(args[1]), *args[2:]), kwargs
-
-    def trim(_: nn.Module, args: Any, output: Any) -> Any:
-        return output[:, :-1] if isinstance(output, Tensor) else tuple(x[:, :-1] for x in output)
-
-    with ExitStack() as hooks:
-        if largest is not None:
-            for module in modules:
-                hooks.enter_context(module.register_forward_pre_hook(extend, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(trim, prepend=True))
+def by_document(modules: list[nn.Module], context: ForwardContext) -> Iterator[None]:
+    with ExitStack() as wrappers:
+        for module in modules:
+            wrappers.enter_context(wrap_forward(module, partial(_run, context)))
         yield
+
+
+def _run(
+    context: ForwardContext, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    def alone(positions: Tensor) -> Any:
+        forward(x, torch.zeros_like(positions[..., :1]), *args, **kwargs)  # or it keeps a longer call's frequencies
+        return forward(x, positions, *args, **kwargs)
+
+    if context.lengths is None or (context.attention is not None and not is_packed()):  # these are whole documents
+        return alone(position_ids)
+    parts: list[Tensor] = []
+    for length in np.unique(context.lengths).tolist():
+        last = torch.full_like(position_ids[..., :1], length - 1)
+        output = alone(torch.cat([position_ids.clamp(max=length - 1), last], -1))
+        own = [part[:, :-1] for part in ([output] if isinstance(output, Tensor) else output)]
+        if parts:
+            mask = transfer.upload(context.lengths == length, x.device)[..., None]
+            own = [torch.where(mask, new, old) for new, old in zip(own, parts, strict=True)]
+        parts = own
+    return parts[0] if isinstance(output, Tensor) else tuple(parts)

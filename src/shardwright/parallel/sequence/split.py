@@ -27,9 +27,10 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 def apply(state: ParallelState) -> None:
     spec, packing, modules = state.spec, state.packing, rotary.length_dependent(state.spec.model)
     state.shares_prefixes = only_attends(spec) and not (packing.obstacle or packing.gathering)
+    state.unscaled_length = rotary.unscaled_length(spec.model)
     state.around_forward += [
         lambda context: context.scope(partial(using_row, spec, context.attention)),
-        lambda context: context.scope(partial(rotary.reaching, modules, context.max_position)),
+        lambda context: context.scope(partial(rotary.by_document, modules, context)),
     ]
     for name, block in state.blocks.items():
         if packing.mixes.get(name):

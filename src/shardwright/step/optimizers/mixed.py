@@ -1,4 +1,4 @@
-"""An optimizer whose last group of parameters has a rule of its own, while torch's AdamW steps the others."""
+"""An optimizer whose third group of parameters has a rule of its own, while torch's AdamW steps the others."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ class Mixed(torch.optim.Optimizer):
     def __init__(
         self, mesh: Mesh, groups: list[dict[str, Any]], special: list[Param], lr: float, weight_decay: float
     ) -> None:
-        self.mesh, self.special = mesh, special
+        self.mesh, self.special, self._own = mesh, special, len(groups)
         last = {"params": [param.parameter for param in special], "weight_decay": weight_decay}
         self._adamw = torch.optim.AdamW([*groups, last], lr, fused=True)
         super().__init__(self._adamw.param_groups, self._adamw.defaults)
@@ -23,9 +23,10 @@ class Mixed(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         # Loading a state replaces both.
-        self._adamw.state, self._adamw.param_groups = self.state, self.param_groups[:-1]
+        self._adamw.state = self.state
+        self._adamw.param_groups = [group for index, group in enumerate(self.param_groups) if index != self._own]
         self._adamw.step()
-        self.update(self.param_groups[-1])
+        self.update(self.param_groups[self._own])
         return loss
 
     def update(self, group: dict[str, Any]) -> None:

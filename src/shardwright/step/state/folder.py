@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import pickle
+import re
+import secrets
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,12 +15,16 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.runtime import durable, output
+from shardwright.models.fingerprint import Fingerprint
+from shardwright.runtime import durable, model_files, output
+from shardwright.runtime.logs import log
 from shardwright.weights import files
 
 VERSION = 1
 RECORD, VALUES = "state.json", "values.pt"
 CARRIED = "carried"  # a folder of the tensors that no module has, under their source's keys
+BEST = "best"  # a folder with the best model so far, of a run that keeps that
+_SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 
 
 class Damaged(ShardwrightError):
@@ -86,20 +92,33 @@ def commit(partial: Path, path: Path, record: dict[str, Any]) -> None:
         record = {"version": VERSION} | record
         durable.replace_text(partial / RECORD, json.dumps(record | {"sha256": _digest(record)}))
         durable.sync(partial)
-        old = _hidden(path, "replaced")
+        old, listed = _hidden(path, "replaced"), _own_names(path)
         if path.exists():
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         partial.rename(path)
         durable.sync(path.parent)
         for file in old.glob("*"):  # what the user put beside our files stays
-            if not (file.name.startswith("shard-") or output.is_loaded(file.name)) and not (path / file.name).exists():
+            if file.name not in listed and not (path / file.name).exists():
                 file.rename(path / file.name)
         shutil.rmtree(old, ignore_errors=True)
 
 
+def _own_names(path: Path) -> set[str]:
+    """What a checkpoint's record lists in its folder, or without a record, what has one of our files' names."""
+    with suppress(ShardwrightError):
+        return {RECORD, *(Path(name).parts[0] for name in Folder.open(path).record["files"])}
+    names = (file.name for file in path.glob("*"))
+    return {RECORD, VALUES, CARRIED, BEST, *(n for n in names if _SHARD.fullmatch(n) or model_files.is_loaded(n))}
+
+
 def remove(path: Path) -> None:
-    partial = _hidden(path, "partial")
+    """Removes a checkpoint. What the user has put in its folder goes to a folder beside it."""
+    partial, own = _hidden(path, "partial"), _own_names(path)
+    for file in [file for file in path.iterdir() if file.name not in own]:
+        (kept := path.with_name(f"from-{path.name}")).mkdir(exist_ok=True)
+        log.info(f"{path} is no longer kept, so {file.name} moves to {kept}")
+        shutil.move(file, kept / (f"{secrets.token_hex(3)}-{file.name}" if (kept / file.name).exists() else file.name))
     shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(path.rename(partial), ignore_errors=True)
 
@@ -152,14 +171,25 @@ class Folder:
             except OSError as error:
                 raise _damaged(self.path / name, str(error.strerror)) from None
 
-    def verify_base(self, fingerprint: str | None, name: str) -> None:
+    def verify_base(self, fingerprint: Fingerprint, name: str) -> None:
         """Adapters mean nothing on other weights than they were trained on."""
         base = self.record.get("base", {})
-        if fingerprint and base.get("fingerprint") not in (None, fingerprint):
+        if fingerprint.contradicts(Fingerprint.stored(base)):
             raise ShardwrightError(
                 f"{self.path} holds adapters for {base['name']} as it was then, and {name} has other weights; "
                 "use that model, or put it back there"
             )
+
+    def compute_type(self) -> torch.dtype:
+        """The type that the run computed in, which its config records."""
+        self.verify(["config.json"])
+        config = json.loads((self.path / "config.json").read_bytes())
+        return getattr(torch, config.get("dtype") or "float32")
+
+    def saves_float32(self) -> bool:
+        """Whether the run's model is to be saved in float32 alone."""
+        kinds = (getattr(torch, text) for text in self.record["source"]["dtypes"].values())
+        return all(kind == torch.float32 for kind in kinds if kind.is_floating_point)
 
     def carried(self) -> dict[str, files.Readable]:
         names = (name for name in self.record["files"] if name.startswith(f"{CARRIED}/") and name.endswith("tensors"))

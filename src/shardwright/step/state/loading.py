@@ -8,7 +8,8 @@ import torch
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import peft, towers
 from shardwright.models import lora
-from shardwright.models.loading import ORIGIN, saved_buffers
+from shardwright.models.loading import saved_buffers
+from shardwright.models.origin import ORIGIN
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control, job

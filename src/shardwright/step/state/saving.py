@@ -16,7 +16,8 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.models import lora, saving
-from shardwright.models.loading import ORIGIN, Origin
+from shardwright.models.origin import ORIGIN, Origin
+from shardwright.models.precision import Precision
 from shardwright.parallel.param import Param
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, output, private
@@ -43,8 +44,14 @@ def _contents(state: ParallelState, optimizer: torch.optim.Optimizer) -> tuple[l
     """This rank's pieces, and the optimizer's small values for each parameter. Under peft, only what is trained."""
     model, small = state.spec.model, {}
     trained = {weight.name for weight in state.params if weight.parameter.requires_grad}
+    precision, buffers = Precision(model, getattr(model, ORIGIN), None), dict(model.named_buffers())
+
+    def values_of(piece: Piece) -> Tensor:
+        source = precision.unchanged_source(piece.name, piece.local) if piece.name in buffers else None
+        return piece.local if source is None else source
+
     pieces = [
-        replace(piece, name=f"model.{piece.name}")
+        replace(piece, name=f"model.{piece.name}", local=values_of(piece))
         for piece in saving.first_copies(model)
         if not peft.configs(model) or piece.name in trained or lora.belongs(model, piece.name)
     ]
@@ -80,7 +87,9 @@ class Saving:
         extra: Any,
         background: bool,
         history: dict[str, Any] | None = None,
+        best: Path | None = None,
     ) -> None:
+        """`best` is the folder of the run's best model so far, whose files the checkpoint gets as hard links."""
         self.path, self._model = path.absolute(), state.spec.model
         pieces, small = control.together(CALL, lambda: _contents(state, optimizer))
         device = state.mesh.device
@@ -106,9 +115,11 @@ class Saving:
         }
         shapes = {name: shape for _, _, theirs in every for name, shape in theirs.items()}
         self._record: dict[str, Any] = {"shapes": shapes, "source": {"dtypes": dtypes, "keys": copy.copy(origin.keys)}}
-        self._record["base"] = origin.base
+        self._record["ties"] = ties = saving.adapter_ties(self._model)
+        saved = [name.removeprefix("model.") for name in shapes if name.startswith("model.")]
+        self._record["base"] = origin.base([*saved, *ties])
         self._record["history"] = history or {}
-        self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin))
+        self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin, best))
         self._writing: Future[dict[str, shards.Entry]] = Future()
         if not all(control.gather(CALL, token.exists())):
             self._writing.set_result(self._through_first(pieces))
@@ -123,18 +134,20 @@ class Saving:
         if job.rank() == 0:
             token.unlink()
 
-    def _begin(self, values: dict[str, Any], origin: Origin) -> tuple[Path, Path]:
+    def _begin(self, values: dict[str, Any], origin: Origin, best: Path | None) -> tuple[Path, Path]:
         data, partial = folder.pickled(values), folder.begin(self.path)
         try:
             with output.explained(self.path):
                 (partial / folder.VALUES).write_bytes(data)
-                dtype = self._model.config.dtype or torch.float32
+                dtype = origin.compute or torch.float32
                 saving.describe(self._model, origin.folder, partial, dtype, origin.tokenizer)
                 lora.write_configs(self._model, partial)
                 if origin.carried and not peft.configs(self._model):  # so that it is whole without its source
                     (partial / folder.CARRIED).mkdir()
                     with writing.Shards(partial / folder.CARRIED, len(origin.carried)) as carried:
                         carried.copy(origin.carried)
+                if best is not None and best.is_dir():
+                    output.link_model(best, partial / folder.BEST)
                 (token := partial / secrets.token_hex(8)).touch()
         except ShardwrightError:
             shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,33 @@
+"""Where a model came from, which decides how `save` writes it back."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.models.fingerprint import Fingerprint
+from shardwright.weights.files import Readable
+
+ORIGIN = "_shardwright_origin"
+
+
+@dataclass
+class Origin:
+    folder: Path | None
+    dtypes: dict[str, torch.dtype]
+    keys: dict[str, str] = field(default_factory=dict)
+    carried: dict[str, Readable] = field(default_factory=dict)  # towers, and all else that no module has
+    tokenizer: Any = None  # in place of the folder's
+    name: str = ""
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)  # of the weights under its adapters, if it has any
+    packed: str | None = None  # the format that those were rounded to
+    overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
+    compute: torch.dtype | None = None  # the type in which its forward sees the weights, if that is known
+    sources: dict[str, Readable] = field(default_factory=dict)  # tensors as they were read, at least on rank 0
+
+    def base(self, saved: Collection[str]) -> dict[str, Any]:
+        """Describes the base of an adapter that holds the tensors `saved`."""
+        weights = self.fingerprint.without(saved).record()
+        return {"name": self.name, **weights, "packed": self.packed, "overrides": self.overrides}
