@@ -4,7 +4,7 @@ import torch
 import shardwright as sw
 from shardwright.kernels import matmul
 from shardwright.runtime.memory import usage
-from tests.support import cli, tiny
+from tests.support import cli, rotary, tiny
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -67,6 +67,12 @@ def test_all_lists_what_a_model_refuses_and_checks_the_rest(on_ranks, folder_of)
     report = on_ranks(2, sw.check, folder_of("bloom"), "all", mode="correctness", length=20)[0]
     assert report.passed
     assert {r.layout for r in report.results if r.refused} == {"tpsp=2", "odysseus=2"}
+
+
+@pytest.mark.parametrize("kind", rotary.SCHEMES)
+@pytest.mark.sample(most=1)
+def test_rotary_schemes_that_depend_on_the_length_are_not_blamed(folder_of, kind):
+    assert sw.check(rotary.folder(folder_of, kind), "fsdp", mode="correctness", length=40).passed
 
 
 def test_the_users_data_is_what_is_compared(folder_of):

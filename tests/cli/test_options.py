@@ -7,7 +7,7 @@ import math
 import os
 import re
 import shlex
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from pathlib import Path
 from typing import get_type_hints
 from unittest.mock import Mock
@@ -91,6 +91,22 @@ def test_a_hub_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
         hub.Source("whales/orca", tmp_path, on_hub=True).weight_files()
 
 
+@pytest.mark.parametrize(("lacking", "loads"), [("preprocessor_config.json", True), ("chat_template.jinja", False)])
+def test_an_offline_cache_may_lack_only_what_text_does_not_need(tmp_path, monkeypatch, lacking, loads):
+    def offline(*args, **kwargs):
+        error = huggingface_hub.errors.LocalEntryNotFoundError("incomplete")
+        error.snapshot_path = str(tmp_path)
+        raise error
+
+    for name in (names := ["config.json", "tokenizer.json"]):
+        (tmp_path / name).touch()
+    listed = [Mock(path=name) for name in (*names, lacking)]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *args, **kwargs: listed, raising=False)
+    with nullcontext() if loads else pytest.raises(sw.ShardwrightError, match="the hub cannot be reached"):
+        assert hub.locate("whales/orca").folder == tmp_path
+
+
 def test_a_mirror_that_lists_branches_alone_gives_the_files_of_one_commit(tmp_path, monkeypatch):
     asked, errors = [], huggingface_hub.errors
 
@@ -110,7 +126,7 @@ def test_a_mirror_that_lists_branches_alone_gives_the_files_of_one_commit(tmp_pa
 
 
 def test_the_flags_calls_and_arguments_that_messages_name_exist():
-    flags = {flag for command in COMMANDS.values() for option in command.params for flag in option.opts}
+    flags = {flag for command in COMMANDS.values() for x in command.params for flag in (*x.opts, *x.secondary_opts)}
     calls = [getattr(sw, name) for name in sw.__all__ if name != "ShardwrightError"]
     arguments = {name for one in calls for name in inspect.signature(one).parameters}
     named = set()
@@ -169,7 +185,11 @@ def follow(folder, mistake, advice, mended):
         with pytest.raises(sw.ShardwrightError, match=re.escape(advice)):
             call(*shlex.split(mistake))
         control.gather("advice", None)
-        call(*shlex.split(mended.replace("+", mistake, 1)))
+        words = shlex.split(mended.replace("+", mistake, 1))
+        added = shlex.split(mended.partition("+")[2])
+        for flag in (word for word in added if word.startswith("--") and words.count(word) > 1 and word != "--data"):
+            del words[words.index(flag) : words.index(flag) + 2]
+        call(*words)
 
 
 @pytest.fixture(scope="module")

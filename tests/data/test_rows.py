@@ -96,11 +96,8 @@ def test_a_weight_of_zero_holds_when_all_tokens_are_trained():
     [
         ({"messages": [Q, A], "label": False}, 0, "label says that it is not to be learned"),
         ({"prompt": "Q", "completion": "A", "kto_tag": "false"}, 0, "kto_tag says"),
-        ({"messages": [Q, A], "label": 0}, 1, "the field label is ignored"),
-        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, 1, "the field rejected is ignored"),
-        ({"text": "A", "system": "S"}, 1, "the field system is ignored"),
-        ({"messages": [Q, A], "images": ["a.png"]}, 1, "the field images is ignored"),
-        ({"messages": [Q, A], "tools": [templates.tool("tide")]}, 1, "drops a row's list of tools"),
+        ({"text": "A", "label": False}, 0, "label says"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, 1, "the field rejected is not read"),
         ({"messages": [Q | {"weight": 1}, A]}, 1, "another message has a weight of 1"),
         ({"messages": [say("user", "<end>"), A]}, 1, "a message holds <end>"),
     ],
@@ -135,7 +132,8 @@ def test_a_document_for_each_turn_is_what_the_model_saw_and_wrote():
     assert rest.startswith(prompts[1] + "⟦R2\n")
     assert rest.replace("⟦", "", 1).replace("⟧", "", 1) == prompts[2] + "⟦R3\n</think>\n\nA3<|im_end|>⟧\n"
     assert labelled(QWEN, {"messages": chat}, per_turn=True)[1] == []
-    assert "--per-turn" in labelled(QWEN, {"messages": chat})[1][0]
+    assert bracketed(QWEN, {"messages": chat}) == [one, rest]
+    assert len(bracketed(QWEN, {"messages": [Q, A, Q, third]})) == 1  # nothing of an earlier answer is lost
 
 
 def test_a_rows_own_template_options_are_passed_and_a_tag_that_the_template_looks_for_is_still_seen():

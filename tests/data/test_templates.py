@@ -70,12 +70,15 @@ def each(names):
 
 
 def can_express(source, row):
-    """Whether any of the usual spellings of the chat gives a text with its calls and their results."""
+    """Whether any of the usual spellings of the chat gives a text with its tools, its calls and their results."""
+    first = row["messages"][:2]
+    if len(row["messages"]) > 2 and not can_express(source, row | {"messages": first}):  # with what the call says
+        return False
     text = json.dumps(row["messages"])
     strings = re.sub(r'"arguments": (\{.*?\})', lambda found: f'"arguments": {json.dumps(found[1])}', text)
     spellings = [text, strings, strings.replace('"content": ""', '"content": null')]
     spellings += [text.replace('"role": "tool"', f'"role": "{role}"') for role in ("ipython", "environment")]
-    needed = re.findall(r"(?:ARGUMENT|RESULT) \d", text)
+    needed = ["Looks it up", *re.findall(WRITTEN if row["messages"] == first else r"(?:ARGUMENT|RESULT) \d", text)]
     texts = (rendered(source, row | {"messages": json.loads(spelling)})[0] for spelling in spellings)
     return any(found and all(word in found for word in needed) for found in texts)
 
@@ -98,21 +101,18 @@ def test_what_the_model_must_write_is_trained_on_and_nothing_else(name):
     source = templates.source(name)
     for kind, chat in CHATS.items():
         try:
-            (document,), warnings = labelled(templates.tokenizer_for(source), row := row_of(chat))
+            documents, warnings = labelled(templates.tokenizer_for(source), row := row_of(chat))
         except ShardwrightError:
             assert "call" in kind, kind
             assert not can_express(source, row), kind
             continue
-        text, answers = "".join(part for part, _ in document), answers_of(document)
+        assert len(documents) == 1 or "reasoning" in kind or kind == "call with text", kind
+        text, answers = str(documents), [answer for document in documents for answer in answers_of(document)]
         trained = "\0".join(answer for _, answer in answers)
         assert not re.search(GIVEN, trained), kind
         for word in re.findall(f"{WRITTEN}|{GIVEN}", json.dumps(row)):
-            if word in text:
-                assert text.count(word) == trained.count(word) or re.match(GIVEN, word), (kind, word)
-            else:
-                what = {"THOUGHT 1": "reasoning", "REPLY 1": "text", "Looks it up": "tools"}[word]
-                assert any(what in warning and "drop" in warning for warning in warnings), (kind, word)
-                assert kind not in ("inline reasoning", "field reasoning"), kind
+            assert word in text if re.match(GIVEN, word) else word in trained, (kind, word)
+            assert len(documents) > 1 or re.match(GIVEN, word) or text.count(word) == trained.count(word), (kind, word)
         # Each answer is one stretch, through a marker. Gemma 4 puts the text of a call after its result.
         expected = sum(message["role"] == "assistant" for message in chat)
         expected += any("one call at a time" in warning for warning in warnings)
@@ -130,7 +130,7 @@ def test_an_answer_starts_where_its_generation_prompt_ends(name):
     source, checked = templates.source(name), 0
     for kind in ("plain", "letters", "field reasoning", "call"):
         chat = spelled_for(source, CHATS[kind])
-        if kind == "call" and not rendered(source, row_of(chat))[0].count("ARGUMENT"):
+        if kind == "call" and not all(word in rendered(source, row_of(chat))[0] for word in ("ARGUMENT", "Looks it")):
             continue
         (document,), _ = labelled(templates.tokenizer_for(source), row_of(CHATS[kind]))
         text, (start, _) = "".join(part for part, _ in document), answers_of(document)[-1]
@@ -173,9 +173,9 @@ def test_labels_are_those_of_the_marked_twin_or_there_is_a_reason(name):
         theirs, spans = rendered(twin, row_of(spelled_for(source, chat)), return_assistant_tokens_mask=True)
         if not theirs or ("call" in kind and not can_express(source, row_of(chat))):
             continue
-        (document,), _ = labelled(tokenizer, row_of(chat))
+        (document, *others), _ = labelled(tokenizer, row_of(chat))
         text = "".join(part for part, _ in document)
-        if not re.fullmatch(f"({MARKER})?", text.removeprefix(theirs)):
+        if others or not re.fullmatch(f"({MARKER})?", text.removeprefix(theirs)):
             continue
         ours = [trained for part, trained in document for _ in part]
         marked = [any(start <= at < stop for start, stop in spans) for at in range(len(text))]

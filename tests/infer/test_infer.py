@@ -6,8 +6,9 @@ from transformers import AutoTokenizer
 
 import shardwright as sw
 from shardwright.infer.evaluate import evaluate
-from shardwright.infer.generate import Sampling, generate, generate_many
+from shardwright.infer.generate import generate, generate_many
 from shardwright.infer.model import Placing
+from shardwright.infer.sampling import Sampling
 from shardwright.models.request import Request
 from shardwright.runtime.progress import silent
 from tests.support import cli, oracle, preferences, tiny

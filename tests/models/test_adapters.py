@@ -69,15 +69,71 @@ def test_every_job_takes_an_adapter(folder_of, tmp_path):
 
 
 def test_qlora_is_saved_resumed_and_exported_as_it_was_trained(folder_of, tmp_path):
-    whole = run(folder_of(), tmp_path / "a", steps=2, lora=2, qlora=True, save_every=1, rope_theta=50.0)
+    whole = run(folder_of(), tmp_path / "a", steps=2, lora=2, qlora=True, save_every=1)
     again = run(folder_of(), None, resume_from=str(tmp_path / "a/checkpoint-1"), unsaid=("qlora",))
     assert again.losses == whole.losses[1:]
-    base = oracle.load(folder_of(), rope_parameters={"rope_type": "default", "rope_theta": 50.0})
-    expected = logits(peft.PeftModel.from_pretrained(quantized.rounded_to_nf4(base), tmp_path / "a"))
+    expected = logits(
+        peft.PeftModel.from_pretrained(quantized.rounded_to_nf4(oracle.load(folder_of())), tmp_path / "a")
+    )
     assert_close(sw.logits(sw.load(tmp_path / "a", dtype="float32"), BATCH), expected, "the adapter's logits")
     for number, source in enumerate((tmp_path / "a", tmp_path / "a/checkpoint-2")):
         export(str(source), str(tmp_path / str(number)), None, True, False, False)
         assert_close(logits(oracle.load_whole(tmp_path / str(number))), expected, "merged logits")
+
+
+def test_a_changed_config_needs_a_merge_unless_only_training_reads_it(folder_of, tmp_path):
+    with pytest.raises(sw.ShardwrightError, match=r"cannot carry a change of rope_theta.*--merge"):
+        run(folder_of(), tmp_path / "a", steps=1, lora=2, rope_theta=50.0)
+    run(folder_of(), tmp_path / "b", steps=1, lora=2, set=["attention_dropout=0.1"])
+    run(folder_of(), tmp_path / "a", steps=1, lora=2, rope_theta=50.0, merge=True, save_every=1)
+    with pytest.raises(sw.ShardwrightError, match="--merge"):
+        export(str(tmp_path / "a/checkpoint-1"), str(tmp_path / "c"), None, False, False, False)
+    export(str(tmp_path / "a/checkpoint-1"), str(tmp_path / "c"), None, True, False, False)
+    assert oracle.load_whole(tmp_path / "c").config.rope_parameters["rope_theta"] == 50.0
+    assert torch.equal(*(logits(oracle.load_whole(tmp_path / name)) for name in "ac"))
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "pp"])
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (tiny.VOCABULARY, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (tiny.VOCABULARY, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (tiny.VOCABULARY - 9, {}),
+    ],
+)
+def test_peft_and_we_restore_tied_copies_and_a_cut_vocabulary(on_ranks, folder_of, tmp_path, layout, rows, options):
+    def base(folder):
+        model = oracle.load(folder)
+        model.resize_token_embeddings(rows)
+        return model
+
+    def main(folder):
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **options)
+        model = sw.parallelize(peft.get_peft_model(base(folder), lora), layout, "float32")
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2)
+        sw.forward_backward(model, batch := {"input_ids": BATCH["input_ids"] % rows})
+        optimizer.step()
+        sw.save(model, tmp_path)
+        trained = sw.logits(model, batch)
+        assert_close(peft.PeftModel.from_pretrained(base(folder), tmp_path)(**batch).logits, trained, "peft's")
+        assert_close(sw.logits(sw.load(tmp_path, layout, "float32"), batch), trained, "ours")
+
+    on_ranks(2, main, folder_of())
+
+
+@pytest.mark.parametrize(
+    "name", ["model.embed_tokens.weight", "lm_head.weight", "model.layers.1.input_layernorm.weight"]
+)
+def test_a_base_that_has_changed_outside_its_blocks_matrices_is_refused(tmp_path, name):
+    (model := tiny.model("mistral")).save_pretrained(tmp_path / "base")
+    run(tmp_path / "base", tmp_path / "adapter", steps=1, lora=2, save_every=1)
+    model.get_parameter(name).data[-1] += 0.1
+    model.save_pretrained(tmp_path / "base")
+    with pytest.raises(sw.ShardwrightError, match="was trained on other weights"):
+        sw.load(tmp_path / "adapter")
+    with pytest.raises(sw.ShardwrightError, match="has other weights"):
+        run(tmp_path / "base", tmp_path / "adapter", steps=2, resume=True)
 
 
 def test_an_adapter_that_does_not_fit_is_refused(folder_of, tmp_path):

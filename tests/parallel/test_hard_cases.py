@@ -8,19 +8,13 @@ import shardwright as sw
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel import layout as layouts
 from shardwright.parallel import pipeline
-from tests.support import oracle, tiny
+from tests.support import oracle, rotary, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole
 
 ROPES = {
     "linear": {"factor": 2.0},
-    "dynamic": {"factor": 4.0},
     "yarn": {"factor": 2.0, "original_max_position_embeddings": 8},
     "llama3": {"factor": 8.0, "original_max_position_embeddings": 8, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "longrope": {
-        "original_max_position_embeddings": 12,
-        "short_factor": [1.0] * 4,
-        "long_factor": [1.0, 2.0, 3.0, 4.0],
-    },
 }
 
 
@@ -63,7 +57,7 @@ def test_experts_that_a_rank_never_uses_and_the_router_loss_over_micro_batches_a
 
 @pytest.mark.parametrize("layout", ["ulysses", "ring", "fsdp"])
 @pytest.mark.parametrize("kind", ROPES)
-def test_every_rotary_type_sees_the_whole_batchs_largest_position(on_ranks, folder_of, kind, layout):
+def test_scaled_rotary_types_are_equal(on_ranks, folder_of, kind, layout):
     def main(folder):
         model, reference, ids = sw.load(folder, layout, "float32"), oracle.load(folder), tiny.ids(2, 20)
         mask = torch.ones_like(ids)
@@ -172,3 +166,10 @@ def test_any_shape_mask_and_layout_is_equal(on_ranks, case):
 
 def test_a_model_that_repeats_its_blocks_and_runs_some_without_gradients_is_equal(on_ranks, folder_of):
     on_ranks(2, assert_equal, folder_of("hrm_text"), "fsdp=2", [tiny.plain()])
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "ring", "ulysses", "tpsp", "pp"])
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+@pytest.mark.sample
+def test_each_document_has_the_rotary_frequencies_of_its_own_length(on_ranks, folder_of, kind, layout):
+    on_ranks(2, rotary.assert_each_alone, rotary.folder(folder_of, kind), layout)

@@ -21,6 +21,55 @@ def test_steps_equal_the_librarys_and_resume_on_another_layout(
     on_ranks(2, optimizers.assert_equal, folder, name, layout, other, tmp_path, TOLERANCES[name])
 
 
+def test_muon_differs_between_layouts_only_as_torchs_own_does_when_a_batchs_rows_are_reordered(on_ranks, folder_of):
+    """Any other order of a gradient's sums flips some bfloat16 digits, and the orthogonalization spreads that."""
+
+    def main(folder):
+        start, batches = oracle.load(folder).state_dict(), [tiny.ids(6, 40, step) for step in range(5)]
+
+        def theirs(order):
+            model = oracle.load(folder)
+            both = optimizers.of_libraries(model, "muon")[0]
+            for ids in batches:
+                model(ids[order], labels=ids[order]).loss.backward()
+                for optimizer in both:
+                    optimizer.step()
+                model.zero_grad()
+            return model.state_dict()
+
+        def ours(layout):
+            model = sw.load(folder, layout, "float32")
+            optimizer = sw.make_optimizer(model, "muon", lr=optimizers.LR, weight_decay=optimizers.DECAY)
+            for ids in batches:
+                sw.forward_backward(model, {"input_ids": ids})
+                optimizer.step()
+                optimizer.zero_grad()
+            return {name: whole(p).detach() for name, p in model.named_parameters()}
+
+        def worst(a, b):
+            return max(float((a[k] - b[k]).norm() / (b[k] - start[k]).norm()) for k in a if k.endswith("proj.weight"))
+
+        return worst(ours("fsdp"), ours("tp")), worst(theirs([0, 1, 2, 3, 4, 5]), theirs([5, 4, 3, 2, 1, 0]))
+
+    between_layouts, of_torch = on_ranks(2, main, folder_of(**optimizers.SIZES))[0]
+    assert between_layouts < 1.5 * of_torch
+
+
+@pytest.mark.parametrize("name", TOLERANCES)
+def test_a_group_that_is_added_gets_adamw_and_leaves_the_others_alone(folder_of, name):
+    weights = []
+    for adds in (False, True):
+        model, head = sw.load(folder_of(**optimizers.SIZES), dtype="float32"), torch.nn.Parameter(torch.zeros(4))
+        optimizer, head.grad = sw.make_optimizer(model, name, lr=1e-4), torch.ones(4)
+        if adds:
+            optimizer.add_param_group({"params": [head], "lr": 0.01})
+        sw.forward_backward(model, tiny.plain())
+        optimizer.step()
+        weights.append(torch.cat([p.flatten() for p in model.parameters()]))
+    assert torch.equal(*weights)
+    assert head.tolist() == pytest.approx([-0.01] * 4)
+
+
 def test_the_moments_take_a_quarter_of_the_bytes(folder_of):
     model = sw.load(folder_of(**optimizers.SIZES), dtype="float32")
     optimizer, weight = sw.make_optimizer(model, "adamw8bit", lr=1e-3), model.model.layers[0].mlp.up_proj.weight

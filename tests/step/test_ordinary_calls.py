@@ -1,12 +1,13 @@
 """A laid-out model is right or it raises, whatever is done to it, and an error leaves it usable."""
 
-import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
 
 import shardwright as sw
+from shardwright.parallel.activation import tiling
 from tests.support import oracle, tiny
 from tests.support.equal import assert_gradients, assert_step
 from tests.support.machine import REFUSED, run_machine
@@ -32,12 +33,23 @@ def test_an_optimizer_that_was_made_too_early_is_refused(on_ranks):
     on_ranks(2, main)
 
 
-def test_torchs_own_clipping_warns_under_pp_alone(on_ranks, folder_of):
+def test_checkpointing_that_is_turned_on_after_loading_runs_in_tiles(folder_of):
+    model, lengths = sw.load(folder_of(), dtype="float32").train(), []
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, __: lengths.append(args[0].shape[1]))
+    with patch.dict(tiling.TILE_LIMITS, cpu=(1, 8)):
+        assert_step(model, oracle.load(folder_of()), tiny.plain(1, 32))
+    assert lengths[:4] == [8] * 4
+
+
+def test_torchs_own_clipping_raises_under_pp_alone(on_ranks, folder_of):
     def main(folder, layout):
         sw.forward_backward(model := sw.load(folder, layout, "float32"), tiny.plain())
-        with warnings.catch_warnings(record=True, action="always") as said:
+        try:
             clip_grad_norm_(model.parameters(), 1.0)
-        return any("sw.clip_grad_norm" in str(warning.message) for warning in said)
+        except sw.ShardwrightError as error:
+            return "sw.clip_grad_norm" in str(error)
+        return False
 
     assert [on_ranks(2, main, folder_of(), layout) for layout in ("pp", "fsdp")] == [[True] * 2, [False] * 2]
 

@@ -22,7 +22,7 @@ class _Experts:
                 matrix.grad = grad
 
 
-def _theirs(model, name):
+def of_libraries(model, name):
     named = dict(model.named_parameters())
     if name == "muon":
         special = [p for key, p in named.items() if ".layers." in key and p.ndim > 1 and ".gate." not in key]
@@ -45,7 +45,7 @@ def assert_equal(folder, name, layout, other, scratch, tolerance, **options):
     reference = oracle.load(folder)
     start, (theirs, experts) = (
         {k: p.detach().clone() for k, p in reference.named_parameters()},
-        _theirs(reference, name),
+        of_libraries(reference, name),
     )
     for step, chosen in enumerate([layout, None, other]):
         if chosen:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from shardwright.data.fields import STOP, UNREAD
+from shardwright.data.fields import FORM, STOP, UNREAD
 from shardwright.data.rows import Encoder, Reading
 
 _TRL = find_spec("trl")  # which a bare GPU host lacks
@@ -61,7 +61,7 @@ def labelled(tokenizer, row, **reading):
     documents = _encoder(tokenizer, **reading).row(row, notes)
     stretches = [groupby(document.tokens.tolist(), lambda token: token >= 0) for document in documents]
     texts = [[(tokenizer.decode([max(x, ~x) for x in run]), trained) for trained, run in runs] for runs in stretches]
-    return texts, [note for note in notes if not note.startswith((STOP, UNREAD))]
+    return texts, [note for note in notes if not note.startswith((FORM, STOP, UNREAD))]
 
 
 @cache

@@ -125,7 +125,7 @@ def test_a_longer_run_needs_the_model_that_it_began_with(folders, tmp_path):
     options = {"objective": "dpo", "length": 96, "batch_size": 1, "schedule": "constant"}
     whole = run(folders[0], None, file, steps=3, **options)
     run(folders[0], tmp_path / "a", file, steps=1, save_every=1, **options)
-    with pytest.raises(sw.ShardwrightError, match="name the model and the --dtype that the run began with"):
+    with pytest.raises(sw.ShardwrightError, match="name the model that the run began with"):
         run(folders[1], tmp_path / "a", file, steps=3, resume=True, **options)
     assert run(folders[0], tmp_path / "a", file, steps=3, resume=True, **options).losses == whole.losses[1:]
 

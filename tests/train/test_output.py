@@ -3,11 +3,13 @@
 import errno
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import peft
@@ -65,6 +67,79 @@ def test_a_folder_has_one_owner_at_a_time_and_a_dead_one_holds_nothing(jobs_to, 
     assert subprocess.run([sys.executable, "-c", program, out]).returncode == -9
     jobs_to["train"](out)
     assert not (out / output.LOCK).exists()
+
+
+def test_a_file_system_without_locks_has_one_owner_too(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def own():
+        with output.owning(tmp_path):
+            pass
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with output.owning(tmp_path), ThreadPoolExecutor(1) as other:
+        assert "another run is writing" in str(other.submit(own).exception())
+    if not (child := os.fork()):
+        with output.owning(tmp_path):
+            os._exit(0)
+    os.waitpid(child, 0)
+    own()
+    assert not os.listdir(tmp_path)
+
+
+def test_a_model_that_another_host_has_saved_meanwhile_stays_and_so_does_ours(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # as where each host's locks are its own
+    with output.owning(tmp_path), ThreadPoolExecutor(1) as other:
+        other.submit(sw.save, sw.load(folder_of("mistral")), tmp_path).result()
+        with pytest.raises(ShardwrightError, match="another job has saved a model"):
+            sw.save(sw.load(folder_of()), tmp_path)
+    (ours,) = tmp_path.glob("unpublished-*")
+    assert [oracle.load_whole(folder).config.model_type for folder in (tmp_path, ours)] == ["mistral", "llama"]
+
+
+def test_only_exact_names_are_a_models(folder_of, tmp_path):
+    mine = ["vocabulary_quiz.json", "reward.model", "tokenizer_trials/a.csv", "my_processor_config.json", "train.py"]
+    mine += [".partial-download/a", "chat_template_old.jinja"]
+    shutil.copytree(folder_of(), source := tmp_path / "source")
+    run(source, out := tmp_path / "out", save_every=2)
+    for file in (folder / name for folder in (source, out) for name in (*mine, "checkpoint-2/notes.txt")):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(str(file.is_relative_to(out)))
+    run(source, out, overwrite=True)
+    assert sorted(name for name, held in contents(out).items() if held in (b"True", b"False")) == sorted(
+        [*mine, "from-checkpoint-2/notes.txt"]
+    )
+    assert b"False" not in contents(out).values()
+    (out / "vocab.txt").write_text("some words")
+    with pytest.raises(ShardwrightError, match="is the run's data"):
+        run(source, out, str(out / "vocab.txt"), overwrite=True)
+
+
+def test_a_model_and_an_adapter_do_not_replace_each_other(folder_of, tmp_path):
+    models = {"model": sw.load(folder_of()), "adapter": sw.load(folder_of(), adapter=peft.LoraConfig(r=2))}
+    for name, model in models.items():
+        sw.save(model, tmp_path / name)
+    before = contents(tmp_path)
+    for name, model in zip(reversed(models), models.values(), strict=True):
+        with pytest.raises(ShardwrightError, match="save to another folder"):
+            sw.save(model, tmp_path / name)
+    assert contents(tmp_path) == before
+
+
+def test_a_full_disk_is_a_message_when_an_adapter_or_a_tokenizer_is_written(folder_of, tmp_path):
+    sw.save(model := sw.load(folder_of(), adapter=peft.LoraConfig(r=64)), tmp_path / "adapter")
+    small, tokenizer = sw.load(folder_of(), adapter=peft.LoraConfig(r=1)), tiny.tokenizer()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for job in (
+        lambda: export(str(tmp_path / "adapter"), str(tmp_path / "out"), None, False, False, False),
+        lambda: sw.save(model, tmp_path / "out"),
+        lambda: sw.save(small, tmp_path / "out", tokenizer=tokenizer),
+    ):
+        with pytest.raises(ShardwrightError, match="File too large"), ExitStack() as stack:
+            stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, before)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+            job()
 
 
 def test_the_users_files_are_replaced_only_when_asked_and_then_nothing_stale_stays(jobs_to, tmp_path):

@@ -6,15 +6,16 @@ import transformers
 
 import shardwright as sw
 from shardwright.parallel.layout import RANK_AXES
-from tests.support import adapters, oracle, tiny
+from tests.support import adapters, oracle, preferences, tiny
 from tests.support.equal import assert_close
-from tests.support.trainer import script
+from tests.support.trainer import padding, rows, script
 
 
 def ours(folder, layout, out, adapter=None, kind=None, **options):
-    logged, seen, trainer = script(
-        kind or sw.Trainer, sw.load(folder, layout, "float32", adapter=adapter), out, **options
-    )
+    """With the rows a step of the script in one process."""
+    model = sw.load(folder, layout, "float32", adapter=adapter)
+    options = {"gradient_accumulation_steps": 2 // sw.data_rank(model)[1]} | options
+    logged, seen, trainer = script(kind or sw.Trainer, model, out, **options)
     trainer.save_model()
     return logged, seen
 
@@ -40,8 +41,52 @@ def test_a_script_logs_and_saves_what_the_stock_trainer_does(on_ranks, folder_of
 
 def test_a_run_resumes_within_an_epoch_on_another_layout(on_ranks, folder_of, tmp_path, stock):
     on_ranks(2, ours, folder_of(), "tp", tmp_path / "a")
-    logged, seen = on_ranks(2, ours, folder_of(), "ring", tmp_path / "b", resume=str(tmp_path / "a/checkpoint-4"))[0]
+    options = {
+        "resume": str(tmp_path / "a/checkpoint-4"),
+        "gradient_accumulation_steps": 2,
+    }  # with twice the data ranks
+    logged, seen = on_ranks(2, ours, folder_of(), "fsdp", tmp_path / "b", **options)[0]
     assert (logged, seen) == (pytest.approx(stock[0], rel=2e-4, abs=1e-5), [5, 6, "saved"])
+
+
+@pytest.mark.parametrize(("count", "drop_last"), [(24, False), (15, True)])
+def test_per_device_means_each_data_rank_as_under_torchrun(on_ranks, folder_of, tmp_path, count, drop_last):
+    def main(folder):
+        options = {"gradient_accumulation_steps": 2, "dataloader_drop_last": drop_last, "num_train_epochs": 2}
+        options |= {"logging_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": []}
+        arguments = transformers.TrainingArguments(
+            str(tmp_path), per_device_train_batch_size=3, learning_rate=1e-2, **options
+        )
+        found = []
+        for kind, model in (
+            (transformers.Trainer, oracle.load(folder)),
+            (sw.Trainer, sw.load(folder, "fsdp", "float32")),
+        ):
+            (trainer := kind(model, arguments, padding, rows(count, 0))).train()
+            found.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+        assert trainer.args.gradient_accumulation_steps == 2
+        return found
+
+    theirs, found = on_ranks(2, main, folder_of())[0]
+    assert len(theirs) == 2 * (count // 12)
+    assert found == pytest.approx(theirs, rel=2e-4)
+
+
+def test_trls_trainers_and_configs_are_refused_with_the_command_that_does_their_job(on_ranks, tmp_path):
+    def main(folder):
+        import datasets
+        import trl
+
+        model, pairs = sw.load(folder, "fsdp", "float32"), datasets.Dataset.from_list(preferences.rows("text"))
+        options = {"output_dir": str(tmp_path), "bf16": False, "use_cpu": True, "report_to": []}
+        with pytest.raises(sw.ShardwrightError, match="--objective sft"):
+            sw.Trainer(model, trl.SFTConfig(**options))
+        with pytest.raises(sw.ShardwrightError, match=r"DPOTrainer.*--objective dpo"):
+            trl.DPOTrainer(model, args=trl.DPOConfig(**options), train_dataset=pairs)
+        with pytest.raises(sw.ShardwrightError, match=r"SFTTrainer.*--objective sft"):
+            trl.SFTTrainer(model, trl.SFTConfig(**options), train_dataset=datasets.Dataset.from_dict({"text": ["a b"]}))
+
+    on_ranks(2, main, preferences.model(tmp_path / "model"))
 
 
 def test_dropout_goes_on_where_it_stopped(folder_of, tmp_path):
@@ -127,4 +172,4 @@ def test_what_would_differ_is_refused(folder_of, tmp_path, options, message):
 
 def test_the_private_methods_that_we_override_are_still_transformers():
     own = {name for kind in sw.Trainer.__mro__[:2] for name, value in vars(kind).items() if callable(value)}
-    assert own - set(dir(transformers.Trainer)) == {"_read"}
+    assert own - set(dir(transformers.Trainer)) == {"_read", "_batches_before"}

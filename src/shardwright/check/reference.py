@@ -8,7 +8,9 @@ rough one: its long sums round about twice as much as MKL's, and more beside a t
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +20,9 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from shardwright.kernels import matmul
+from shardwright.parallel.sequence.rotary import length_dependent
 from shardwright.runtime import private
+from shardwright.runtime.patching import wrap_forward
 
 Batch = dict[str, Tensor]
 EPSILON = torch.finfo(torch.float32).eps
@@ -56,10 +60,23 @@ class Outcome:
     logits: Tensor  # of the real tokens, in the batch's order
 
 
+def _rotary_by_row(lengths: list[int], forward: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Gives each row the frequencies of its own length. transformers takes the longest row's, or an earlier batch's."""
+    found = []
+    for length in lengths:
+        positions = position_ids[..., :1, :]
+        forward(x, torch.zeros_like(positions), *args, **kwargs)
+        found.append(forward(x, positions.clamp(max=max(length - 1, 0)), *args, **kwargs))
+    return torch.cat(found) if isinstance(found[0], Tensor) else tuple(map(torch.cat, zip(*found, strict=True)))
+
+
 def run(model: Any, rows: Rows, device: torch.device, precise: bool = False) -> Outcome:
     """A float32 softmax drops a vocabulary's small terms alike in every run, so the truth takes a `precise` one."""
     mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
-    output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
+    with ExitStack() as stack:
+        for module in length_dependent(model):
+            stack.enter_context(wrap_forward(module, partial(_rotary_by_row, rows.mask.sum(1).tolist())))
+        output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
     logits = output if isinstance(output, Tensor) else output.logits
     token_losses = cross_entropy(
         logits[:, :-1][targets != -100].to(torch.float64 if precise else torch.float32),

@@ -144,7 +144,7 @@ class TrainState:
             self.steps = max(self.step, self.options["steps"] or planned)
             self.warmup_steps = settings.warmup_steps(self.steps)
         before, after = (settings.rate_factor(self.step - 1, end, self.warmup_steps) for end in (self.steps, steps))
-        self.steps, self.rate_scale = steps, self.rate_scale * before / after
+        self.steps, self.rate_scale = steps, self.rate_scale * (before / after)
         if before != after:
             log.info(
                 f"the learning rate goes on from {self.rate(settings, self.step - 1):.2g}, and decays over the steps "

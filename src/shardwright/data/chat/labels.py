@@ -12,7 +12,7 @@ from shardwright.data.chat.anchors import Anchor, Located, locate
 from shardwright.data.chat.borders import THINKING_SWITCHES, Borders, switched
 from shardwright.data.chat.messages import Message
 from shardwright.data.chat.rewording import REWORDINGS, silence_calls
-from shardwright.data.chat.template import ANSWER, USER, Rejected, Template
+from shardwright.data.chat.template import USER, Rejected, Template
 from shardwright.data.examples import Chat
 from shardwright.data.fields import STOP, UNREAD, Notes
 from shardwright.errors import ShardwrightError
@@ -80,8 +80,7 @@ class Labeller:
         """The text that the model answers, reworded as it is for training."""
         template, borders = self._dialect_of(chat)
         context = [replace(message, trained=False) for message in chat.prompt]
-        messages = _Chat(template, borders, chat.given, Notes()).accepted([*context, ANSWER])
-        return template.render(messages[:-1], prompt=True, **chat.given)
+        return _Chat(template, borders, chat.given | {"prompt": True}, Notes()).text(context)
 
     def label(self, chat: Chat, messages: list[Message], per_turn: bool, notes: Notes) -> list[Labelled]:
         """Renders `messages`, which are the chat's prompt and one of its answers.
@@ -158,11 +157,11 @@ class _Chat:
             copied, after, role = stop, stop, "assistant"
         return Labelled("".join([*parts, text[copied:]]), spans[True], spans[False])
 
-    def accepted(self, messages: list[Message]) -> list[Message]:
-        """The messages in a wording of which the template drops nothing that it must keep."""
+    def text(self, messages: list[Message]) -> str:
+        """Renders the messages in a wording of which the template drops nothing that it must keep."""
         messages, located = self._render(messages)
         self._report(messages, located)
-        return messages
+        return located.text
 
     def _end(self, text: str, run: list[Anchor], following: Anchor | None, message: Message) -> tuple[int, str]:
         """Where an answer ends, and the stop to add there: in GLM it would have come with the next message."""
