@@ -11,8 +11,9 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import filter_repo_objects
 
-from shardwright.errors import ShardwrightError, brief
+from shardwright.errors import ShardwrightError, brief, some
 from shardwright.runtime import model_files, paths
+from shardwright.runtime.logs import log
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -148,6 +149,8 @@ def _cached(name: str, patterns: list[str], error: Exception, access: dict[str, 
     needed = {*DESCRIPTIONS, *(("tokenizer_config.json", "chat_template.jinja") if has_tokenizer else ())}
     if lacking & needed - {"hf_quant_config.json"}:
         raise error
+    if unread := sorted(lacking & {*model_files.PROCESSOR, "chat_template.json"}):
+        log.warning(f"the cache of {name} lacks {some(unread)}, which text does not need; what we save will lack it too")
     return folder
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from shardwright.runtime import seeds
 
-SLAB = 1 << 17  # values at a time, which stay in the processor's cache
-EXPONENT_BITS = 0x7F800000
+SLAB = 1 << 16  # values at a time, which stay in the processor's cache
 
 
 def rounded(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
@@ -22,15 +21,24 @@ def rounded(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """
     if dtype not in (torch.bfloat16, torch.float16) or tensor.dtype == dtype:
         return tensor.to(dtype)
-    out, info = torch.empty(tensor.shape, dtype=dtype, device="cpu"), torch.finfo(dtype)
-    stream = np.random.PCG64(seeds.derive("rounding", name))
-    for given, result in zip(tensor.reshape(-1).split(SLAB), out.view(-1).split(SLAB), strict=True):
-        values = given.float()
-        power = (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32)
-        gap = power.clamp_(info.smallest_normal, 2.0**127).mul_(info.eps)  # between neighbours in `dtype`
-        steps = values.abs().div_(gap)
-        below = steps.floor()
-        draws = stream.random_raw(-(-len(values) // 4)).astype("<u8", copy=False).view("<u2")[: len(values)]
-        goes_up = torch.from_numpy(draws.astype(np.float32)) < steps.sub_(below).mul_(1 << 16)
-        result.copy_(below.add_(goes_up).mul_(gap).copysign_(values))
-    return out
+    # In NumPy, since torch's threads would meet after each small operation, while the other ranks hold the cores.
+    values, stream = tensor.detach().float().reshape(-1).numpy(), np.random.PCG64(seeds.derive("rounding", name))
+    bits, round_slab = np.empty(len(values), np.uint16), _to_bfloat16 if dtype == torch.bfloat16 else _to_float16
+    for start in range(0, len(values), SLAB):
+        slab = values[start : start + SLAB]
+        draws = stream.random_raw(-(-len(slab) // 4)).astype("<u8", copy=False).view("<u2")[: len(slab)]
+        bits[start : start + SLAB] = round_slab(slab, draws)
+    return torch.from_numpy(bits).view(dtype).view(tensor.shape)
+
+
+def _to_bfloat16(values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """bfloat16 is the upper half of a float32, into which the lower half carries with just the right probability."""
+    return np.where(np.isnan(values), np.uint32(0x7FC00000), values.view(np.uint32) + draws) >> 16
+
+
+def _to_float16(values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    info = np.finfo(np.float16)
+    power = (values.view(np.uint32) & 0x7F800000).view(np.float32)  # of two, at or below each value's size
+    gap = power.clip(np.float32(info.smallest_normal), np.float32(info.max)) * np.float32(info.eps)
+    fraction, below = np.modf(np.abs(values) / gap)
+    return np.copysign((below + (draws < fraction * 65536)) * gap, values).astype(np.float16).view(np.uint16)
