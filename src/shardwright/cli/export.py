@@ -11,7 +11,12 @@ from shardwright.runtime.progress import Progress
 
 def export(
     checkpoint: Annotated[
-        str, Argument(metavar="CHECKPOINT", help="A training checkpoint, or an adapter.", show_default=False)
+        str,
+        Argument(
+            metavar="CHECKPOINT",
+            help="A training checkpoint or an adapter; with --dtype, also a model.",
+            show_default=False,
+        ),
     ],
     out: Annotated[str, Option(help="The folder for the model.", callback=options.named, show_default=False)],
     merge: options.Merge = False,

@@ -186,15 +186,19 @@ def shared_documents(held_out: Corpus, trained: Corpus) -> int:
 def warnings(parts: list[Tokenized], tokenizer: Any, weights: Any = None, held_out: bool = False) -> list[str]:
     found = [warning for part in parts for warning in part.warnings()]
     found += [] if held_out else preferences.imbalance(parts, weights)
-    for stop in dict.fromkeys(stop for part in parts for stop in part.stops):
-        if not stop:
-            found.append("the template has no token that ends an answer, so the tokenizer's own ends a chat's last one")
-        elif not is_token(tokenizer, stop):
-            found.append(
-                f"the template ends an answer with {stop}, which is not one token, so generation would not stop there; "
-                f"train with --add-tokens '{stop}'"
-            )
-    return found
+    if any("" in part.stops for part in parts):
+        found.append("the template has no token that ends an answer, so the tokenizer's own ends a chat's last one")
+    return found + unknown_stops(parts, tokenizer)
+
+
+def unknown_stops(parts: list[Tokenized], tokenizer: Any) -> list[str]:
+    """A complaint for each text that ends the template's answers and is not a token."""
+    return [
+        f"the template ends an answer with {stop}, which is not one token, so generation would not stop there; "
+        f"train with --add-tokens '{stop}'"
+        for stop in dict.fromkeys(stop for part in parts for stop in part.stops)
+        if stop and not is_token(tokenizer, stop)
+    ]
 
 
 def _identity(tokenizer: Any, day: date) -> str:

@@ -118,6 +118,11 @@ class Blueprint:
         return (self.adapter.source if self.adapter and self.is_adapters_base else self.source).name
 
     @property
+    def base_name(self) -> str:
+        """The hub id or the absolute path by which an adapter names these weights."""
+        return self.source.name if self.source.on_hub else str(self.source.folder)
+
+    @property
     def is_cut(self) -> bool:
         return any(name.endswith("num_hidden_layers") for name in self.overrides)
 

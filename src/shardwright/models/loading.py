@@ -187,8 +187,7 @@ def _settle_buffers(model: nn.Module, checkpoint: Checkpoint) -> dict[str, files
 
 
 def origin_of(blueprint: Blueprint, checkpoint: Checkpoint) -> Origin:
-    source, verdict = blueprint.source, checkpoint.verdict
-    name = source.name if source.on_hub else str(source.folder)
+    source, verdict, name = blueprint.source, checkpoint.verdict, blueprint.base_name
     found = Origin(source.folder, verdict.dtypes, verdict.keys, checkpoint.unused, blueprint.own_tokenizer, name)
     with suppress(TypeError, ValueError):  # a Python caller may have passed objects
         found.overrides = json.loads(json.dumps(blueprint.overrides))
@@ -207,10 +206,10 @@ def _adapt(model: Any, config: Any, blueprint: Blueprint, options: Options) -> A
 
 
 def _verify_base(blueprint: Blueprint, fingerprint: Fingerprint) -> Fingerprint:
-    """An adapter means nothing on other weights. Whoever names a base beside it may know better."""
+    """An adapter means nothing on other weights. Whoever names another base beside it may know better."""
     if blueprint.adapter and fingerprint.contradicts(Fingerprint.stored(blueprint.adapter.base)):
         text = f"{blueprint.adapter.source.name} was trained on other weights than {blueprint.source.name} has now"
-        if blueprint.is_adapters_base:
+        if blueprint.is_adapters_base or blueprint.adapter.config.base_model_name_or_path == blueprint.base_name:
             raise ShardwrightError(f"{text}; put that model back, or correct the base in its adapter_config.json")
         log.warning(text)
     return fingerprint

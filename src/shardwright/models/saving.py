@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft
-from shardwright.models import config, lora, merging, serving
+from shardwright.models import config, lora, merging, overrides, serving
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import layer_of, saved_buffers
 from shardwright.models.origin import ORIGIN, Origin
@@ -28,6 +28,7 @@ from shardwright.parallel.mesh import NESTING
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import model_files, output, private
 from shardwright.runtime.comm import control, job
+from shardwright.runtime.logs import log
 from shardwright.runtime.progress import announced
 from shardwright.weights import hub, stochastic, writing
 from shardwright.weights.files import Readable
@@ -160,6 +161,8 @@ def adapter_ties(model: Any) -> dict[str, str]:
 
 def _save_adapters(model: Any, path: Path, precision: Precision) -> None:
     origin, ties = precision.origin, adapter_ties(model)
+    if changed := overrides.changing_outputs(origin.overrides):
+        log.warning(f"load this adapter's base with the same {some(changed)} in other tools, or save with merge=True")
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if (stored := _stored_vocabulary(origin)) not in (None, model.config.get_text_config().vocab_size):
         trained |= lora.vocabulary_weights(model, stored).keys()  # as peft does, or the new rows would be lost

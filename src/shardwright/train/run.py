@@ -125,6 +125,11 @@ class _Run:
         if output.path is not None:
             saving.verify_room(model, output.path, settings.merge)
         _record_length(model, length)
+        if options.saves_float32 and output.path and torch.float32 not in getattr(model, ORIGIN).dtypes.values():
+            log.info(
+                "--dtype float32 also saves in float32. A server that loads that in 16 bits rounds small updates away; "
+                "`shardwright export --dtype bfloat16` makes a copy that keeps them"
+            )
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
@@ -175,8 +180,12 @@ class _Run:
         }
         for data in (self.data, *sets.values()) if settings.length is None else ():
             corpus.verify_whole(data)
+        parts = corpus.sources_of(self.data)
+        if not state.step and any(part.stops for part in parts):
+            for complaint in corpus.unknown_stops(parts, tokenizer()):
+                raise ShardwrightError(complaint)
         self.held_out = HeldOut(sets, self.data) if sets else None
-        if parts := corpus.sources_of(self.data):
+        if parts:
             with suppress(ShardwrightError):  # rows of token ids need no tokenizer
                 log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
 

@@ -150,7 +150,7 @@ def _cached(name: str, patterns: list[str], error: Exception, access: dict[str, 
     if lacking & needed - {"hf_quant_config.json"}:
         raise error
     if unread := sorted(lacking & {*model_files.PROCESSOR, "chat_template.json"}):
-        log.warning(f"the cache of {name} lacks {some(unread)}, which text does not need; what we save will lack it too")
+        log.warning(f"the cache of {name} lacks {some(unread)}, which text does not need; a save will lack it too")
     return folder
 
 
