@@ -139,6 +139,7 @@ PAIR = {"prompt": "Is it? ", "chosen": "It is so.", "rejected": "It is not."}
         ("dpo", PAIR, {"system": "Be brief."}, "while row 1 is plain text"),
         ("sft", GOOD, {"prompt": ""}, "no prompt, while row 1 has one"),
         ("sft", GOOD | {"label": 1}, {"label": 0}, "may mark a bad answer"),
+        ("sft", {"messages": [ASKED, ANSWER]}, {"context": "MARKanswer"}, "context has no place"),
         ("sft", GOOD, {"weight": 0.5}, "weight is 0.5"),
         ("sft", GOOD, {"image": "a.png"}, "has image"),
         ("sft", {"messages": [ASKED, ANSWER]}, {"messages": [ASKED | {"images": ["a"]}, ANSWER]}, "has images"),

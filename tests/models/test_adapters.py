@@ -148,6 +148,8 @@ def test_an_adapter_that_does_not_fit_is_refused(folder_of, tmp_path):
             sw.load(folder_of(**other), adapter=adapter)
     with pytest.raises(sw.ShardwrightError, match="needs the whole base"):
         sw.load(base, adapter=peft.LoraConfig(init_lora_weights="pissa"))
+    with pytest.raises(sw.ShardwrightError, match="modules_to_save instead"):
+        sw.load(base, adapter=peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True))
     tiny.model(seed=1).save_pretrained(base)
     with pytest.raises(sw.ShardwrightError, match="was trained on other weights"):
         sw.load(adapter)

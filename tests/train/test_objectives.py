@@ -2,6 +2,8 @@
 
 import json
 import math
+from contextlib import suppress
+from unittest.mock import patch
 
 import datasets
 import peft
@@ -13,6 +15,7 @@ import shardwright as sw
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.parallel.state import state_of
+from shardwright.step import training as step
 from shardwright.train import preferences as training
 from shardwright.train.settings import Settings
 from tests.support import cli, objectives, oracle, preferences, tiny
@@ -29,6 +32,24 @@ def folders(tmp_path_factory):
 def config(kind, out, **options):
     fixed = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "save_strategy": "no"}
     return kind(out, **fixed | {"disable_tqdm": True, "logging_steps": 1} | options)
+
+
+def test_a_mixtures_first_step_has_trls_load_balancing_loss(tmp_path):
+    folder = preferences.model(tmp_path / "model", family="mixtral", output_router_logits=False)
+    file = preferences.written(tmp_path / "rows.jsonl", preferences.rows())
+    expected = by_trl("dpo", [folder, folder], preferences.rows(), tmp_path)
+    found = []
+    with (
+        patch.object(step, "clip_grad_norm", lambda state, _: found.append(state.spec.model) or 1 / 0),
+        suppress(ZeroDivisionError),
+    ):
+        run(folder, None, file, objective="dpo", beta=0.3, batch_size=4, length=96)
+    assert_gradients(found[0], expected)
+    for objective, alone in (("dpo", math.log(2)), ("kto", 0.5)):
+        options = {"objective": objective, "batch_size": 8, "length": 96, "steps": 1}
+        assert run(folder, None, file, **options).losses[0] - alone == pytest.approx(
+            float(expected.loss) - math.log(2), rel=1e-4
+        )
 
 
 def by_trl(objective, folders, rows, out, mismatched=None):

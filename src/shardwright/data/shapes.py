@@ -373,6 +373,8 @@ def _history(fields: Fields, notes: Notes) -> list[Message]:
 
 def _repeats(name: str, value: Any, example: Chat | Completion | Text) -> bool:
     """Whether a field only says again what was read: a part of it, or a rendering of it under some template."""
+    if name in ("prompt", *QUESTIONS, *SETTING) and not isinstance(example, Text):  # the answer may quote it by chance
+        example = replace(example, answers=[])
     read = [text.strip() for text in example.texts() if text.strip()]
     if isinstance(example, Chat):
         read += [message.as_written for message in example.messages if message.frame]
@@ -384,8 +386,6 @@ def _repeats(name: str, value: Any, example: Chat | Completion | Text) -> bool:
         return True
     if name not in ("text", "prompt") or not isinstance(value, str) or isinstance(example, Text):
         return False
-    if name == "prompt" and isinstance(example, Chat):
-        example = replace(example, answers=[])
     parts = example.texts() if isinstance(example, Chat) else [example.prompt, *example.answers]
     lines = (line.strip() for part in parts for line in part.splitlines() if not line.startswith("### "))
     return all(line in value for line in lines)

@@ -100,6 +100,15 @@ def verify_config(config: Any) -> None:
         raise ShardwrightError(f"we lack peft's {lacking[0]}; use LoRA on whole layers")
 
 
+def verify_trainable(model: Any) -> None:
+    """peft ties two layers' factors by giving them one memory, transposed, which no shard of them can keep."""
+    if any(getattr(config, "target_modules_to_tie", None) for config in configs(model).values()):
+        raise ShardwrightError(
+            "we cannot train LoRA factors that ensure_weight_tying shares between the embedding and the head; put the "
+            "embedding in modules_to_save instead, or to run the adapter only, pass trainable=False"
+        )
+
+
 def verify(model: Any, tensor_axis: bool) -> None:
     for config in configs(model).values():
         verify_config(config)

@@ -149,6 +149,8 @@ def load(
     origin.packed = kind if kind == packing.NF4 else None
     if config is not None:
         result = _adapt(model, config, blueprint, options)
+        if trainable:
+            peft.verify_trainable(model)
         adapter_values.give(result, checkpoint, blueprint.adapter or start, is_kept=trainable)
     if not trainable:
         model.requires_grad_(False)
@@ -250,6 +252,8 @@ def _random(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
 def parallelize(model: Any, options: Options) -> None:
     """Rank 0's weights become everyone's."""
     peft.verify(model, options.layout.tensor > 1)
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        peft.verify_trainable(model)
     wrapper, model = model, peft.unwrapped(model)
     spec = ModelSpec.of(model)
 

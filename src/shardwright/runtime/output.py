@@ -60,12 +60,12 @@ def link(source: "str | Path", target: "str | Path") -> None:
         shutil.copyfile(source, target)
 
 
-def link_model(source: Path, target: Path) -> None:
-    """Links the files of the model or adapter in one folder into another."""
+def copy_model(source: Path, target: Path, linked: bool = False) -> None:
+    """Copies the model or adapter in one folder into another. Only files that nobody will edit may be `linked`."""
     names = [file.name for file in source.iterdir() if file.is_file() and model_files.is_loaded(file.name)]
     for name in {*names, *model_files.companions(source), *model_files.own_code(source)}:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        link(source / name, target / name)
+        (link if linked else shutil.copyfile)(source / name, target / name)
 
 
 @contextmanager

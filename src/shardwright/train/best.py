@@ -19,12 +19,12 @@ def restore(out: Path, checkpoint: Path | None) -> bool:
         if found is None or found.resolve() != hidden.resolve():
             shutil.rmtree(hidden, ignore_errors=True)
             if found is not None:
-                output.link_model(found, hidden)
+                output.copy_model(found, hidden, linked=found in places[:2])
     return found is not None
 
 
 def publish(out: Path, base: Path | None) -> None:
     """Makes it the model of the output folder. `base` is the folder of an adapter's base."""
     with output.owning(out) as owner, owner.staged(base=base) as staging:
-        output.link_model(out / HIDDEN, staging)
+        output.copy_model(out / HIDDEN, staging)
     shutil.rmtree(out / HIDDEN)

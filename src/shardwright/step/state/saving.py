@@ -147,7 +147,7 @@ class Saving:
                     with writing.Shards(partial / folder.CARRIED, len(origin.carried)) as carried:
                         carried.copy(origin.carried)
                 if best is not None and best.is_dir():
-                    output.link_model(best, partial / folder.BEST)
+                    output.copy_model(best, partial / folder.BEST, linked=True)
                 (token := partial / secrets.token_hex(8)).touch()
         except ShardwrightError:
             shutil.rmtree(partial, ignore_errors=True)
