@@ -44,6 +44,7 @@ class Block:
         self._tensors, self._dtypes = tensors, {name: x.dtype for name, x in tensors.items()}
         self._original = stack.slots(tensors)
         self._current = dict(self._original)
+        self._reference = self._original  # for held-out samples, and so never smoothed
         self._paused: dict[int, list[Pass]] = {}
         self._branches: dict[str, list[str]] = {}
         self.rounders: dict[str, Rounder] = {}  # as `passes.Rounders`; and for experts, by `<weight>.input`
@@ -61,16 +62,31 @@ class Block:
     def advance(self, flows: list[Flow]) -> None:
         """Takes the flows to the other side of the block."""
         with tapped(self._layers, self._attentions, {}):
-            for flow in flows:
-                first, *others = self._paused.pop(id(flow), None) or self._passes(flow)
-                flow.hidden = self._store.put(first.output())
-                flow.unquantized = self._store.put(others[0].output()) if others else None
+            for flow in (flow for flow in flows if flow.calibrates):
+                self._advance(flow)
+            self._round_as_loaded()
+            for flow in (flow for flow in flows if not flow.calibrates):
+                self._advance(flow)
+
+    def _advance(self, flow: Flow) -> None:
+        first, *others = self._paused.pop(id(flow), None) or self._passes(flow)
+        flow.hidden = self._store.put(first.output())
+        flow.unquantized = self._store.put(others[0].output()) if others else None
+
+    def _round_as_loaded(self) -> None:
+        """What transformers decodes while it loads, it decodes in the stored type, even for a wider model."""
+        for name, module in self._layers.items():
+            if self._targets.dense or (is_stacked(module) and self._targets.storages[name] == "pack-quantized"):
+                for path in weights_of(name, module):
+                    slot = module, path.rpartition(".")[2]
+                    self._current[slot] = self._current[slot].to(self._dtypes[path]).to(self._current[slot].dtype)
 
     def _passes(self, flow: Flow) -> list[Pass]:
-        passes = []
+        """Held-out samples pass through the original as it is stored, and the result as transformers loads it."""
+        passes, rounds = [], flow.calibrates or not self._targets.dense
         for kept, weights, rounders, calls in (
-            (flow.hidden, self._current, self.rounders, flow.calls[0]),
-            (flow.unquantized, self._original, {}, flow.calls[1]),
+            (flow.hidden, self._current, self.rounders if rounds else {}, flow.calls[0]),
+            (flow.unquantized, self._original if flow.calibrates else self._reference, {}, flow.calls[1]),
         ):
             if kept:
                 one = Pass(self._stack, self._index, flow.samples, hidden := kept(), weights, rounders, calls)
@@ -87,6 +103,8 @@ class Block:
 
     def quantize(self, flows: list[Flow], trial: Flow, loops: solver.Loops) -> None:
         """All ranks call it. `trial` is a few tokens that all have, and shows how the layers are connected."""
+        if self._targets.recipe.smoothing and not all(flow.calibrates for flow in flows):
+            self._reference = dict(self._original)
         flows, groups = [flow for flow in flows if flow.calibrates], self._targets.groups
         for step in self._targets.recipe.smoothing if self._layers else ():
             self._smooth(step, flows, trial)
@@ -132,10 +150,8 @@ class Block:
             }
             changed = feed.folded(self._tensors, smoothing.scales(step, feed, inputs, self._tensors, groups))
             # A weight that will be quantized is not rounded twice.
-            changed = {
-                key: x if key.rpartition(".")[0] in self._layers else x.to(self._dtypes[key])
-                for key, x in changed.items()
-            }
+            solved = {weight for layer in self._layers.items() for weight in weights_of(*layer)}
+            changed = {key: x if key in solved else x.to(self._dtypes[key]) for key, x in changed.items()}
             self._tensors.update(changed)
             self._original.update(self._stack.slots(changed))
             self.smoothed.append(feed.producer)

@@ -55,6 +55,7 @@ def make(
     block = max(layer.parameters for layer in spec.layers.values())
     # The block as stored, as computed and as dequantized, and its codes. Smoothed weights are in float32.
     weights = block * (stored + computed * (stored != computed) + computed + 1 + 4 * bool(recipe.smoothing))
+    weights += block * computed * bool(recipe.smoothing and settings.held_out)  # as it was before smoothing
     # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
     hessians = 8 if recipe.uses("gptq", "gptaq") else 0
     corrects = recipe.uses("gptaq") or any(group.inputs for group in recipe.groups)

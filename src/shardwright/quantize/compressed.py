@@ -26,9 +26,9 @@ def config(targets: Targets) -> dict[str, Any]:
     is_mixed = sum(bool(set(names) - tables) for names in members.values()) > 1
     groups = []
     for names in members.values():
-        patterns = [
-            p for name in names for p in (_patterns(targets, name) if is_mixed or name in tables else ["Linear"])
-        ]
+        layers = [name for name in names if name not in tables]
+        patterns = [p for name in layers for p in (_patterns(targets, name) if is_mixed else ["Linear"])]
+        patterns += ["Embedding"] * (len(layers) < len(names))  # vLLM builds it with no name, and matches its class
         arguments = recipe.scheme_arguments(targets.groups[names[0]]) | {"output_activations": None}
         groups.append({"targets": list(dict.fromkeys(patterns)), **arguments, "format": targets.storages[names[0]]})
     formats = list(dict.fromkeys(group["format"] for group in groups)) or ["dense"]

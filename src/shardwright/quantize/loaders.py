@@ -1,13 +1,13 @@
-"""What others could not load. That is refused if transformers could not, and warned of if vLLM could not."""
+"""What plain transformers could not load of a quantized model, and how it is stored so that it can."""
 
 import copy
 import re
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
@@ -16,17 +16,7 @@ from shardwright.families.spec import ModelSpec, is_stacked
 from shardwright.quantize import gpt_oss
 from shardwright.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
-from shardwright.weights.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TENSOR_GROUP, TOKEN, storage
-
-# The layers that vLLM loads into one.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-MARLIN_GROUPS = (32, 64, 128)
+from shardwright.weights.rounding import BLOCK, TENSOR, TENSOR_GROUP, storage
 
 
 def _cannot(spec: ModelSpec) -> str:
@@ -66,7 +56,7 @@ def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
     internals.set_conversions(spec.model, [rule for rule in rules if rule not in lost] if lost else None)
     if lost:
         log.warning(
-            f"vLLM will refuse this model, since transformers loads it only if {lost[0].target_patterns[0]} is not cut "
+            f"vLLM may refuse this model, since transformers loads it only if {lost[0].target_patterns[0]} is not cut "
             "or joined as in the original's files"
         )
 
@@ -106,7 +96,7 @@ def _is_in_towers(spec: ModelSpec, pattern: str) -> bool:
 
 def _verify_experts(cannot: str, group: Group) -> None:
     """It decodes them as it loads, from nothing but their codes and one grid of scales."""
-    weights, way_out = group.weights, "use W4A16, W8A16, W4A8, FP8, FP8_DYNAMIC or MXFP4"
+    weights, way_out = group.weights, "use W4A16, W8A16, FP8, FP8_DYNAMIC or MXFP4"
     lacking = {
         "zero points": not weights.symmetric,
         "a global scale": weights.strategy == TENSOR_GROUP,
@@ -142,53 +132,40 @@ def storages(spec: ModelSpec, groups: dict[str, Group]) -> dict[str, str]:
     return found
 
 
+def _initialize(module: nn.Module, owner: PreTrainedModel) -> None:
+    """As `from_pretrained` does after loading: each module by the innermost model that holds it."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    for child in module.children():
+        _initialize(child, owner)
+    internals.init_weights(owner, module)
+
+
+def _reads_packed_weights(spec: ModelSpec, groups: dict[str, Group]) -> bool:
+    """Whether the family's initialization asks for the `weight` of a layer that has `weight_packed` in its place."""
+    blank = copy.deepcopy(spec.model)
+    named = (blank.get_submodule(name) for name, how in storages(spec, groups).items() if "pack" in how)
+    packed = [layer for layer in named if not is_stacked(layer)]
+    for layer in packed:
+        del layer.weight
+    try:
+        if packed:
+            _initialize(blank, blank)
+    except AttributeError as error:
+        if error.name != "weight" or error.obj not in packed:
+            raise
+        return True
+    return False
+
+
 def needs_dense(spec: ModelSpec, groups: dict[str, Group], has_cache: bool) -> bool:
     """transformers loads a packed Conv1D with no error and wrong. It fails where a family's setup reads a weight."""
-    dense = any(isinstance(spec.model.get_submodule(name), Conv1D) for name in groups)
-    if not dense:
-        blank = copy.deepcopy(spec.model)
-        for name, how in storages(spec, groups).items():
-            if "pack" in how and not is_stacked(layer := blank.get_submodule(name)):
-                del layer.weight
-        try:
-            blank.apply(partial(internals.init_weights, blank))
-        except AttributeError:
-            dense = True
+    is_transposed = any(isinstance(spec.model.get_submodule(name), Conv1D) for name in groups)
+    dense = is_transposed or _reads_packed_weights(spec, groups)
     if dense and _are_mixed(groups.values()):
         raise ShardwrightError(f"{_cannot(spec)} with several schemes; use one")
     if dense and (has_cache or any(group.inputs for group in groups.values())):
-        log.warning(f"plain transformers will load the weights of this {spec.family}, but quantize no activation")
+        log.warning(
+            f"plain transformers will load the weights of this {spec.family}, but quantize no activation, "
+            "and so neither does --held-out"
+        )
     return dense
-
-
-def _lacking_kernel(group: Group) -> str | None:
-    weights, inputs = group.weights, group.inputs
-    if weights.strategy == BLOCK and (weights.height, weights.size) != (128, 128):
-        return "blocks other than 128 by 128"
-    if weights.floating:
-        return None
-    if weights.strategy == GROUP and weights.size not in MARLIN_GROUPS:
-        return f"integers in groups of {weights.size}"
-    if inputs is None:
-        return "integer weights with one scale" if weights.strategy == TENSOR else None
-    if not weights.symmetric:
-        return "zero points in the weights of a layer whose inputs are quantized"
-    fitting = (CHANNEL, TENSOR) if weights.bits == 8 else (CHANNEL, GROUP)
-    if weights.strategy not in fitting or inputs.size or (weights.bits == 4 and inputs.strategy != TOKEN):
-        return f"{weights.bits}-bit weights by {weights.strategy} with inputs by {inputs.strategy}"
-    return None
-
-
-def warn_of_vllm(groups: dict[str, Group], layers: list[str]) -> None:
-    for cause in dict.fromkeys(filter(None, map(_lacking_kernel, groups.values()))):
-        log.warning(f"vLLM's fast kernels lack {cause}, so it may refuse this model; transformers will load it")
-    schemes = {name: group.roundings for name, group in groups.items()}
-    for parts in FUSED:
-        parents = (name.removesuffix(parts[0]) for name in layers if name.endswith(f".{parts[0]}"))
-        for parent in parents:
-            if len({schemes.get(parent + part) for part in parts if parent + part in layers}) > 1:
-                log.warning(
-                    f"vLLM will refuse this model, since it fuses {', '.join(parts)} of {parent[:-1]}, which differ; "
-                    "give them one scheme, or ignore them all"
-                )
-                break

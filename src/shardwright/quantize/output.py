@@ -7,7 +7,7 @@ import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,27 @@ from shardwright.runtime.logs import log
 from shardwright.weights import files, writing
 from shardwright.weights.rounding import Rounding
 
-VERSION = 2
+VERSION = 3
 REPORT_VERSION = 1
 REPORT = "quantization_report.json"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a run began. An unfinished one goes on by the rules that wrote its first blocks."""
+
+    overwrite: bool  # it may replace a model that is in the folder
+    as_published: bool = True  # the first release left out what text does not pass through
+    for_servers: bool = True  # before version 3, layers were quantized whether or not a server's kernels fit them
+
+    @classmethod
+    def of_unfinished(cls, out: Path) -> "Rules":
+        record: dict[str, Any] = {}
+        with suppress(OSError, ValueError, TypeError, RecursionError):  # `Output.finished` reports the damage
+            record = dict(json.loads((out / ".quantizing" / "progress.json").read_bytes()))
+        return cls(
+            bool(record.get("overwrite", True)), bool(record.get("as_published")), bool(record.get("for_servers"))
+        )
 
 
 def verify(owner: output.Owner, settings: Settings) -> bool:
@@ -38,20 +56,16 @@ def verify(owner: output.Owner, settings: Settings) -> bool:
     out = owner.path
     begun = (out / ".quantizing" / "progress.json").exists()
     if begun and settings.resume:
-        owner.overwrite = True  # the folder was vacant when that run began, or it was told to overwrite
+        # Another job may have saved a model there since. Or this one published, and was killed before it tidied up.
+        if not Rules.of_unfinished(out).overwrite and REPORT not in owner.ours():
+            owner.verify_vacant()
+        owner.overwrite = True
         return True
     if begun and not settings.overwrite:
         raise ShardwrightError(f"{out} holds an unfinished run; pass --resume to go on with it, or --overwrite")
     owner.verify_vacant()
     if settings.resume:
         log.info(f"{out} holds no unfinished run, so this one starts at the first block")
-    return False
-
-
-def is_first_release(out: Path) -> bool:
-    """Whether it began the unfinished run. It left out what text does not pass through, and the run goes on so."""
-    with suppress(OSError, ValueError, AttributeError, RecursionError):
-        return not json.loads((out / ".quantizing" / "progress.json").read_bytes()).get("as_published")
     return False
 
 
@@ -62,9 +76,9 @@ def _from_version_1(bits: int, symmetric: bool, group_size: int | str, **rest: A
 
 
 class Output:
-    def __init__(self, path: Path, blocks: int, identity: dict[str, Any]) -> None:
+    def __init__(self, path: Path, blocks: int, identity: dict[str, Any], rules: Rules) -> None:
         self.path, self._blocks, self._identity = path, blocks, json.loads(json.dumps(identity))
-        self._work, self._is_first_release = path / ".quantizing", is_first_release(path)
+        self._work, self._rules = path / ".quantizing", rules
 
     def file(self, index: int) -> Path:
         """The one after the last block's holds all that is outside the blocks."""
@@ -77,7 +91,7 @@ class Output:
             record = json.loads(file.read_bytes())
             if record["version"] == 1:
                 record["run"]["settings"] = _from_version_1(**record["run"]["settings"])
-            elif record["version"] != VERSION:
+            elif record["version"] not in (2, VERSION):
                 raise ShardwrightError(
                     f"{file} has format {record['version']}, from a later release; upgrade shardwright"
                 )
@@ -100,7 +114,7 @@ class Output:
         return done, layers
 
     def begin(self) -> None:
-        self._checksums, self._is_first_release = [], False
+        self._checksums = []
         shutil.rmtree(self._work, ignore_errors=True)
 
     def _write(self, index: int, tensors: dict[str, Tensor]) -> None:
@@ -117,7 +131,7 @@ class Output:
             self._write(index, tensors)
             self._checksums.append(output.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
-            record |= {"labels": LABELS, "as_published": not self._is_first_release}
+            record |= {"labels": LABELS} | asdict(self._rules)
             durable.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor], carried: Mapping[str, files.Readable]) -> int:
@@ -138,6 +152,8 @@ class Output:
         self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
     ) -> None:
         model.config.quantization_config = compressed.config(targets)
+        if not targets.dense and any(how.endswith("fp4-pack-quantized") for how in targets.storages.values()):
+            dtype = torch.bfloat16  # compressed-tensors decodes 4-bit floats to it, and a forward in any other fails
         with output.owning(self.path) as owner, owner.staged() as folder:
             places: dict[str, str] = {}
             for number, file in enumerate(parts := self._files(), 1):

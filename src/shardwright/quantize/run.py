@@ -83,18 +83,22 @@ def _quantize(
 ) -> Report:
     began, device = time.perf_counter(), job.join().device
     compute = devices.parse_dtype(dtype) or devices.fast_dtype(device)
+    out, rules = paths.given(settings.out), output.Rules(settings.overwrite)
+    if resumes:
+        rules = control.from_first(CALL, lambda: output.Rules.of_unfinished(out))
     if isinstance(model, torch.nn.Module):
         subject = control.together(CALL, lambda: Subject.of_model(model, compute))
     else:
-        is_old = resumes and control.from_first(CALL, lambda: output.is_first_release(paths.given(settings.out)))
-        blueprint = replace(Blueprint.read(model, revision, trust_remote_code), as_first_released=is_old)
+        blueprint = replace(
+            Blueprint.read(model, revision, trust_remote_code), as_first_released=not rules.as_published
+        )
         subject, tokenizer = (
             Subject.of_files(blueprint, compute),
             blueprint.own_tokenizer if tokenizer is None else tokenizer,
         )
     subject = subject.as_loaded()
     spec = subject.spec
-    targets = choose(spec, settings.recipe, settings.strict_ignore)
+    targets = choose(spec, settings.recipe, settings.strict_ignore, rules.for_servers)
     stack, recipe = Stack(spec), targets.recipe
     if recipe.smoothing and stack.chain.sharing:
         raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
@@ -105,7 +109,7 @@ def _quantize(
 
     source = Source(subject, unties=spec.embedding_name in targets.modules)
     identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
-    folder = output.Output(paths.given(settings.out), len(spec.blocks), identity)
+    folder = output.Output(out, len(spec.blocks), identity, rules)
     done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
     stack.hollow_out()
     sizes = Counter(

@@ -13,7 +13,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
 from shardwright.families.internals import LINEAR
 from shardwright.families.spec import ModelSpec, is_stacked
-from shardwright.quantize import gpt_oss, loaders
+from shardwright.quantize import gpt_oss, loaders, servers
 from shardwright.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
 from shardwright.weights.rounding import BLOCK, CHANNEL, GROUP
@@ -100,7 +100,8 @@ class _Layers:
         return by_class | by_name
 
 
-def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str]) -> Targets:
+def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str], for_servers: bool = True) -> Targets:
+    """`for_servers` is off only to finish a run whose first blocks were written without regard to their kernels."""
     loaders.settle_keys(spec, recipe)
     layers, inside = _Layers(spec), tuple(f"{name}." for name in spec.blocks)
     routers = {name for layer in spec.layers.values() for name in layer.routers}
@@ -111,11 +112,15 @@ def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str]) -> Targets:
     if spec.embedding_name in chosen:
         modules[spec.embedding_name] = spec.embedding
         keys[spec.embedding_name] = _keys(spec.model, spec.embedding_name, spec.embedding)
-    if recipe.groups and not modules:
-        raise ShardwrightError(f"no layer of {spec.family} is left to quantize; check --ignore and the targets")
     asked = {name: recipe.groups[chosen[name]] for name in modules}
     modules = gpt_oss.narrowed(modules, asked, recipe)
+    in_blocks = {name: module for name, module in layers.modules.items() if name.startswith(inside)}
+    modules = _servable(spec, in_blocks, modules, asked, for_servers)
+    if recipe.groups and not modules:
+        raise ShardwrightError(f"no layer of {spec.family} is left to quantize; check --ignore and the targets")
     loaders.verify_transformers(spec, {name: asked[name] for name in modules}, keys)
+    if for_servers:
+        servers.verify(spec, {name: asked[name] for name in modules})
     settled = []
     for index, group in enumerate(recipe.groups):
         weights = [w for name, module in modules.items() if chosen[name] == index for w in weights_of(name, module)]
@@ -126,11 +131,42 @@ def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str]) -> Targets:
     if spec.embedding_name in groups:  # its inputs are tokens
         groups[spec.embedding_name] = replace(groups[spec.embedding_name], method="rtn", inputs=None)
     attentions = loaders.cached_attentions(spec) if recipe.kv_cache else {}
-    dense = loaders.needs_dense(spec, groups, bool(attentions))
-    loaders.warn_of_vllm(groups, [name for name in layers.modules if name.startswith(inside)])
+    dense, storages = loaders.needs_dense(spec, groups, bool(attentions)), loaders.storages(spec, groups)
+    servers.warn(spec, in_blocks, groups, storages)
     ignore = [key for name in layers.modules if name not in modules for key in dict.fromkeys([name, *keys[name]])]
+    if spec.embedding_name in groups:  # the config names it by its class, which tables of positions share
+        tables = {n: m for n, m in spec.model.named_modules() if isinstance(m, nn.Embedding) and n not in groups}
+        ignore += [key for n, m in tables.items() for key in dict.fromkeys([n, *_keys(spec.model, n, m)])]
     recipe = replace(recipe, groups=tuple(settled))
-    return Targets(recipe, modules, groups, loaders.storages(spec, groups), keys, attentions, ignore, dense)
+    return Targets(recipe, modules, groups, storages, keys, attentions, ignore, dense)
+
+
+def _servable(
+    spec: ModelSpec,
+    layers: dict[str, nn.Module],
+    modules: dict[str, nn.Module],
+    asked: dict[str, Group],
+    for_servers: bool,
+) -> dict[str, nn.Module]:
+    """`modules`, without those that a server's kernels would refuse."""
+    groups = {name: asked[name] for name in modules}
+    unfit = servers.unfit(spec, layers, groups)
+    if not for_servers:
+        if (
+            cause := f"its kernels do not fit {servers.kinds(unfit)}"
+            if unfit
+            else servers.experts_refusal(spec, groups)
+        ):
+            log.warning(
+                f"an earlier release began this run, and it goes on with the same layers. vLLM may refuse the result "
+                f"({cause}); to avoid that, start again with --overwrite and no --resume"
+            )
+        return modules
+    if unfit:
+        log.info(
+            f"{len(unfit)} layers stay unquantized, as their shapes fit no server's kernels: {servers.kinds(unfit)}"
+        )
+    return {name: module for name, module in modules.items() if name not in unfit}
 
 
 def _columns(model: Any, weight: str) -> int:
