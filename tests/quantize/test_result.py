@@ -20,8 +20,8 @@ from tests.support.equal import assert_close
     [
         # transformers dequantizes it as it loads, and then rounds no activation
         ("falcon", OTHER_SIZES["falcon"], {"scheme": "W4A8"}),
-        # it decodes packed experts in bfloat16
-        ("mixtral", SIZES, {"scheme": "W8A16"}),
+        # it does so in bfloat16, which shows at 8 bits
+        ("falcon", OTHER_SIZES["falcon"], {"scheme": "W8A16"}),
         # smoothing rounds the biases, and the weights that it scales but that stay unquantized
         ("llama", SIZES, {"scheme": "W8A16", "method": "awq+gptq", "ignore": ["v_proj", "o_proj"], "group_size": 8}),
     ],

@@ -1,6 +1,7 @@
 """What vLLM asks of a quantized model. tests/servers puts the same questions to a real one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -123,6 +124,8 @@ def test_qwen3_5_moe_with_its_tower_stays_packed_and_takes_a_mixed_recipe(tmp_pa
     report = quantize(tmp_path / "model", out, recipe=file, method="rtn", held_out=8)
     stored = json.loads((out / "config.json").read_text())["quantization_config"]
     assert (stored["format"], "dequantize" in stored) == ("mixed-precision", False)
+    patterns = [one[3:] for group in stored["config_groups"].values() for one in group["targets"] if one[:3] == "re:"]
+    assert any(re.match(one, "language_model.model.layers.0.mlp.experts.0.up_proj") for one in patterns)  # vLLM's name
     kl = oracle.divergence(oracle.load(tmp_path / "model"), oracle.load_whole(out), tiny.ids(9, 32)[:8])
     assert report.kl == pytest.approx(kl, rel=0.02)
 

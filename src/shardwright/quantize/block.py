@@ -64,7 +64,8 @@ class Block:
         with tapped(self._layers, self._attentions, {}):
             for flow in (flow for flow in flows if flow.calibrates):
                 self._advance(flow)
-            self._round_as_loaded()
+            if self._targets.dense:
+                self._round_as_loaded()
             for flow in (flow for flow in flows if not flow.calibrates):
                 self._advance(flow)
 
@@ -74,12 +75,11 @@ class Block:
         flow.unquantized = self._store.put(others[0].output()) if others else None
 
     def _round_as_loaded(self) -> None:
-        """What transformers decodes while it loads, it decodes in the stored type, even for a wider model."""
-        for name, module in self._layers.items():
-            if self._targets.dense or (is_stacked(module) and self._targets.storages[name] == "pack-quantized"):
-                for path in weights_of(name, module):
-                    slot = module, path.rpartition(".")[2]
-                    self._current[slot] = self._current[slot].to(self._dtypes[path]).to(self._current[slot].dtype)
+        """With `dequantize`, transformers decodes a weight in its stored type, even for a wider model."""
+        for path in (path for layer in self._layers.items() for path in weights_of(*layer)):
+            name, _, leaf = path.rpartition(".")
+            weight = self._current[slot := (self._layers[name], leaf)]
+            self._current[slot] = weight.to(self._dtypes[path]).to(weight.dtype)
 
     def _passes(self, flow: Flow) -> list[Pass]:
         """Held-out samples pass through the original as it is stored, and the result as transformers loads it."""

@@ -50,7 +50,9 @@ def _patterns(targets: Targets, name: str) -> list[str]:
     """Loaders differ in which name they look for. transformers finds the experts' scheme by a regular expression."""
     if not is_stacked(targets.modules[name]):
         return [name, *targets.keys[name]]
-    return [f"re:{re.escape(parent)}\\..*" for parent in (name, targets.keys[name][0].rsplit(".", 2)[0])]
+    # vLLM has other names for what holds the blocks, and translates no expression. So ours start at the blocks' list.
+    parents = (re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", path) for path in (name, targets.keys[name][0].rsplit(".", 2)[0]))
+    return [rf"re:(.*\.)?{re.escape(parent)}\..*" for parent in parents]
 
 
 def tensors(
