@@ -8,7 +8,7 @@ ORACLES := --no-deps --only-binary :all: --python-version 3.11 --platform manyli
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all test-versions lint compiled bench gpu gpu-wheels
+.PHONY: install demo test test-all test-servers test-versions lint compiled bench gpu gpu-wheels
 
 install: $(VENV)/installed
 
@@ -37,6 +37,23 @@ test: lint compiled
 
 test-all: lint compiled
 	$(PYTEST) --all
+
+# Opens our outputs in servers that are installed elsewhere. docs/serving.md says how to set them up.
+define SERVERS_HELP
+name a server, or both:
+  make test-servers VLLM=<its virtual environment, or its Python>
+  make test-servers LLAMA_CPP=<the folder with llama-server> CONVERTER=<convert_hf_to_gguf.py> CONVERTER_PYTHON=<a virtual environment with its requirements>
+See docs/serving.md
+endef
+ifneq ($(filter test-servers,$(MAKECMDGOALS)),)
+$(if $(VLLM)$(LLAMA_CPP),,$(error $(SERVERS_HELP)))
+$(if $(LLAMA_CPP),$(if $(and $(CONVERTER),$(CONVERTER_PYTHON)),,$(error $(SERVERS_HELP))))
+$(foreach name,VLLM LLAMA_CPP CONVERTER CONVERTER_PYTHON,$(if $($(name)),$(if $(wildcard $($(name))),,$(error $(name)=$($(name)) does not exist))))
+endif
+
+test-servers: install
+	$(foreach name,VLLM LLAMA_CPP CONVERTER CONVERTER_PYTHON,SHARDWRIGHT_TEST_$(name)="$(wildcard $($(name)))") \
+		$(BIN)/pytest --timeout 900 tests/servers $(if $(ONLY),-k "$(ONLY)")
 
 # The self-test and a short set of tests, on the oldest and on the newest releases that the package allows.
 RELEASES_oldest := torch==2.11.0 transformers==5.17.0
