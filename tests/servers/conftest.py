@@ -10,6 +10,10 @@ collect_ignore = [file for file, variable in NEEDS.items() if not os.environ.get
 GAPS = []
 
 
+def named(name):
+    return os.environ.get(f"SHARDWRIGHT_TEST_{name}") or pytest.skip(f"run make test-servers {name}=...")
+
+
 @pytest.fixture(scope="session")
 def outputs(tmp_path_factory):
     from tests.servers.outputs import Outputs
@@ -19,7 +23,7 @@ def outputs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def place():
-    return os.environ["SHARDWRIGHT_TEST_VLLM"]
+    return named("VLLM")
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +31,7 @@ def llama():
     from tests.servers.llama_cpp import LlamaCpp
 
     names = ("LLAMA_CPP", "CONVERTER", "CONVERTER_PYTHON")
-    return LlamaCpp(*(Path(os.environ[f"SHARDWRIGHT_TEST_{name}"]) for name in names))
+    return LlamaCpp(*(Path(named(name)) for name in names))
 
 
 @pytest.fixture
