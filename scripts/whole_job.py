@@ -92,7 +92,7 @@ def main(chats, folder, place=None):
         from tests.servers import vllm
 
         def in_vllm(folder, documents):
-            return vllm.logprobs(place, folder, documents, dtype="bfloat16" if "w4" in folder else "float32")
+            return vllm.logprobs(place, folder, documents, dtype="float16" if "w4" in folder else "float32")
 
         readers["vLLM"] = in_vllm
     chats, tokenizer = Path(chats).absolute(), AutoTokenizer.from_pretrained(MODEL)

@@ -39,7 +39,7 @@ def rounders(call: str, wanted: Mapping[str, Rounding], match: keys.Match) -> di
 def wanted(blueprint: Blueprint, layout: Layout) -> dict[str, Rounding]:
     """What plain transformers would quantize, which leaves out the inputs of fused experts."""
     scheme = blueprint.scheme
-    if scheme.method != "compressed-tensors" or not scheme.rounds_activations:
+    if scheme.method != "compressed-tensors" or not scheme.rounds_activations or scheme.config.get("dequantize"):
         return {}
     from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
     from compressed_tensors.utils import is_match, match_targets

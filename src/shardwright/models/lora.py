@@ -1,10 +1,12 @@
 """Adds LoRA adapters to a model that is still on meta, and writes adapters as peft reads them."""
 
 import copy
+import json
 import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -146,6 +148,15 @@ def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
         for name, p in model.named_parameters()
         if p in own or (tokens != stored and p.shape[:1] == (tokens,) and not peft.adapter_of(name))
     }
+
+
+def resized_weights(model: Any, source: Path | None) -> dict[str, Tensor]:
+    """`vocabulary_weights`, if the model's vocabulary has another size than the config in `source` gives."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        config = json.loads((source / "config.json").read_bytes())  # type: ignore[operator]
+        if (stored := (config.get("text_config") or config)["vocab_size"]) != model.config.get_text_config().vocab_size:
+            return vocabulary_weights(model, stored)
+    return {}
 
 
 def belongs(model: Any, name: str) -> bool:

@@ -1,12 +1,11 @@
 """Saves a model as an ordinary Hugging Face folder, one tensor at a time."""
 
-import json
 import os
 import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -164,8 +163,7 @@ def _save_adapters(model: Any, path: Path, precision: Precision) -> None:
     if changed := overrides.changing_outputs(origin.overrides):
         log.warning(f"load this adapter's base with the same {some(changed)} in other tools, or save with merge=True")
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if (stored := _stored_vocabulary(origin)) not in (None, model.config.get_text_config().vocab_size):
-        trained |= lora.vocabulary_weights(model, stored).keys()  # as peft does, or the new rows would be lost
+    trained |= lora.resized_weights(model, origin.folder).keys()  # as peft does, or the new rows would be lost
     mine = [piece for piece in first_copies(model) if piece.name in trained or lora.belongs(model, piece.name)]
     collector = Collector("sw.save", mine)
     tensors: Any = {name: _collected(collector, precision, name) for name in collector.dtypes}
@@ -178,13 +176,6 @@ def _save_adapters(model: Any, path: Path, precision: Precision) -> None:
             _write_tokenizer(origin.folder, folder, origin.tokenizer)
 
     control.from_first("sw.save", write_all)
-
-
-def _stored_vocabulary(origin: Origin) -> Any:
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        stored = json.loads((origin.folder / "config.json").read_bytes())  # type: ignore[operator]
-        return (stored.get("text_config") or stored)["vocab_size"]
-    return None
 
 
 def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[list[str]]:

@@ -2,15 +2,14 @@
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from shardwright.errors import some
 from shardwright.families import peft
 from shardwright.models import lora
+from shardwright.models.origin import ORIGIN
 from shardwright.runtime.comm import control
-from shardwright.weights import hub
 
 DEFAULT_RANK = 16  # of vLLM's --max-lora-rank
 LARGER_RANKS = (32, 64, 128, 256, 320, 512)  # all that it takes above that
@@ -53,19 +52,10 @@ def adapter_notes(model: Any) -> list[str]:
 
 
 def _saved_whole(model: Any) -> list[str]:
-    """This rank's tensors that are saved with the adapter and are not LoRA's factors."""
+    """This rank's tensors that are saved with the adapter and are not LoRA's factors. A resized one is, even frozen."""
     saved = [name for name, p in model.named_parameters() if p.requires_grad or lora.belongs(model, name)]
     names = [peft.plain_name(name) for name in saved if ".lora_" not in name]
-    return names or ["the resized embedding"] * _is_resized(model)
-
-
-def _is_resized(model: Any) -> bool:
-    """A resized embedding is saved even where it is frozen."""
-    folder = hub.locate_cached(model.config.name_or_path)
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        stored = json.loads((folder / "config.json").read_bytes())  # type: ignore[operator]
-        return (stored.get("text_config") or stored)["vocab_size"] != model.config.get_text_config().vocab_size
-    return False
+    return names or ["the resized embedding"] * bool(lora.resized_weights(model, getattr(model, ORIGIN).folder))
 
 
 def _adapted(model: Any) -> list[str]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwright.data import corpus
+from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.hooks import swapped
 from shardwright.families.regions import features
@@ -33,7 +34,7 @@ from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.store import OffloadStore
-from shardwright.runtime.output import owning
+from shardwright.runtime.output import owning, verify_apart
 from shardwright.runtime.progress import Progress, announced, silent, size_text
 from shardwright.step import loss
 from shardwright.weights import files, keys, pieces
@@ -64,6 +65,8 @@ def quantize(
         settings.recipe.verify_without_samples()
         if settings.held_out:
             raise ShardwrightError("--held-out needs samples; give --data, or leave it out")
+    names = data.names if isinstance(data, Selection) else [str(data)] * isinstance(data, str | Path)
+    verify_apart(names, paths.given(settings.out))
     with ExitStack() as owned:
         claim = owning(paths.given(settings.out), settings.overwrite)
         resumes = control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings))

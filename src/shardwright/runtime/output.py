@@ -10,12 +10,12 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from shardwright.errors import ShardwrightError, WriteError, some
-from shardwright.runtime import durable, locks, model_files
+from shardwright.runtime import durable, locks, model_files, paths
 from shardwright.runtime.logs import log
 
 VERSION = 1
@@ -46,6 +46,13 @@ def verify_writable(path: Path) -> None:
         if not nearest.is_dir():
             raise ShardwrightError(f"cannot write to {path}: {nearest} is not a folder; choose another path")
         os.rmdir(tempfile.mkdtemp(prefix=".trial-", dir=nearest))
+
+
+def verify_apart(data: Iterable[str], out: Path, records: Collection[str] = ()) -> None:
+    """Refuses a job's data that has the name and the place of a model's file, or of one of the job's `records`."""
+    for file in map(paths.given, data):
+        if file.parent.resolve() == out.resolve() and (model_files.is_loaded(file.name) or file.name in records):
+            raise ShardwrightError(f"{file} is the run's data, and has the name of a file that it writes; rename it")
 
 
 def checksum(path: Path) -> str:

@@ -77,7 +77,7 @@ class Output:
         if out is None:
             log.info("there is no --out, so the result will not be saved")
             return named
-        self._verify_data_is_safe(out)
+        output.verify_apart([*settings.selection.names, *settings.held_out], out, RECORDS)
         owner = self._owned.enter_context(output.owning(out, settings.overwrite))
         with output.explained(out):
             folder.tidy(out, "checkpoint-[0-9]*")
@@ -100,14 +100,6 @@ class Output:
             log.info(f"{out} holds no checkpoint, so the run starts at its first step")
         self._replaces = settings.overwrite
         return named
-
-    def _verify_data_is_safe(self, out: Path) -> None:
-        for name in (*self._settings.selection.names, *self._settings.held_out):
-            file = paths.given(name)
-            if file.parent.resolve() == out.resolve() and (model_files.is_loaded(file.name) or file.name in RECORDS):
-                raise ShardwrightError(
-                    f"{name} is the run's data, and has the name of a file that it writes; rename it"
-                )
 
     def _continuing(self, owner: output.Owner, checkpoint: Path | None) -> Path | None:
         # Releases that kept no list of their files wrote the model that is there.
