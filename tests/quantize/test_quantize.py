@@ -218,6 +218,15 @@ def test_a_stopped_run_resumes_to_the_same_model(model_of, tmp_path, family, how
     assert_same(tmp_path / "whole", tmp_path / "out")
 
 
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_progress_of_each_format_resumes(tmp_path, version):
+    shutil.copytree(stored := STORED / f"quantizing-{version}", tmp_path / ".quantizing")
+    assert len(quantize(STORED / "model", tmp_path, rows(4), resume=True).layers) == 14
+    finished, result = tensors(stored), tensors(tmp_path)
+    assert finished and all(torch.equal(x, result[key]) for key, x in finished.items())
+    oracle.load_whole(tmp_path)
+
+
 def test_progress_in_format_1_resumes_on_three_ranks_and_damage_is_named(on_ranks, tmp_path):
     for name in ("out", "damaged", "chats"):
         shutil.copytree(STORED / "quantizing-1", tmp_path / name / ".quantizing")

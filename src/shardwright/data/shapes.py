@@ -7,7 +7,7 @@ unless it only repeats what was read. docs/data.md lists the shapes.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
@@ -374,7 +374,7 @@ def _history(fields: Fields, notes: Notes) -> list[Message]:
 def _repeats(name: str, value: Any, example: Chat | Completion | Text) -> bool:
     """Whether a field only says again what was read: a part of it, or a rendering of it under some template."""
     if name in ("prompt", *QUESTIONS, *SETTING) and not isinstance(example, Text):  # the answer may quote it by chance
-        example = replace(example, answers=[])
+        example = Chat(example.prompt, []) if isinstance(example, Chat) else Completion(example.prompt, [])
     read = [text.strip() for text in example.texts() if text.strip()]
     if isinstance(example, Chat):
         read += [message.as_written for message in example.messages if message.frame]
