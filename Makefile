@@ -59,7 +59,7 @@ test-servers: install
 RELEASES_oldest := torch==2.11.0 transformers==5.17.0
 RELEASES_newest := --upgrade torch transformers
 SHORT_SET := tests/accelerator/test_{rules,layouts,costs,commands,kernels}.py tests/runtime/test_private.py \
-	tests/kernels tests/families tests/step/test_state.py tests/models/test_{loading,saving}.py
+	tests/kernels tests/families tests/checkpoint/test_state.py tests/models/test_{loading,saving}.py
 
 test-versions: test-versions-oldest test-versions-newest
 

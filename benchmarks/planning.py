@@ -8,12 +8,13 @@ from transformers import GptOssConfig, LlamaConfig, Qwen3MoeConfig
 
 import shardwright as sw
 from benchmarks import harness
+from shardwright.config import layout as layouts
 from shardwright.models.blueprint import Blueprint
-from shardwright.parallel import layout as layouts
-from shardwright.plan import hardware, measure
+from shardwright.plan import measure
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.run import Planner
 from shardwright.plan.subject import Subject
+from shardwright.runtime import hardware
 from shardwright.runtime.comm import control, job
 from tests.support.allocations import measured
 

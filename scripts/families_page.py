@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from shardwright.parallel.layout import AXES
+from shardwright.config.layout import AXES
 
 PAGE = Path("docs/families.md")
 COLUMNS = (*AXES, "quantize", "save")

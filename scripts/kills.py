@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from shardwright.train.output import checkpoints
+from shardwright.jobs.train.output import checkpoints
 from tests.support import cli, jobs, tiny
 
 LAYOUTS = ["fsdp=2", "tp=2", "ring=2", "pp=2", "ddp=2", "odysseus=2", "ulysses=2", "tpsp=2"]

@@ -20,9 +20,9 @@ from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from scripts import shrink, sweep
-from shardwright.models.request import Request
-from shardwright.train.run import train
-from shardwright.train.settings import Settings
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
+from shardwright.jobs.train.run import train
 from tests.support import cli, oracle, quantized, tiny
 from tests.support.equal import assert_close
 from tests.support.pool import Pools

@@ -16,7 +16,7 @@ import transformers
 
 import shardwright as sw
 from benchmarks import harness
-from tests.quantize.test_quantize import rows, tensors
+from tests.jobs.quantize.test_quantize import rows, tensors
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close
 

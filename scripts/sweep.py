@@ -32,13 +32,13 @@ from transformers.models.auto.modeling_auto import (
 import shardwright as sw
 from scripts import families_page, shrink
 from scripts.families_page import COLUMNS
+from shardwright.config.layout import AXES
 from shardwright.families.spec import ModelSpec
+from shardwright.jobs.quantize import gpt_oss
 from shardwright.models import loading, lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.activation import tiling
-from shardwright.parallel.layout import AXES
 from shardwright.parallel.state import state_of
-from shardwright.quantize import gpt_oss
 from shardwright.runtime.comm import control
 from tests.support import equal, oracle, tiny
 from tests.support.pool import Pool

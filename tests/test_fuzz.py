@@ -13,13 +13,13 @@ import torch
 import yaml
 from safetensors.torch import save
 
+from shardwright.config import layout
 from shardwright.data import sources
 from shardwright.data.rows import Encoder, Reading
 from shardwright.errors import ShardwrightError
+from shardwright.jobs.quantize import recipe
 from shardwright.maps.format import ShardingMap, grid_of
-from shardwright.parallel import layout
 from shardwright.plan import measure
-from shardwright.quantize import recipe
 from shardwright.weights import files, hub
 from tests.support import templates
 from tests.support.templates import call, result, say, tool

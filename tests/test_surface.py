@@ -10,15 +10,14 @@ from pathlib import Path
 from typer.main import get_command
 
 import shardwright as sw
-from shardwright.check import report as check
 from shardwright.cli import autoshard
 from shardwright.cli.main import app
-from shardwright.infer import evaluate, generate
+from shardwright.jobs import evaluate, export, generate, preview
+from shardwright.jobs.check import report as check
+from shardwright.jobs.quantize import settings as quantize
+from shardwright.jobs.train import run as train
 from shardwright.models.foreign import Loaded
 from shardwright.plan import choices
-from shardwright.quantize import settings as quantize
-from shardwright.train import export, preview
-from shardwright.train import run as train
 
 ROOT = Path(__file__).parents[1]
 REPORTS = {

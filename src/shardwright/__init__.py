@@ -57,7 +57,7 @@ __all__ = [
 
 
 # The first import of a subpackage binds its name here, which would hide the call of the same name. So it happens now.
-for _name in ("check", "plan", "quantize"):
+for _name in ("plan",):
     import_module(f"shardwright.{_name}")
     del globals()[_name]
 

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shardwright.check.report import Report
+from shardwright.config.layout import is_auto
+from shardwright.config.request import Tuning
 from shardwright.errors import ShardwrightError
+from shardwright.jobs.check.report import Report
+from shardwright.jobs.quantize import settings as quantizing
 from shardwright.maps.format import ShardingMap, grid_of
 from shardwright.models import foreign, loading, offloading, packing, saving
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.request import Tuning
-from shardwright.parallel.layout import is_auto
 from shardwright.parallel.state import state_of
 from shardwright.plan import choices
-from shardwright.quantize import settings as quantizing
 from shardwright.runtime import devices, paths
 from shardwright.runtime.comm import control, job
 from shardwright.step import optimizers, scoring, training
@@ -235,7 +235,7 @@ def save_state(
 
     `extra` may hold tensors, numbers, strings, lists, tuples and dicts. If it fails, what was at `path` is still there.
     """
-    from shardwright.step.state.saving import CALL, Saving
+    from shardwright.checkpoint.saving import CALL, Saving
 
     state = state_of(model)
     control.roll_call(CALL)
@@ -244,7 +244,7 @@ def save_state(
 
 def load_state(path: str | PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer) -> Any:
     """Restores what `save_state` or `train` wrote, under any layout, and returns its `extra`."""
-    from shardwright.step.state.loading import load
+    from shardwright.checkpoint.loading import load
 
     return load(paths.given(path), state_of(model), optimizer)
 
@@ -292,8 +292,8 @@ def autoshard(
     `hardware` is a preset, a file or a dict; by default this machine, measured. `memory` is a rank's. The map's
     `prediction` has its time, memory, traffic and optimality gap.
     """
+    from shardwright.maps.search import search
     from shardwright.plan import measure
-    from shardwright.plan.auto import search
 
     found = measure.resolve(hardware, memory, grid_of(mesh).size, device)
     return search.autoshard(module, inputs, mesh, found, time_limit)
@@ -324,8 +324,8 @@ def check(
     `transform(model)` returns the laid-out model with the user's own change. With no layout it gets a plain model,
     and what it returns is run by its own forward. With `sharding_map`, any module is checked on `inputs`.
     """
-    from shardwright import selftest
-    from shardwright.check import run
+    from shardwright.jobs import selftest
+    from shardwright.jobs.check import run
 
     layouts = [layout] if isinstance(layout, str) else list(layout or ())
     layouts = [
@@ -397,8 +397,8 @@ def quantize(
     A model that is already loaded, as by `offloaded`, is read and not changed. `data` may be a `datasets.Dataset` or
     a list of rows. `tokenizer` is for a model whose folder has none.
     """
-    from shardwright.quantize import run
-    from shardwright.quantize.recipe import resolve
+    from shardwright.jobs.quantize import run
+    from shardwright.jobs.quantize.recipe import resolve
 
     names = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     resolved = resolve(None if recipe is None else Path(recipe), method, scheme, group_size, names, kv_cache)

@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from shardwright.cli.main import app
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
 from shardwright.data import corpus
-from shardwright.models.request import Request
-from shardwright.train.run import train
-from shardwright.train.settings import Settings
-from tests.quantize import test_formats as formats
+from shardwright.jobs.train.run import train
+from tests.jobs.quantize import test_formats as formats
 from tests.support import cli, oracle, templates, tiny
 from tests.support.equal import assert_close
 from tests.support.machine import run_machine

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.models.request import Request
-from shardwright.parallel.layout import RANK_AXES
+from shardwright.config.layout import RANK_AXES
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
+from shardwright.jobs.train.run import train
 from shardwright.runtime.comm import job
-from shardwright.train.run import train
-from shardwright.train.settings import Settings
 from tests.support import tiny
 
 pytestmark = pytest.mark.simulated

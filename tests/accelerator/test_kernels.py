@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from shardwright.formats.numbers import Scaling
+from shardwright.jobs.quantize import grid, solver
+from shardwright.jobs.quantize.settings import Group
 from shardwright.kernels.attention import choice
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence.ring import attend
-from shardwright.quantize import grid, solver
-from shardwright.quantize.settings import Group
 from shardwright.runtime.comm import job
 from shardwright.runtime.logs import log
-from shardwright.weights.formats import Scaling
 from tests.support.attention import alone, assert_exact
 
 FLASH, EFFICIENT, FLEX = "flash attention", "memory-efficient attention", "FlexAttention"

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import shardwright as sw
+from shardwright.config.layout import RANK_AXES
 from shardwright.parallel.activation import tiling
-from shardwright.parallel.layout import RANK_AXES
 from shardwright.runtime.comm import job
 from tests.support import adapters, modules, oracle, published, quantized, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole

@@ -8,9 +8,9 @@ import transformers
 
 import shardwright as sw
 from tests import simulated
+from tests.jobs.train.test_runs import run
 from tests.support import objectives, optimizers, oracle, preferences, tiny
 from tests.support.trainer import script
-from tests.train.test_runs import run
 
 
 @pytest.mark.parametrize(("family", "layout"), [("gemma2", "ring"), ("llama", "pp")])

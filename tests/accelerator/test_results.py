@@ -2,10 +2,10 @@
 
 import pytest
 
-from shardwright.infer.generate import generate_many
-from shardwright.infer.model import Placing
-from shardwright.infer.sampling import Sampling
-from shardwright.models.request import Request
+from shardwright.config.request import Request
+from shardwright.generate.sampling import Sampling
+from shardwright.jobs.generate import generate_many
+from shardwright.models.inference import Placing
 from tests.support import rotary, saved, templates, tiny
 
 

@@ -19,7 +19,7 @@ from typer.main import get_command
 import shardwright as sw
 from shardwright.cli import main
 from shardwright.cli.main import app
-from shardwright.runtime import limits
+from shardwright.config import limits
 from shardwright.runtime.comm import control
 from shardwright.weights import hub
 from tests.support import templates, tiny

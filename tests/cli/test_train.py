@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from shardwright.config.train import Settings
 from shardwright.data import corpus
-from shardwright.train.settings import Settings
 from tests.support import cli, oracle, tiny
 from tests.support.equal import assert_close
 

@@ -18,10 +18,10 @@ import pyarrow.parquet
 import pytest
 from transformers import AutoTokenizer
 
+from shardwright.config.selection import Selection
 from shardwright.data import cache, corpus, tokenizing, workers
 from shardwright.data.files import decoding
 from shardwright.data.rows import Reading
-from shardwright.data.selection import Selection
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.memory import scratch
 from tests.support import templates, tiny

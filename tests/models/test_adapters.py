@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.train.export import export
+from shardwright.jobs.export import export
+from tests.jobs.train.test_runs import run
 from tests.support import adapters, cli, oracle, published, quantized, tiny
 from tests.support.equal import assert_close, assert_step
-from tests.train.test_runs import run
 
 BATCH = tiny.plain()
 

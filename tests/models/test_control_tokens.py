@@ -3,11 +3,11 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 import shardwright as sw
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
+from shardwright.jobs.train.run import train
 from shardwright.models import control_tokens
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.request import Request
-from shardwright.train.run import train
-from shardwright.train.settings import Settings
 from tests.support import preferences, templates, tiny
 from tests.support.templates import say
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.parallel.layout import RANK_AXES
+from shardwright.config.layout import RANK_AXES
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_step, ranks_of
 

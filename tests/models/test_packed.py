@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.parallel.layout import RANK_AXES
+from shardwright.config.layout import RANK_AXES
+from shardwright.formats import encoding
 from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import collectives
-from shardwright.weights import encoding
 from tests.support import adapters, oracle, quantized, tiny
 from tests.support.allocations import peak_above_start
 from tests.support.equal import ranks_of

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import shardwright as sw
-from shardwright.models.request import Request
-from shardwright.train.export import export
-from shardwright.train.run import train
-from shardwright.train.settings import Settings
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
+from shardwright.jobs.export import export
+from shardwright.jobs.train.run import train
 from tests.support import oracle, saved, tiny, trainer
 from tests.support.saved import kept, tensors_in
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from shardwright.families.spec import ModelSpec
-from shardwright.train.export import export
+from shardwright.jobs.export import export
+from tests.jobs.train.test_runs import run
 from tests.support import cli, oracle, published, tiny
 from tests.support.equal import assert_close, assert_step
-from tests.train.test_runs import run
 
 QWEN, MISTRAL = "Qwen3_5ForConditionalGeneration", "Mistral3ForConditionalGeneration"
 DRAFT = {"mtp.fc.weight": torch.randn(7, 5).half(), "mtp.steps": torch.arange(3)}

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.models.request import Request
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
+from shardwright.jobs.train.run import train
 from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import collectives
-from shardwright.train.run import train
-from shardwright.train.settings import Settings
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_equal, assert_step, ranks_of
 

@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shardwright as sw
+from shardwright.config import layout as layouts
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel import layout as layouts
 from shardwright.parallel import pipeline
 from tests.support import oracle, rotary, tiny
 from tests.support.equal import assert_close, assert_equal, assert_gradients, assert_step, ranks_of, whole

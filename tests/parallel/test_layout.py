@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright import ShardwrightError
-from shardwright.parallel.layout import every, parse
+from shardwright.config.layout import every, parse
 
 
 @pytest.mark.parametrize(

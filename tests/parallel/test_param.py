@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import shardwright as sw
+from shardwright.config.layout import Layout
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.options import Options
 from shardwright.parallel.parallelize import parallelize
 from shardwright.parallel.param import shard_dim

@@ -11,16 +11,17 @@ import torch
 import transformers
 
 import shardwright as sw
+from shardwright.config.layout import RANK_AXES, parse
+from shardwright.config.request import Tuning
 from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.request import Tuning
-from shardwright.parallel.layout import RANK_AXES, parse
 from shardwright.parallel.state import state_of
-from shardwright.plan import hardware, rehearsal
+from shardwright.plan import dry_run
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.cost import REHEARSAL_MARGIN
 from shardwright.plan.run import Planner
 from shardwright.plan.subject import Subject
+from shardwright.runtime import hardware
 from tests.support import cli, oracle, tiny
 from tests.support.allocations import measured, peak_above_start
 from tests.support.equal import assert_step, ranks_of
@@ -48,7 +49,7 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
     folder, ranks = folder_of(**DEEP), ranks_of(layout)
     peak, sent = map(max, zip(*on_ranks(ranks, main, folder), strict=True))
     planner = Planner(Subject(Blueprint.read(folder)), hardware.read("a100"))
-    guess = rehearsal.rehearse(
+    guess = dry_run.rehearse(
         planner.subject, planner.spec, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
     )
     assert peak / REHEARSAL_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
@@ -68,9 +69,7 @@ def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout
         Planner(Subject(Blueprint.read(folder)), hardware.read("a100")),
         Choice(3, False, False, None, False, 2),
     )
-    guess = rehearsal.rehearse(
-        planner.subject, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu"
-    )
+    guess = dry_run.rehearse(planner.subject, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu")
     # A rehearsal takes the routing to be even, and this one is not.
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.15)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.15)
@@ -89,7 +88,7 @@ def test_qlora_is_rehearsed_as_it_runs(on_ranks, folder_of):
     machine = replace(hardware.read("a100"), device="cpu")
     subject = Subject(blueprint := Blueprint.read(folder), lora.asked_for(Tuning(qlora=True), blueprint), "nf4")
     planner, choice = Planner(subject, machine), Choice(3, False, False, None, False, 1)
-    guess = rehearsal.rehearse(subject, planner.spec, Job(2, 32, 2, "float32"), parse("fsdp", 2), choice, "cpu")
+    guess = dry_run.rehearse(subject, planner.spec, Job(2, 32, 2, "float32"), parse("fsdp", 2), choice, "cpu")
     assert peak / REHEARSAL_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
     assert planner.trained_parameters == count
 
@@ -112,7 +111,7 @@ def test_a_quantized_config_is_planned_and_adapters_need_less(tmp_path):
 )
 def test_a_rehearsal_runs_each_kind_of_layer_in_proportion(kinds, runs, times):
     layers = {index: SimpleNamespace(parameters=ord(kind), mixers=[]) for index, kind in enumerate(kinds)}
-    found = rehearsal.Depths.of(SimpleNamespace(layers=layers), range(len(kinds)), 0)
+    found = dry_run.Depths.of(SimpleNamespace(layers=layers), range(len(kinds)), 0)
     assert (found.runs, found.times, found.times_by_size) == (runs, times, times)
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from shardwright.models import serving
-from tests.quantize.test_quantize import STORED
+from tests.jobs.quantize.test_quantize import STORED
 from tests.servers import plain
 from tests.servers.outputs import NEW_TOKENS, TEXT, documents
 

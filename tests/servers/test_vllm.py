@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.quantize.test_quantize import tensors
+from tests.jobs.quantize.test_quantize import tensors
 from tests.servers import plain, vllm
 from tests.servers.outputs import NEW_TOKENS, TEXT, documents
 

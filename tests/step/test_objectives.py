@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.parallel.layout import RANK_AXES
+from shardwright.config.layout import RANK_AXES
 from tests.support import objectives, oracle, tiny
 from tests.support.allocations import peak_above_start
 from tests.support.equal import assert_close, assert_gradients, ranks_of, whole

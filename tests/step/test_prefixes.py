@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwright as sw
-from shardwright.parallel.layout import RANK_AXES
+from shardwright.config.layout import RANK_AXES
 from shardwright.parallel.state import state_of
 from shardwright.step import prefixes, shares
 from shardwright.step.batch import Batch

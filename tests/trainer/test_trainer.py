@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 import shardwright as sw
-from shardwright.parallel.layout import RANK_AXES
+from shardwright.config.layout import RANK_AXES
 from tests.support import adapters, oracle, preferences, tiny
 from tests.support.equal import assert_close
 from tests.support.trainer import padding, rows, script

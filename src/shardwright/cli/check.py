@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from shardwright.check.report import LIMIT, Report, Result, Timing
 from shardwright.cli import options, running
-from shardwright.data.selection import Selection
+from shardwright.config.layout import is_auto
+from shardwright.config.selection import Selection
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.layout import is_auto
+from shardwright.jobs.check.report import LIMIT, Report, Result, Timing
 from shardwright.runtime.environment import DEFAULT_TIMEOUT, SHARE_DEVICES, job_size
 from shardwright.runtime.progress import Progress, size_text
 
@@ -47,8 +47,8 @@ def check(
     layouts, selection = layout or [], Selection.if_any(data, data_weights, chat_template)
 
     def work(progress: Progress) -> Any:
-        from shardwright.check.run import Settings
-        from shardwright.selftest import check
+        from shardwright.jobs.check.run import Settings
+        from shardwright.jobs.selftest import check
 
         if any(map(is_auto, layouts)):
             from shardwright.api import automatic_layout

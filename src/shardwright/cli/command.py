@@ -5,8 +5,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from shardwright.config import limits
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import limits
 
 
 class Command(TyperCommand):

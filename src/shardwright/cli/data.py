@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
 from shardwright.errors import some
-from shardwright.models.request import Request
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
-from shardwright.train.settings import Settings
 
 TRAINED, CONTEXT = "1;32", "2"  # bold green, and faint
 
@@ -41,7 +41,7 @@ def data(
     names = "data length column all_tokens data_weights chat_template add_tokens per_turn objective seed"
     settings = Settings(**{name: given[name] for name in names.split()})
     with running.stdout_to_stderr():
-        from shardwright.train.preview import preview
+        from shardwright.jobs.preview import preview
 
         report = preview(Request(model, None, revision, trust_remote_code), settings, show)
     if not as_json:

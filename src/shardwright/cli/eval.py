@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
-from shardwright.data.selection import Selection
-from shardwright.models.request import Request
-from shardwright.parallel.layout import is_auto
+from shardwright.config.layout import is_auto
+from shardwright.config.request import Request
+from shardwright.config.selection import Selection
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
@@ -40,8 +40,8 @@ def evaluate(
     selection = Selection.of(data, data_weights, chat_template, per_turn)
 
     def work(progress: Progress) -> Any:
-        from shardwright.infer.evaluate import evaluate
-        from shardwright.infer.model import Placing
+        from shardwright.jobs.evaluate import evaluate
+        from shardwright.models.inference import Placing
 
         chosen = layout
         if is_auto(layout):

@@ -31,7 +31,7 @@ def export(
     """Turn a training checkpoint or an adapter into a model folder."""
 
     def work(_: Progress) -> Any:
-        from shardwright.train.export import export
+        from shardwright.jobs.export import export
 
         return export(checkpoint, out, dtype, merge, overwrite, trust_remote_code)
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
+from shardwright.config.request import Request
 from shardwright.errors import ShardwrightError
-from shardwright.models.request import Request
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress
 
@@ -42,9 +42,9 @@ def generate(
             running.write(text, end="")
 
     def work(progress: Progress) -> Any:
-        from shardwright.infer.generate import generate, generate_many
-        from shardwright.infer.model import Placing
-        from shardwright.infer.sampling import Sampling
+        from shardwright.generate.sampling import Sampling
+        from shardwright.jobs.generate import generate, generate_many
+        from shardwright.models.inference import Placing
 
         request = Request(model, dtype, revision, trust_remote_code)
         placing = Placing(layout, dtype, offload, max_memory)

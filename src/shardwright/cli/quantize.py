@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from shardwright.cli import options, running
-from shardwright.data.selection import Selection
-from shardwright.quantize.settings import SCHEMES, Report, Settings
+from shardwright.config.selection import Selection
+from shardwright.jobs.quantize.settings import SCHEMES, Report, Settings
 from shardwright.runtime.environment import DEFAULT_TIMEOUT
 from shardwright.runtime.progress import Progress, size_text
 
@@ -49,7 +49,7 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model to a format that servers take, with data-parallel GPTQ."""
-    from shardwright.quantize.recipe import resolve
+    from shardwright.jobs.quantize.recipe import resolve
 
     names = tuple(part.strip() for item in ignore or () for part in ([item] if "re:" in item else item.split(",")))
     resolved = resolve(recipe, method, scheme, group_size, names, kv_cache)
@@ -60,7 +60,7 @@ def quantize(
     settings = Settings(out, resolved, names, *values)
 
     def work(progress: Progress) -> Any:
-        from shardwright.quantize.run import quantize
+        from shardwright.jobs.quantize.run import quantize
 
         return quantize(model, selection, settings, dtype, revision, trust_remote_code, progress=progress)
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from shardwright.config import layout as layouts
 from shardwright.errors import JobError, ShardwrightError, WriteError
-from shardwright.parallel import layout as layouts
 from shardwright.runtime.environment import job_size
 from shardwright.runtime.launch.launcher import launch
 from shardwright.runtime.logs import printable

@@ -9,13 +9,14 @@ from typer import Context, Exit, Option
 
 from shardwright.cli import options, running
 from shardwright.cli.config import Config
+from shardwright.config import limits
+from shardwright.config.layout import ranks_asked
+from shardwright.config.request import Request
+from shardwright.config.train import Settings
 from shardwright.errors import ShardwrightError
-from shardwright.models.request import Request
-from shardwright.parallel.layout import ranks_asked
-from shardwright.runtime import limits, paths
+from shardwright.runtime import paths
 from shardwright.runtime.environment import DEFAULT_TIMEOUT, job_size
 from shardwright.runtime.progress import Progress, size_text
-from shardwright.train.settings import Settings
 
 
 def train(
@@ -128,7 +129,7 @@ def train(
     request = Request(model, dtype, revision, trust_remote_code)
 
     def work(progress: Progress) -> Any:
-        from shardwright.train.run import train
+        from shardwright.jobs.train.run import train
 
         def automatic(blueprint: Any, compute: Any, asked: Settings, *tuning: Any) -> dict[str, Any]:
             from shardwright.plan.automatic import choose

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.config.selection import Selection
 from shardwright.data import cache, preferences
 from shardwright.data.chat.foreign import is_token, with_template
 from shardwright.data.rows import Encoder, Reading
-from shardwright.data.selection import Selection
 from shardwright.data.sequences import Tokenized
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import change_cached, change_input
+from shardwright.formats.activations import Rounder, suffixes
+from shardwright.formats.rounding import Rounding
 from shardwright.models.blueprint import Blueprint
-from shardwright.parallel.layout import Layout
 from shardwright.runtime.comm import control, job
 from shardwright.weights import files, keys
-from shardwright.weights.activations import Rounder, suffixes
 from shardwright.weights.quantized import matching
-from shardwright.weights.rounding import Rounding
 
 
 def rounders(call: str, wanted: Mapping[str, Rounding], match: keys.Match) -> dict[str, Rounder]:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
+from shardwright.config import limits
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import towers
@@ -18,7 +19,7 @@ from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.models.adapter import Adapter
 from shardwright.models.overrides import is_rope, override, verify_rope
-from shardwright.runtime import limits, model_files
+from shardwright.runtime import model_files
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.weights import hub

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardwright.config.layout import parse
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft, towers
 from shardwright.families.spec import ModelSpec
@@ -22,8 +23,7 @@ from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.fingerprint import Fingerprint
 from shardwright.models.origin import ORIGIN, Origin
 from shardwright.models.precision import holds
-from shardwright.parallel import direct, guards
-from shardwright.parallel.layout import parse
+from shardwright.parallel.compat import direct, guards
 from shardwright.parallel.options import Options
 from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.parallelize import parallelize as lay_out

@@ -13,6 +13,7 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
+from shardwright.config.request import QLORA_RANK, Tuning
 from shardwright.errors import ShardwrightError, brief, some
 from shardwright.families import peft
 from shardwright.families.experts import Experts
@@ -20,7 +21,6 @@ from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ROUTER_NAMES, ModelSpec
 from shardwright.models.adapter import header, library
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.request import QLORA_RANK, Tuning
 
 # Their kernels read that layer's weight and never call it, so peft refuses to adapt it.
 FUSE_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")

@@ -12,7 +12,8 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.internals import Conv1D
-from shardwright.weights import files, stochastic
+from shardwright.formats import stochastic
+from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 
 

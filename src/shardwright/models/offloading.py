@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
 from shardwright.families.hooks import swapped
@@ -21,9 +22,8 @@ from shardwright.models.blueprint import read_generation
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.loading import offload_parameters, saved_buffers
 from shardwright.models.origin import ORIGIN, Origin
-from shardwright.parallel import direct
+from shardwright.parallel.compat import direct
 from shardwright.parallel.fsdp.unit import Prefetcher, Unit, Units
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.param import Codec, Param, Placement
 from shardwright.runtime import accelerators, devices, private, seeds

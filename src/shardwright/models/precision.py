@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardwright.families import internals, peft
+from shardwright.formats import stochastic
 from shardwright.models.origin import Origin
-from shardwright.weights import files, stochastic
+from shardwright.weights import files
 
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

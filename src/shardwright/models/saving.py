@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft
+from shardwright.formats import stochastic
 from shardwright.models import config, lora, merging, overrides, serving
 from shardwright.models.foreign import box_of
 from shardwright.models.loading import layer_of, saved_buffers
@@ -29,7 +30,7 @@ from shardwright.runtime import model_files, output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import announced
-from shardwright.weights import hub, stochastic, writing
+from shardwright.weights import hub, writing
 from shardwright.weights.files import Readable
 from shardwright.weights.pieces import Collector, Piece
 

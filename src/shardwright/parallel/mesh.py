@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwright.parallel.layout import Layout
+from shardwright.config.layout import Layout
 from shardwright.runtime.comm import job
 from shardwright.runtime.comm.collectives import Group, new_group
 from shardwright.runtime.partition import chunk

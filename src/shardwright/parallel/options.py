@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import faster, peft
 from shardwright.families.probe.verdicts import probe_packing
@@ -11,7 +12,6 @@ from shardwright.parallel import compiling, pipeline
 from shardwright.parallel.activation import checkpoint, tiling
 from shardwright.parallel.expert import split as expert
 from shardwright.parallel.fsdp import shard as fsdp
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.options import Options
 from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.hooks import change_input, first_of, hidden_of
@@ -19,7 +20,6 @@ from shardwright.families.probe.blocks import Chain
 from shardwright.families.probe.verdicts import needed_for, probe_chain, probe_packing
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.partition import share
 from shardwright.runtime.patching import wrap_forward

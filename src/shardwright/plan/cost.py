@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.config.layout import Layout
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.expert.dispatch import chance_of_visit
-from shardwright.parallel.layout import Layout
 from shardwright.plan.choices import Choice, Job
-from shardwright.plan.hardware import Hardware
 from shardwright.plan.shape import Shape
+from shardwright.runtime.hardware import Hardware
 from shardwright.step.loss import chunk_tokens
 
 OPERATORS = 60  # that a layer's forward issues

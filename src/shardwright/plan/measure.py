@@ -15,11 +15,11 @@ from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence.ring import Ring, attend
 from shardwright.parallel.sequence.zigzag import Zigzag
-from shardwright.plan.hardware import Hardware, quantity, read
 from shardwright.runtime import devices
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.environment import job_size
+from shardwright.runtime.hardware import Hardware, quantity, read
 from shardwright.runtime.launch.launcher import launch
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import announced

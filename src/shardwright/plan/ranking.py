@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwright.parallel.layout import Layout
+from shardwright.config.layout import Layout
 from shardwright.plan.choices import Candidate, Choice, Job
 from shardwright.plan.cost import HEADROOM, MODEL_MARGIN, REHEARSAL_MARGIN, Costs
-from shardwright.plan.hardware import Hardware
 from shardwright.plan.shape import Shape
+from shardwright.runtime.hardware import Hardware
 
 At = tuple[int, int]  # a layout, and a choice
 TOO_LARGE = 1e12  # added to the bytes of what does not fit, which then ranks after every time in seconds

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
+from shardwright.config import limits
+from shardwright.config.layout import is_auto, ranks_asked
+from shardwright.config.request import Tuning
 from shardwright.errors import ShardwrightError
 from shardwright.models import lora, packing
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.request import Tuning
-from shardwright.parallel.layout import is_auto, ranks_asked
 from shardwright.plan import measure, run
 from shardwright.plan.choices import Job, Report
 from shardwright.plan.subject import Subject
-from shardwright.runtime import devices, limits, paths
+from shardwright.runtime import devices, paths
 from shardwright.runtime.comm import job
 
 

@@ -8,20 +8,20 @@ from itertools import product
 
 import torch
 
+from shardwright.config import layout as layouts
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import towers
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel import layout as layouts
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.parallelize import verify_layout
-from shardwright.plan import rehearsal
+from shardwright.plan import dry_run
 from shardwright.plan.choices import Candidate, Choice, Job, Report
 from shardwright.plan.cost import HEADROOM, MODEL_MARGIN, REHEARSAL_MARGIN, Costs
-from shardwright.plan.hardware import Hardware
 from shardwright.plan.ranking import At, Ranking
 from shardwright.plan.shape import Shape
 from shardwright.plan.subject import Subject
+from shardwright.runtime.hardware import Hardware
 from shardwright.runtime.logs import log
 
 CONFIRMED = 3
@@ -37,7 +37,7 @@ class Planner:
         self.subject, self.hardware, self._only = subject, hardware, only
         whole = ModelSpec.of(subject.blueprint.build(torch.float32, whole=True))
         self.parameters = sum(p.numel() for p in whole.model.parameters())
-        depth = rehearsal.Depths.of(whole, range(len(whole.blocks)), 0).runs[0]  # with each kind of layer
+        depth = dry_run.Depths.of(whole, range(len(whole.blocks)), 0).runs[0]  # with each kind of layer
         self._shallow = subject.cut(depth).build(torch.float32)[0]  # towers are found at this depth
         self.spec = ModelSpec.of(towers.set_aside(whole.model))
         tuned, packings = subject.build(torch.float32) if subject.is_adapted or subject.packed else (self.spec, {})
@@ -172,7 +172,7 @@ class Planner:
             log.info(f"rehearsing {layout} at {job.length:,} tokens")
         choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
         try:
-            figures = rehearsal.rehearse(self.subject, self.spec, job, layout, choice, self.hardware.device)
+            figures = dry_run.rehearse(self.subject, self.spec, job, layout, choice, self.hardware.device)
         except (
             RuntimeError,
             NotImplementedError,
@@ -232,7 +232,7 @@ def plan(subject: Subject, hardware: Hardware, job: Job, longest: bool, only: st
     job = replace(job, length=planner.longest(job) or 2) if longest else job
     found = planner.at_longest(job, top) if longest else planner.candidates(job, top)
     length, ranks = (None, None) if found[0].fits else (planner.longest(job), planner.fewest_ranks(job))
-    rehearsal.forget()
+    dry_run.forget()
     sizes = job.ranks, int(hardware.memory), job.length, job.batch_size
     return Report(
         found,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.parallel.direct import whole_vocabulary
+from shardwright.parallel.compat.direct import whole_vocabulary
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import control
 from shardwright.step import loss, shares

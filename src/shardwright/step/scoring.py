@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.kernels.attention.tiled import wide
-from shardwright.parallel import guards
+from shardwright.parallel.compat import guards
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
 from shardwright.step import loss, shares

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from shardwright.config import limits
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.context import Documents
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import limits, seeds
+from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.memory import transfer
 from shardwright.runtime.partition import share

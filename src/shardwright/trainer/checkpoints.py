@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from shardwright import api
+from shardwright.checkpoint.folder import Folder
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
-from shardwright.step.state.folder import Folder
 
 STATE = "training_state"
 CALL = "sw.Trainer's checkpoint"

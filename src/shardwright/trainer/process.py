@@ -15,7 +15,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import RandomSampler, Sampler
 
 from shardwright.errors import ShardwrightError
-from shardwright.parallel import guards
+from shardwright.parallel.compat import guards
 from shardwright.runtime.comm import control, job
 
 # Arguments that would make a run differ from the stock one's, or that the layout stands in for.

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.families.internals import CausalLMOutput
 from shardwright.models import saving
-from shardwright.parallel import guards
+from shardwright.parallel.compat import guards
 from shardwright.parallel.state import state_of
 from shardwright.runtime import devices, paths
 from shardwright.runtime.logs import log

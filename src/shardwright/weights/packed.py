@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shardwright.formats.encoding import Encoding, Parts, runs, table
 from shardwright.weights import files, keys
-from shardwright.weights.encoding import Encoding, Parts, runs, table
 from shardwright.weights.files import Box, Readable
 
 NF4_BLOCK = 64

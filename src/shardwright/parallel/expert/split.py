@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.experts import Experts, arguments
 from shardwright.families.packed import is_packed
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.expert.dispatch import Dispatcher
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.mesh import EXPERT_AXES, Mesh
 from shardwright.parallel.param import Placement
 from shardwright.parallel.state import ParallelState

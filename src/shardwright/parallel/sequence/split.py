@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.standins import mixing_calls, only_attends, using_row
@@ -12,7 +13,6 @@ from shardwright.families.packed import is_packed
 from shardwright.families.probe.verdicts import needed_for, probe_packing
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.context import ForwardContext
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.sequence import rotary
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.logs import log

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import change_input, change_output
 from shardwright.families.internals import Conv1D
@@ -28,7 +29,6 @@ from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_chain
 from shardwright.families.regions import Part, Region, features
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel.layout import Layout
 from shardwright.parallel.param import Placement
 from shardwright.parallel.pipeline import splitting_layers
 from shardwright.parallel.state import ParallelState

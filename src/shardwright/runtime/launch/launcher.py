@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardwright.config import limits
 from shardwright.errors import JobError, ShardwrightError, brief
-from shardwright.runtime import limits
 from shardwright.runtime.environment import ALLOCATOR, DEFAULT_TIMEOUT, job_size
 from shardwright.runtime.launch import sending
 from shardwright.runtime.launch.signals import STOPPING

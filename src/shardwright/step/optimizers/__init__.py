@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
+from shardwright.config import limits
 from shardwright.errors import ShardwrightError
 from shardwright.families.spec import is_stacked
 from shardwright.parallel.param import Param
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import limits
 from shardwright.step.optimizers.eight_bit import AdamW8bit
 from shardwright.step.optimizers.muon import Muon
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shardwright.formats.encoding import Encoding, Parts, unpack_bits
 from shardwright.runtime import devices
 from shardwright.weights import files
-from shardwright.weights.encoding import Encoding, Parts, unpack_bits
 from shardwright.weights.files import Readable
 from shardwright.weights.packed import Index, Packed, Packing, Rows, in_flat_blocks, matrix, rows_of
 from shardwright.weights.quantized.scheme import Scheme

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shardwright.errors import ShardwrightError
-from shardwright.weights.encoding import Encoding
+from shardwright.formats.encoding import Encoding
 
 METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "modelopt", "mxfp4", "compressed-tensors", "gptq", "awq", "bitsandbytes")
 COMPRESSED = (

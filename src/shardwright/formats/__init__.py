@@ -1,0 +1,1 @@
+"""Number formats: how values are fitted, rounded, packed into bytes and decoded."""

@@ -1,0 +1,1 @@
+"""Sampling from a laid-out model."""

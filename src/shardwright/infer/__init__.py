@@ -1,1 +1,0 @@
-"""Running a model without training it."""

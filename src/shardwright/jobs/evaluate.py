@@ -1,0 +1,90 @@
+"""Perplexity, and distance from another model."""
+
+import math
+from dataclasses import dataclass
+
+from shardwright.config import limits
+from shardwright.config.request import Request
+from shardwright.config.selection import Selection
+from shardwright.data import corpus
+from shardwright.errors import ShardwrightError
+from shardwright.models import control_tokens
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.inference import Placing
+from shardwright.parallel.state import state_of
+from shardwright.runtime.comm import control
+from shardwright.runtime.memory import usage
+from shardwright.runtime.progress import Progress
+from shardwright.step import divergence, scoring
+from shardwright.step.divergence import Sums
+
+RANDOM_SAMPLES = 8
+TOKENS_AT_ONCE = {"cpu": 2048}  # on a data rank: enough to be worth fetching a block's weights for
+ACCELERATOR_TOKENS_AT_ONCE = 16384
+
+
+@dataclass(frozen=True)
+class Report:
+    perplexity: float
+    tokens: int  # that were predicted
+    kl: float | None
+    top_token_agreement: float | None
+    against_perplexity: float | None
+    peak_memory_bytes: int
+
+
+def evaluate(
+    request: Request,
+    placing: Placing,
+    data: Selection,
+    samples: int | None,
+    length: int | None,
+    against: str | None,
+    column: str | None,
+    all_tokens: bool,
+    progress: Progress,
+) -> Report:
+    limits.verify(samples=samples, length=length)
+    blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
+    second = None if against is None else Blueprint.read(against, None, request.trust_remote_code)
+    asked, length = length, blueprint.length(length)
+    if second and second.vocabulary != blueprint.vocabulary:
+        raise ShardwrightError(
+            f"the models have {blueprint.vocabulary} and {second.vocabulary} tokens; compare two with one tokenizer"
+        )
+    reading, longest = blueprint.reading(column, not all_tokens), None if asked else blueprint.positions
+    sequences = corpus.read(data, blueprint.tokenizer, reading, length, packing=None, longest=longest)
+    if asked is None:
+        corpus.verify_whole(sequences)
+    if second:
+        tokenizers = blueprint.tokenizer_if_any(), second.tokenizer_if_any()
+        control_tokens.verify_same_meaning(*tokenizers, corpus.tokens_used(sequences), second.name)
+    count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
+    models = [one for one in (blueprint, second) if one]
+    for one in models:
+        placing.verify(one)
+    states = [state_of(placing.load(one)) for one in models]
+    state, other = states[0], states[1] if second else None
+    mesh = state.mesh
+    at_once = TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE)
+    rows = mesh.data.size * mesh.pipeline.size * max(1, at_once // sequences.length)
+    sums = Sums()
+    progress(0, count, "")
+    for start in range(0, count, rows):
+        batch = corpus.batch_of(sequences, range(start, min(start + rows, count)))
+        if other:
+            sums += divergence.compare(state, other, batch)
+        else:
+            total, labelled = scoring.summed_loss(state, batch)
+            sums += Sums(labelled, total)
+        progress(min(start + rows, count), count, f"perplexity {_perplexity(sums.loss, sums):.3f}")
+    peak, tokens = max(control.gather("eval", usage.peak_bytes(mesh.device))), int(sums.tokens)
+    if other is None:
+        return Report(_perplexity(sums.loss, sums), tokens, None, None, None, peak)
+    distance = sums.kl / tokens, sums.agreements / tokens
+    return Report(_perplexity(sums.loss, sums), tokens, *distance, _perplexity(sums.other_loss, sums), peak)
+
+
+def _perplexity(loss: float, sums: Sums) -> float:
+    mean = loss / max(1, sums.tokens)
+    return math.inf if mean > 700 else math.exp(mean)

@@ -1,0 +1,137 @@
+"""A training checkpoint, an adapter or a model to a model folder, in one process and a tensor at a time."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import nn
+
+from shardwright.checkpoint import folder as folder_of
+from shardwright.checkpoint.folder import Folder
+from shardwright.errors import ShardwrightError
+from shardwright.families import peft
+from shardwright.formats import stochastic
+from shardwright.models import loading, lora, overrides, saving
+from shardwright.models.adapter import Adapter, header, read_config
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.origin import ORIGIN, Origin
+from shardwright.models.precision import Precision
+from shardwright.runtime import devices, model_files, output, paths, private
+from shardwright.runtime.memory.lazy import LazyTensor
+from shardwright.runtime.progress import announced
+from shardwright.weights import files, hub, keys, shards
+
+
+@dataclass(frozen=True)
+class Report:
+    out: str
+    adapter: bool
+
+
+def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool, trust_remote_code: bool) -> Report:
+    kind, given = devices.parse_dtype(dtype), paths.given(path)
+    has_config = (given / "adapter_config.json").is_file() or (given / "config.json").is_file()
+    is_published = has_config and not folder_of.is_ours(given)
+    is_published |= (
+        bool(re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", path)) and not given.parent.exists()
+    )  # hub id
+    found = None if is_published else Folder.open(given)
+    with output.owning(paths.given(out), overwrite) as owner:
+        owner.verify_vacant()
+        if found is None:
+            return Report(out, _export_published(path, owner, kind, merge, trust_remote_code))
+        return Report(out, _export(found, owner, kind, merge, trust_remote_code))
+
+
+@announced("exporting")
+def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool) -> bool:
+    """Of an adapter, or of a model that is to have another type. Returns whether it wrote an adapter."""
+    if (adapter := Adapter.at(hub.locate(path))) is None and kind is None:
+        raise ShardwrightError(
+            f"{path} is neither a training checkpoint nor an adapter; give the folder of one, or to convert a model, "
+            "pass --dtype"
+        )
+    if adapter is not None and not merge:
+        overrides.verify_adapter_needs_none(adapter.base.get("overrides", {}))
+        with _staged(owner, adapter.source.folder) as folder:
+            stored = files.open_tensors([adapter.file])
+            tensors = {key: stochastic.rounded(files.read(x), kind or x.dtype, key) for key, x in stored.items()}
+            (folder / "adapter_model.safetensors").write_bytes(save(tensors, header(adapter.base)))
+        return True
+    blueprint = Blueprint.read(path, None, trust)
+    model = blueprint.build(torch.float32)
+    checkpoint = loading.open_merged(blueprint, model, kind)
+    tensors_read = {names[0]: checkpoint.tensors[names[0]] for names in keys.ties(model, declared=False)}
+    _point_at(model, tensors_read)
+    origin = loading.origin_of(blueprint, checkpoint)
+    setattr(model, ORIGIN, replace(origin, sources=tensors_read) if adapter else origin)
+    saving.save(model, owner.path, kind)
+    return False
+
+
+@contextmanager
+def _staged(owner: output.Owner, source: Path) -> Iterator[Path]:
+    """With all of an adapter's files but its weights."""
+    with owner.staged(base=Path(read_config(source).base_model_name_or_path or os.devnull)) as folder:
+        others = source.glob("*/adapter_config.json") if folder_of.is_ours(source) else ()
+        configs = [f"{file.parent.name}/{file.name}" for file in others if file.parent.name != folder_of.BEST]
+        configs += ["adapter_config.json", "generation_config.json"]
+        saving.copy_files(source, folder, [*model_files.companions(source), *model_files.own_code(source), *configs])
+        yield folder
+
+
+@announced("exporting")
+def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust_remote_code: bool) -> bool:
+    """Returns whether it wrote an adapter."""
+    found.verify(list(found.record["files"]))
+    stored = shards.open_all(found.path, found.record["files"], found.record["shapes"])
+    tensors = {name.removeprefix("model."): x for name, x in stored.items() if name.startswith("model.")}
+    adapted, trained_on = any(map(peft.adapter_of, tensors)), found.record.get("base", {})
+    source, compute = found.record["source"], found.compute_type()
+    dtypes = {name: getattr(torch, text) for name, text in source["dtypes"].items()}
+    origin = Origin(found.path, dtypes, source["keys"], found.carried(), compute=compute)
+    if adapted and not merge:
+        overrides.verify_adapter_needs_none(trained_on.get("overrides", {}))
+        with _staged(owner, found.path) as folder:
+            saved = {name: Precision(None, origin, kind).convert(name, files.read(x)) for name, x in tensors.items()}
+            lora.write_weights(saved, found.record.get("ties", {}), folder, trained_on)
+        return True
+    blueprint = Blueprint.read(found.path, None, trust_remote_code)
+    if adapted:
+        config = read_config(found.path)
+        base = Blueprint.read(
+            config.base_model_name_or_path, config.revision, trust_remote_code, trained_on.get("overrides")
+        )
+        base = replace(base, as_first_released=base.config.model_type != blueprint.config.model_type)
+        if blueprint.vocabulary != base.vocabulary:
+            base = base.resized(blueprint.vocabulary, {})
+        options = loading.options("fsdp", None, torch.float32, offload="disk")
+        loaded = loading.load(base, options, adapter=lambda _: config, start=tensors, packed=trained_on.get("packed"))
+        model = peft.unwrapped(loaded)
+        found.verify_base(getattr(model, ORIGIN).fingerprint, base.source.name)
+        model.config, model.generation_config = blueprint.config, blueprint.generation or model.generation_config
+        # The checkpoint has the run's tokenizer and types.
+        of_base = getattr(model, ORIGIN)
+        origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
+    else:
+        model = blueprint.build(torch.float32, whole=True)
+        _point_at(model, tensors)
+    setattr(model, ORIGIN, origin)
+    saving.save(model, owner.path, kind, merge=adapted)
+    return False
+
+
+def _point_at(model: nn.Module, tensors: dict[str, files.Readable]) -> None:
+    """A tied tensor is stored under its first name alone."""
+    for name in model.state_dict():
+        path, _, leaf = name.rpartition(".")
+        module = model.get_submodule(path)
+        is_buffer = leaf in private.buffer_slots(module)
+        slots = private.buffer_slots(module) if is_buffer else private.parameter_slots(module)
+        lazy = LazyTensor(tensors[name]) if name in tensors else None  # type: ignore[arg-type]
+        slots[leaf] = lazy if is_buffer or lazy is None else nn.Parameter(lazy, requires_grad=False)

@@ -1,0 +1,92 @@
+"""How much memory a quantization needs, and so where its activations wait and how many stay paused in a block."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.errors import ShardwrightError
+from shardwright.jobs.quantize import search
+from shardwright.jobs.quantize.settings import Settings
+from shardwright.jobs.quantize.stack import Stack
+from shardwright.jobs.quantize.targets import Targets, weights_of
+from shardwright.runtime.memory import usage
+from shardwright.runtime.progress import size_text
+from shardwright.weights.offload import USABLE, parse_size
+
+TOKENS_AT_ONCE = {"cpu": 1024}
+ACCELERATOR_TOKENS_AT_ONCE = 4096
+
+
+def tokens_at_once(device: torch.device) -> int:
+    return TOKENS_AT_ONCE.get(device.type, ACCELERATOR_TOKENS_AT_ONCE)
+
+
+@dataclass(frozen=True)
+class Budget:
+    place: str  # of the hidden states between blocks
+    paused: int  # tokens
+    peak: int  # bytes of tensors on a device
+
+
+def _free(device: torch.device) -> int:
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1
+    return int(USABLE * usage.free_bytes(device) / sharing)
+
+
+def make(
+    stack: Stack,
+    targets: Targets,
+    settings: Settings,
+    sizes: tuple[int, int],
+    tokens: tuple[int, int],
+    device: torch.device,
+    ranks: int,
+) -> Budget:
+    """`sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's."""
+    (stored, computed), (total, at_once), recipe = sizes, tokens, targets.recipe
+    spec, before = stack.spec, {name: stack.spec.model.get_parameter(name) for name in stack.chain.before}
+    sides = 2 if recipe.uses("gptaq") or settings.held_out else 1
+    width, model = spec.embedding.weight.shape[1], spec.model
+    width = max(width, getattr(spec.config, "hidden_size", width))
+    inside = [(name, module) for name, module in targets.modules.items() if module is not spec.embedding]
+    shapes = [model.get_parameter(w).shape[-2:] for pair in inside for w in weights_of(*pair)] or [(width, width)]
+    inner = max(map(max, shapes))
+    block = max(layer.parameters for layer in spec.layers.values())
+    # The block as stored, as computed and as dequantized, and its codes. Smoothed weights are in float32.
+    weights = block * (stored + computed * (stored != computed) + computed + 1 + 4 * bool(recipe.smoothing))
+    weights += block * computed * bool(recipe.smoothing and settings.held_out)  # as it was before smoothing
+    # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
+    hessians = 8 if recipe.uses("gptq", "gptaq") else 0
+    corrects = recipe.uses("gptaq") or any(group.inputs for group in recipe.groups)
+    solving = max(hessians * n * n + r * n * (4 * (2 + 2 * corrects) // ranks + 6) for r, n in map(sorted, shapes))
+    if recipe.uses("gptaq"):
+        weights += sum(search.kept_bytes(-(-rows // ranks), device) for rows, _ in set(shapes))
+    routed = spec.top_k if any(layer.experts for layer in spec.layers.values()) else 1
+    running = at_once * sides * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
+    ends = max(spec.embedding.weight.numel(), sum(p.numel() for p in before.values())) * (
+        stored + computed * (stored != computed)
+    )
+    ends += spec.embedding.weight.numel() * 14 * (len(inside) < len(targets.modules))
+    least = max(weights + max(solving, solving // 2 + running), (ends + running) * bool(total))
+
+    room = _free(device) if settings.max_memory is None else parse_size(settings.max_memory)
+    waiting = width
+    if stack.chain.sharing:
+        # Each block's own embedding waits too, and what blocks leave for others stays on the device.
+        waiting = max(width, sum(p.shape[-1] for name, p in before.items() if "embed" in name))
+        least += total * sides * computed * 4 * max((m.kv_heads * m.head_dim for m in spec.attentions), default=0)
+    between = total * sides * waiting * computed
+    if least > room:
+        raise ShardwrightError(
+            f"one block and its solve need about {size_text(least)}, and a rank has {size_text(room)}; "
+            "raise --max-memory, free some memory, or use --method rtn"
+        )
+    place = settings.offload
+    if place == "auto":
+        on_host = device.type != "cpu" and between <= _free(torch.device("cpu"))
+        place = "device" if least + between <= room else "cpu" if on_host else "disk"
+    least += between * (place in ("device", device.type))
+    each = sides * (5 * width + inner) * computed
+    paused = max(0, min(total, (room - least) // each)) if recipe.needs_samples else 0
+    return Budget(place, paused, least + paused * each)

@@ -1,0 +1,136 @@
+"""Quantizes the matrices that share one input, with their rows divided among some ranks."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from shardwright.errors import ShardwrightError
+from shardwright.formats.numbers import Quantized, Scaling, global_scale
+from shardwright.formats.rounding import BLOCK, GROUP, TENSOR, TENSOR_GROUP
+from shardwright.jobs.quantize import grid, refinement, search, solver
+from shardwright.jobs.quantize.moments import Inputs, Moments
+from shardwright.jobs.quantize.settings import CALL, Group, LayerReport
+from shardwright.runtime.comm import collectives, control
+from shardwright.runtime.partition import chunk
+
+# gptaq moves the weight this far toward the least-squares fit of the unquantized output. All the way overfits.
+CORRECTION = 0.5
+# It also trusts the samples' correlations less: the diagonal grows by this, times the root of columns over tokens.
+SHRINKAGE = 0.5
+
+
+def scaling_for(weights: list[Tensor], group: Group, dtype: torch.dtype) -> Scaling:
+    """Servers fuse the layers of one input, so those have one global scale."""
+    if group.weights.strategy != TENSOR_GROUP:
+        return Scaling(group.weights, dtype)
+    largest = torch.stack([end.float().abs() for weight in weights for end in weight.aminmax()]).max()
+    return Scaling(group.weights, dtype, global_scale(largest))
+
+
+class Matrices:
+    """Weights are as they are stored, and `dtype` is the type of their scales."""
+
+    def __init__(
+        self, weights: dict[str, Tensor], transposed: bool, group: Group, dtype: torch.dtype, ranks: collectives.Group
+    ) -> None:
+        for name, weight in weights.items():
+            if not torch.stack(weight.aminmax()).isfinite().all():
+                raise ShardwrightError(
+                    f"the weight of {name} is not finite; use a sound checkpoint, or ignore that layer"
+                )
+        self._names, self._transposed, self._group, self._ranks = list(weights), transposed, group, ranks
+        self._parts = [w.T if transposed else w for w in weights.values()]
+        self._whole = torch.cat(self._parts) if len(weights) > 1 else self._parts[0]
+        self.scaling = scaling_for(self._parts, group, dtype)
+        size = group.weights.size or next(iter(weights.values())).shape[1]
+        self._tile = (size, 1) if transposed else (1, size)
+        own = chunk(len(self._whole) // self._tile[0], ranks.size, ranks.index)
+        self._rows = slice(own.start * self._tile[0], own.stop * self._tile[0])
+        # Searching and refining gain some 10% for a third more time, and so are left to the slower method.
+        self._refines = group.method == "gptaq" and group.weights.bits == 4 and group.weights.strategy != TENSOR
+        self._searches = self._refines and group.searched and not transposed and size <= search.WIDEST
+        self._searches &= group.weights.strategy in (GROUP, TENSOR_GROUP)
+        self._hessian: Tensor | None = None
+        self._drift: Tensor | None = None
+        self._tokens, self._mass = 0, 0.0
+
+    def observe(self, inputs: Iterable[Inputs], adds: bool = False) -> None:
+        """All ranks of the job call it, each with its own inputs. `adds` says that they come with `missing`."""
+        if self._group.method == "rtn":
+            return
+        moments = Moments(self._whole, self._group.method == "gptaq" or self._group.inputs is not None, adds)
+
+        def accumulate_inputs() -> int:
+            for one in inputs:
+                moments.add(one)
+            return moments.tokens
+
+        self._tokens = sum(control.gather_results(CALL, accumulate_inputs, patient=True))
+        self._hessian, self._drift = moments.total(self._rows)
+        self._mass = moments.mass
+        if not self._hessian.diagonal().isfinite().all():
+            raise ShardwrightError(f"the input of {self._names[0]} is not finite on these samples; try --dtype float32")
+
+    def _factorized(self) -> tuple[solver.Factor | None, str]:
+        """And a note for the report."""
+        hessian, group, self._hessian = self._hessian, self._group, None
+        if hessian is None:
+            return None, ""
+        if not hessian.diagonal().any():
+            return None, "its input was all zero" if self._tokens else "it saw no token"
+        width = self._tile[1] if self._searches else 1
+        shrinkage = SHRINKAGE * min(1, len(hessian) / self._tokens) ** 0.5 if group.method == "gptaq" else 0
+        if (factor := solver.factorize(hessian, group.damping, group.ordered, width, shrinkage)) is None:
+            return None, "no damping made its Hessian definite"
+        return factor, "" if factor.damping == group.damping else "it needed more damping"
+
+    def _grid(self, mine: Tensor, importance: Tensor | None) -> grid.Grid:
+        if self._group.weights.strategy in (TENSOR, BLOCK):
+            return grid.shared(self._parts, self._rows, self._tile, self.scaling)
+        return grid.fit(mine, importance, self._tile, self._group, self.scaling)
+
+    def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[grid.Grid, Tensor, Tensor]:
+        mine = self._whole[self._rows].to(torch.float32, copy=True)
+        if factor is not None and self._drift is not None:
+            mine.add_(factor.divide(self._drift), alpha=CORRECTION)
+        self._drift = None
+        if factor is None or not len(mine):
+            found = self._grid(mine, None)
+            return found, found.nearest(mine), mine.new_zeros(len(mine))
+        if self._searches:
+            found, codes, squares = search.solve(mine, factor, self._group, self.scaling, loops)
+        else:
+            found = self._grid(mine, factor.hessian.diagonal()[factor.order.argsort()])
+            codes, squares = solver.solve(mine, found, factor, loops)
+        if self._refines:
+            refinement.refine(mine, codes, squares, found, factor, loops)
+        return found, codes, squares
+
+    def solve(self, loops: solver.Loops) -> list[tuple[Quantized, LayerReport]]:
+        """The ranks that divide the rows call it, and all get the whole result."""
+        (factor, note), height = self._factorized(), self._tile[0]
+        found, codes, squares = self._solve_rows(factor, loops)
+        step = len(chunk(len(self._whole) // height, self._ranks.size, 0))
+        arriving = [self._shared(x, step * height) for x in (codes, squares)]
+        arriving += [self._shared(x, step) for x in (found.scales, found.zeros)]
+        codes, squares, scales, zeros = (one.wait().flatten(0, 1) for one in arriving)
+        results = []
+        for name, weight, stop in zip(self._names, self._parts, accumulate(map(len, self._parts)), strict=True):
+            start = stop - len(weight)
+            tiles = slice(start // height, stop // height)
+            parts = codes[start:stop], scales[tiles], zeros[tiles].to(torch.int8)
+            a, b, c = ((x.T if self._transposed else x).contiguous() for x in parts)
+            report = LayerReport(name, "rtn", self._tokens, note=note)
+            if factor is not None:
+                error = float(squares[start:stop].mean() / self._mass) ** 0.5
+                report = LayerReport(name, self._group.method, self._tokens, error, factor.damping, note)
+            results.append((Quantized(a, b, None if self._group.weights.symmetric else c, self.scaling), report))
+        return results
+
+    def _shared(self, mine: Tensor, step: int) -> collectives.Pending[Tensor]:
+        """Every rank's rows, each padded to `step`."""
+        rows = mine.new_empty(self._ranks.size, step, *mine.shape[1:])
+        rows[self._ranks.index, : len(mine)] = mine
+        return collectives.all_gather_rows(rows, self._ranks)

@@ -1,0 +1,41 @@
+"""A learning rate that suits the model."""
+
+import math
+
+import torch
+
+from shardwright.config.train import Settings
+from shardwright.families import peft
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import private
+from shardwright.runtime.comm import control
+
+SMALL_STEP = 2048  # tokens
+
+
+def peak_rate(state: ParallelState, settings: Settings) -> float:
+    """Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
+
+    So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
+    which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
+    A loss on preferences sums over an answer's tokens and has nothing that holds the text fluent, so it gets TRL's.
+    """
+    if settings.learning_rate is not None:
+        return settings.learning_rate
+    if settings.prefers:
+        return 1e-5 if peft.configs(state.spec.model) else 1e-6
+    if peft.configs(state.spec.model):
+        return 2e-4
+    if settings.random_init:
+        return 5e-4
+    inside = tuple(f"{name}." for name in state.spec.blocks)
+    mine = [
+        private.local(w.parameter)
+        for w in state.params
+        if w.is_first_copy and len(w.shape) > 1 and w.name.startswith(inside)
+    ]
+    sums = sum(float(torch.linalg.vector_norm(x, dim=-1).square().sum()) for x in mine), sum(x.numel() for x in mine)
+    squares, count = (sum(column) for column in zip(*control.gather("train", sums), strict=True))
+    tokens = (settings.batch_size or 1) * (settings.length or 1)
+    share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
+    return float(f"{math.sqrt(squares / count) * share:.0e}")

@@ -1,0 +1,451 @@
+"""A training run, from the refusals to the saved model."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwright.checkpoint import loading as resuming
+from shardwright.checkpoint.folder import Damaged, Folder
+from shardwright.config.layout import is_auto
+from shardwright.config.request import Request
+from shardwright.config.selection import Selection
+from shardwright.config.train import Settings
+from shardwright.data import corpus
+from shardwright.data.rows import LABELS
+from shardwright.errors import JobError, ShardwrightError, some
+from shardwright.families import peft
+from shardwright.jobs import preview
+from shardwright.jobs.train import best, metrics, objectives, preferences
+from shardwright.jobs.train.held_out import HeldOut
+from shardwright.jobs.train.meter import Meter
+from shardwright.jobs.train.optimizer import peak_rate
+from shardwright.jobs.train.output import Output, last_sound
+from shardwright.jobs.train.profile import profiling
+from shardwright.jobs.train.state import PLACING, TrainState, verify_config
+from shardwright.models import control_tokens, loading, lora, merging, overrides, packing, saving, serving, vocabulary
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.origin import ORIGIN
+from shardwright.parallel.expert.load import ExpertLoad
+from shardwright.parallel.state import ParallelState, state_of
+from shardwright.runtime import devices, private
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.launch.signals import noting_sigterm
+from shardwright.runtime.logs import log
+from shardwright.runtime.memory import transfer, usage
+from shardwright.runtime.progress import Progress, announced, silent
+from shardwright.step import optimizers, training
+
+Automatic = Callable[[Blueprint, torch.dtype | None, Settings, Callable[[Any], Any] | None, str | None], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Report:
+    losses: list[float]
+    first_batch_loss: tuple[float, float]  # before and after: unlike the steps' losses, these two are comparable
+    eval_losses: dict[int, float]  # by step
+    step: int  # the last that is done
+    finished: bool  # False after SIGTERM
+    tokens_per_second: float
+    peak_memory_bytes: int
+    layout: str
+    dtype: str
+    out: str | None
+    eval_figures: dict[int, dict[str, float]]  # by step: the loss, and what else suits the objective
+
+
+def train(
+    request: Request, settings: Settings, progress: Progress = silent, automatic: Automatic | None = None
+) -> Report:
+    """`automatic` gives the settings that the layout auto stands for."""
+    job.join()
+    with closing(Output(settings, asdict(request) | asdict(settings))) as output:
+        try:
+            run = _Run(request, settings, output, automatic)
+        except Damaged as error:
+            sound = control.from_first("train", lambda: output.resumes and last_sound(output.resumes.parent))
+            cause = str(error).rpartition("; ")[0]
+            raise ShardwrightError(
+                f"{cause}; pass --resume-from {sound}, the last sound one" if sound else str(error)
+            ) from None
+        return run.run(progress)
+
+
+class _Run:
+    def __init__(self, request: Request, settings: Settings, output: Output, automatic: Automatic | None) -> None:
+        resumes = output.resumes
+        self.train_state = train_state = control.from_first(
+            "train", lambda: TrainState.read(resumes) if resumes else TrainState()
+        )
+        settings = asked = train_state.inherited(settings)
+        control.from_first("train", lambda: metrics.verify(asked))
+        request, earlier_type = _inherited(request, train_state, resumes)
+        blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, settings.overrides())
+        adapter, packed = _adapter(request, settings, blueprint), packing.EITHER if settings.qlora else None
+        blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
+        tokenizer = cache(blueprint.tokenizer)
+        if not resumes:
+            train_state.keeps_rows_whole, train_state.adds_router_loss = settings.length is None, settings.prefers
+        self._read_data(blueprint, settings, tokenizer)
+        length, parts = self.data.length, corpus.sources_of(self.data)
+        teacher = settings.teacher and objectives.read_teacher(
+            settings.teacher, blueprint, request.trust_remote_code, self.data
+        )
+        if not resumes and (adapter or blueprint.adapter) and not (blueprint.growth or settings.random_init):
+            train_state.trains_vocabulary = _has_untrained_tokens(blueprint, self.data)
+        if train_state.trains_vocabulary:
+            blueprint = blueprint.resized(blueprint.vocabulary, {})
+        if train_state.adds_router_loss:
+            blueprint = preferences.with_router_loss(blueprint)
+        settings = replace(settings, length=length)
+        if automatic and is_auto(settings.layout):
+            settings = replace(settings, batch_size=settings.batch_size or job.size())
+            compute = devices.parse_dtype(request.dtype) or earlier_type
+            settings = replace(settings, **_planned(automatic, blueprint, compute, settings, adapter, packed))
+        options = loading.options(settings.layout, request.dtype, earlier_type, **settings.layout_options())
+        settings = replace(settings, batch_size=settings.batch_size or options.layout.data)
+        self.steps, self.end = train_state.ends(settings, self.data)
+
+        torch.manual_seed(settings.seed)
+        frozen = settings.freeze or ()
+        loaded = loading.load(blueprint, options, settings.random_init, adapter=adapter, packed=packed, frozen=frozen)
+        model = peft.unwrapped(loaded).train(not settings.prefers)
+        if settings.merge:
+            merging.verify_mergeable(model)
+        elif peft.configs(model) and settings.out is not None:
+            for note in serving.adapter_notes(model):
+                log.warning(note)
+        if output.path is not None:
+            saving.verify_room(model, output.path, settings.merge)
+        _record_length(model, length)
+        if options.saves_float32 and output.path and torch.float32 not in getattr(model, ORIGIN).dtypes.values():
+            log.info(
+                "--dtype float32 also saves in float32. A server that loads that in 16 bits rounds small updates away; "
+                "`shardwright export --dtype bfloat16` makes a copy that keeps them"
+            )
+        if stops := [stop for part in parts for stop in part.stops]:
+            vocabulary.stop_at(model, tokenizer(), stops)
+        self.state: ParallelState = state_of(model)
+        rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
+        self.settings = settings = replace(settings, learning_rate=rate)
+        train_state.follow_schedule(settings, self.steps, self.data)
+        self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
+        if resumes:
+            control.from_first("train", lambda: verify_config(resumes, model.config))
+        self.objective = self._objective(teacher or None, earlier_type in (None, options.dtype))
+        if resumes:
+            resuming.load(resumes, self.state, self.optimizer)
+            for group in (self.optimizer.param_groups[0], *self.optimizer.param_groups[2:]):
+                group["weight_decay"] = settings.weight_decay
+            log.info(f"resuming from {resumes}")
+        train_state.data, train_state.labels, train_state.revision = self.data.digest, LABELS, request.revision
+        train_state.options = settings.lasting() | {key: getattr(asked, key) for key in PLACING}
+        self.dtype = devices.dtype_name(options.dtype)
+        self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
+        self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
+        self.resolved["reduce_dtype"] = options.reduce_dtype and devices.dtype_name(options.reduce_dtype)
+        self.output, self.meter = output, Meter(self.state, counts_flops=settings.objective == "sft")
+        self.expert_load = ExpertLoad(self.state) if self.state.experts else None
+        self.eval_figures: dict[int, dict[str, float]] = {}
+        self.metrics: metrics.Metrics | None = None
+
+    def _read_data(self, blueprint: Blueprint, settings: Settings, tokenizer: Callable[[], Any]) -> None:
+        """With no --length, the length grows until no chat is cut."""
+        state, reading = self.train_state, preview.reading_of(blueprint, settings)
+        read = partial(corpus.read, tokenizer=tokenizer, reading=reading, day=date.fromisoformat(state.day))
+        length, longest = blueprint.length(settings.length), blueprint.positions if state.keeps_rows_whole else None
+        self.data = read(
+            settings.selection,
+            length=length,
+            seed=settings.seed,
+            packing=state.packing,
+            longest=None if settings.length else longest,
+        )
+        sets = {
+            name: read(
+                Selection.of(name, per_turn=settings.per_turn),
+                length=self.data.length,
+                seed=-1,
+                longest=longest,
+                held_out=True,
+            )
+            for name in settings.held_out
+        }
+        for data in (self.data, *sets.values()) if settings.length is None else ():
+            corpus.verify_whole(data)
+        parts = corpus.sources_of(self.data)
+        if not state.step and any(part.stops for part in parts):
+            for complaint in corpus.unknown_stops(parts, tokenizer()):
+                raise ShardwrightError(complaint)
+        self.held_out = HeldOut(sets, self.data) if sets else None
+        if parts:
+            with suppress(ShardwrightError):  # rows of token ids need no tokenizer
+                log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
+
+    def _objective(self, teacher: Blueprint | None, same_type: bool) -> objectives.Supervised:
+        """It is made before a checkpoint is read, while the model is still the reference."""
+        state, settings = self.state, self.settings
+        if teacher:
+            return objectives.Distilling(state, settings, objectives.load_teacher(teacher, state.options, settings))
+        if not settings.prefers:
+            return objectives.Supervised(state, settings)
+        made = preferences.KINDS[settings.objective](state, settings)
+        # A mixture's sources go through their epochs at different rates.
+        stop = self.end if isinstance(self.data, corpus.Mixture) else min(self.end, len(self.data))
+        needed: list[tuple[corpus.Corpus, Sequence[int]]] = [
+            (self.data, [self.order[position] for position in range(stop)])
+        ]
+        if self.held_out is not None:
+            needed += self.held_out.sequences()
+        self.train_state.reference = made.refer(needed, self.train_state.reference, same_type)
+        return made
+
+    def run(self, progress: Progress) -> Report:
+        train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
+        losses: list[float] = []
+        with ExitStack() as stack:
+            told_to_stop = stack.enter_context(noting_sigterm())
+            output.begin(settings, self.resolved, range(train_state.step + 1, self.steps + 1))
+            control.from_first("train", lambda: self._open_metrics(stack))
+            log.info(
+                f"training {self.steps:,} steps of {settings.batch_size} x {settings.length:,} tokens under "
+                f"{mesh.layout}, "
+                f"in {self.dtype} on {devices.device_name(mesh.device)}"
+            )
+            traces = output.path / "profile" if settings.profile and output.path else None
+            has_no_best = settings.keep_best and not self._restore_best()
+            if self.held_out is not None and (has_no_best or not train_state.step):
+                self._record(self._evaluate())
+            stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
+            progress(train_state.step, self.steps, "")
+            stopping = False
+            while train_state.step < self.steps and not stopping:
+                values, stopping, writing = self._step(told_to_stop)
+                stepped()
+                losses.append(values["loss"])
+                last = train_state.step == self.steps
+                if self.held_out is not None and (last or _is_due(train_state.step, settings.eval_every)):
+                    values |= self._evaluate()
+                self._record(values)
+                progress(train_state.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
+                self._checkpoint(stopping, writing, last)
+            output.finish()
+            finished = train_state.step == self.steps
+            if finished:
+                self._finish()
+            self._compare_held_out()
+        first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
+        after = self.objective.means(self.objective.summed(self.data, first))["loss"] if finished else math.nan
+        figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
+        return Report(
+            losses,
+            (train_state.first_loss, after),
+            {step: found["loss"] for step, found in self.eval_figures.items()},
+            train_state.step,
+            finished,
+            *figures,
+            settings.out,
+            self.eval_figures,
+        )
+
+    def _restore_best(self) -> bool:
+        """Whether the run has a best model to go on from."""
+        state, out = self.train_state, self.output.path
+        checkpoint = None if state.best_eval_loss is None else self.output.resumes
+        if out is None or control.from_first("train", lambda: best.restore(out, checkpoint)):
+            return True
+        if checkpoint is not None:
+            log.warning(f"the best model so far, of step {state.best_step}, is gone; the best from here on is kept")
+        state.best_eval_loss = None
+        return False
+
+    def _open_metrics(self, stack: ExitStack) -> None:
+        if self.output.path is not None:
+            opened = metrics.Metrics(
+                self.output.path, self.settings, self.train_state.step, self.train_state.run_id, self.resolved
+            )
+            self.metrics = stack.enter_context(closing(opened))
+
+    def _record(self, values: dict[str, float]) -> None:
+        try:
+            if self.metrics:
+                self.metrics.add(self.train_state.step, values)
+        except ShardwrightError as error:
+            raise JobError(str(error)) from None
+
+    def _step(self, told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
+        """Its figures, whether any rank has been told to stop, and whether any is still writing a checkpoint."""
+        began, train_state, settings = time.perf_counter(), self.train_state, self.settings
+        assert settings.batch_size is not None
+        stop = min(train_state.position + settings.batch_size, self.end)
+        indices = [self.order[i] for i in range(train_state.position, stop)]
+        batch = corpus.batch_of(self.data, indices)
+        loss, own = self.objective.step(self.data, indices, batch)
+        norm = training.clip_grad_norm(self.state, settings.max_grad_norm or math.inf)
+        if not (loss + norm).isfinite():
+            self.output.finish()
+            raise JobError(
+                f"step {train_state.step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                f"and was not applied; "
+                "lower --learning-rate, or use --dtype float32"
+            )
+        rate = train_state.rate(settings, train_state.step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        mesh = self.state.mesh
+        # Reading these back also waits for the device, so the step's time is whole.
+        mine = np.array([usage.peak_bytes(mesh.device), told_to_stop(), self.output.is_writing])
+        peak, stopping, writing = (
+            collectives.all_gather(transfer.upload(mine, mesh.device), mesh.world).amax(0).tolist()
+        )
+        train_state.first_loss = train_state.first_loss if train_state.step else float(loss)
+        train_state.step, train_state.position = train_state.step + 1, stop
+        seconds = time.perf_counter() - began
+        self.meter.add(batch, seconds, peak)
+        speed = {
+            "tokens_per_second": int(batch["attention_mask"].sum()) / seconds,
+            "peak_memory_bytes": self.meter.peak_memory,
+        }
+        figures = {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | own | speed
+        return figures | (self.expert_load.take() if self.expert_load else {}), bool(stopping), bool(writing)
+
+    def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
+        every = self.settings.save_every
+        if self.output.path and (stopping or (every and last) or _is_due(self.train_state.step, every)):
+            self._verify_finite()
+            self.output.save(
+                self.train_state.step, self.state, self.optimizer, self.train_state.extra, not (stopping or last)
+            )
+        elif not writing:
+            self.output.finish()
+
+    def _verify_finite(self) -> None:
+        """A step with a finite loss can still overflow, which only the next one would show."""
+        mine = [private.local(w.parameter) for w in self.state.params if w.parameter.requires_grad]
+        ends = [end for x in mine if x.numel() for end in x.aminmax()]
+        if not all(control.gather("train", not ends or bool(torch.stack(ends).isfinite().all()))):
+            self.output.finish()
+            raise JobError(
+                f"step {self.train_state.step} left weights that are not finite, and they were not saved; "
+                "lower --learning-rate, or use --dtype float32"
+            )
+
+    def _finish(self) -> None:
+        if self.output.path is None:
+            self._verify_finite()
+        elif self.settings.keep_best:
+            base = getattr(self.state.spec.model, ORIGIN).folder
+            control.from_first("train", partial(best.publish, self.output.path, base))
+            log.info(
+                f"the saved model is that of step {self.train_state.best_step}, whose held-out loss was the lowest"
+            )
+        else:
+            self._save(self.output.path)
+        self.output.model_is_saved()
+
+    def _save(self, path: Path) -> None:
+        self._verify_finite()
+        try:
+            saving.save(self.state.spec.model, path, None, self.settings.merge)
+        except ShardwrightError as error:
+            raise self.output.failed(error) from None
+
+    def _compare_held_out(self) -> None:
+        first, last = self.train_state.first_eval_loss, self.eval_figures.get(self.steps, {}).get("loss")
+        if first is not None and last is not None and not last <= first:
+            log.warning(
+                f"the held-out loss ended at {last:.4f}, above the {first:.4f} at which it began; lower "
+                "--learning-rate, train for fewer steps, or pass --keep-best with --eval-every"
+            )
+
+    @announced("scoring the held-out data")
+    def _evaluate(self) -> dict[str, float]:
+        assert self.held_out is not None
+        figures = self.eval_figures[self.train_state.step] = self.held_out.figures(self.objective)
+        loss = figures["loss"]
+        others = "".join(f", {name.replace('_', ' ')} {x:.4f}" for name, x in figures.items() if name != "loss")
+        log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}{others}")
+        state = self.train_state
+        state.first_eval_loss = state.first_eval_loss if state.step else loss
+        if (
+            self.settings.keep_best
+            and self.output.path
+            and (state.best_eval_loss is None or loss < state.best_eval_loss)
+        ):
+            self._save(self.output.path / best.HIDDEN)
+            state.best_eval_loss, state.best_step = loss, state.step
+        return {f"eval_{name}": value for name, value in figures.items()}
+
+
+def _inherited(request: Request, state: TrainState, resumes: Path | None) -> tuple[Request, torch.dtype | None]:
+    """The request with the checkpoint's revision and type where it has none, and the type that the run has had."""
+    if resumes is None:
+        return request, None
+    found = control.from_first("train", lambda: Folder.open(resumes))
+    earlier, now = control.from_first("train", found.compute_type), devices.parse_dtype(request.dtype)
+    if now not in (None, earlier):
+        log.info(f"--dtype was {devices.dtype_name(earlier)} until now, and is {request.dtype} from here on")
+    # float32 by name also means that the model is saved in it.
+    is_named = earlier != torch.float32 or found.saves_float32()
+    dtype = request.dtype or (devices.dtype_name(earlier) if is_named else None)
+    return replace(request, dtype=dtype, revision=request.revision or state.revision), earlier
+
+
+def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
+    """Whether the data teaches control tokens that LoRA alone could not make the model write."""
+    tokenizer = blueprint.tokenizer_if_any()
+    if tokenizer is None or (blueprint.adapter and blueprint.adapter.vocabulary):
+        return False
+    taught = corpus.tokens_used(data, labelled=True) & tokenizer.added_tokens_decoder.keys()
+    if found := control_tokens.untrained(blueprint, taught):
+        log.info(
+            f"the model has never learned {some(tokenizer.convert_ids_to_tokens(found), 3)}, which LoRA cannot teach, "
+            "so the embedding and the head are trained too"
+        )
+    return bool(found)
+
+
+def _planned(
+    automatic: Automatic, blueprint: Blueprint, dtype: torch.dtype | None, settings: Settings, *tuning: Any
+) -> dict[str, Any]:
+    """A pair is planned as two rows, which is the most that it can take."""
+    if settings.objective != "dpo":
+        return automatic(blueprint, dtype, settings, *tuning)
+    rows: dict[str, Any] = {
+        name: 2 * size for name in ("batch_size", "micro_batch_size") if (size := getattr(settings, name))
+    }
+    chosen = automatic(blueprint, dtype, replace(settings, **rows), *tuning)
+    if chosen["micro_batch_size"] == 1:
+        rows["micro_batch_size"] = 2
+        chosen = automatic(blueprint, dtype, replace(settings, **rows), *tuning)
+    return chosen | {"micro_batch_size": chosen["micro_batch_size"] and chosen["micro_batch_size"] // 2}
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _adapter(request: Request, settings: Settings, blueprint: Blueprint) -> Callable[[Any], Any] | None:
+    new = lora.asked_for(settings.tuning, blueprint, request.revision)
+    if settings.merge and not (new or blueprint.adapter):
+        raise ShardwrightError("--merge needs --lora; give that too")
+    if (new or blueprint.adapter) and settings.out is not None and not settings.merge:
+        overrides.verify_adapter_needs_none(blueprint.overrides)
+    return new
+
+
+def _record_length(model: Any, length: int) -> None:
+    """Servers stop at the config's limit. Scaled rotary types compute their frequencies from it, so theirs stays."""
+    config = model.config.get_text_config()
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "default":
+        config.max_position_embeddings = max(config.max_position_embeddings, length)

@@ -1,0 +1,162 @@
+"""The model's own `forward`, `generate` and `save_pretrained`: they give one device's result, or name what does."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from shardwright.errors import ShardwrightError
+from shardwright.families import towers
+from shardwright.families.hooks import change_output
+from shardwright.parallel.compat import guards
+from shardwright.parallel.fsdp.shard import HEAD, refuse_alone, unsharded
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import devices, seeds
+from shardwright.runtime.comm import collectives, control
+from shardwright.runtime.partition import chunk
+from shardwright.runtime.patching import replace_attributes, wrap_forward
+
+
+def install(state: ParallelState) -> None:
+    model, mesh = state.spec.model, state.mesh
+    generate = model.generate
+
+    def laid_out_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if state.context is not None:
+            return forward(*args, **kwargs)
+        if state.spec.towers:
+            towers.verify_text(kwargs)
+        if state.is_split and not state.is_generating:
+            _are_same(state, "model(...)", args, kwargs)
+        if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.params):
+            raise ShardwrightError(
+                f"model(...) would give wrong gradients under {mesh.layout}; train with sw.forward_backward, "
+                "sw.token_logprobs or sw.Trainer, or use sw.logits or torch.no_grad()"
+            )
+
+        if state.options.grad_checkpoint and model.training and torch.is_grad_enabled():
+            kwargs.setdefault("use_cache", False)  # as in transformers: a block that fills a cache cannot be run again
+
+        def run_head(project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+            with unsharded(context, HEAD) as outputs:
+                outputs.append(project(hidden))
+            return outputs[0]
+
+        with (
+            state.forward() as context,
+            wrap_forward(state.spec.head, run_head),
+            change_output(state.spec.head, partial(whole_vocabulary, state), first=True),
+        ):
+            return forward(*args, **kwargs)
+
+    @wraps(generate)
+    def laid_out_generate(*args: Any, **kwargs: Any) -> Any:
+        if state.spec.towers:
+            towers.verify_text(kwargs)
+        seed = None
+        if state.is_split:
+            # Ranks that work on one sequence must sample the same tokens.
+            are_same = _are_same(state, "model.generate", args, kwargs, by_data_rank=True)
+            seed = control.gather("model.generate", seeds.draw())[0]
+            if state.samples_apart or not are_same:  # a rank that has finished goes on lending its weights
+                seed, kwargs = seeds.derive(seed, mesh.data.index), kwargs | {"synced_gpus": True}
+        keeps_weights = state.options.zero == 2 and not state.options.cpu_offload
+        with (
+            seeds.seeded(seed, mesh.device),
+            replace_attributes(state, is_generating=True),
+            state.units.accumulating(2) if keeps_weights else nullcontext(),
+        ):
+            return generate(*args, **kwargs)
+
+    def refuse_save(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(
+            f"no rank holds the whole model under {mesh.layout}; call sw.save(model, path) on every rank"
+        )
+
+    def refuse_batching(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(
+            "transformers' continuous batching runs the model in a thread of its own, which a laid-out model does not "
+            "support; call model.generate, or run `shardwright generate --prompts FILE`"
+        )
+
+    if state.is_split or state.options.offload or state.options.cpu_offload:
+        model.generate_batch = model.init_continuous_batching = refuse_batching
+        model.continuous_batching_context_manager = refuse_batching
+    if state.options.offload or state.options.cpu_offload:
+        report_device(model, mesh.device)
+    guards.install(state)
+    wrap_forward(model, laid_out_forward)
+    model.generate = laid_out_generate
+    if state.is_split:
+        model.save_pretrained = refuse_save
+        for part in (model.base_model, state.spec.embedding):
+            if part is not model:
+                part.register_forward_pre_hook(partial(refuse_alone, state), prepend=True)
+
+
+def report_device(model: Any, device: torch.device) -> None:
+    """Makes `model.device` the one that it computes on, which is where `generate` and users put its inputs.
+
+    transformers takes it from the first parameter, in a property that only a subclass can override.
+    """
+    if devices.is_accelerator(device):
+        model.__class__, model._compute_device = _with_device(model.__class__), device
+
+
+@cache
+def _with_device(kind: Any) -> type:
+    def device(model: Any) -> torch.device:
+        return vars(model).get("_compute_device") or kind.device.fget(model)
+
+    # transformers looks a class up by these names, and writes them into saved configs.
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), names | {"device": property(device)})
+
+
+def guard_peft(state: ParallelState, wrapper: Any) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(
+            f"peft cannot do that under {state.mesh.layout}; call sw.save(model, path) on every rank, "
+            f"with merge=True for a merged model"
+        )
+
+    wrapper.merge_and_unload = wrapper.unload = refuse
+    if state.is_split:
+        wrapper.merge_adapter = wrapper.save_pretrained = refuse
+
+
+def _are_same(
+    state: ParallelState, call: str, args: tuple[Any, ...], kwargs: dict[str, Any], by_data_rank: bool = False
+) -> bool:
+    """Whether all ranks were given the same inputs. They must be, unless each data rank may have its own."""
+    if state.mesh.pipeline.size > 1:
+        raise ShardwrightError(
+            "model(...) and generate do not run under pp; use sw.logits, sw.forward_backward or sw.Trainer, "
+            "or generate under tp"
+        )
+    inputs = [*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds"))]
+    given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in inputs if isinstance(x, Tensor)]
+    every = control.gather(call, (state.mesh.data.index * by_data_rank, given, collectives.unfinished()))
+    collectives.settle([unfinished for _, _, unfinished in every])
+    firsts = {owner: theirs for owner, theirs, _ in every}
+    if any(theirs != firsts[owner] for owner, theirs, _ in every):
+        way_out = "give ranks with one sw.data_rank the same" if by_data_rank else "give all ranks the same"
+        training = ", or train with sw.Trainer or sw.forward_backward" if torch.is_grad_enabled() else ""
+        raise ShardwrightError(
+            f"{call} was given different inputs on different ranks; {way_out}{'' if by_data_rank else training}"
+        )
+    return all(theirs == given for _, theirs, _ in every)
+
+
+def whole_vocabulary(state: ParallelState, logits: Tensor) -> Tensor:
+    """(..., V') to (..., V), without gradients."""
+    group = state.mesh.tensor
+    if group.size == 1:
+        return logits
+    widest = len(chunk(state.vocabulary, group.size, 0))
+    gathered = collectives.all_gather(pad(logits, (0, widest - logits.shape[-1])), group)
+    return gathered.movedim(0, -2).flatten(-2)[..., : state.vocabulary]

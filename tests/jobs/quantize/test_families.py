@@ -1,0 +1,84 @@
+"""Families whose blocks share tensors, or whose checkpoints are laid out in their own way."""
+
+import json
+
+import pytest
+import torch
+
+import shardwright as sw
+from tests.jobs.quantize.test_quantize import EVEN, assert_same, quantize, stopped, tensors
+from tests.support import oracle, tiny
+from tests.support.equal import assert_close
+
+GEMMA_4 = EVEN | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 4,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": tiny.VOCABULARY,
+}
+GPT_OSS = {"hidden_size": 64, "intermediate_size": 96}
+CASES = {
+    "shared layers": ("gemma4_text", GEMMA_4, {}),
+    "shared layers, corrected": ("gemma4_text", GEMMA_4, {"method": "gptaq", "scheme": "FP8", "offload": "disk"}),
+    "gpt-oss": ("gpt_oss", GPT_OSS, {"scheme": "MXFP4A16", "method": "gptaq"}),
+    "gpt-oss but its experts": ("gpt_oss", GPT_OSS, {"ignore": "experts"}),
+    "Granite but its experts": ("granitemoe", EVEN, {"ignore": "experts"}),
+    "joined convolutions": ("olmo_hybrid", EVEN, {}),
+    "joined convolutions in FP8": ("olmo_hybrid", EVEN, {"scheme": "FP8_DYNAMIC"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_plain_transformers_loads_the_result_and_finds_our_logits(on_ranks, folder_of, tmp_path, case):
+    family, sizes, options = CASES[case]
+    folder, ids = folder_of(family, **sizes), tiny.ids(9, 32)
+    report = on_ranks(2, quantize, folder, tmp_path, samples=8, held_out=1, **options)[0]
+    loaded, rounds = oracle.load_whole(tmp_path), "FP8" in options.get("scheme", "")
+    kl = oracle.divergence(oracle.load(folder), loaded, ids[8:])
+    assert_close(report.kl, kl, "KL", floor=1e-7, tolerance=1e-3)
+    if not rounds:
+        assert_close(sw.logits(sw.load(tmp_path, dtype="float32"), {"input_ids": ids}), loaded(ids).logits, "logits")
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "scheme"), [("gemma4_text", GEMMA_4, None), ("gpt_oss", GPT_OSS, "MXFP4A16")]
+)
+def test_a_stopped_run_resumes_to_the_same_model(folder_of, tmp_path, family, sizes, scheme):
+    folder, how = folder_of(family, **sizes), {"method": "gptq", "scheme": scheme}
+    quantize(folder, tmp_path / "whole", **how)
+    stopped(folder, tmp_path / "out", **how)
+    quantize(folder, tmp_path / "out", **how, resume=True)
+    assert_same(tmp_path / "whole", tmp_path / "out")
+
+
+def test_gpt_oss_is_stored_as_it_is_published_and_solving_beats_rounding(folder_of, tmp_path):
+    folder = folder_of("gpt_oss", **GPT_OSS)
+    errors = [
+        quantize(folder, tmp_path / method, "random", scheme="MXFP4A16", method=method, length=64, held_out=16).kl
+        for method in ("rtn", "gptq")
+    ]
+    assert errors[1] < errors[0]
+    stored, prefix = tensors(tmp_path / "gptq"), "model.layers.0.mlp.experts.down_proj"
+    assert {key.removeprefix(prefix): (list(x.shape), x.dtype) for key, x in stored.items() if prefix in key} == {
+        "_blocks": ([5, 64, 3, 16], torch.uint8),
+        "_scales": ([5, 64, 3], torch.uint8),
+        "_bias": ([5, 64], torch.float32),
+    }
+    assert json.loads((tmp_path / "gptq" / "config.json").read_text())["quantization_config"]["quant_method"] == "mxfp4"
+
+
+@pytest.mark.parametrize(("scheme", "keeps"), [("FP8_DYNAMIC", True), ("W8A16", False)])
+def test_joined_tensors_keep_their_keys_or_vllms_refusal_is_warned_of(folder_of, tmp_path, caplog, scheme, keeps):
+    folder = folder_of("olmo_hybrid", **EVEN)
+    sw.quantize(folder, None, out=tmp_path, scheme=scheme, method="rtn")
+    before, after = ({key for key in tensors(one) if "conv1d" in key} for one in (folder, tmp_path))
+    assert (before == after, "is not cut or joined" not in caplog.text) == (keeps, keeps)
+
+
+def test_layers_that_share_tensors_are_not_smoothed(folder_of, tmp_path):
+    with pytest.raises(sw.ShardwrightError, match="its layers share tensors; use --method gptq"):
+        quantize(folder_of("gemma4_text", **GEMMA_4), tmp_path, method="awq")
