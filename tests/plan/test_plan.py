@@ -119,7 +119,7 @@ def test_what_is_not_rehearsed_fits_only_with_a_margin(seven):
     def best(memory):
         planner = Planner(Subject(Blueprint.read(seven)), replace(hardware.read("h100"), memory=memory), "fsdp=8")
         fixed = {"zero": 3, "grad_checkpoint": False, "cpu_offload": False}
-        with patch.object(rehearsal, "rehearse", side_effect=RuntimeError("it needs values")):
+        with patch.object(dry_run, "rehearse", side_effect=RuntimeError("it needs values")):
             return planner.candidates(Job(8, 4096, 8, "bfloat16", fixed=fixed), 1)[0]
 
     roomy = best(1e12)
