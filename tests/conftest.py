@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 from collections import defaultdict
 from contextlib import closing
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import tiny
+from tests.support.equal import ORACLE_CACHE
 from tests.support.pool import Pools, make_room
 from tests.support.sampling import covering
 
@@ -18,7 +20,17 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the thorough tests, and every case of the large matrices")
+    parser.addoption("--seed", help="chooses the cases of the large matrices; by default the commit")
     parser.addoption("--device", default="sim", help="the accelerator for tests/accelerator, such as cuda")
+
+
+def pytest_configure(config):
+    commit = subprocess.getoutput("git rev-parse --short=7 HEAD 2>/dev/null") or "0"
+    config.option.seed = config.option.seed or commit  # xdist hands the options to its workers
+
+
+def pytest_report_header(config):
+    return "cases: all" if config.getoption("--all") else f"cases: a covering sample, by --seed {config.option.seed}"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -28,10 +40,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("sample") and item not in dropped:
             matrices[item.function].append(item)
-    for cases in matrices.values():
-        marker = cases[0].get_closest_marker("sample")
-        values = [[case.callspec.params[name] for name in marker.args or case.callspec.params] for case in cases]
-        kept = covering(values, **marker.kwargs)
+    for function, cases in matrices.items():
+        kept = covering([case.callspec.params.values() for case in cases], config.option.seed + function.__name__)
         dropped |= {case for index, case in enumerate(cases) if index not in kept}
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]
@@ -42,14 +52,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def on_ranks(pytestconfig):
-    def run(ranks, *args, **kwargs):
-        if ranks == 3 and not pytestconfig.getoption("--all"):  # the tiny models divide unevenly over two as well
-            pytest.skip("three ranks are started only with --all")
-        return pools(ranks, *args, **kwargs)
-
+def on_ranks():
     with closing(Pools()) as pools:
-        yield run
+        yield pools
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,3 +81,5 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["SHARDWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    shared = tmp_path_factory.getbasetemp()
+    os.environ[ORACLE_CACHE] = str(shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared)

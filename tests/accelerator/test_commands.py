@@ -149,6 +149,6 @@ def test_a_base_model_learns_new_tokens_as_on_the_cpu_and_keeps_its_best(command
 
 
 @pytest.mark.parametrize(("layout", "options"), [("fsdp", {}), ("ring", {"activation_offload": "cpu"})])
-@pytest.mark.sample(most=1)
+@pytest.mark.sample
 def test_any_order_of_ordinary_calls_equals_plain_transformers(on_accelerator, folder_of, tmp_path, layout, options):
     on_accelerator(2, run_machine, folder_of(), tmp_path, layout, 0, **options)

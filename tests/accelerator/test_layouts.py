@@ -48,7 +48,7 @@ def test_every_axis_is_equal(on_accelerator, folder_of, axis):
         ),
     ],
 )
-@pytest.mark.sample(most=4)
+@pytest.mark.sample
 def test_other_families_and_pairs_of_axes_are_equal(on_accelerator, folder_of, family, layout):
     folder = folder_of(family, num_hidden_layers=4) if layout == "pp=4" else folder_of(family)
     on_accelerator(ranks_of(layout), assert_equal, folder, layout, grad_checkpoint=True)

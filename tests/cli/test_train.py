@@ -79,7 +79,7 @@ def test_the_real_model_learns_a_text_and_opens_in_plain_transformers(tmp_path):
         ("{bloom} --data random --layout tpsp=2", "bloom cannot have its layers split"),
     ],
 )
-@pytest.mark.sample(most=1)
+@pytest.mark.sample
 def test_a_mistake_gives_one_message_and_status_two(folder_of, tmp_path, arguments, message):
     assert message in cli.refusal(
         "train", *arguments.format(tmp=tmp_path, llama=folder_of(), bloom=folder_of("bloom")).split()

@@ -47,7 +47,7 @@ def convolutional():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "t5", "convolutional"])
-@pytest.mark.sample(most=1)
+@pytest.mark.sample
 def test_any_placements_of_any_module_are_equal(on_ranks, family):
     mask = torch.ones(4, 6, dtype=torch.long).tril(3)
     inputs = {"input_ids": tiny.ids(4, 6), "attention_mask": mask}

@@ -32,14 +32,14 @@ def test_every_kind_of_mixer_is_equal_with_the_sequence_split(on_ranks, family, 
 
 @pytest.mark.parametrize("layout", ["ring", "ulysses", "ring=2,tp=2", "ulysses=2,pp=2"])
 @pytest.mark.parametrize("family", GATHERED)
-@pytest.mark.sample(most=3)
+@pytest.mark.sample
 def test_other_layers_are_equal_on_the_gathered_sequence(on_ranks, family, layout):
     on_ranks(4 if "," in layout else 2, assert_equal, family, layout, grad_checkpoint=True)
 
 
 @pytest.mark.parametrize("layout", ["ring=2,ulysses=2", "ring=2,tpsp=2", "fsdp=2,ulysses=2,ep=4", "ring=2,pp=2"])
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "qwen4_moe_text", "minimax"])
-@pytest.mark.sample(most=2)
+@pytest.mark.sample
 @pytest.mark.thorough
 def test_hybrid_mixtures_are_equal_under_pairs_of_axes(on_ranks, family, layout):
     """Of its three rows, one data rank gets two, and the other a micro-batch of filler."""
@@ -126,7 +126,7 @@ class Squares(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["llama4_text", "deepseek_v32", "qwen4_text"])
-@pytest.mark.sample(most=2)
+@pytest.mark.sample
 def test_chunks_and_indexers_need_no_length_by_length_tensor(family):
     model, batch = sw.parallelize(published.model(family), "fsdp"), tiny.plain(1, 1100)
     with Squares(1100) as ours:

@@ -65,7 +65,12 @@ FEATURES = {
 EVERY_MIX = list(product(*FEATURES.values()))
 
 
-@pytest.mark.parametrize(list(FEATURES), [EVERY_MIX[index] for index in covering(EVERY_MIX, strength=2)])
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_every_pair_of_features_is_equal:
+        chosen = covering(EVERY_MIX, metafunc.config.option.seed, strength=2)
+        metafunc.parametrize(list(FEATURES), [EVERY_MIX[index] for index in chosen])
+
+
 def test_every_pair_of_features_is_equal(
     on_ranks, folder_of, layout, family, zero, activations, micro_batch_size, cpu_offload
 ):

@@ -41,7 +41,7 @@ def test_tiles_kept_attention_and_offloaded_activations_are_equal(on_ranks, fold
     ("family", "layout"),
     [("llama", "ring=3"), ("gpt_neox", "ring=2"), ("olmo2", "ulysses=2"), ("gemma2", "odysseus=2"), ("gpt2", "fsdp=2")],
 )
-@pytest.mark.sample(most=3)
+@pytest.mark.sample
 def test_long_blocks_that_reread_their_input_and_attend_by_heads_are_equal(on_ranks, folder_of, family, layout):
     def main(folder):
         with small_tiles():

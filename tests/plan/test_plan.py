@@ -40,7 +40,7 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     ]
     + [("fsdp=2,ring=2", Choice(2, True, True, None, False, 1))],
 )
-@pytest.mark.sample("layout", most=4)
+@pytest.mark.sample
 def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
     def main(folder):
         options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
@@ -141,7 +141,7 @@ def test_gradients_on_the_host_take_no_room_on_the_device(tmp_path, layout):
 
 @pytest.mark.parametrize("layout", ["odysseus=2", "ring=2", "tpsp=2"])
 @pytest.mark.parametrize("offload", [None, "cpu"])
-@pytest.mark.sample(most=1)
+@pytest.mark.sample
 def test_the_cost_model_knows_what_a_long_block_holds(seven, layout, offload):
     fixed = {"zero": 3, "grad_checkpoint": True, "keep_attention": False, "activation_offload": offload}
     planner = Planner(Subject(Blueprint.read(seven)), hardware.read("h200"), layout)

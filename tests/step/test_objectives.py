@@ -100,7 +100,7 @@ def test_what_ranks_could_not_agree_on_is_refused(on_ranks, folder_of):
 
 
 @pytest.mark.parametrize("layout", [*(f"{axis}=2" for axis in RANK_AXES), *PAIRS])
-@pytest.mark.sample("layout", most=5)
+@pytest.mark.sample
 def test_the_divergence_from_a_wider_teacher_of_another_family_is_exact(on_ranks, folder_of, layout):
     teacher = folder_of("gemma2", hidden_size=54, num_hidden_layers=4, layer_types=None)
     on_ranks(ranks_of(layout), objectives.assert_distilled, folder_of(), teacher, layout)

@@ -31,7 +31,7 @@ def with_padding(pad):
 
 
 @pytest.mark.parametrize("layout", ["ulysses=2,ring=2", *reversed(LAYOUTS)])
-@pytest.mark.sample(most=3)
+@pytest.mark.sample
 def test_awkward_batches_are_equal(on_ranks, folder_of, layout):
     batches = [
         *(tiny.plain(1, length) for length in (3, 7, 17)),
@@ -47,7 +47,7 @@ def test_awkward_batches_are_equal(on_ranks, folder_of, layout):
 
 @pytest.mark.parametrize("micro_batch_size", [None, 1, 3])
 @pytest.mark.parametrize("layout", ["fsdp=2,ring=2", "ddp=2,pp=2", "ddp=3"])
-@pytest.mark.sample(most=2)
+@pytest.mark.sample
 def test_rows_with_few_and_many_labels_make_one_mean(on_ranks, folder_of, layout, micro_batch_size):
     batch = labelled([range(1, 1 + count) for count in (1, 3, 9, 15)])
     on_ranks(ranks_of(layout), assert_equal, folder_of(), layout, [batch], micro_batch_size)
@@ -69,7 +69,7 @@ def test_a_batch_with_no_label_warns_and_gives_zero(on_ranks, folder_of, layout)
 
 @pytest.mark.parametrize("flavour", ["foreach", "fused"])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "fsdp=2,tp=2", "fsdp=2,odysseus=2", "tp=2,pp=2"])
-@pytest.mark.sample(most=4)
+@pytest.mark.sample
 def test_three_clipped_and_accumulated_steps_keep_a_tied_model_equal(on_ranks, folder_of, layout, flavour):
     def main(folder):
         model, reference = sw.load(folder, layout, "float32"), oracle.load(folder)

@@ -1,13 +1,20 @@
 """What "equal" means: loss, logits, every gradient and the gradient norm match the oracle. It runs on each rank."""
 
+import hashlib
+import os
+import pickle
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from torch.distributed.tensor import DTensor
 
 import shardwright as sw
 from tests.support import oracle, tiny
 
 TOLERANCE = 1e-4
+ORACLE_CACHE = "SHARDWRIGHT_TEST_ORACLE"  # the variable that names its folder
 
 
 def whole(tensor):
@@ -39,7 +46,10 @@ def assert_gradients(model, expected, factor=1):
 
 
 def assert_step(model, reference, batch, **options):
-    expected = oracle.run(reference, batch)
+    return assert_step_gives(model, oracle.run(reference, batch), batch, **options)
+
+
+def assert_step_gives(model, expected, batch, **options):
     model.zero_grad()
     loss = sw.forward_backward(model, batch, **options)
     assert_close(loss, expected.loss, "loss", tolerance=1e-5)
@@ -48,10 +58,22 @@ def assert_step(model, reference, batch, **options):
     return expected
 
 
+def expected_of(folder, batches):
+    """The oracle's results, computed once for all ranks and all cases that have these files and these batches."""
+    files = [file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()]
+    values = [{key: x.tolist() for key, x in batch.items()} for batch in batches]
+    kept = Path(os.environ[ORACLE_CACHE], hashlib.sha256(pickle.dumps((files, repr(values)))).hexdigest())
+    with FileLock(kept.with_suffix(".lock")):
+        if not kept.exists():
+            reference = oracle.load(folder)
+            torch.save([vars(oracle.run(reference, batch)) for batch in batches], kept)
+    return [oracle.Expected(**fields) for fields in torch.load(kept)]
+
+
 def assert_equal(folder, layout, batches=None, micro_batch_size=None, **options):
-    model, reference = sw.load(folder, layout, "float32", **options), oracle.load(folder)
-    for batch in tiny.batches() if batches is None else batches:
-        expected = assert_step(model, reference, batch, micro_batch_size=micro_batch_size)
+    model, batches = sw.load(folder, layout, "float32", **options), list(tiny.batches() if batches is None else batches)
+    for batch, expected in zip(batches, expected_of(folder, batches), strict=True):
+        assert_step_gives(model, expected, batch, micro_batch_size=micro_batch_size)
         assert_close(sw.logits(model, batch), expected.logits, "logits")
         with torch.no_grad():
             assert_close(sw.token_logprobs(model, batch), expected.logprobs, "log-probabilities")

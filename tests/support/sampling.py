@@ -1,20 +1,22 @@
-"""Chooses a few cases of a large matrix that still cover it."""
+"""A covering design: a few cases of a large matrix, among which every value of every argument occurs."""
 
+import random
 from collections import Counter
 from itertools import combinations
 
 
-def covering(cases, strength=1, most=None):
-    """Indices of cases, each a tuple of values, among which every `strength` values that meet in any case meet.
+def covering(cases, seed, strength=1):
+    """Indices of the chosen cases, each of which is a tuple of values. The seed decides which values meet.
 
-    With `most`, those that cover the most.
+    With a strength of 2, every pair of values occurs.
     """
-    marks = [set(combinations(enumerate(map(repr, case)), min(strength, len(case)))) for case in cases]
-    missing, chosen, uses = set().union(*marks), [], Counter()
+    values = [set(combinations(enumerate(map(repr, case)), strength)) for case in cases]
+    order = random.Random(seed).sample(range(len(cases)), len(cases))
+    missing, chosen, uses = set().union(*values), [], Counter()
     while missing:
         # Among equals, the values that have been used least: so a short list of values does not alias with a long one.
-        best = max(range(len(cases)), key=lambda i: (len(marks[i] & missing), -sum(uses[mark] for mark in marks[i])))
+        best = max(order, key=lambda i: (len(values[i] & missing), -sum(uses[value] for value in values[i])))
         chosen.append(best)
-        missing -= marks[best]
-        uses.update(marks[best])
-    return sorted(chosen[:most])
+        missing -= values[best]
+        uses.update(values[best])
+    return sorted(chosen)

@@ -9,7 +9,7 @@ from tests.support import cli, rotary, tiny
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
-@pytest.mark.sample("dtype", most=1)
+@pytest.mark.sample
 def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
     """Eight cases of eight layouts each, and for a mixture four more with `ep`."""
     mode = "all" if seed == 0 else "correctness"
@@ -70,7 +70,7 @@ def test_all_lists_what_a_model_refuses_and_checks_the_rest(on_ranks, folder_of)
 
 
 @pytest.mark.parametrize("kind", rotary.SCHEMES)
-@pytest.mark.sample(most=1)
+@pytest.mark.sample
 def test_rotary_schemes_that_depend_on_the_length_are_not_blamed(folder_of, kind):
     assert sw.check(rotary.folder(folder_of, kind), "fsdp", mode="correctness", length=40).passed
 

@@ -81,7 +81,7 @@ def read(rows, objective):
         ("kto", "text", "pp"),
     ],
 )
-@pytest.mark.sample("objective", "shape")
+@pytest.mark.sample
 def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, shape, layout):
     def main(rows, expected):
         data, settings = read(rows, objective), Settings("rows", objective=objective, beta=0.3, micro_batch_size=3)
@@ -119,7 +119,7 @@ def test_a_whole_run_has_the_losses_of_trls(folders, tmp_path):
     ("objective", "options"),
     [("dpo", {"optimizer": "muon"}), ("kto", {"lora": 2}), ("dpo", {"qlora": True}), ("distill", {"lora": 2})],
 )
-@pytest.mark.sample("objective")
+@pytest.mark.sample
 def test_a_run_learns_and_resumes_on_another_layout(on_ranks, folders, tmp_path, objective, options):
     file = str(preferences.written(tmp_path / "rows.jsonl", preferences.rows()))
     folder = preferences.model(tmp_path / "wide", **objectives.EVEN) if "qlora" in options else folders[0]
