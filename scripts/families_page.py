@@ -36,36 +36,47 @@ POPULAR = {
 }
 TEXT = """# Model families
 
+This page lists which transformers architectures give the same results as plain transformers under each kind of
+parallelism. To check your own model and layout on random tokens, run:
+
 ```sh
 shardwright check HuggingFaceTB/SmolLM2-135M-Instruct --layout ring=2 --length 64 --mode correctness
 ```
 
-That proves one model, on random tokens. This is how many families equal plain transformers under each layout,
-and when quantized or saved:
+The columns are the axes of a [layout](layouts.md): data parallel (`ddp`, `fsdp`), context parallel (`ulysses`,
+`ring`), tensor parallel (`tp`, `tpsp`, `odysseus`), pipeline parallel (`pp`) and expert parallel (`ep`). The last two
+are for quantizing and saving. This table counts the families that match. *Gathered* means that some layers run on
+the whole sequence on every rank.
 
 {totals}
 
-The popular ones, where a number in brackets is [the reason](#refusals):
+These are the popular models. [Method](#method) explains the cells. *Refused* means that you get an error, and the
+number in brackets is [its reason](#refusals).
 
 {popular}
 
 ## Method
 
-`python -m scripts.sweep` writes this page; it ran with transformers {transformers} and torch {torch} on two CPU ranks.
-Each family is built tiny with random weights and short windows, with each kind of layer that its
-published models have and with unequal sizes kept unequal, and is run on a padded and a packed batch.
+`python -m scripts.sweep` writes this page. It ran with transformers {transformers} and torch {torch} on two CPU ranks.
+Each family is built as a tiny model with random weights and short sliding windows. It has every kind of layer that the
+family's published models have, and sizes that differ in those models also differ in it. It is run on a padded batch
+and on a packed batch.
 
-- *Equal*: the loss, the logits and every gradient are within 1e-4 (relative) of plain transformers in float32.
-  Under *quantize*, plain transformers loads the result whole, and finds the KL that we report. Under *save*,
-  after a step a full save, a LoRA adapter and a merge each give the trained logits in plain transformers or peft.
-- *Within its noise*: the random model amplifies rounding past that bound, and passes
-  [`check`](check.md#tolerances), which measures this.
-- *But for peft*: peft does not read its adapters back whole, even from its own save.
-- *Gathered*: some layers [run on the whole sequence](layouts.md#hybrid-models) on every rank.
-- *Untested*: plain transformers cannot reopen the tiny model, or rounding alone upsets its logits.
-- A dash under *ep*: it has no experts.
+- *Equal*: in float32, the loss, the logits and every gradient are within 1e-4 (relative) of plain transformers.
+  - Under *quantize*, it means that plain transformers loads all of the quantized model, and measures the KL divergence
+    that we report.
+  - Under *save*, the model is trained for a step, and saved in full, as a LoRA adapter and merged. Each must give the
+    trained model's logits in plain transformers or peft.
+- *Within its noise*: the random model amplifies rounding errors beyond 1e-4. It passes
+  [`check`](check.md#tolerances), whose tolerance is measured from the model's own rounding.
+- *But for peft*: all is equal, except that peft cannot fully reload this family's adapters, even those that it saved.
+- *Gathered*: some layers cannot be split along the sequence, and [run on all of it](layouts.md#hybrid-models) on
+  every rank.
+- *Untested*: plain transformers cannot reload the tiny model, or rounding alone changes its logits too much to compare.
+- A dash under *ep*: the family has no experts.
 
-A refusal comes from a [probe of your own config](design.md#probes), so it can differ from these tables.
+Whether a layout is refused is decided by [a small test run of your own config](design.md#probes), and not by a list of
+families. So your model's result can differ from these tables.
 
 ## Text models
 
@@ -73,18 +84,20 @@ A refusal comes from a [probe of your own config](design.md#probes), so it can d
 
 ## Vision-language models
 
-[These classes](models.md#towers-and-draft-heads) are loaded from files and run on text.
-Their towers must also come out of *save* and *quantize* bit for bit.
+[These classes](models.md#towers-and-draft-heads) are loaded from files, and run on text only. To count as equal under
+*save* and *quantize*, their vision and audio towers must also be saved unchanged, bit for bit.
 
 {towers}
 
 ## Refusals
 
+These are the reasons that the errors give, in which "it" is the model.
+
 {reasons}
 
 ## Untested
 
-These ran in plain transformers only with their unequal sizes made equal: {evened}.
+These families ran in plain transformers only after sizes that normally differ were made equal: {evened}.
 
 The script could not get plain transformers to run a tiny model of these families:
 {unbuilt}.
