@@ -31,13 +31,23 @@ def section(bench: harness.Bench) -> str:
         peaks = [[run.report["peak_memory_bytes"] / 1e9 for run in runs] for runs in (ours, theirs)]
         rows.append([name, *(harness.spread(x, ".0f") for x in seconds), harness.ratios(*seconds[::-1])])
         rows[-1] += [*(f"{max(x):.2f}" for x in peaks), harness.ratios(*peaks)]
-    header = ["trained", "our seconds", "TRL's", "speed-up", "our rank's peak, GB", "TRL's", "ratio"]
+    header = [
+        "trained",
+        "our seconds",
+        "TRL's seconds",
+        "speed-up",
+        "our peak GB per rank",
+        "TRL's peak GB",
+        "memory ratio",
+    ]
     peer = theirs[0].report
-    return f"""SmolLM2-135M-Instruct trains on the assistant's turns of {len(lines)} chats, 1 in {EVERY} of OpenAssistant's validation set, cut at {LENGTH:,} tokens. It runs in float32 on
-two ranks of one thread, without checkpointing. Time is the whole command's, from an empty cache to the saved model, in {bench.repeats} turns.
-We run under `fsdp=2` with our defaults. TRL {version("trl")} runs under DDP, since it shards on GPUs alone, with {harness.SETTINGS}, fused AdamW, its chunked
-loss, and its packing without padding, which is faster than one chat at a time. Both take one packed row a rank and step.
+    return f"""This compares supervised fine-tuning with TRL's `SFTTrainer`. SmolLM2-135M-Instruct trains on the assistant's turns of {len(lines)} chats (1 in {EVERY} of OpenAssistant's validation set),
+truncated at {LENGTH:,} tokens. It runs in float32 on two ranks with one thread each, without gradient checkpointing. Both sides take one packed sequence per rank and step.
+The time is that of the whole command, from an empty cache to the saved model, in {bench.repeats} turns.
+
+We run under `fsdp=2` with our defaults. TRL {version("trl")} runs under DDP, because it shards only on GPUs. It has {harness.SETTINGS}, fused AdamW, its chunked
+loss, and its padding-free packing, which is faster than one chat at a time.
 
 {harness.table(header, rows)}
 
-We take {ours[0].report["step"]} steps over {counts["tokens"]:,} tokens with {counts["labelled_tokens"]:,} labels, and TRL {peer["step"]} over {peer["tokens"]:,} with {peer["labelled_tokens"]:,}."""
+We take {ours[0].report["step"]} steps over {counts["tokens"]:,} tokens, of which {counts["labelled_tokens"]:,} are labelled. TRL takes {peer["step"]} steps over {peer["tokens"]:,} tokens, of which {peer["labelled_tokens"]:,} are labelled."""

@@ -26,6 +26,6 @@ def section(bench: harness.Bench) -> str:
         found = sw.launch(timed, folder, str(bench.folder / f"{name}-inductor"), turns, ranks=2)
         eager, compiled = found[False], found[True]
         rows.append([name, harness.ratios(eager[1:], compiled[1:]), f"{compiled[0] - eager[0]:.0f}"])
-    return f"""The [same steps](#gains) with `compile=True`, through Inductor with an empty cache, against our default, in {turns} turns.
+    return f"""This compares `compile=True` with our default, which is not compiled, on the models and steps of [Gains](#gains). It uses Inductor with an empty cache, in {turns} turns.
 
 {harness.table(["model", "speed-up", "seconds added to the first step"], rows)}"""

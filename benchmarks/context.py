@@ -62,7 +62,14 @@ def compared(bench: harness.Bench, ways: dict[str, Command], cap: int) -> str:
         rows.append([name, *(f"{peak / 1e6:.0f}" for peak in peaks), f"{slope / 1024:.1f}", f"{length:,}"])
         rows[-1] += [f"{length / next(iter(found.values()))[1]:.1f}", f"{held / 1e6:.0f}"]
     longest = f"longest in {cap / 1e6:.0f} MB"
-    header = ["way", *(f"MB at {n:,}" for n in LENGTHS), "KiB a token added", longest, "ratio", "MB resident there"]
+    header = [
+        "setup",
+        *(f"MB at {n:,} tokens" for n in LENGTHS),
+        "KiB per added token",
+        longest,
+        "length ratio",
+        "resident MB",
+    ]
     print(table := harness.table(header, rows), file=sys.stderr)
     return table
 
@@ -91,20 +98,22 @@ def section(bench: harness.Bench) -> str:
     }
     kept, offloaded = compared(bench, keeping, CAP), compared(bench, offloading, OFFLOAD_CAP)
     steps = sw.launch(resident, str(shallow), ranks=2)
-    return f"""The narrow model has Llama-3-8B's proportions at a 32nd of its width: 32 layers, width 128, an MLP of 448, 4 heads, 1 KV head and a
-vocabulary of 4,008. Here it has 2 KV heads, since DeepSpeed needs one for each rank. Each way trains {STEPS} steps with AdamW and checkpointing, in float32 on two
-ranks. Under `fully_shard` each rank holds a whole sequence. DeepSpeed's buckets are cut to the size of a block.
+    return f"""This measures how long a sequence fits in a given amount of memory. The *narrow model* has Llama-3-8B's proportions at 1/32 of its width: 32 layers, hidden size 128, MLP width 448, 4 heads,
+1 KV head and a vocabulary of 4,008. In this section it has 2 KV heads, because DeepSpeed needs one for each rank. Each setup trains {STEPS} steps with AdamW and gradient checkpointing, in float32 on two
+ranks. Under `fully_shard`, each rank holds a whole sequence. DeepSpeed's buckets are reduced to the size of one transformer block.
 
-Memory is the larger rank's live tensor bytes, weights and optimizer included, counted in torch's allocator. The longest sequence really runs under a cap on
-those bytes, as on a GPU of that size, and one about {RATIO - 1:.0%} longer does not. The block inputs alone, kept on two ranks, are 8 KiB a token.
-The slope is between the last two lengths. It steepens where another part of the step becomes the peak, so trust the longest length more.
+Memory is the peak size of the live tensors in torch's allocator, including the weights and the optimizer state, on the rank that needs more. The longest sequence was really run under a cap on
+that size, as on a GPU with that much memory, and a sequence about {RATIO - 1:.0%} longer does not fit. The last column is the process's resident memory at that longest length.
+
+The memory per added token is the slope between the last two lengths. For comparison, the checkpointed block inputs alone take 8 KiB per token when they are split over two ranks.
+The slope gets steeper once another part of the step sets the peak, so the longest length is the more reliable figure.
 
 {kept}
 
-With offload a token costs the same at any depth, so this model has four of the layers. DeepSpeed's offload does nothing on a CPU, so in its place
-we move the same tensors out of the counted memory.
+With activation offload, the memory per token does not depend on the number of layers, so the next table uses only four. DeepSpeed's offload does nothing on a CPU, so we emulate it
+by moving the same tensors out of the memory that is counted.
 
 {offloaded}
 
-With our allocator settings, on those four layers at 2,048 tokens, a rank has {steps[2] / 1e6:.0f} MB resident after step 3, and at most
+The last test checks that memory does not creep up with our allocator settings. On those four layers at 2,048 tokens, a rank has {steps[2] / 1e6:.0f} MB resident after step 3, and at most
 {max(steps[2:]) / 1e6:.0f} MB up to step 50."""

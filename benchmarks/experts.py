@@ -44,10 +44,10 @@ def section(bench: harness.Bench) -> str:
     ]
     sent, visits = sw.launch(traffic, str(model), ranks=2)
     formula = visits * 4 * (SMALL["hidden_size"] + SMALL["num_experts_per_tok"]) * 4
-    return f"""A Qwen3-MoE of 4 layers (width 256, 8 heads, 2 KV heads, 64 experts of 256, top 4, a vocabulary of 4,096) in float32, on two
-ranks of one thread with {LENGTH:,} tokens each, fused AdamW and clipping. All have {harness.SETTINGS}{harness.LINEAR_ONLY}. Steps 3 to {STEPS} are timed, in
-{bench.repeats} runs.
+    return f"""This compares expert parallelism with FSDP, and with transformers' own expert parallelism. The model is a Qwen3-MoE with 4 layers (hidden size 256, 8 heads, 2 KV heads, 64 experts of width 256,
+top-4 routing, a vocabulary of 4,096). It trains in float32 on two ranks with one thread and {LENGTH:,} tokens each, with fused AdamW and gradient clipping. All runs have {harness.SETTINGS}{harness.LINEAR_ONLY}.
+Steps 3 to {STEPS} are timed, in {bench.repeats} turns.
 
-{harness.table(["way", "tokens/s", "speed-up of `ep=2`"], rows)}
+{harness.table(["setup", "tokens/s", "speed-up of our `ep=2` over it"], rows)}
 
 In one step the ranks' all-to-alls send {sent:,} bytes. The [formula](layouts.md#traffic) gives {formula:,} for that routing."""

@@ -116,10 +116,10 @@ def speed(part: Part) -> str:
         [name, harness.spread(speeds[name], ".0f"), harness.ratios(speeds["ours"], speeds[name]), f"{peaks[name]:.3g}"]
         for name in ways
     ]
-    return f"""On {scale.name} with random weights, cut to {layers} layers, with one sequence of {scale.length:,} tokens on each of {part.ranks} GPUs. Both compute in
-bfloat16 over float32 weights, keep the gathered weights for the backward, clip, and use fused AdamW. Steps 3 to {scale.steps} are timed.
+    return f"""This trains on {scale.name} with random weights, cut to {layers} layers. Each of {part.ranks} GPUs gets one sequence of {scale.length:,} tokens. Both sides compute in
+bfloat16 with float32 master weights, keep the gathered weights for the backward pass, clip gradients, and use fused AdamW. Steps 3 to {scale.steps} are timed.
 
-{harness.table(["way", "tokens/s a GPU", "our speed-up", "peak GB on a GPU"], rows)}"""
+{harness.table(["setup", "tokens/s per GPU", "our speed-up over it", "peak GB per GPU"], rows)}"""
 
 
 def longest(peak: Callable[[int], float], start: int, memory: int, limit: int) -> int:
@@ -205,7 +205,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--tiny", action="store_true", help="a rehearsal, whose figures mean nothing")
+    parser.add_argument("--tiny", action="store_true", help="a dry run on a tiny model, whose figures mean nothing")
     parser.add_argument("--page", type=Path, default=page.PAGE)
     asked = parser.parse_args()
     if unknown := set(asked.parts) - set(PARTS):
@@ -213,7 +213,7 @@ def main() -> None:
     if not torch.accelerator.is_available():
         parser.error(f"the torch {torch.__version__} of {sys.executable} finds no GPU; set PYTHON to one that does")
     if asked.tiny and asked.page == page.PAGE:
-        parser.error("a rehearsal must not write to the real page; give --page")
+        parser.error("a dry run must not write to the real page; give --page")
     memory, failed = torch.get_device_module().get_device_properties(0).total_memory, []
     for name in asked.parts or PARTS:
         title, work = PARTS[name]

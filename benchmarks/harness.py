@@ -37,8 +37,8 @@ NARROW = {
 NARROW |= {"num_hidden_layers": 32, "max_position_embeddings": 65536}
 # Our settings that are not our design, for a peer's environment.
 EQUIPPED = ALLOCATOR | ({"PEER_ONEDNN": "1"} if prefers_onednn() else {})
-SETTINGS = "our allocator settings" + (" and oneDNN's products" if prefers_onednn() else "")
-LINEAR_ONLY = ", which reach only a peer's plain linear layers" if prefers_onednn() else ""
+SETTINGS = "our allocator settings" + (" and oneDNN matmuls" if prefers_onednn() else "")
+LINEAR_ONLY = ", which in a peer apply only to plain linear layers" if prefers_onednn() else ""
 PEERS = Path(__file__).with_name("peers")
 
 

@@ -30,10 +30,11 @@ def section(bench: harness.Bench) -> str:
         [f"`{axis}=2`", harness.ratios(alone, seconds), f"{min(alone) / min(seconds):.2f}", f"{peak / most:.2f}"]
         for axis, (seconds, peak) in found.items()
     ]
-    return f"""The small hybrid is a Qwen3.5 of three gated delta rule layers and one of attention (width 256, MLP 768, 4 heads and 2 KV heads
-of 64, 4 key and 8 value heads of 64, a vocabulary of 4,096), in float32 without `fla`. Two ranks of one thread are set
-against one, on one sequence of {LENGTH:,} tokens without checkpointing, in {bench.repeats} turns. One rank takes {harness.spread(alone)} s, and
-allocates {most / 1e9:.2f} GB at its peak above the weights. Two ranks that each run a sequence of their own, and send nothing, have a
-speed-up of {harness.ratios([2 * x for x in alone], apart)}, which is about what this machine allows.
+    return f"""This measures how a model with linear attention scales when its sequence is split. The *small hybrid* is a Qwen3.5 with three gated delta rule layers and one attention layer (hidden size 256,
+MLP width 768, 4 heads and 2 KV heads of size 64, 4 key and 8 value heads of size 64 in the delta rule, a vocabulary of 4,096). It runs in float32, without `fla`.
 
-{harness.table(["layout", "speed-up", "of the fastest steps", "memory ratio"], rows)}"""
+Two ranks with one thread each are compared with one rank, on one sequence of {LENGTH:,} tokens without gradient checkpointing, in {bench.repeats} turns. One rank takes {harness.spread(alone)} s, and
+allocates {most / 1e9:.2f} GB at its peak, not counting the weights. Two independent ranks, which each run their own sequence and send nothing, reach a
+speed-up of {harness.ratios([2 * x for x in alone], apart)}. That is about the most that this machine allows.
+
+{harness.table(["layout", "speed-up", "speed-up, comparing the fastest steps", "peak memory relative to one rank"], rows)}"""

@@ -24,6 +24,6 @@ def measured(folder: str, out: str) -> tuple[int, int, float]:
 def section(bench: harness.Bench) -> str:
     harness.random_model(bench.folder / "model", torch.bfloat16, **SIZES, num_hidden_layers=1, vocab_size=128256)
     tensors, resident, seconds = sw.launch(measured, str(bench.folder / "model"), str(bench.folder / "out"), ranks=1)
-    return f"""A Llama with one block of Llama-3-8B's size and its whole vocabulary, stored in bfloat16, goes to W4A16 by `gptq` on one rank that computes in
-that type, with {SAMPLES} samples of {LENGTH} tokens and `--max-memory {BUDGET}`. Its live tensors peak at {tensors / 1e9:.2f} GB, and the process at {resident / 1e9:.2f} GB above its idle
+    return f"""This tests `--max-memory` at a realistic layer size. The model is a Llama with one transformer block of Llama-3-8B's size, and its full vocabulary, stored in bfloat16. One rank quantizes it
+to W4A16 with `gptq`, computing in bfloat16, with {SAMPLES} samples of {LENGTH} tokens and `--max-memory {BUDGET}`. The live tensors peak at {tensors / 1e9:.2f} GB, and the process at {resident / 1e9:.2f} GB above its idle
 size. It takes {seconds:.0f} s."""

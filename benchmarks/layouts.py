@@ -32,13 +32,13 @@ def section(bench: harness.Bench) -> str:
     steps = sw.launch(scaling, str(narrow), turns := 2 * bench.repeats + 1, ranks=2)
     alone, apart = steps[ALONE][0], steps[APART][0]
     scaled = [[f"`{axis}=2`", *(harness.ratios(one, steps[axis][0]) for one in (alone, apart))] for axis in SEQUENCE]
-    return f"""A Llama whose heads the peers accept (4 layers, width 512, 8 heads, 2 KV heads, 8,192 tokens of vocabulary), on one sequence of 2,048 tokens in
-float32, with one thread a rank. Steps 3 to {STEPS} are timed, in {bench.repeats} turns. The peers have {harness.SETTINGS}. DeepSpeed runs without its tiles,
-which cost time. Ringmaster runs with `fully_shard`; its ring has no fused kernel for a CPU, and is left out.
+    return f"""This compares our context and tensor parallelism with other implementations. The model is a Llama with head counts that the peers accept (4 layers, hidden size 512, 8 heads, 2 KV heads,
+a vocabulary of 8,192). It trains on one sequence of 2,048 tokens in float32, with one thread per rank. Steps 3 to {STEPS} are timed, in {bench.repeats} turns. The peers have {harness.SETTINGS}.
+DeepSpeed runs without its tiling, which costs time. Ringmaster runs with `fully_shard`. Its ring attention has no fused CPU kernel, and is left out.
 
-{harness.table(["layout", "peer", "our tokens/s", "the peer's", "speed-up"], rows)}
+{harness.table(["layout", "peer", "our tokens/s", "peer's tokens/s", "speed-up"], rows)}
 
-Two ranks against one, with one thread each, on {LENGTH:,} tokens of the [narrow model](#context) cut to four layers, in {turns} turns. The cores slow each other: two ranks that each
-run a sequence of their own, and send nothing, have a speed-up of {harness.ratios(alone, [seconds / 2 for seconds in apart])}. The last column is against the time of those.
+The next table gives the speed-up from one rank to two, with one thread each, on {LENGTH:,} tokens of the [narrow model](#context) cut to four layers, in {turns} turns. The two cores slow each
+other down: two independent ranks, which each run their own sequence and send nothing, reach a speed-up of only {harness.ratios(alone, [seconds / 2 for seconds in apart])}. The last column removes that effect, by using their time as the baseline.
 
-{harness.table(["layout", "speed-up", "with both cores busy on both sides"], scaled)}"""
+{harness.table(["layout", "speed-up", "speed-up over a rank whose neighbour is busy"], scaled)}"""

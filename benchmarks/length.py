@@ -42,7 +42,7 @@ def section(bench: harness.Bench) -> str:
         for axis, (short, long) in sw.launch(steps, str(bench.folder), ranks=2).items()
     ]
     work = [length * (6 * 1.365e6 + 7 * 4 * 128 * length) for length in LENGTHS]
-    return f"""One step at {LENGTHS[1]:,} tokens on the [narrow model](#context) cut to four layers, in float32 with `keep_attention`. From {LENGTHS[0]:,} tokens,
-the arithmetic grows {work[1] / work[0]:.1f} times and the tokens 4 times. Memory is the larger rank's peak above its idle size.
+    return f"""This is one step at {LENGTHS[1]:,} tokens on the [narrow model](#context) cut to four layers, in float32 with `keep_attention`. The growth columns compare it with a step at {LENGTHS[0]:,} tokens:
+it has 4 times the tokens, and {work[1] / work[0]:.1f} times the FLOPs. Memory is the peak above a rank's idle size, on the rank that needs more.
 
-{harness.table(["layout", "loss", "seconds", "growth", "MB", "growth"], rows)}"""
+{harness.table(["layout", "loss", "seconds", "growth in time", "MB", "growth in memory"], rows)}"""

@@ -113,19 +113,20 @@ def section(bench: harness.Bench) -> str:
     size = harness.random_model(Path(large), num_hidden_layers=15, **LARGE)
     options = ["--data", "random", "--samples", 2, "--length", 512, "--offload", "disk", "--device", "cpu"]
     disk = harness.run(harness.ours("eval", large, *options), 0.05)
-    return f"""Four CPU ranks load two Llamas in float32, of {sizes[0] / 1e9:.2f} and {sizes[1] / 1e9:.2f} GB. Memory is the peak of the ranks' summed PSS,
-sampled every 10 ms, above that of the idle ranks. `DistributedConfig` only maps a float32 file, whose pages count once they are used.
+    return f"""Four CPU ranks load two Llamas in float32, of {sizes[0] / 1e9:.2f} and {sizes[1] / 1e9:.2f} GB. Memory is the peak of the proportional set size (PSS), summed over the ranks and
+sampled every 10 ms, above that of the idle ranks. The middle column is the slope between the two models: 1 means that the ranks together hold one copy of the weights.
+transformers' `DistributedConfig` only memory-maps a float32 file, and those pages are not counted until they are used.
 
-{harness.table(["way", "bytes for each byte added to the weights", "GB for the larger model"], slopes)}
+{harness.table(["setup", "bytes of memory per byte of weights", "GB for the larger model"], slopes)}
 
-Two ranks load into `fsdp=2` in float32, in new processes, from the page cache. Then each page of the result is read, as by
-a forward, and written, as by an optimizer. The stored types are bfloat16 for SmolLM2 and float32 for the Llama.
-The peer is transformers' `DistributedConfig(fsdp_size=2)`. Our time includes the [probes](design.md#probes).
+The next table times loading. Two new processes load a model from the page cache, under `fsdp=2` in float32. Then every memory page of the weights is read, as a forward pass
+would, and written, as an optimizer would. SmolLM2 is stored in bfloat16, and the Llama in float32. The peer is transformers' `DistributedConfig(fsdp_size=2)`.
+Our time includes the [probes](design.md#probes), the small test runs that decide whether a model can be split.
 
-{harness.table(["model", "until all is", "our seconds", "the peer's", "ratio"], times)}
+{harness.table(["model", "until every page is", "our seconds", "peer's seconds", "time ratio"], times)}
 
-`eval --offload disk` runs a model of {size / 1e9:.1f} GB, at 512 tokens, in {disk.peak / 1e9:.2f} GB: the summed PSS of all its
-processes, Python and torch included."""
+`eval --offload disk` runs a {size / 1e9:.1f} GB model on 512 tokens in {disk.peak / 1e9:.2f} GB of memory. That is the PSS summed over all its
+processes, including Python and torch."""
 
 
 if __name__ == "__main__":

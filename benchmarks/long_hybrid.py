@@ -23,6 +23,6 @@ def step(folder: str, axis: str) -> list[str]:
 def section(bench: harness.Bench) -> str:
     folder = hybrids.saved(bench)
     rows = [sw.launch(step, folder, axis, ranks=2) for axis in SEQUENCE]
-    return f"""One step of the small hybrid on one sequence of {LENGTH:,} tokens, with `keep_attention`, on two ranks of one thread.
+    return f"""This is one training step of [the small hybrid](#hybrids) on one sequence of {LENGTH:,} tokens, with `keep_attention`, on two ranks with one thread each.
 
 {harness.table(["layout", "loss", "gradient norm", "seconds"], rows)}"""

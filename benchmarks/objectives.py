@@ -109,13 +109,13 @@ def section(bench: harness.Bench) -> str:
         )
         gigabytes = [harness.spread([peak / 1e9 for peak in side], ".2f") for side in peaks]
         rows.append([work.title, *map(harness.spread, seconds), harness.ratios(seconds[1], seconds[0]), *gigabytes])
-    header = ["work", "our step, s", "TRL's", "speed-up", "our rank's peak, GB", "TRL's"]
-    return f"""SmolLM2-135M in float32 on two ranks of one thread, all with {harness.SETTINGS} and fused AdamW, and none with
-checkpointing. We run under `fsdp=2`, and TRL {version("trl")} under DDP, since it shards on GPUs alone. Steps 2 to {STEPS} are timed, in {bench.repeats} turns.
+    header = ["work", "our seconds per step", "TRL's seconds", "speed-up", "our peak GB per rank", "TRL's peak GB"]
+    return f"""SmolLM2-135M trains in float32 on two ranks with one thread each. Both sides have {harness.SETTINGS} and fused AdamW, and neither uses gradient
+checkpointing. We run under `fsdp=2`. TRL {version("trl")} runs under DDP, because it shards only on GPUs. Steps 2 to {STEPS} are timed, in {bench.repeats} turns.
 
-- DPO: two pairs a rank, with prompts of 448 tokens and answers of 64. Both sides have scored the reference beforehand.
-- Eight answers: a policy-gradient step on one such prompt a rank, against `GRPOTrainer`'s on two rows at a time, without the sampling.
-- Distillation: two rows of 512 tokens a rank, 448 of them labelled, from a random teacher of width 960 and {size / 4e6:.0f}M parameters.
+- DPO: two pairs per rank, with prompts of 448 tokens and answers of 64. Both sides have precomputed the reference log-probabilities.
+- Eight answers: a policy-gradient step on eight answers to one prompt per rank, of the same lengths. The peer is `GRPOTrainer`, in micro-batches of two rows. Sampling is not included.
+- Distillation: two rows of 512 tokens per rank, 448 of them labelled. The teacher has random weights, a hidden size of 960 and {size / 4e6:.0f}M parameters.
 
 {harness.table(header, rows)}"""
 

@@ -22,8 +22,8 @@ def section(bench: harness.Bench) -> str:
         ["kernels", f"{ours.kernels:,}", f"{peer.kernels:,}", f"{ours.kernels / peer.kernels:.2f}"],
         ["MB read and written", f"{ours.bytes / 1e6:.1f}", f"{peer.bytes / 1e6:.1f}", f"{ours.bytes / peer.bytes:.2f}"],
     ]
-    return f"""These are counts on [the simulated accelerator](accelerators.md#the-simulated-accelerator), and no timings. The model has Llama-3-8B's proportions at a 64th
-of its width, and {LAYERS} layers. Two ranks take a forward and a backward of {LENGTH} tokens each, in bfloat16 under ZeRO-3. Products, attention kernels and
-collectives are left out. An operator counts as one kernel, and each of its tensors once. Neither side is compiled, or has kernels from the hub.
+    return f"""This counts the kernel launches and the memory traffic of a step on [the simulated accelerator](accelerators.md#the-simulated-accelerator). Nothing is timed. The model has
+Llama-3-8B's proportions at 1/64 of its width, with {LAYERS} layers. Two ranks run a forward and backward pass on {LENGTH} tokens each, in bfloat16 under ZeRO-3. Matmuls, attention kernels and
+collectives are not counted. Each other operator counts as one kernel that reads or writes each of its tensors once. Neither side is compiled, or uses kernels from the Hub.
 
 {harness.table(["on a rank", "ours", "transformers with `fully_shard`", "ratio"], rows)}"""

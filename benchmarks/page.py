@@ -31,9 +31,18 @@ TITLES = (
 )
 INTRODUCTION = """# Performance
 
-`make bench` writes this page; `python -m benchmarks NAME` rewrites one section, and `make gpu` the last.
-We and the peers take turns on the same work, so trust the ratios more than the seconds. A figure such as
-`3.1 (2.9 to 3.4)` is the median of the repeats, with the least and the most; a lone figure is of one run.
+These benchmarks compare Shardwright with other libraries on the same work. `make bench` writes this page,
+`python -m benchmarks NAME` rewrites one section, and `make gpu` writes the last.
+
+- A *peer* is the library that we compare with. Its runs alternate with ours, and a *turn* is one run of each. So the
+  ratios are more reliable than the absolute times.
+- A figure such as `3.1 (2.9 to 3.4)` is the median of the repeats, with the minimum and the maximum. A single figure is
+  from one run.
+- A *rank* is one process. Strings such as `fsdp=2` are [layouts](layouts.md): `ddp` and `fsdp` are data parallel,
+  `ulysses` and `ring` context parallel, `tp`, `tpsp` and `odysseus` tensor parallel, `pp` pipeline parallel, and `ep`
+  expert parallel.
+- *Our allocator settings* make glibc's malloc keep freed memory, which speeds up CPU runs. On some processors we also
+  run matmuls through oneDNN. Neither is part of our design, so the peers get them too where a section says so.
 """
 
 

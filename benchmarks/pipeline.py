@@ -36,5 +36,6 @@ def section(bench: harness.Bench) -> str:
     harness.random_model(bench.folder, **SIZES)
     found = sw.launch(timed, str(bench.folder), 2 * bench.repeats + 1, ranks=2)
     ideal = [seconds * (MICRO_BATCHES + 1) / MICRO_BATCHES for seconds in found[True]]
-    return f"""A Llama of 7 layers of width 512, whose head costs as much as one more, takes {MICRO_BATCHES} micro-batches of {LENGTH} tokens in float32 under `pp=2`. The ideal of 1F1B is
-{MICRO_BATCHES + 1}/{MICRO_BATCHES} of the time in which two ranks that send nothing each run half of them. In {len(ideal)} turns, a forward and a backward take {harness.ratios(found[False], ideal)} times that."""
+    return f"""This compares pipeline parallelism with the best that its schedule allows. The model is a Llama with 7 layers and a hidden size of 512, whose LM head costs as much as one more layer. It runs
+{MICRO_BATCHES} micro-batches of {LENGTH} tokens in float32 under `pp=2`. Let t be the time in which two independent ranks each run half of the micro-batches through the whole model. With its bubble,
+an ideal 1F1B schedule takes {MICRO_BATCHES + 1}/{MICRO_BATCHES} of t. In {len(ideal)} turns, our forward and backward passes take {harness.ratios(found[False], ideal)} times that ideal."""

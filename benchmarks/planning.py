@@ -126,7 +126,7 @@ def section(bench: harness.Bench) -> str:
     guess = 8192 * 2 / seconds("8b", "h100", "fsdp", 8192, 16)
     published = [
         [
-            "Llama-3.1-8B, FSDP, 8 H100s, 8,192 tokens (torchtitan): tokens/s a GPU",
+            "Llama-3.1-8B, FSDP, 8 H100s, 8,192 tokens (torchtitan): tokens/s per GPU",
             "5,762",
             f"{guess:,.0f}",
             f"{guess / 5762 - 1:+.0%}",
@@ -134,7 +134,7 @@ def section(bench: harness.Bench) -> str:
     ]
     for model, theirs in (("Qwen3-30B-A3B", 11842), ("gpt-oss-20B", 13058)):
         guess = 4096 * 512 / 8 / seconds(model, "h100", "ep", 4096, 512)
-        title = f"{model}, `ep=8`, 8 H100s, 4,096 tokens (NeMo Automodel; we assume 512 rows a step): tokens/s a GPU"
+        title = f"{model}, `ep=8`, 8 H100s, 4,096 tokens (NeMo Automodel; we assume 512 sequences per step): tokens/s per GPU"
         published.append([title, f"{theirs:,}", f"{guess:,.0f}", f"{guess / theirs - 1:+.0%}"])
     for axis, theirs in (("ring", 20.2), ("ulysses", 13.8), ("odysseus", 15.0), ("tpsp", 15.2)):
         guess = 10 * seconds("7b", "a100", axis, 32768, 1, grad_checkpoint=False, cpu_offload=False)
@@ -160,18 +160,18 @@ def section(bench: harness.Bench) -> str:
         "model and batch",
         "ranks",
         "layouts",
-        "error of memory",
-        "worst error of bytes",
-        "first choice, and its time over the fastest's",
+        "error in memory",
+        "worst error in bytes sent",
+        "first choice, and its time relative to the fastest layout",
     ]
-    return f"""Every layout of two Llamas, each with the options that `plan` chose for it, on CPU ranks in float32. Measured memory is the peak of
-torch's allocator over a step, with the weights and AdamW's moments added. Bytes are counted where we call each collective.
+    return f"""This compares the predictions of [`plan`](planning.md) with real steps, on CPU ranks in float32. It covers every layout of two Llamas, each with the options that `plan` chose for it. The measured
+memory is the peak of torch's allocator over a step, plus the weights and AdamW's moments. The bytes sent are counted at each call of a collective.
 
 {harness.table(header, rows)}
 
-Predictions for our code beside published runs of other code. Nothing in the cost model was fitted to them.
+The next table compares the cost model's predictions for our code with published GPU runs of other libraries. Nothing in the cost model was fitted to those runs.
 
 {harness.table(["run", "published", "predicted", "error"], published)}
 
 `plan` takes {large.seconds:.0f} s and {large.peak / 1e9:.2f} GB for a 70B model on 1,024 devices at 131,072 tokens. `autoshard` takes {search.seconds:.0f} s for a 7B model on a 2x4
-mesh, with a gap of {search.report["map"]["prediction"]["optimality_gap"]:.2%}. Both are whole commands."""
+mesh, with an optimality gap of {search.report["map"]["prediction"]["optimality_gap"]:.2%}. Both times are of the whole command."""

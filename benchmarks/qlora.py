@@ -46,15 +46,15 @@ def section(bench: harness.Bench) -> str:
         for name, found in speeds.items()
     ]
     shares = [
-        f"{held / plain:.3f} at rest and {peak / plain:.3f} while loading"
+        f"{held / plain:.3f} once loaded and {peak / plain:.3f} at the peak of loading"
         for plain, held, peak in sw.launch(weights, str(model), ranks=2)
     ]
-    return f"""A Llama of {size / 2e6:.0f}M parameters (8 layers of width 1,024, MLP 3,584, a vocabulary of 1,024) in NF4, with LoRA of rank {RANK} on all
-linear layers, computed in float32 on two ranks of one thread with {LENGTH} tokens each. All have {harness.SETTINGS}{harness.LINEAR_ONLY}. Steps 3 to {STEPS}
-are timed, in {bench.repeats} runs.
+    return f"""The model is a Llama with {size / 2e6:.0f}M parameters (8 layers, hidden size 1,024, MLP width 3,584, a vocabulary of 1,024), kept in NF4, with LoRA of rank {RANK} on all
+linear layers. It computes in float32 on two ranks with one thread and {LENGTH} tokens each. All runs have {harness.SETTINGS}{harness.LINEAR_ONLY}. Steps 3 to {STEPS}
+are timed, in {bench.repeats} turns.
 
-{harness.table(["way", "tokens/s", "speed-up", "a rank's peak, GB"], rows)}
+{harness.table(["setup", "tokens/s", "speed relative to peft", "peak GB per rank"], rows)}
 
-Of a rank's bytes in bfloat16, its weights take {shares[0]} under `ddp=2`, and
-{shares[1]} under `fsdp=2`, where the share itself is half as large. These are of torch's allocator. The peer's take
-{runs[peer][0].report["held"] / size:.3f}, with its embedding and head in float32."""
+The next figures are a rank's memory for the frozen weights, measured in torch's allocator, as a fraction of what the same weights take in bfloat16. Under `ddp=2` it is
+{shares[0]}. Under `fsdp=2`, where a rank holds only half of the weights, it is {shares[1]}. For the peer it is
+{runs[peer][0].report["held"] / size:.3f}, with its embedding and LM head in float32."""

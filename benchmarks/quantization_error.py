@@ -11,7 +11,7 @@ from benchmarks.quantizing import LENGTH, compute_type, ours, scores, texts, the
 from shardwright.runtime.environment import ALLOCATOR
 
 SCORED = 8
-PEERS = {"gptq": "its GPTQ", "awq": "its AWQ", "autoround": "its AutoRound"}
+PEERS = {"gptq": "llm-compressor's GPTQ", "awq": "llm-compressor's AWQ", "autoround": "llm-compressor's AutoRound"}
 # Pythia is stored in float16, and the peer would save it rounded to the type that it computes in.
 MODELS = {harness.SMOL: ("", tuple(PEERS)), "EleutherAI/pythia-70m": ("float32", ("gptq",))}
 KEPT = Path("build/peers")  # the peer's results, which take hours on a CPU. Remove them to make them again
@@ -40,8 +40,9 @@ def section(bench: harness.Bench) -> str:
         for way in folders:
             rows.append([short, way, *(f"{x[way][1]:.3f} ({x[way][1] / x[PEERS['gptq']][1]:.2f})" for x in found)])
             print(*rows[-1], file=sys.stderr, flush=True)
-    return f"""The KL of W4A16 with [the same samples](#quantizing), and in brackets its ratio to that of the GPTQ of llm-compressor {harness.peer_python("llmcompressor")[1]}.
-Each is scored on {SCORED} windows of {LENGTH} tokens: of WikiText-2's test text, of *Moby-Dick*, and of OpenAssistant's English chats in SmolLM2's template.
-Both sides compute SmolLM2 in {compute_type()} and Pythia in float32. The peer's GPTQ and AWQ use `imatrix_mse`. Its AutoRound takes its 200 steps a block, but on a CPU with 2 samples each in place of 8.
+    return f"""Each cell is the KL divergence of a W4A16 model from the original, with [the calibration samples above](#quantizing). In brackets is its ratio to the KL of the GPTQ in llm-compressor {harness.peer_python("llmcompressor")[1]}.
+Each model is scored on {SCORED} windows of {LENGTH} tokens from three texts: WikiText-2's test text, *Moby-Dick*, and OpenAssistant's English chats in SmolLM2's chat template.
+
+Both sides compute SmolLM2 in {compute_type()} and Pythia in float32. llm-compressor's GPTQ and AWQ use `imatrix_mse`. Its AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8.
 
 {harness.table(["model", "method", *held_out], rows)}"""

@@ -86,14 +86,15 @@ def section(bench: harness.Bench) -> str:
         rows.append([key[0], f"llm-compressor {version}" if key == peer else f"`{key[1]}`", f"{perplexity:.2f}"])
         rows[-1] += [f"{kl:.3f}", f"{kl / quality[peer][1]:.2f}", harness.spread(seconds[key], ".0f")]
         rows[-1] += [harness.ratios(seconds[peer], seconds[key]), harness.spread([x / 1e9 for x in peaks[key]], ".2f")]
-    header = ["scheme", "method", "perplexity", "KL", "ratio to the peer", "seconds", "speed-up", "GB"]
+    header = ["scheme", "method", "perplexity", "KL", "KL relative to the peer", "seconds", "speed-up", "GB"]
     inner = [[run.report["seconds"] for run in runs[key]] for key in (one, two)]
-    return f"""SmolLM2-135M-Instruct, on two ranks of one thread that compute in {dtype} with our allocator settings, calibrated on the first
-{SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. W4A16 is in groups of 64. The peer runs GPTQ with `imatrix_mse`, its best observer.
-Plain transformers scores each result on the first {SCORED} windows of the test text, where the original's perplexity is {quality["unquantized"][0]:.2f}.
-Time is the whole command's, tokenizing included; memory is the peak of its processes' summed PSS. Turns: {bench.repeats}.
+    return f"""SmolLM2-135M-Instruct is quantized on two ranks with one thread each, computing in {dtype}, with our allocator settings. It is calibrated on the first
+{SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. W4A16 has a group size of 64. The peer, llm-compressor, runs GPTQ with `imatrix_mse`, its best observer.
+
+Plain transformers scores each result on the first {SCORED} windows of the test text, where the original model's perplexity is {quality["unquantized"][0]:.2f}. KL is the divergence from the original model.
+The time is that of the whole command, including tokenization, in {bench.repeats} turns. Memory is the peak of the proportional set size (PSS), summed over the command's processes.
 
 {harness.table(header, rows)}
 
-From one rank to two, `gptq` becomes {harness.ratios(seconds[one], seconds[two])} times as fast; {harness.ratios(*inner)} times without
-starting Python and importing torch."""
+Going from one rank to two makes `gptq` {harness.ratios(seconds[one], seconds[two])} times as fast. Without the time to start Python and import torch, it is
+{harness.ratios(*inner)} times as fast."""

@@ -13,13 +13,16 @@ from shardwright.plan import measure
 STEPS, HYBRID_STEPS = 3, 6
 # Our lead differs with the kind of processor, so each keeps its own section.
 TITLE = "Training"
-METHOD = """Two ranks of one thread train in float32, with one sequence a rank, fused AdamW and clipping. We use our defaults. The peer is transformers with `fully_shard`,
-which keeps its weights for the backward, its fastest setting, and has our allocator settings."""
+METHOD = """Two ranks with one thread each train under `fsdp=2` in float32, with one sequence per rank, fused AdamW and gradient clipping. We use our defaults. The peer is transformers
+with FSDP2 (`fully_shard`) and our allocator settings. It keeps the gathered weights for the backward pass, which is its fastest setting."""
 if prefers_onednn():
     TITLE = "Training with oneDNN"
-    METHOD = "[The same](#training) on AMD with AVX-512, where we and the peer both take oneDNN's products in place of MKL's."
+    METHOD = "[The same benchmark](#training) on an AMD processor with AVX-512, where both we and the peer run matmuls through oneDNN instead of MKL."
 elif torch.backends.cpu.get_cpu_capability() == "AVX512":
-    TITLE, METHOD = "Training with AVX-512", "[The same](#training) where MKL's products use AVX-512."
+    TITLE, METHOD = (
+        "Training with AVX-512",
+        "[The same benchmark](#training) on a processor where MKL's matmuls use AVX-512.",
+    )
 
 
 def section(bench: harness.Bench) -> str:
@@ -41,9 +44,17 @@ def section(bench: harness.Bench) -> str:
         flops = 6 * 134.5e6 + 6 * length * config.hidden_size * config.num_hidden_layers
         useful.append(statistics.median(ours) * flops / 2)
     shares = " and ".join(f"{each / rate:.0%}" for each in useful[:2])
-    header = ["model", "tokens a rank", "our tokens/s", "the peer's", "speed-up", "our rank's peak, GB", "the peer's"]
+    header = [
+        "model",
+        "tokens per rank",
+        "our tokens/s",
+        "peer's tokens/s",
+        "speed-up",
+        "our peak GB per rank",
+        "peer's peak GB",
+    ]
     return f"""{METHOD} Steps from the third on are timed, in {bench.repeats} turns.
 
 {harness.table(header, rows)}
 
-On SmolLM2 our useful arithmetic is {shares} of the {rate / 1e9:.0f} GFLOP/s at which a rank multiplies large matrices."""
+On SmolLM2, our model FLOPs utilization at the two lengths is {shares}. The peak is taken as the {rate / 1e9:.0f} GFLOP/s that one rank reaches on large matmuls."""
