@@ -1,1 +1,1 @@
-"""Sharding maps: any module, on any mesh, with DTensor parameters."""
+"""Sharding maps: shards any `nn.Module` over a device mesh, with DTensor parameters."""

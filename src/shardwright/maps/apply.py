@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.internals import Conv1D
 from shardwright.maps.format import Placements, ShardingMap, grid_of, matching
-from shardwright.maps.moves import settled, summed, whole
+from shardwright.maps.moves import reduce_partials, whole, without_partials
 from shardwright.maps.operators import Operators
 from shardwright.runtime import private, seeds
 from shardwright.runtime.comm import collectives, control, job
@@ -27,7 +27,7 @@ Pins = dict[str, tuple[str, Placements]]  # by argument: the map's entry, and it
 def _resolve(
     entries: Mapping[str, Placements], names: Sequence[str], what: str, axes: int
 ) -> dict[tuple[str, str], tuple[str, Placements]]:
-    """By name and argument. A whole name overrides a pattern."""
+    """Expands a map's patterns into one entry for each (name, argument). An exact name overrides a pattern."""
     found: dict[tuple[str, str], tuple[str, Placements]] = {}
     for entry, placements in sorted(entries.items(), key=lambda item: "*" not in item[0]):
         pattern, _, argument = entry.partition(":")
@@ -46,6 +46,7 @@ def _resolve(
 
 
 def _fitted(entry: str, placements: Placements, x: Tensor) -> Placements:
+    """Checks that `x` has each sharded dim, and makes negative dims positive."""
     if any(isinstance(p, Shard) and not -x.ndim <= p.dim < x.ndim for p in placements):
         raise ShardwrightError(
             f"the map's {entry!r} shards a dim that a tensor of shape {list(x.shape)} lacks; correct it"
@@ -54,13 +55,14 @@ def _fitted(entry: str, placements: Placements, x: Tensor) -> Placements:
 
 
 def _parameters(module: nn.Module, found: ShardingMap, axes: int) -> dict[nn.Parameter, Placements]:
+    """Returns the placements of every parameter. Those that the map does not name are replicated."""
     named = dict(module.named_parameters(remove_duplicate=False))
     if any(isinstance(p, DTensor) for p in named.values()) or hasattr(module, "_shardwright"):
         raise ShardwrightError("this module is already laid out; build it again to give it a map")
     chosen: dict[nn.Parameter, tuple[str, Placements]] = {}
     for (name, _), (entry, given) in _resolve(found.parameters, list(named), "parameter", axes).items():
         placements = _fitted(entry, given, named[name])
-        if placements != settled(placements):
+        if placements != without_partials(placements):
             raise ShardwrightError(f"the map's {entry!r} makes a parameter a partial sum; use Replicate or Shard")
         if (first := chosen.setdefault(named[name], (entry, placements)))[1] != placements:
             raise ShardwrightError(f"the map's {first[0]!r} and {entry!r} disagree on one tied weight; keep one")
@@ -68,7 +70,10 @@ def _parameters(module: nn.Module, found: ShardingMap, axes: int) -> dict[nn.Par
 
 
 def distribute(module: nn.Module, given: Any, mesh: Any) -> None:
-    """Rank 0's weights become everyone's."""
+    """Shards a module in place as a sharding map says, broadcasting its weights and buffers from rank 0.
+
+    All ranks call it. `given` is anything that `ShardingMap.load` takes. `mesh` defaults to the map's own.
+    """
     device = job.join().device
 
     def read() -> Any:
@@ -111,7 +116,10 @@ def distribute(module: nn.Module, given: Any, mesh: Any) -> None:
 
 
 def _device_mesh(grid: Any, device: torch.device) -> DeviceMesh:
-    """DTensor numbers an axis's shards in the order of its ranks, so each axis must rise."""
+    """Returns the cached DeviceMesh for a grid of ranks.
+
+    DTensor numbers an axis's shards in the order of its ranks, so the ranks must increase along each axis.
+    """
     if any((np.diff(grid, axis=axis) < 0).any() for axis in range(grid.ndim)):
         raise ShardwrightError(
             f"the ranks of the mesh {grid.tolist()} fall along an axis; order them so that they rise"
@@ -124,7 +132,10 @@ def _device_mesh(grid: Any, device: torch.device) -> DeviceMesh:
 
 
 class _Wrapper:
-    """Every module has one, so that a part can be called alone, as activation checkpointing does."""
+    """Wraps a module's forward to run under `Operators`, and to redistribute the inputs and outputs that the map names.
+
+    Every submodule has one, so that it can be called alone, as activation checkpointing does.
+    """
 
     def __init__(self, module: Any, operators: Operators, inputs: Pins, outputs: Pins, is_root: bool) -> None:
         self._module, self._operators, self._is_root = module, operators, is_root
@@ -143,7 +154,7 @@ class _Wrapper:
             self._operators.paused = before
 
     def _pinned(self, values: dict[Any, Any], pins: Pins, names: list[str]) -> None:
-        """`values` are by position or keyword."""
+        """Redistributes the tensors that `pins` names, in `values`, which is keyed by position or keyword."""
         for argument, (entry, placements) in pins.items():
             keys: list[Any] = [argument, *([names.index(argument)] if argument in names else [])]
             if argument.isdigit():
@@ -156,6 +167,7 @@ class _Wrapper:
             )
 
     def _agreed_seed(self, values: dict[Any, Any]) -> int | None:
+        """Checks that all ranks gave the same inputs, and in training returns rank 0's seed for dropout."""
         plain = [x.detach() for x in private.leaves(values) if isinstance(x, Tensor) and not isinstance(x, DTensor)]
         marks = repr([(list(x.shape), float(x.flatten().double().cumsum(0).sum())) for x in plain])
         every = control.gather("a distributed module", (marks, seeds.draw() if self._module.training else None))
@@ -189,7 +201,7 @@ class _Wrapper:
     def _finished(self, result: Any, returns_whole: bool) -> Any:
         if not self._outputs:
             if isinstance(result, DTensor) and not returns_whole and not any(self._module.children()):
-                return summed(result, result.device_mesh)
+                return reduce_partials(result, result.device_mesh)
             return private.map_tensors(whole, result) if returns_whole else result
         values: dict[Any, Any] = (
             dict(result)

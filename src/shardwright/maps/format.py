@@ -20,7 +20,10 @@ Placements = tuple[Placement, ...]
 
 
 def grid_of(mesh: Any) -> np.ndarray:
-    """The ranks of a mesh that is given as a shape, such as (2, 2) or "2x2", as nested ranks, or as a DeviceMesh."""
+    """Returns a mesh as an array of ranks.
+
+    It may be given as a shape, such as (2, 2) or "2x2", as nested lists of ranks, or as a DeviceMesh.
+    """
     try:
         given = mesh.mesh.tolist() if hasattr(mesh, "get_coordinate") else mesh
         if isinstance(given, str):
@@ -63,9 +66,10 @@ def _text(placement: Placement) -> str:
 
 @dataclass
 class ShardingMap:
-    """Names or patterns, each with one placement for each axis of a mesh. What is not named is replicated.
+    """Says how to shard a module: for each name or pattern, one DTensor placement for each axis of a mesh.
 
-    `inputs` and `outputs` name a module for its first tensor, or `module:1` or `module:keyword` for another.
+    A parameter that is not named is replicated. In `inputs` and `outputs`, a module's name stands for its first tensor,
+    and `module:1` or `module:keyword` for another.
     """
 
     parameters: dict[str, Any] = field(default_factory=dict)
@@ -80,7 +84,7 @@ class ShardingMap:
 
     @classmethod
     def load(cls, source: "str | PathLike[str] | Mapping[str, Any] | ShardingMap") -> "ShardingMap":
-        """From a file, its content, or a plain dict of parameters."""
+        """Reads a map from a file, from that file's content as a dict, or from a dict of parameters' placements."""
         if isinstance(source, ShardingMap):
             return source
         if isinstance(source, str | PathLike):
@@ -103,7 +107,10 @@ class ShardingMap:
 
     @classmethod
     def from_tp_plan(cls, model: Any, axis: int = -1, axes: int = 1) -> "ShardingMap":
-        """The config's own `base_model_tp_plan`, on one of the mesh's `axes`."""
+        """Converts a transformers config's tensor-parallel plan, `base_model_tp_plan`, into a map.
+
+        The mesh has `axes` axes. The plan applies along `axis`, and the others replicate.
+        """
         plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None)
         if not plan:
             raise ShardwrightError(
@@ -126,6 +133,7 @@ class ShardingMap:
         return found
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the map as its JSON file holds it."""
         sections = {
             name: {key: list(map(_text, value)) for key, value in _section(getattr(self, name), name).items()}
             for name in SECTIONS
@@ -134,6 +142,7 @@ class ShardingMap:
         return {"version": VERSION, "mesh": mesh, **sections, "prediction": self.prediction}
 
     def save(self, path: "str | PathLike[str]") -> None:
+        """Writes the map as JSON, replacing the file atomically."""
         file = paths.given(path)
         text = re.sub(
             r"\[[^{}:]*]", lambda found: json.dumps(json.loads(found[0])), json.dumps(self.to_dict(), indent=2)
@@ -146,5 +155,5 @@ class ShardingMap:
 
 
 def matching(pattern: str, names: Sequence[str]) -> list[str]:
-    """A `*` stands for any characters."""
+    """Returns the names that match a pattern, in which `*` stands for any characters."""
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]

@@ -1,1 +1,1 @@
-"""Predicts what fits and what is fastest, and finds sharding maps."""
+"""Predicts which layouts fit in memory, and which is fastest."""

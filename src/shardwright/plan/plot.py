@@ -1,4 +1,4 @@
-"""A plan's candidates, by speed and memory."""
+"""Plots a plan's candidates by speed and memory."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from shardwright.runtime import output
 
 
 def draw(report: Report, file: Path) -> None:
+    """Saves a bar chart of each candidate's predicted tokens/s and peak memory. Those that do not fit are grey."""
     figure = Figure(figsize=(11, 1.6 + 0.35 * len(report.candidates)), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True)
     names, left = [one.layout for one in report.candidates], [0.0] * len(report.candidates)

@@ -1,4 +1,4 @@
-"""Ranks layouts by the cost model, and confirms the best by rehearsing them."""
+"""Ranks layouts by the cost model, and confirms the best by a dry run of the real step on meta tensors."""
 
 import shlex
 import time
@@ -25,15 +25,17 @@ from shardwright.runtime.hardware import Hardware
 from shardwright.runtime.logs import log
 
 CONFIRMED = 3
-QUIET_SECONDS = 2.0  # after which each rehearsal is announced
-MOST_REHEARSALS = 6
+QUIET_SECONDS = 2.0  # after which each dry run is logged
+MOST_DRY_RUNS = 6
 MOST_RANKS = 1 << 14
 LONGEST = 1 << 24
 
 
 class Planner:
+    """Finds the best layouts and memory options for training one model on given hardware."""
+
     def __init__(self, subject: Subject, hardware: Hardware, only: str | None = None) -> None:
-        """`only` is a layout, for which just the other choices are made."""
+        """If `only` names a layout, just the memory options are searched."""
         self.subject, self.hardware, self._only = subject, hardware, only
         whole = ModelSpec.of(subject.blueprint.build(torch.float32, whole=True))
         self.parameters = sum(p.numel() for p in whole.model.parameters())
@@ -49,7 +51,7 @@ class Planner:
             cache(self._is_allowed),
             cache(partial(layouts.every, experts=self.shape.expert_count)),
         )
-        self._rehearsed: dict[object, Candidate] = {}
+        self._dry_runs: dict[object, Candidate] = {}
         probe_packing(self._shallow)
 
     def _is_allowed(self, axis: str, degree: int) -> bool:
@@ -63,7 +65,7 @@ class Planner:
         return axis != "pp" or degree <= self.shape.layers
 
     def _layouts(self, job: Job) -> list[Layout]:
-        """Those in which every rank has work, if there are any."""
+        """Lists the layouts that the model supports. Those with idle ranks are left out, unless all have some."""
         if self._only is not None:
             verify_layout(self.spec, only := layouts.parse(self._only, job.ranks))
             return [only]
@@ -79,8 +81,11 @@ class Planner:
         ]
         return busy or allowed
 
-    def _choices(self, job: Job, frugal: bool) -> list[Choice]:
-        """The `frugal` ones are enough to tell whether anything fits."""
+    def _choices(self, job: Job, smallest_only: bool) -> list[Choice]:
+        """Lists the combinations of ZeRO stage, checkpointing, offload and micro-batch size.
+
+        `smallest_only` keeps just the micro-batch size 1, which is enough to tell whether anything fits.
+        """
         on_cpu, fixed = self.hardware.device == "cpu", job.fixed
         store = fixed.get("activation_offload") or ("disk" if on_cpu else "cpu")
         modes = [
@@ -90,7 +95,7 @@ class Planner:
             (True, True, store),
             (True, False, store),
         ]
-        sizes = [1] if frugal else [1 << power for power in range((job.batch_size - 1).bit_length() + 1)]
+        sizes = [1] if smallest_only else [1 << power for power in range((job.batch_size - 1).bit_length() + 1)]
         every = product((3, 2, 0), modes, [False] if on_cpu else [False, True], sizes)
         made = (
             Choice(zero, again, keeps, place, on_host, size) for zero, (again, keeps, place), on_host, size in every
@@ -102,12 +107,15 @@ class Planner:
         return bool(Costs(self.shape, job, self.hardware, self._layouts(job), self._choices(job, True)).fits.any())
 
     def fitting(self, job: Job) -> Candidate | None:
-        """One that a rehearsal finds to fit. The smallest are tried, since rehearsals of long sequences are slow."""
+        """Returns a candidate that a dry run shows to fit, or None.
+
+        Those with the least memory are tried first, because dry runs of long sequences are slow.
+        """
         ranking = self._ranking(job)
         for _ in range(CONFIRMED):
             if (at := ranking.smallest()) is None:
                 break
-            if (found := self._rehearse(job, ranking, at)).fits:
+            if (found := self._dry_run(job, ranking, at)).fits:
                 return found
         return None
 
@@ -115,25 +123,32 @@ class Planner:
         choices = self._choices(job, False)
         return Ranking(self.shape, job, self.hardware, self._layouts(job), choices, partial(self._command, job))
 
-    def _rehearse(self, job: Job, ranking: Ranking, at: At) -> Candidate:
+    def _dry_run(self, job: Job, ranking: Ranking, at: At) -> Candidate:
+        """Dry-runs a candidate, unless that has been done, and records the result in the ranking."""
         guess = ranking.candidate(at)
-        if guess.command not in self._rehearsed:
-            self._rehearsed[guess.command] = guess if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
-        ranking.correct(at, self._rehearsed[guess.command])
-        return self._rehearsed[guess.command]
+        if guess.command not in self._dry_runs:
+            self._dry_runs[guess.command] = guess if job.frozen else self._confirm(job, ranking.layouts[at[0]], guess)
+        ranking.record_dry_run(at, self._dry_runs[guess.command])
+        return self._dry_runs[guess.command]
 
     def at_longest(self, job: Job, top: int) -> list[Candidate]:
-        """As `candidates`, but only one is tried before the one that is known to fit is put first."""
+        """Returns the `top` candidates at the longest length, with fewer dry runs than `candidates` makes.
+
+        The fastest is put first if its dry run fits. Otherwise the one from `fitting` is.
+        """
         if (known := self.fitting(job)) is None:
             return self.candidates(job, top, 1)
         ranking = self._ranking(job)
-        first = leader if (leader := self._rehearse(job, ranking, ranking.best(1)[0])).fits else known
-        ranking.settle()
+        first = leader if (leader := self._dry_run(job, ranking, ranking.best(1)[0])).fits else known
+        ranking.add_safety_margin()
         others = (ranking.candidate(at) for at in ranking.best(top + 1))
         return [first, *(one for one in others if one.layout != first.layout)][:top]
 
     def longest(self, job: Job) -> int | None:
-        """By the cost model, and then shorter until a rehearsal agrees."""
+        """Returns the longest sequence length that fits, or None.
+
+        It bisects on the cost model, and then shortens the result until a dry run agrees.
+        """
         low, high = 1, (self.spec.position_limit or LONGEST) + 1
         while high - low > max(1, low // 100):
             middle = max(low + 1, int((low * high) ** 0.5))
@@ -143,33 +158,38 @@ class Planner:
         return next((n for n in lengths if n > 1 and self.fitting(replace(job, length=n))), None)
 
     def fewest_ranks(self, job: Job) -> int | None:
-        """Among the doublings of the count that was asked for."""
+        """Returns the fewest ranks on which the job fits, among 2, 4, 8, ... times its own count, or None."""
         jobs = (replace(job, ranks=job.ranks << power) for power in range(1, 15) if not self._only)
         return next(
             (one.ranks for one in jobs if one.ranks <= MOST_RANKS and self._fits(one) and self.fitting(one)), None
         )
 
     def candidates(self, job: Job, top: int, confirmed: int = CONFIRMED) -> list[Candidate]:
-        """The best choice for each layout: those that fit, fastest first, then the others, smallest first."""
+        """Returns the `top` layouts, each with its best memory options. The first `confirmed` get a dry run.
+
+        Those that fit come first, by speed. The others follow, by memory.
+        """
         ranking = self._ranking(job)
-        if job.frozen:  # only training is rehearsed, and its activations are far more
+        if job.frozen:  # a dry run is of a training step, which has far more activations
             return [ranking.candidate(at) for at in ranking.best(top)]
-        for turn in range(MOST_REHEARSALS):
-            # The first few are rehearsed. After that it goes on only while the leader is untried.
+        for turn in range(MOST_DRY_RUNS):
+            # The best few get a dry run. After that, it continues only while the leader has had none.
             leaders = ranking.best(min(top, confirmed) if ranking.fits.any() and turn < confirmed else 1)
-            if (at := next((at for at in leaders if at not in ranking.rehearsed), None)) is None:
+            if (at := next((at for at in leaders if at not in ranking.dry_runs), None)) is None:
                 break
-            self._rehearse(job, ranking, at)
-        ranking.settle()
+            self._dry_run(job, ranking, at)
+        ranking.add_safety_margin()
         return [ranking.candidate(at) for at in ranking.best(top)]
 
-    def _doubted(self, guess: Candidate) -> Candidate:
+    def _with_safety_margin(self, guess: Candidate) -> Candidate:
+        """Decides whether a candidate fits when it cannot have a dry run."""
         peak = guess.peak_memory_bytes + (MODEL_MARGIN - 1) * guess.memory["activations"]
         return replace(guess, fits=guess.fits and REHEARSAL_MARGIN * peak <= HEADROOM * self.hardware.memory)
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
+        """Replaces the cost model's memory and traffic with those of a dry run."""
         if time.monotonic() - self._began > QUIET_SECONDS:
-            log.info(f"rehearsing {layout} at {job.length:,} tokens")
+            log.info(f"dry run of {layout} at {job.length:,} tokens")
         choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
         try:
             figures = dry_run.rehearse(self.subject, self.spec, job, layout, choice, self.hardware.device)
@@ -179,9 +199,9 @@ class Planner:
             ShardwrightError,
         ) as error:  # the model's code needs its tensors' values
             self.notes.append(
-                f"The step cannot be rehearsed without data ({brief(error)}), so the cost model stands alone."
+                f"The step needs real data ({brief(error)}), so the figures are the cost model's, with no dry run."
             )
-            return self._doubted(guess)
+            return self._with_safety_margin(guess)
         peak = sum(figures.memory.values())
         fits = (
             REHEARSAL_MARGIN * peak <= HEADROOM * self.hardware.memory
@@ -197,6 +217,7 @@ class Planner:
         )
 
     def _command(self, job: Job, layout: Layout, choice: Choice) -> str:
+        """Returns the command line that trains with this layout and choice."""
         words = [
             "shardwright",
             "train",
@@ -220,12 +241,15 @@ class Planner:
 
 
 def _round(length: int) -> int:
-    """Down, to five binary digits."""
+    """Rounds a length down to five significant binary digits."""
     return length >> (shift := max(0, length.bit_length() - 5)) << shift
 
 
 def plan(subject: Subject, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
-    """With `longest`, the job's length is the longest that fits."""
+    """Ranks the layouts for a job, and returns the report of `shardwright plan`.
+
+    With `longest`, the job's length is replaced by the longest that fits. `only` restricts the plan to one layout.
+    """
     if job.ranks > MOST_RANKS or job.length > LONGEST:
         raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
     planner = Planner(subject, hardware, only)

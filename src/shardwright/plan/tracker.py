@@ -1,4 +1,4 @@
-"""Counts the bytes that live tensors on meta would hold."""
+"""Measures the peak memory of a dry run, as the bytes that its live meta tensors would hold on a real device."""
 
 import weakref
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ def _key(x: Any) -> object:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Most meta kernels are slow Python, and a step repeats few calls. So the shapes that each gives are remembered."""
+    """Runs an operator on meta tensors, caching the shapes of its outputs.
+
+    Most meta kernels are slow Python, and a step repeats the same few calls.
+    """
     if not args or func.is_view or not any(isinstance(x, torch.Tensor) and x.is_meta for x in private.leaves(args[0])):
         return func(*args, **kwargs)
     if any(isinstance(x, torch.UntypedStorage) for x in args):  # a key would keep it alive
@@ -52,7 +55,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Tracker(private.DispatchMode):
-    """Keeps the peak of each phase. `ignore` the tensors that were there before."""
+    """Counts the bytes of live meta tensors, and records in `peaks` the maximum for each value of `phase`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,6 +76,7 @@ class Tracker(private.DispatchMode):
         self._now -= self._sizes.pop(key)
 
     def ignore(self, tensor: torch.Tensor) -> None:
+        """Leaves a tensor's storage out of the count. Call it on the tensors that existed before tracking began."""
         self._note(tensor.untyped_storage(), counts=False)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,9 +88,10 @@ class Tracker(private.DispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Tracks the tensors that are allocated or resized inside this context."""
         resize = torch.UntypedStorage.resize_
 
-        def resized(storage: torch.UntypedStorage, size: int) -> None:  # which is no operator
+        def resized(storage: torch.UntypedStorage, size: int) -> None:  # the dispatcher does not see this
             resize(storage, size)
             self._note(storage)
 

@@ -1,4 +1,4 @@
-"""transformers' `Trainer` for a laid-out model. tests/trainer pins the methods of theirs that it overrides."""
+"""transformers' `Trainer` for a parallelized model. tests/trainer pins the `Trainer` methods that it overrides."""
 
 from shardwright.errors import ShardwrightError
 

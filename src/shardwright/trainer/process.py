@@ -1,4 +1,7 @@
-"""Makes transformers' loop run as one process on every rank: all see the same batches, and the layout divides them."""
+"""Makes transformers' training loop behave as a single process on every rank.
+
+All ranks then see the same batches, and the layout splits them.
+"""
 
 import copy
 import os
@@ -18,7 +21,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.parallel.compat import guards
 from shardwright.runtime.comm import control, job
 
-# Arguments that would make a run differ from the stock one's, or that the layout stands in for.
+# Arguments that would make a run differ from the stock one's, or whose job the layout does.
 REFUSED = {
     **dict.fromkeys(("fsdp", "deepspeed", "parallelism_config"), "the layout that sw.load takes does that"),
     **dict.fromkeys(("fp16", "fp16_full_eval"), "we lack loss scaling, so use bfloat16"),
@@ -33,7 +36,10 @@ REFUSED = {
 
 
 def arguments(args: Any) -> Any:
-    """A copy for one process, which still knows its rank, so that only the first logs and writes."""
+    """Returns a copy of `TrainingArguments` that describes a single process, or refuses those that we do not support.
+
+    The copy keeps the real rank, so that only rank 0 logs and writes.
+    """
     if name := next((kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl.")), None):
         raise ShardwrightError(
             f"sw.Trainer is transformers' Trainer, and would ignore what TRL's {name} adds; give it TrainingArguments, "
@@ -58,7 +64,10 @@ def arguments(args: Any) -> Any:
 
 
 def shortened(sampler: Any, count: int) -> Any:
-    """A sampler of the first `count` rows that this one gives. accelerate seeds a RandomSampler by its class."""
+    """Returns a sampler of the first `count` rows of `sampler`.
+
+    A RandomSampler stays one, because accelerate decides by the class whether to seed it.
+    """
     if count in (0, len(sampler)):
         return sampler
     if type(sampler) is RandomSampler:
@@ -78,19 +87,22 @@ class _First(Sampler[int]):
 
 
 class OneProcess(Accelerator):
-    """It wraps nothing and gathers nothing."""
+    """An `Accelerator` that acts as a single process: it wraps no model, shards no data and gathers nothing."""
 
     distributed_type, num_processes, use_distributed = DistributedType.NO, 1, False
 
     @property
     def device(self) -> torch.device:
+        """This rank's device."""
         return job.join().device
 
     @property
     def is_main_process(self) -> bool:
+        """Whether this is rank 0 of the real job."""
         return job.rank() == 0
 
     def wait_for_everyone(self) -> None:
+        """Waits for all ranks of the real job."""
         control.gather("wait_for_everyone", None, patient=True)
 
     def _unchanged(self, given: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,12 +111,15 @@ class OneProcess(Accelerator):
     prepare_model = prepare_optimizer = gather = pad_across_processes = _unchanged
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Returns the data without gathering, because every rank already has the whole batch's."""
         return super().gather_for_metrics(input_data)
 
     def no_sync(self, model: Any) -> Any:
+        """Does nothing, because there is no DDP wrapper whose all-reduce could be skipped."""
         return nullcontext()
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Prepares a data loader that yields the same batches on every rank."""
         if isinstance(start := data_loader.worker_init_fn, partial) and "rank" in start.keywords:
             data_loader.worker_init_fn = partial(start, rank=0)  # workers draw the same numbers on all ranks
         return prepare_data_loader(

@@ -1,1 +1,1 @@
-"""Runs a laid-out model beside plain transformers, and says where they part."""
+"""Compares a parallelized model with plain transformers, and locates the first difference."""

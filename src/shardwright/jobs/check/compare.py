@@ -1,4 +1,4 @@
-"""Measures each rank's values against the truth that rank 0 holds, in multiples of the noise."""
+"""Compares each rank's tensors with the reference on rank 0, in multiples of the reference's rounding noise."""
 
 import math
 import zlib
@@ -18,13 +18,16 @@ from shardwright.weights.pieces import Piece
 
 @dataclass(frozen=True)
 class Distance:
-    error: float
-    size: float
-    ratio: float  # the factor that takes the truth closest to ours
-    rest: float  # the error that this factor leaves
+    """How far a tensor is from the reference, and how much of that a constant factor explains."""
+
+    error: float  # |ours - truth|
+    size: float  # |truth|
+    ratio: float  # the factor that minimizes |ours - ratio * truth|
+    rest: float  # that minimum
 
     @classmethod
     def of(cls, ours: Tensor, truth: Tensor) -> "Distance":
+        """Measures the distance of `ours` from `truth`, in Euclidean norms."""
         ours, truth = ours.detach().float(), truth.to(ours.device)
         error, whole = size(ours - truth), size(truth)
         if not math.isfinite(error):
@@ -33,17 +36,22 @@ class Distance:
         return cls(error, whole, ratio, size(ours - ratio * truth))
 
     def factor(self, allowed: float) -> float | None:
-        """The ratio, if it explains the whole error."""
+        """Returns the constant factor by which the tensor is off, if the remaining error is within `allowed`."""
         explains = self.rest <= allowed * max(1, abs(self.ratio)) and self.rest < self.error / 4
         return self.ratio if explains else None
 
 
 def multiple(error: float, noise: float) -> float:
+    """Returns error / noise, with 0 / 0 taken as 0 and any other x / 0 as infinity."""
     return error / noise if noise else math.inf if error else 0.0
 
 
 def compare(batch: str, ours: list[Piece], truths: Mapping[str, Truth], limit: float) -> list[Comparison]:
-    """All ranks call it, and get the same list. Only rank 0's `truths` count."""
+    """Compares each rank's shards with the reference, and returns a `Comparison` for each tensor.
+
+    A tensor passes if its error is at most `limit` times its noise, and its replicas agree. All ranks call it, and get
+    the same list. Only rank 0's `truths` are read.
+    """
     known = control.from_first(
         "sw.check", lambda: {name: (t.value.shape, t.noise, size(t.value)) for name, t in truths.items()}
     )
@@ -79,7 +87,7 @@ def compare(batch: str, ours: list[Piece], truths: Mapping[str, Truth], limit: f
 
 
 def _groups(known: Mapping[str, tuple[torch.Size, float, float]]) -> list[list[str]]:
-    """So that the truth's copy on a rank stays small."""
+    """Splits the tensors' names into groups, so that a rank holds only a small part of the reference at a time."""
     groups: list[list[str]] = [[]]
     count = 0
     for name, (shape, _, _) in known.items():
@@ -91,13 +99,17 @@ def _groups(known: Mapping[str, tuple[torch.Size, float, float]]) -> list[list[s
 
 
 def _digest(x: Tensor) -> int:
-    """Replicas must match bit for bit, except on accelerators, whose kernels sum in no fixed order."""
+    """Hashes a shard, so that its replicas can be compared bit for bit.
+
+    On an accelerator it is always 0, because kernels there sum in no fixed order.
+    """
     return zlib.crc32(files.as_bytes(x.contiguous())) if x.is_cpu and x.numel() else 0
 
 
 def _judge(
     batch: str, name: str, by_rank: dict[int, tuple[object, int, Distance]], noise: float, whole: float, limit: float
 ) -> Comparison:
+    """Combines the errors of one tensor's shards, using the worst replica of each, into a verdict."""
     if not by_rank:
         times = multiple(whole, noise)
         return Comparison(batch, name, 1.0, times, times <= limit, list(range(job.size())), 0.0, "it is missing")

@@ -1,9 +1,12 @@
-"""Plain transformers on one device, and its own rounding noise. It uses none of our attention, batch or loss code.
+"""Runs the reference for `check`, plain transformers on one device, and measures its rounding noise.
 
-The noise of a tensor is its distance from the same tensor in a rough run. For bfloat16, the truth is float32 and the
-rough run is bfloat16. For float32, the rough run has every weight moved by about one unit in the last place, which
-redraws all the rounding after it (as in TTrace, arXiv 2506.09280). Where a run would multiply by oneDNN, so does the
-rough one: its long sums round about twice as much as MKL's, and more beside a trained model's outliers.
+It uses none of our attention, batching or loss code. The true values come from a float32 run. A tensor's noise is its
+distance from the same tensor in a rough run, which differs only by rounding. To check bfloat16, the rough run is in
+bfloat16. To check float32, it has every weight perturbed by about one unit in the last place, which changes all the
+rounding downstream (as in TTrace, arXiv 2506.09280).
+
+Where our matmuls would use oneDNN, so does the rough run. oneDNN's long sums have about twice the rounding error of
+MKL's, and more near a trained model's outliers.
 """
 
 import math
@@ -31,7 +34,7 @@ LEARNING_STEPS = 4
 
 @dataclass(frozen=True)
 class Rows:
-    """A batch with each document in a row of its own, padded on the right."""
+    """An unpacked batch: each document is in a row of its own, padded on the right."""
 
     ids: Tensor
     mask: Tensor
@@ -40,6 +43,7 @@ class Rows:
 
     @classmethod
     def of(cls, batch: Batch) -> "Rows":
+        """Unpacks a batch, splitting its rows wherever `position_ids` restarts at 0."""
         ids = batch["input_ids"]
         documents: list[Tensor] = []
         for row, real in enumerate(batch.get("attention_mask", torch.ones_like(ids))):
@@ -55,13 +59,18 @@ class Rows:
 
 @dataclass
 class Outcome:
+    """The results of one forward pass of the reference."""
+
     loss: Tensor
     token_losses: Tensor
     logits: Tensor  # of the real tokens, in the batch's order
 
 
 def _rotary_by_row(lengths: list[int], forward: Any, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Gives each row the frequencies of its own length. transformers takes the longest row's, or an earlier batch's."""
+    """Computes RoPE for each row at that row's own length.
+
+    transformers would use the frequencies of the longest row, or of an earlier batch.
+    """
     found = []
     for length in lengths:
         positions = position_ids[..., :1, :]
@@ -71,7 +80,11 @@ def _rotary_by_row(lengths: list[int], forward: Any, x: Tensor, position_ids: Te
 
 
 def run(model: Any, rows: Rows, device: torch.device, precise: bool = False) -> Outcome:
-    """A float32 softmax drops a vocabulary's small terms alike in every run, so the truth takes a `precise` one."""
+    """Runs a plain model's forward pass, and returns its loss, per-token losses and logits.
+
+    `precise` computes the softmax in float64, for the true values. In float32 it would lose the vocabulary's small
+    terms in the same way in every run, so that error would not show up as noise.
+    """
     mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
     with ExitStack() as stack:
         for module in length_dependent(model):
@@ -91,41 +104,52 @@ def run(model: Any, rows: Rows, device: torch.device, precise: bool = False) -> 
 
 
 def size(x: Tensor) -> float:
-    """The Euclidean norm, summed by rows so that it keeps its digits."""
+    """Returns the Euclidean norm. The rows' norms are combined in float64, to keep its precision."""
     return float(torch.linalg.vector_norm(x.float(), dim=-1).cpu().double().square().sum().sqrt())
 
 
 @dataclass
 class Truth:
+    """A tensor's reference value, and its noise: the distance by which rounding alone can move it."""
+
     value: Tensor
     noise: float
 
     @classmethod
     def of(cls, value: Tensor) -> "Truth":
-        """No result is held more finely than its type can."""
+        """Copies a value to the CPU in float32. Its noise starts at float32's own precision."""
         value = value.detach().to("cpu", torch.float32, copy=True)
         return cls(value, EPSILON * size(value))
 
     def widen(self, rough: Tensor) -> None:
+        """Raises the noise to the distance from a rough run's value, if that is larger."""
         self.noise = max(self.noise, size(rough.detach().cpu().float() - self.value))
 
 
 @dataclass
 class Expected:
+    """The reference values that a parallel run is compared with."""
+
     scalars: dict[str, Truth]
     logits: Truth | None
     tensors: dict[str, Truth]  # by parameter; one with no gradient is absent
 
 
 def sgd_rates(model: Any, loss: Tensor) -> list[float]:
-    """To try in turn, until the loss falls at each step. To first order, the first takes a twentieth off it."""
+    """Returns decreasing SGD learning rates, to try until the loss falls at every step.
+
+    The first would lower the loss by 5% in one step, to first order. It calls `loss.backward()`.
+    """
     loss.backward()
     square = sum(size(p.grad) ** 2 for p in model.parameters() if p.grad is not None)
     return [0.05 * float(loss.detach()) / max(square, 1e-20) / 4**attempt for attempt in range(8)]
 
 
 def descend(model: Any, backward: Callable[[], Tensor], rate: float) -> tuple[list[float], dict[str, Tensor]]:
-    """Plain SGD on float32 master weights, since bfloat16 would lose its small steps. Gives the losses, and those."""
+    """Trains for LEARNING_STEPS steps of plain SGD, and returns the losses and the final weights.
+
+    It updates float32 master weights, because bfloat16 would lose the small steps.
+    """
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     masters, losses = {name: p.detach().float() for name, p in trained.items()}, []
     for _ in range(LEARNING_STEPS):
@@ -138,7 +162,10 @@ def descend(model: Any, backward: Callable[[], Tensor], rate: float) -> tuple[li
 
 
 def _rounded_by_onednn(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """It calls torch itself, so that a fault in our own products cannot pass for noise."""
+    """A forward hook that gives a linear layer's output the rounding error of oneDNN.
+
+    It calls torch directly, so that a bug in our own matmuls cannot be mistaken for noise.
+    """
     if not (args and matmul.suits(args[0], layer.weight)):
         return output
     with torch.no_grad():
@@ -147,13 +174,15 @@ def _rounded_by_onednn(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> 
 
 
 class Reference:
+    """Computes reference values and their noise, from the plain model that `load(dtype)` returns."""
+
     def __init__(self, load: Callable[[torch.dtype], Any], dtype: torch.dtype, device: torch.device) -> None:
         self._load, self._dtype, self.device = load, dtype, device
 
     def models(self) -> Iterator[Any]:
-        """The true model, then the rough ones. Each is dropped before the next is loaded."""
+        """Yields the float32 model, then the models for the rough runs. Each is freed before the next is loaded."""
         model = self._load(torch.float32)
-        # At a ReLU or a router, rounding can flip a choice. A wider push, both ways, flips it in one of two runs.
+        # Rounding can flip a ReLU or a router's choice. A larger perturbation, in both directions, flips it in one run.
         config = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
         jumps = any(isinstance(m, torch.nn.ReLU) for m in model.modules()) or getattr(
             config, "num_experts_per_tok", None
@@ -177,6 +206,7 @@ class Reference:
             yield model
 
     def gradients(self, batches: dict[str, Batch]) -> dict[str, Expected]:
+        """Returns each batch's reference loss, logits, gradients and gradient norm, with their noise."""
         expected: dict[str, Expected] = {}
         token_losses: dict[str, Tensor] = {}
         for model in self.models():
@@ -209,7 +239,10 @@ class Reference:
         return expected
 
     def learning(self, batch: Batch) -> tuple[float, Expected]:
-        """Plain SGD, whose step is the gradient itself. Returns the rate, and the losses and last weights."""
+        """Trains the reference with plain SGD, and returns the learning rate, and the losses and final weights.
+
+        SGD's step is proportional to the gradient, so a gradient of the wrong scale shows in the weights.
+        """
         rows, models = Rows.of(batch), self.models()
         model = next(models)
         start = {name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters()}
@@ -250,5 +283,6 @@ class Reference:
 
 
 def _widen_mean(truth: Truth, rough: Outcome, token_losses: Tensor) -> None:
+    """Raises a mean loss's noise to at least the mean error of its tokens' losses, which cannot cancel out."""
     truth.widen(rough.loss)
     truth.noise = max(truth.noise, float((rough.token_losses - token_losses).abs().mean().nan_to_num()))

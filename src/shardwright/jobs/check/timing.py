@@ -13,7 +13,10 @@ WARM_UPS = 2
 
 
 def measure(work: Callable[[], object], iterations: int, tokens: int, alone: bool = False) -> Timing:
-    """All ranks call it, or with `alone`, one does."""
+    """Times `work` after warm-ups, and returns the slowest rank's time, tokens/s, peak memory and bytes sent.
+
+    All ranks call it. With `alone`, one rank calls it and times only itself.
+    """
     device, seconds = job.join().device, []
     usage.reset_peak(device)
     for _ in range(WARM_UPS + iterations):

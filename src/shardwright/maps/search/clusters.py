@@ -1,6 +1,8 @@
-"""Groups the operators between markers, and lists and prices each group's ways to run on the mesh.
+"""Groups operators into clusters, lists the ways to shard each cluster over the mesh, and prices them.
 
-A map moves tensors only into and out of layers. So all the operators between two such places take one way together.
+A map redistributes tensors only where they enter or leave a layer, which the traced graph shows by marker nodes. So all
+the operators between two markers form a cluster, and are sharded together. A `Way` is one consistent choice of strategy
+for each of a cluster's operators, on each mesh axis.
 """
 
 import math
@@ -13,7 +15,7 @@ import numpy as np
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 from shardwright.maps.format import Placements
-from shardwright.maps.moves import settled, traffic
+from shardwright.maps.moves import traffic, without_partials
 from shardwright.maps.search import strategies
 from shardwright.maps.search.graph import Node
 from shardwright.maps.search.strategies import PARTIAL, SHARED, WHOLE, State, Strategy
@@ -27,12 +29,15 @@ Way = tuple[dict[Node, Strategy], ...]  # on each axis
 
 @cache
 def placed(states: States, gradient: bool = False) -> Placements:
+    """Converts a tensor's state on each mesh axis into DTensor placements, for the tensor or for its gradient."""
     partial = SHARED if gradient else PARTIAL
     return tuple(Shard(s) if isinstance(s, int) else Partial() if s == partial else Replicate() for s in states)
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The predicted time, memory in bytes, and bytes sent by each kind of collective, on one rank."""
+
     seconds: float = 0.0
     memory: float = 0.0
     sent: Counter[str] = field(default_factory=Counter)
@@ -43,7 +48,7 @@ class Cost:
 
 
 class Prices:
-    """Of a forward and a backward, on a rank."""
+    """The cost model: what an operator or a redistribution costs one rank, forward and backward together."""
 
     def __init__(self, grid: np.ndarray, hardware: Hardware) -> None:
         self.shape, self._hardware = grid.shape, hardware
@@ -51,21 +56,23 @@ class Prices:
         self._links = [min(map(hardware.link, groups)) for groups in lines]
         self.moving = cache(self._moving)
 
-    def ways(self, states: States) -> int:
+    def shard_count(self, states: States) -> int:
+        """Returns the number of shards that a tensor in these states is split into."""
         return math.prod(count for count, state in zip(self.shape, states, strict=True) if isinstance(state, int))
 
     def divides(self, node: Node, states: States) -> bool:
+        """Whether these states split the node's tensor into equal shards."""
         return all(
-            node.shape[d] % self.ways(tuple(s if s == d else WHOLE for s in states)) == 0
+            node.shape[d] % self.shard_count(tuple(s if s == d else WHOLE for s in states)) == 0
             for d in states
             if isinstance(d, int)
         )
 
     def _moving(self, size: int, needs_grad: bool, source: States, target: States) -> Cost:
         sends = list(traffic(size, placed(source), placed(target), self.shape))
-        kept = size / self.ways(target) if sends else 0.0
+        kept = size / self.shard_count(target) if sends else 0.0
         if needs_grad:
-            sends += traffic(size, placed(target, gradient=True), settled(placed(source)), self.shape)
+            sends += traffic(size, placed(target, gradient=True), without_partials(placed(source)), self.shape)
         seconds, sent = 0.0, Counter[str]()
         for axis, kind, count in sends:
             bandwidth, latency = self._links[axis]
@@ -74,10 +81,13 @@ class Prices:
         return Cost(seconds, kept, sent)
 
     def running(self, node: Node, makes: States) -> Cost:
-        """A backward is twice a forward. Every result but a view's counts as kept for it."""
+        """Returns the cost of computing a node whose output has the states `makes`.
+
+        The backward pass counts as twice the forward pass. Every output that is not a view counts as saved for it.
+        """
         if node.kind in strategies.VIEWS or node.kind in MARKERS:
             return Cost()
-        hardware, size = self._hardware, node.nbytes / self.ways(makes)
+        hardware, size = self._hardware, node.nbytes / self.shard_count(makes)
         splits = math.prod(count for count, state in zip(self.shape, makes, strict=True) if state != WHOLE)
         seconds = 2 * size / hardware.memory_bandwidth
         if work := strategies.flops(node):
@@ -87,15 +97,20 @@ class Prices:
 
 
 def makes(way: Way, node: Node) -> States:
+    """Returns the states of a node's output under `way`, one for each mesh axis."""
     return tuple(axis[node].makes for axis in way)
 
 
 def needs(way: Way, node: Node, operand: Node) -> States:
+    """Returns the states that a node requires of one of its operands under `way`, one for each mesh axis."""
     return tuple(axis[node].needs.get(operand, WHOLE) for axis in way)
 
 
 def group(nodes: list[Node]) -> list[list[Node]]:
-    """Leaves out what is whole under any map: constants, and the results of operators that we have no rule for."""
+    """Groups the graph's nodes into clusters.
+
+    Nodes that are replicated under every map are left out: constants, and operators that have no sharding rule.
+    """
     home: dict[Node, list[Node]] = {}
     for node in nodes:
         feeding = [x for x in node.inputs if x in home and x.kind != "parameter"]
@@ -140,6 +155,7 @@ def _on_one_axis(members: list[Node]) -> list[dict[Node, Strategy]]:
 
 
 def ways(members: list[Node], prices: Prices) -> list[Way]:
+    """Lists the ways to shard a cluster over the mesh that give equal shards."""
     one = _on_one_axis(members)
 
     def divides(way: Way) -> bool:
@@ -152,11 +168,11 @@ def ways(members: list[Node], prices: Prices) -> list[Way]:
 
 
 def own_cost(members: list[Node], way: Way, prices: Prices) -> Cost:
-    """All but what depends on another cluster's way."""
+    """Returns a cluster's cost under `way`, without the redistributions that depend on another cluster's way."""
     inside, total = set(members), Cost()
     for node in members:
         if node.kind == "parameter":
-            return Cost(memory=node.nbytes * (1 + node.needs_grad) / prices.ways(makes(way, node)))
+            return Cost(memory=node.nbytes * (1 + node.needs_grad) / prices.shard_count(makes(way, node)))
         total += prices.running(node, makes(way, node))
         if node.kind in MARKERS:
             continue

@@ -1,4 +1,4 @@
-"""Traces a module on fake tensors, with a marker at each place where a map can move a tensor."""
+"""Traces a module on fake tensors, with a marker node wherever a map can redistribute a tensor."""
 
 import operator
 import warnings
@@ -30,6 +30,8 @@ def _(x: Tensor, index: int) -> Tensor:
 
 @dataclass(eq=False)
 class Node:
+    """A node of the traced graph: a parameter, an input, an output, an operator or a marker."""
+
     kind: str  # "parameter", "input", "enter", "leave", "output", or the name of an operator
     value: Any  # a fake tensor, or a list of them
     inputs: list["Node"] = field(default_factory=list)
@@ -39,15 +41,20 @@ class Node:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the node's output, or of its first output if it has several."""
         return tuple((self.value[0] if isinstance(self.value, list | tuple) else self.value).shape)
 
     @property
     def nbytes(self) -> int:
+        """The unsharded size of all the node's outputs."""
         return sum(x.numel() * x.element_size() for x in private.leaves(self.value) if isinstance(x, Tensor))
 
 
 def arguments(module: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """From a tensor, a tuple or a dict. A model of transformers is run without its cache."""
+    """Converts example inputs (a tensor, a tuple or a dict) into `args` and `kwargs` for the module.
+
+    A transformers model is given `use_cache=False`, unless the inputs say otherwise.
+    """
     args, kwargs = (
         ((), dict(inputs))
         if isinstance(inputs, Mapping)
@@ -91,7 +98,10 @@ def _marking(module: nn.Module, hooks: ExitStack) -> list[tuple[str, list[str]]]
 
 
 def trace(module: nn.Module, inputs: Any) -> list[Node]:
-    """In the order of their use. The module may be on meta."""
+    """Traces a module with `torch.export`, and returns its parameters, then the other nodes in execution order.
+
+    The module may be on the meta device. Operators that no output depends on are dropped.
+    """
     args, kwargs = arguments(module, inputs)
     device = next((p.device for p in module.parameters()), None)
     args, kwargs = private.map_tensors(lambda x: x.to(device), (args, kwargs))

@@ -1,4 +1,4 @@
-"""The integer program: one way for each cluster, for the least time within a memory limit. It knows no model."""
+"""The integer linear program that picks one way to shard each cluster, for the least time within a memory limit."""
 
 from dataclasses import dataclass, field
 
@@ -9,25 +9,32 @@ from scipy.sparse import coo_array
 
 @dataclass
 class Program:
-    """Each array's last dim is (seconds, bytes). Infinite seconds forbid a pair."""
+    """The costs of the choices: `own` for each cluster's ways, and `pairs` for two clusters' ways together.
+
+    Each array's last dim is (seconds, bytes). Infinite seconds forbid a combination. It knows nothing of the model.
+    """
 
     own: list[np.ndarray] = field(default_factory=list)  # (ways, 2)
     pairs: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)  # (ways, ways, 2)
 
     def add_pair(self, a: int, b: int, costs: np.ndarray) -> None:
+        """Adds costs that depend on the ways of both cluster `a` and cluster `b`."""
         if a == b:
             self.own[a] = self.own[a] + costs.diagonal().T
         else:
             self.pairs[a, b] = self.pairs.get((a, b), 0) + costs
 
     def total(self, chosen: list[int]) -> np.ndarray:
+        """Returns the (seconds, bytes) of a solution, which has one way for each cluster."""
         parts = [costs[way] for costs, way in zip(self.own, chosen, strict=True)]
         return np.sum(parts + [costs[chosen[a], chosen[b]] for (a, b), costs in self.pairs.items()], 0)
 
     def solve(self, memory: float, seconds: float, least: int = 0) -> tuple[list[int], float] | None:
-        """The ways that make cost number `least` smallest, and the gap to the proven bound; None if none was found.
+        """Returns the best way for each cluster and the optimality gap, or None if no solution was found.
 
-        A pair has a variable for each two ways, whose sums over either side equal the other side's choice.
+        It minimizes time, or with `least=1` memory. `memory` limits the bytes, and `seconds` the solver's own time. To
+        keep the program linear, a pair of clusters has a variable for each combination of their ways. Summed over the
+        ways of either cluster, those must equal the other cluster's choice.
         """
         blocks = [*self.own, *(costs.reshape(-1, 2) for costs in self.pairs.values())]
         starts, costs = np.cumsum([0, *map(len, blocks)]), np.concatenate(blocks)

@@ -1,4 +1,4 @@
-"""From a module to its sharding map."""
+"""Searches for a module's fastest sharding map."""
 
 import math
 import time
@@ -23,7 +23,7 @@ FORBIDDEN = Cost(math.inf)
 
 
 def _patterns(module: nn.Module) -> Callable[[str], str]:
-    """Puts `*` for the number of a block in a list of blocks of one kind."""
+    """Returns a function that turns a name into a pattern, with `*` for its index in a list of identical blocks."""
     stacks = [
         f"{name}.".lstrip(".")
         for name, part in module.named_modules()
@@ -41,7 +41,10 @@ def _patterns(module: nn.Module) -> Callable[[str], str]:
 
 
 class Search:
-    """Clusters that are alike in repeated blocks share one variable."""
+    """Builds the integer program for a traced module, and converts a solution into a sharding map.
+
+    Matching clusters in repeated blocks share one variable, so they are sharded alike.
+    """
 
     def __init__(self, module: nn.Module, inputs: Any, grid: np.ndarray, hardware: Hardware) -> None:
         self.nodes, self.prices, self.pattern = graph.trace(module, inputs), Prices(grid, hardware), _patterns(module)
@@ -102,6 +105,7 @@ class Search:
         return self._whole if way is None else makes(way, self._twin[node])
 
     def _edges(self) -> Iterator[tuple[Node, Node, Callable[[Any, Any], Cost]]]:
+        """Yields (source, node, price) for each cost that depends on the ways of two clusters."""
         marked: dict[tuple[str, str], Node] = {}
         for node in self.nodes:
             for position, x in enumerate(node.inputs):
@@ -141,6 +145,8 @@ class Search:
                 self._fixed += self.prices.running(node, self._whole)
 
     def program(self) -> Program:
+        """Returns the integer program over the clusters' ways."""
+
         def numbers(costs: list[Cost]) -> np.ndarray:
             return np.array([(cost.seconds, cost.memory) for cost in costs])
 
@@ -153,11 +159,12 @@ class Search:
         return found
 
     def cost(self, chosen: list[int]) -> Cost:
+        """Returns the predicted cost of a solution, which has one way for each variable."""
         own = [costs[way] for costs, way in zip(self._own, chosen, strict=True)]
         return sum(own + [costs[chosen[a]][chosen[b]] for a, b, costs in self._pairs], self._fixed)
 
     def map(self, chosen: list[int], module: nn.Module) -> ShardingMap:
-        """Says only what differs from leaving a tensor as it is."""
+        """Converts a solution into a map. Only sharded parameters and redistributed tensors get an entry."""
 
         def state(node: Node) -> Placements:
             variable = self._variable.get(node)
@@ -190,6 +197,7 @@ class Search:
 
 @announced("searching for a map")
 def autoshard(module: nn.Module, inputs: Any, mesh: Any, hardware: Hardware, time_limit: float) -> ShardingMap:
+    """Returns the sharding map with the least predicted step time that fits the hardware's memory."""
     began, grid = time.perf_counter(), grid_of(mesh)
     if grid.ndim > 2:
         raise ShardwrightError(f"the mesh has {grid.ndim} axes; autoshard takes one or two")

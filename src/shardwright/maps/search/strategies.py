@@ -1,6 +1,6 @@
-"""The ways to run each operator on one mesh axis with no traffic in its forward.
+"""Lists each operator's sharding strategies on one mesh axis: those whose forward pass needs no communication.
 
-A tensor's state on the axis is the dim that is sharded, or one of three letters.
+A tensor's state on the axis is the dim that is sharded, or WHOLE (replicated), PARTIAL (a partial sum) or SHARED.
 """
 
 import math
@@ -11,13 +11,15 @@ from shardwright.maps import operators
 from shardwright.maps.search.graph import Node
 
 WHOLE, PARTIAL = "R", "P"
-SHARED = "G"  # whole, and each rank finds a part of its gradient
+SHARED = "G"  # replicated, with a gradient that is a partial sum
 State = int | str
 
 
 @dataclass(frozen=True)
 class Strategy:
-    needs: dict[Node, State]  # any other input is whole
+    """One way to run an operator on a mesh axis: the states that it needs of its inputs, and its output's state."""
+
+    needs: dict[Node, State]  # any other input is replicated
     makes: State
 
 
@@ -27,13 +29,14 @@ VIEWS |= {"expand", "item", "alias", "detach", "to", "dropout", "contiguous"}
 
 
 def is_known(node: Node) -> bool:
-    """Any other operator gets whole tensors."""
+    """Whether the operator has a sharding rule. Any other runs on gathered tensors."""
     if node.kind == "item":
         return is_known(node.inputs[0])
     return node.kind in operators.PROPAGATED | LOCAL | {"enter", "leave"}
 
 
 def flops(node: Node) -> float:
+    """Returns the forward FLOPs of a matmul or of attention, and 0 for any other operator."""
     if node.kind in ("linear", "matmul", "bmm"):
         return 2.0 * math.prod(node.shape) * node.inputs[0].shape[-1]
     if node.kind == "scaled_dot_product_attention":
@@ -47,6 +50,7 @@ def _aligned(x: Node, out: tuple[int, ...], dim: int) -> State:
 
 
 def of(node: Node) -> Iterator[Strategy]:
+    """Yields a node's strategies, starting with the fully replicated one."""
     kind, args, out = node.kind, node.args, node.shape
     dims = range(len(out))
     yield Strategy({}, WHOLE)
