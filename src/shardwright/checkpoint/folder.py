@@ -1,5 +1,6 @@
 """A checkpoint's folder: its record, its checksums, and how it appears and goes at once."""
 
+import glob
 import hashlib
 import io
 import json
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 
+from shardwright.checkpoint import migrations
 from shardwright.errors import ShardwrightError, brief
 from shardwright.models.fingerprint import Fingerprint
 from shardwright.runtime import durable, model_files, output
@@ -29,10 +31,6 @@ _SHARD = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 
 class Damaged(ShardwrightError):
     """A checkpoint cannot be read."""
-
-
-def _hidden(path: Path, kind: str) -> Path:
-    return path.with_name(f".{path.name}.{kind}")
 
 
 def _digest(record: dict[str, Any]) -> str:
@@ -70,67 +68,67 @@ def may_replace(path: Path) -> bool:
     return not path.exists() or is_ours(path) or (path.is_dir() and not any(path.iterdir()))
 
 
-def begin(path: Path) -> Path:
-    """The hidden folder to write in."""
+def begin(path: Path) -> durable.Staging:
+    """Starts a checkpoint that is to be at `path`. Its files go to `staging.new / path.name`."""
     output.verify_writable(path.parent)
-    if not may_replace(path):
-        raise ShardwrightError(f"{path} holds something other than a training checkpoint; choose another path")
-    partial = _hidden(path, "partial")
     with output.explained(path):
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-    return partial
+        recover(path.parent, glob.escape(path.name))
+        if not may_replace(path):
+            raise ShardwrightError(f"{path} holds something other than a training checkpoint; choose another path")
+        staging = durable.Staging.create(path.parent, f".{path.name}")
+        (staging.new / path.name).mkdir()
+    return staging
 
 
-def commit(partial: Path, path: Path, record: dict[str, Any]) -> None:
-    """Every file that `record` does not yet list is added to it."""
+def commit(staging: durable.Staging, path: Path, record: dict[str, Any]) -> None:
+    """Writes the record, with a checksum of each file that it does not yet list, and publishes the checkpoint.
+
+    What the user has put in an earlier checkpoint at `path` stays.
+    """
+    new = staging.new / path.name
     with output.explained(path):
-        for file in filter(Path.is_file, sorted(partial.rglob("*"))):
-            if (name := file.relative_to(partial).as_posix()) not in record["files"]:
-                durable.sync(file)
+        for file in filter(Path.is_file, sorted(new.rglob("*"))):
+            if (name := file.relative_to(new).as_posix()) not in record["files"]:
                 record["files"][name] = {"sha256": output.checksum(file)}
         record = {"version": VERSION} | record
-        durable.replace_text(partial / RECORD, json.dumps(record | {"sha256": _digest(record)}))
-        durable.sync(partial)
-        old, listed = _hidden(path, "replaced"), _own_names(path)
-        if path.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            path.rename(old)
-        partial.rename(path)
-        durable.sync(path.parent)
-        for file in old.glob("*"):  # what the user put beside our files stays
-            if file.name not in listed and not (path / file.name).exists():
-                file.rename(path / file.name)
-        shutil.rmtree(old, ignore_errors=True)
+        (new / RECORD).write_text(json.dumps(record | {"sha256": _digest(record)}))
+        kept = [f"{path.name}/{file.name}" for file in _users_files(path) if not (new / file.name).exists()]
+        staging.publish([path.name], kept)
 
 
-def _own_names(path: Path) -> set[str]:
-    """What a checkpoint's record lists in its folder, or without a record, what has one of our files' names."""
-    with suppress(ShardwrightError):
-        return {RECORD, *(Path(name).parts[0] for name in Folder.open(path).record["files"])}
-    names = (file.name for file in path.glob("*"))
-    return {RECORD, VALUES, CARRIED, BEST, *(n for n in names if _SHARD.fullmatch(n) or model_files.is_loaded(n))}
+def _users_files(path: Path) -> list[Path]:
+    """What the checkpoint's record does not list, or without a record, what has none of our files' names."""
+    found = list(path.glob("*"))
+    try:
+        own = {Path(name).parts[0] for name in Folder.open(path).record["files"]}
+    except ShardwrightError:
+        names = (file.name for file in found)
+        own = {VALUES, CARRIED, BEST, *(n for n in names if _SHARD.fullmatch(n) or model_files.is_loaded(n))}
+    return [file for file in found if file.name not in own and file.name != RECORD]
 
 
 def remove(path: Path) -> None:
     """Removes a checkpoint. What the user has put in its folder goes to a folder beside it."""
-    partial, own = _hidden(path, "partial"), _own_names(path)
-    for file in [file for file in path.iterdir() if file.name not in own]:
+    for file in _users_files(path):
         (kept := path.with_name(f"from-{path.name}")).mkdir(exist_ok=True)
         log.info(f"{path} is no longer kept, so {file.name} moves to {kept}")
         shutil.move(file, kept / (f"{secrets.token_hex(3)}-{file.name}" if (kept / file.name).exists() else file.name))
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(path.rename(partial), ignore_errors=True)
+    durable.remove(path)
 
 
-def tidy(parent: Path, pattern: str) -> None:
-    """Clears up after a writer that was killed."""
-    for old in parent.glob(f".{pattern}.replaced"):
-        if not (path := parent / old.name[1:].removesuffix(".replaced")).exists():
-            old.rename(path)
-    for kind in ("partial", "replaced"):
-        for left in parent.glob(f".{pattern}.{kind}"):
-            shutil.rmtree(left, ignore_errors=True)
+def recover(parent: Path, pattern: str) -> None:
+    """Cleans up after a killed writer of the checkpoints whose names match the glob `pattern`."""
+    migrations.recover_checkpoints(parent, pattern)
+    durable.recover(parent, f".{pattern}")
+
+
+def _located(path: Path) -> Path:
+    """The checkpoint's folder, which is still hidden if its writer was killed as it swapped it in."""
+    if path.exists():
+        return path
+    swaps = durable.committed(path.parent, glob.escape(f".{path.name}"))
+    hidden = [*(ready / durable.NEW / path.name for ready in swaps), migrations.replaced_checkpoint(path)]
+    return next(filter(Path.exists, hidden), path)
 
 
 @dataclass(frozen=True)
@@ -140,8 +138,8 @@ class Folder:
 
     @classmethod
     def open(cls, path: Path) -> "Folder":
-        if not path.exists() and _hidden(path, "replaced").exists():
-            path = _hidden(path, "replaced")
+        """Reads and checks the record. The other files are checked by `verify`."""
+        path = _located(path)
         file = path / RECORD
         if not file.is_file():
             inside = sorted(path.glob(f"*/{RECORD}"), key=lambda found: (len(str(found)), found))
@@ -161,7 +159,7 @@ class Folder:
                 raise ValueError("it names a file outside its folder")
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise _damaged(file, brief(error)) from None
-        return cls(path, record)
+        return cls(path, migrations.checkpoint_record(record))
 
     def verify(self, names: list[str]) -> None:
         for name in names:
@@ -173,7 +171,7 @@ class Folder:
 
     def verify_base(self, fingerprint: Fingerprint, name: str) -> None:
         """Adapters mean nothing on other weights than they were trained on."""
-        base = self.record.get("base", {})
+        base = self.record["base"]
         if fingerprint.contradicts(Fingerprint.stored(base)):
             raise ShardwrightError(
                 f"{self.path} holds adapters for {base['name']} as it was then, and {name} has other weights; "

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from shardwright.checkpoint import migrations
 from shardwright.checkpoint.folder import Folder
 from shardwright.checkpoint.saving import optimized
 from shardwright.errors import ShardwrightError, some
-from shardwright.families import peft, towers
+from shardwright.families import peft
 from shardwright.models import lora
 from shardwright.models.loading import saved_buffers
 from shardwright.models.origin import ORIGIN
@@ -43,9 +44,7 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     model = state.spec.model
     found.verify_base((origin := getattr(model, ORIGIN)).fingerprint, origin.name)
     targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params] + saved_buffers(model)
-    # The first release loaded a model with towers either without them, under shorter names, or with them.
-    is_shorter = state.spec.towers and all(towers.text_only_name(name) == name for name in shapes)
-    stored_as = towers.text_only_name if is_shorter else str
+    stored_as = migrations.tensor_naming(shapes, bool(state.spec.towers))
     set_aside = tuple(f"model.{name}." for name in state.spec.towers)
     if peft.configs(model):
         trained = {weight.name for weight in state.params if weight.parameter.requires_grad}

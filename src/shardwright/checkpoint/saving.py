@@ -3,7 +3,6 @@
 import copy
 import os
 import secrets
-import shutil
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -21,7 +20,7 @@ from shardwright.models.origin import ORIGIN, Origin
 from shardwright.models.precision import Precision
 from shardwright.parallel.param import Param
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import devices, output, private
+from shardwright.runtime import devices, durable, output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.memory import usage
 from shardwright.weights import shards, writing
@@ -119,7 +118,7 @@ class Saving:
         saved = [name.removeprefix("model.") for name in shapes if name.startswith("model.")]
         self._record["base"] = origin.base([*saved, *ties])
         self._record["history"] = history or {}
-        self._partial, token = control.from_first(CALL, lambda: self._begin(values, origin, best))
+        self._staging, token = control.from_first(CALL, lambda: self._begin(values, origin, best))
         self._writing: Future[dict[str, shards.Entry]] = Future()
         if not all(control.gather(CALL, token.exists())):
             self._writing.set_result(self._through_first(pieces))
@@ -134,29 +133,30 @@ class Saving:
         if job.rank() == 0:
             token.unlink()
 
-    def _begin(self, values: dict[str, Any], origin: Origin, best: Path | None) -> tuple[Path, Path]:
-        data, partial = folder.pickled(values), folder.begin(self.path)
+    def _begin(self, values: dict[str, Any], origin: Origin, best: Path | None) -> tuple[durable.Staging, Path]:
+        """Writes all but the shards, and a marker file by which each rank can tell whether it sees the folder."""
+        data, staging = folder.pickled(values), folder.begin(self.path)
+        new = staging.new / self.path.name
         try:
             with output.explained(self.path):
-                (partial / folder.VALUES).write_bytes(data)
-                dtype = origin.compute or torch.float32
-                saving.describe(self._model, origin.folder, partial, dtype, origin.tokenizer)
-                lora.write_configs(self._model, partial)
+                (new / folder.VALUES).write_bytes(data)
+                saving.describe(self._model, origin.folder, new, origin.compute or torch.float32, origin.tokenizer)
+                lora.write_configs(self._model, new)
                 if origin.carried and not peft.configs(self._model):  # so that it is whole without its source
-                    (partial / folder.CARRIED).mkdir()
-                    with writing.Shards(partial / folder.CARRIED, len(origin.carried)) as carried:
+                    (new / folder.CARRIED).mkdir()
+                    with writing.Shards(new / folder.CARRIED, len(origin.carried)) as carried:
                         carried.copy(origin.carried)
                 if best is not None and best.is_dir():
-                    output.copy_model(best, partial / folder.BEST, linked=True)
-                (token := partial / secrets.token_hex(8)).touch()
+                    output.copy_model(best, new / folder.BEST, linked=True)
+                (token := new / secrets.token_hex(8)).touch()
         except ShardwrightError:
-            shutil.rmtree(partial, ignore_errors=True)
+            staging.discard()
             raise
-        return partial, token
+        return staging, token
 
     def _file(self, index: int, pieces: list[Piece]) -> dict[str, shards.Entry]:
         with output.explained(self.path):
-            return shards.write(self._partial, 1 + job.rank() + index * job.size(), pieces)
+            return shards.write(self._staging.new / self.path.name, 1 + job.rank() + index * job.size(), pieces)
 
     def _write(self, pieces: list[Piece]) -> dict[str, shards.Entry]:
         left = {piece.name: piece for piece in pieces if piece.local.numel()}
@@ -179,7 +179,7 @@ class Saving:
         try:
             return work()
         except ShardwrightError:
-            shutil.rmtree(self._partial, ignore_errors=True)
+            self._staging.discard()
             raise
 
     @property
@@ -190,4 +190,4 @@ class Saving:
     def finish(self) -> None:
         written = self._or_abandon(lambda: control.gather_results(CALL, self._writing.result, patient=True))
         record = self._record | {"files": {name: entry for theirs in written for name, entry in theirs.items()}}
-        self._or_abandon(lambda: control.from_first(CALL, lambda: folder.commit(self._partial, self.path, record)))
+        self._or_abandon(lambda: control.from_first(CALL, lambda: folder.commit(self._staging, self.path, record)))

@@ -100,10 +100,10 @@ def owning(path: Path, overwrite: bool = False) -> Iterator["Owner"]:
         yield _owners[key]
         return
     with locked(path / LOCK, path):
-        _owners[key] = owner = Owner(path, overwrite)
+        with explained(path):
+            durable.recover(path)
+            _owners[key] = owner = Owner(path, overwrite)
         try:
-            with explained(path):
-                owner.recover()
             yield owner
         finally:
             del _owners[key]
@@ -116,17 +116,12 @@ def _signature(file: Path) -> str:
     return f"{size} bytes" if size > LARGEST_HASHED or file.suffix == ".safetensors" else checksum(file)
 
 
-def _is_staging(folder: Path) -> bool:
-    """Whether `Owner.staged` made this folder. The user's may have such a name too."""
-    return folder.is_dir() and {file.name for file in folder.iterdir()} <= {"new", "old", "replaced.json", "set aside"}
-
-
 class Owner:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
         self.overwrite = overwrite  # the user has asked that the model there be replaced, whoever wrote it
         self.continues = False  # the model or adapter that we wrote there is this job's own earlier result
-        self._published: tuple[int, int] | None = None  # tells one manifest from the next
+        self._published = self._manifest_identity()  # tells one manifest from the next
 
     def names(self) -> list[str]:
         return sorted(file.name for file in self.path.iterdir())
@@ -176,25 +171,16 @@ class Owner:
             return status.st_size, status.st_mtime_ns
         return None
 
-    def recover(self) -> None:
-        """After an owner that was killed: finishes the swap that it had begun, and clears away what was not whole."""
-        for ready in filter(_is_staging, self.path.glob(".ready-*")):
-            self._swap(ready)
-        for left in filter(_is_staging, self.path.glob(".partial-*")):
-            shutil.rmtree(left, ignore_errors=True)
-        self._published = self._manifest_identity()
-
     @contextmanager
     def staged(self, keeps_tokenizer: bool = False, base: Path | None = None) -> Iterator[Path]:
         """A hidden folder, whose files replace the model only once all are written.
 
         With `keeps_tokenizer`, one that the user put there stays in place of the new one. `base` is an adapter's.
         """
-        with explained(self.path), tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as name:
-            (new := Path(name, "new")).mkdir()
-            yield new
+        with explained(self.path), durable.staged(self.path) as staging:
+            yield (new := staging.new)
             if self._manifest_identity() != self._published:  # some file systems lock for one host only
-                aside = new.rename(self.path / Path(name).name.replace(".partial", "unpublished", 1))
+                aside = new.rename(self.path / staging.path.name.replace(".partial", "unpublished", 1))
                 raise WriteError(
                     f"another job has saved a model to {self.path} while this one ran; that one stays, and this "
                     f"job's is in {aside}"
@@ -206,12 +192,7 @@ class Owner:
             files = {name: known for name, known in ours.items() if name not in stale and name not in kept}
             files |= {file.name: _signature(file) for file in new.iterdir()}
             (new / MANIFEST).write_text(json.dumps({"version": VERSION, "files": files}, indent=1))
-            replaced = [name for name in (*stale, MANIFEST) if name not in kept]
-            Path(name, "replaced.json").write_text(json.dumps(replaced))
-            for file in Path(name).rglob("*"):
-                durable.sync(file)
-            # From here on the new model is whole, and the next owner would finish the swap.
-            self._swap(Path(name).rename(self.path / Path(name).name.replace("partial", "ready", 1)))
+            staging.publish([name for name in (*stale, MANIFEST) if name not in kept])
             self._published = self._manifest_identity()
 
     def _users_tokenizer(self, new: Path, ours: dict[str, str]) -> list[str]:
@@ -233,30 +214,3 @@ class Owner:
         if self._is(base):  # the adapter is for the model that is there
             return name in model_files.ADAPTER
         return name in ours or name in model_files.ADAPTER or (self.overwrite and model_files.is_loaded(name))
-
-    def _swap(self, ready: Path) -> None:
-        """Old files go aside and new ones in. If a move fails, all are undone."""
-        new, old, listed = ready / "new", ready / "old", ready / "replaced.json"
-        old.mkdir(exist_ok=True)
-        done: list[tuple[Path, Path]] = []
-
-        def move(source: Path, target: Path) -> None:
-            source.rename(target)
-            done.append((source, target))
-
-        try:
-            if listed.exists():
-                for name in set(json.loads(listed.read_text())) & set(self.names()):
-                    move(self.path / name, old / name)
-                move(listed, ready / "set aside")
-            # Loaders look for the config first, so it comes last.
-            for file in sorted(new.glob("*"), key=lambda file: file.name.endswith("config.json")):
-                move(file, self.path / file.name)
-        except BaseException:
-            for source, target in reversed(done):
-                target.rename(source)
-            if listed.exists() and not any(old.iterdir()):
-                shutil.rmtree(ready, ignore_errors=True)
-            raise
-        durable.sync(self.path)
-        shutil.rmtree(ready)

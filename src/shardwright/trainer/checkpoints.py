@@ -1,8 +1,6 @@
 """A `Trainer`'s checkpoint is a model that transformers opens, with a folder inside that any layout resumes."""
 
-import math
 import random
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 import transformers
 
 from shardwright import api
+from shardwright.checkpoint import migrations
 from shardwright.checkpoint.folder import Folder
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.state import state_of
@@ -55,22 +54,11 @@ class Checkpointing(transformers.Trainer):
                 "can lay out; give it to sw.load, and start a new run"
             )
         stored = control.from_first(CALL, lambda: Folder.open(path / STATE).values()["extra"].get("batches"))
-        batches, asked = stored or self._batches_before(path), self.args.gradient_accumulation_steps
+        asked = self.args.gradient_accumulation_steps
+        batches = stored or migrations.trainer_batches(self, path, state_of(self.model).mesh.data.size)
         if batches != asked:
             log.info(f"a step keeps the checkpoint's {batches} batches over all data ranks, and not {asked}")
             self.args.gradient_accumulation_steps = batches
-
-    def _batches_before(self, path: Path) -> int:
-        """Of a checkpoint that does not say, `gradient_accumulation_steps` counted the batches of all data ranks.
-
-        The script may have been upgraded since, or not. The checkpoint's steps in an epoch tell which.
-        """
-        state = transformers.TrainerState.load_from_json(str(path / "trainer_state.json"))
-        now, loader = self.args.gradient_accumulation_steps, self.get_train_dataloader()
-        then = now // state_of(self.model).mesh.data.size
-        with suppress(TypeError, ZeroDivisionError):  # the data may have no length
-            return min((then, now), key=lambda n: abs(math.ceil(len(loader) / n) - state.global_step / state.epoch))
-        return then
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

@@ -5,8 +5,8 @@ Until all is done they are in `.quantizing` inside the output folder. Only rank 
 
 import json
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from shardwright.checkpoint import migrations
 from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, brief
-from shardwright.formats.rounding import Rounding
 from shardwright.jobs.quantize import compressed
 from shardwright.jobs.quantize import recipe as recipes
-from shardwright.jobs.quantize.settings import Group, LayerReport, Recipe, Report, Settings
+from shardwright.jobs.quantize.settings import LayerReport, Report, Settings
 from shardwright.jobs.quantize.targets import Targets
 from shardwright.models import saving
 from shardwright.runtime import durable, output
@@ -31,30 +31,45 @@ from shardwright.weights import files, writing
 VERSION = 3
 REPORT_VERSION = 1
 REPORT = "quantization_report.json"
+UNFINISHED, PROGRESS = ".quantizing", "progress.json"
 
 
 @dataclass(frozen=True)
 class Rules:
-    """How a run began. An unfinished one goes on by the rules that wrote its first blocks."""
+    """The rules under which a run began. A resumed run keeps them, so that its blocks match the finished ones."""
 
     overwrite: bool  # it may replace a model that is in the folder
-    as_published: bool = True  # the first release left out what text does not pass through
-    for_servers: bool = True  # before version 3, layers were quantized whether or not a server's kernels fit them
+    as_published: bool = True  # the model is loaded in its published class, with its towers
+    for_servers: bool = True  # layers that a server's kernels do not fit are left unquantized
 
     @classmethod
     def of_unfinished(cls, out: Path) -> "Rules":
-        record: dict[str, Any] = {}
-        with suppress(OSError, ValueError, TypeError, RecursionError):  # `Output.finished` reports the damage
-            record = dict(json.loads((out / ".quantizing" / "progress.json").read_bytes()))
-        return cls(
-            bool(record.get("overwrite", True)), bool(record.get("as_published")), bool(record.get("for_servers"))
-        )
+        """Reads them from the progress record in `out`."""
+        record = _progress(out / UNFINISHED / PROGRESS)
+        return cls(bool(record["overwrite"]), bool(record["as_published"]), bool(record["for_servers"]))
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
+        raise ShardwrightError(f"{file} is damaged ({brief(error)}); start again with --overwrite") from None
+
+
+def _progress(file: Path) -> dict[str, Any]:
+    """The progress record, in today's format."""
+    with _reading(file):
+        record = json.loads(file.read_bytes())
+        if record["version"] not in range(1, VERSION + 1):
+            raise ShardwrightError(f"{file} has format {record['version']}, from a later release; upgrade shardwright")
+        return migrations.quantization_progress(record)
 
 
 def verify(owner: output.Owner, settings: Settings) -> bool:
-    """Whether there is a run to continue."""
+    """Refuses an output folder that the run may not use. Returns whether it has an unfinished run to resume."""
     out = owner.path
-    begun = (out / ".quantizing" / "progress.json").exists()
+    begun = (out / UNFINISHED / PROGRESS).exists()
     if begun and settings.resume:
         # Another job may have saved a model there since. Or this one published, and was killed before it tidied up.
         if not Rules.of_unfinished(out).overwrite and REPORT not in owner.ours():
@@ -69,34 +84,21 @@ def verify(owner: output.Owner, settings: Settings) -> bool:
     return False
 
 
-def _from_version_1(bits: int, symmetric: bool, group_size: int | str, **rest: Any) -> Any:
-    """Its settings were those of one group of integer weights."""
-    group = Group(weights=Rounding(bits, symmetric=symmetric), **rest).sized(group_size)
-    return json.loads(json.dumps(asdict(Recipe((group,)))))
-
-
 class Output:
     def __init__(self, path: Path, blocks: int, identity: dict[str, Any], rules: Rules) -> None:
         self.path, self._blocks, self._identity = path, blocks, json.loads(json.dumps(identity))
-        self._work, self._rules = path / ".quantizing", rules
+        self._work, self._rules = path / UNFINISHED, rules
 
     def file(self, index: int) -> Path:
         """The one after the last block's holds all that is outside the blocks."""
         return self._work / f"model-{index + 1:05}-of-{self._blocks + 1:05}.safetensors"
 
     def finished(self, chats: bool) -> tuple[int, list[LayerReport]]:
-        """How many blocks an earlier run has done, and their reports."""
-        file = self._work / "progress.json"
-        try:
-            record = json.loads(file.read_bytes())
-            if record["version"] == 1:
-                record["run"]["settings"] = _from_version_1(**record["run"]["settings"])
-            elif record["version"] not in (2, VERSION):
-                raise ShardwrightError(
-                    f"{file} has format {record['version']}, from a later release; upgrade shardwright"
-                )
+        """Checks the unfinished run against this one. Returns how many blocks it has done, and their reports."""
+        record = _progress(self._work / PROGRESS)
+        with _reading(self._work / PROGRESS):
             changed = [key for key, value in self._identity.items() if record["run"][key] != value]
-            if changed == ["samples"] and chats and record.get("labels", 1) < LABELS:
+            if changed == ["samples"] and chats and record["labels"] < LABELS:
                 log.warning("an earlier release began this run, and this one may render chats otherwise; it goes on")
             elif changed:
                 raise ShardwrightError(
@@ -104,18 +106,21 @@ class Output:
                     "or start again with --overwrite and no --resume"
                 )
             done, layers = int(record["blocks"]), [LayerReport(**layer) for layer in record["layers"]]
-            for index in range(done):
-                file = self.file(index)
-                if output.checksum(file) != record["checksums"][index]:
+            self._checksums = [record["checksums"][index] for index in range(done)]
+        for index, checksum in enumerate(self._checksums):
+            with _reading(self.file(index)):
+                if output.checksum(self.file(index)) != checksum:
                     raise ValueError("its checksum differs")
-        except (OSError, ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
-            raise ShardwrightError(f"{file} is damaged ({brief(error)}); start again with --overwrite") from None
-        self._checksums = record["checksums"]
         return done, layers
 
     def begin(self) -> None:
+        """Starts a new run, and deletes any unfinished one."""
         self._checksums = []
-        shutil.rmtree(self._work, ignore_errors=True)
+        self._clear()
+
+    def _clear(self) -> None:
+        with output.explained(self.path):
+            durable.remove(self._work)
 
     def _write(self, index: int, tensors: dict[str, Tensor]) -> None:
         self._work.mkdir(parents=True, exist_ok=True)
@@ -132,7 +137,7 @@ class Output:
             self._checksums.append(output.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
             record |= {"labels": LABELS} | asdict(self._rules)
-            durable.replace_text(self._work / "progress.json", json.dumps(record | {"layers": list(map(vars, layers))}))
+            durable.replace_text(self._work / PROGRESS, json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor], carried: Mapping[str, files.Readable]) -> int:
         """Returns the size of all the files."""
@@ -165,4 +170,4 @@ class Output:
             (folder / "recipe.yaml").write_text(recipes.text(targets.recipe))
             (folder / REPORT).write_text(json.dumps({"version": REPORT_VERSION} | asdict(report), indent=1))
             saving.describe(model, source, folder, dtype, tokenizer)
-        shutil.rmtree(self._work)
+        self._clear()

@@ -1,7 +1,6 @@
 """The output folder of a run: where it starts from, its options, and its checkpoints."""
 
 import re
-import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,14 @@ from typing import Any
 import torch
 import yaml
 
-from shardwright.checkpoint import folder
+from shardwright.checkpoint import folder, migrations
 from shardwright.checkpoint.folder import Damaged, Folder
 from shardwright.checkpoint.saving import Saving
 from shardwright.config.train import Settings
 from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.jobs.train import best
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import documents, durable, environment, model_files, output, paths
+from shardwright.runtime import documents, durable, environment, output, paths
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
 
@@ -32,13 +31,19 @@ def _numbered(out: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def checkpoints(out: Path) -> dict[int, Path]:
-    """Ours, by step, in the order in which they were written. After --resume-from, that is not the steps' order."""
-    found = {step: path for step, path in _numbered(out).items() if folder.is_ours(path)}
+def _serials(found: dict[int, Path]) -> dict[int, int]:
+    """By step, each readable checkpoint's number in the order of writing."""
     serials = {}
     for step, path in found.items():
         with suppress(Damaged):
-            serials[step] = Folder.open(path).record.get("history", {}).get("serial", 0)
+            serials[step] = Folder.open(path).record["history"]["serial"]
+    return serials
+
+
+def checkpoints(out: Path) -> dict[int, Path]:
+    """Lists our checkpoints by step, oldest first. After --resume-from, that is not the order of their steps."""
+    found = {step: path for step, path in _numbered(out).items() if folder.is_ours(path)}
+    serials = _serials(found)
     order = sorted(serials, key=lambda step: (serials[step], step))
     # One that cannot be read is the newest, unless a later one was written after it was damaged.
     unread = [step for step in found if step not in serials]
@@ -80,7 +85,7 @@ class Output:
         output.verify_apart([*settings.selection.names, *settings.held_out], out, RECORDS)
         owner = self._owned.enter_context(output.owning(out, settings.overwrite))
         with output.explained(out):
-            folder.tidy(out, "checkpoint-[0-9]*")
+            folder.recover(out, "checkpoint-[0-9]*")
             self._restore_records()
         newest = next(reversed(checkpoints(out).values()), None)
         may_be_again = restarted or (environment.may_be_restarted() and not settings.overwrite)
@@ -102,8 +107,7 @@ class Output:
         return named
 
     def _continuing(self, owner: output.Owner, checkpoint: Path | None) -> Path | None:
-        # Releases that kept no list of their files wrote the model that is there.
-        owner.overwrite |= output.MANIFEST not in owner.names() and any(map(model_files.is_weights, owner.names()))
+        owner.overwrite |= migrations.has_model_without_manifest(owner.path)
         owner.continues = True
         return checkpoint
 
@@ -116,7 +120,7 @@ class Output:
 
     def _holds_this_run(self) -> bool:
         saved, asked = self._saved_options(), {"model": self._given["model"]} | self._settings.deciding()
-        saved = {key: getattr(Settings, key, None) for key in asked} | saved  # an earlier release had fewer options
+        saved = migrations.run_options(saved, asked)
         return all(value is None or saved[key] == value for key, value in asked.items())
 
     def _restore_records(self) -> None:
@@ -142,15 +146,11 @@ class Output:
                     for name in (name for name in RECORDS if (out / name).exists()):
                         (out / name).replace(out / EARLIER / name)
                 else:
-                    shutil.rmtree(out / EARLIER, ignore_errors=True)
+                    durable.remove(out / EARLIER)
                 left_out = "resume", "resume_from", "overwrite", "unsaid"
                 kept = {key: value for key, value in (self._given | resolved).items() if key not in left_out}
                 durable.replace_text(out / OPTIONS, yaml.safe_dump(kept, sort_keys=False))
-            serials = [0]
-            for path in checkpoints(out).values():
-                with suppress(Damaged):
-                    serials.append(Folder.open(path).record.get("history", {}).get("serial", 0))
-            return max(serials)
+            return max(_serials(checkpoints(out)).values(), default=0)
 
         if (out := self.path) is not None:
             self._serial = control.from_first("train", lambda: prepare(out))
@@ -199,7 +199,7 @@ class Output:
         if self._replaces and self.path is not None:
             for old in (path for step, path in checkpoints(self.path).items() if step != own):
                 folder.remove(old)
-            shutil.rmtree(self.path / EARLIER)
+            durable.remove(self.path / EARLIER)
             self._replaces = False
 
     def failed(self, error: ShardwrightError) -> JobError:
