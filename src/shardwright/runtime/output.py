@@ -14,13 +14,16 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import filelock
+
 from shardwright.errors import ShardwrightError, WriteError, some
-from shardwright.runtime import durable, locks, model_files, paths
+from shardwright.runtime import durable, model_files, paths
 from shardwright.runtime.logs import log
 
 VERSION = 1
 MANIFEST, LOCK = ".shardwright.json", ".shardwright.lock"
 LARGEST_HASHED = 1 << 26
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)  # from `flock`, where a file system has none
 _owners: dict[tuple[Path, int], "Owner"] = {}
 
 
@@ -83,8 +86,24 @@ def locked(file: Path, what: Path) -> Iterator[None]:
         for made in reversed([folder for folder in file.absolute().parents if not folder.exists()]):
             stack.callback(_remove_if_empty, made)
         with explained(what):
-            stack.enter_context(locks.exclusive(file, what))
+            _lock(file, what, stack)
+        stack.callback(file.unlink, missing_ok=True)
         yield
+
+
+def _lock(file: Path, what: Path, stack: ExitStack) -> None:
+    refusal = f"another run is writing to {what}; wait for it, or choose another --out"
+    try:
+        try:
+            stack.enter_context(filelock.FileLock(file, timeout=0.2, thread_local=False, fallback_to_soft=False))
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            marker = file.with_name(f"{file.name}.owner")  # it names its process, so its own host can tell that it died
+            refusal += f". If that run has died on another host, remove {marker}"
+            stack.enter_context(filelock.SoftFileLock(marker, timeout=0.2, thread_local=False))
+    except filelock.Timeout:
+        raise ShardwrightError(refusal) from None
 
 
 def _remove_if_empty(folder: Path) -> None:
