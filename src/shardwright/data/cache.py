@@ -212,7 +212,7 @@ def _write(folder: Path, encoder: Encoder, tasks: Iterator[_Task]) -> str:
 
     with ExitStack() as stack:
         writer = _Writer(*(stack.enter_context((folder / name).open("wb")) for name in ("tokens", "documents")))
-        results = stack.enter_context(closing(workers.ordered_map(partial(_encode, encoder), tasks)))  # type: ignore[type-var]
+        results = stack.enter_context(closing(workers.ordered_map(partial(_encode, encoder), tasks)))
         for file, done in groupby(results, lambda task: task.file):
             if file is not None:
                 writer.add(text_of(file, done), continuous=True)
