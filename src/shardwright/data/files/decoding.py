@@ -1,13 +1,13 @@
 """Opens a text file however it was saved: compressed, with a byte-order mark, in UTF-16 or UTF-32, with CRLF."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -17,12 +17,6 @@ from shardwright.errors import ShardwrightError, brief
 CHUNK = 1 << 18
 MOST_CHARACTERS = 1 << 26  # in a row
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
@@ -63,46 +57,35 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 and min(even, odd) * 8 < max(even, odd):  # UTF-16 with no mark
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
-
-
-def chunks(path: Path) -> Generator[str, None, None]:
-    """The file's text in pieces of bounded size, with every kind of line end as a line feed."""
+def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Generator[tuple[int, str], None, None]:
+    """Each result of `read`, with the line on which it starts."""
+    encoding, line = json.detect_encoding(head(path)), 1
     with opened(path) as raw:
-        encoding = _encoding(head(path))
-        text, line = io.TextIOWrapper(raw, encoding, "surrogateescape"), 1
+        text = io.TextIOWrapper(raw, encoding, "surrogateescape")
         try:
-            while chunk := text.read(CHUNK):
-                if bad := _NOT_TEXT.search(chunk):
-                    line += chunk.count("\n", 0, bad.start())
+            while piece := read(text):
+                if bad := _NOT_TEXT.search(piece):
+                    line += piece.count("\n", 0, bad.start())
                     raise ShardwrightError(
                         f"{path}, line {line}: byte {ord(bad.group()) & 0xFF:#04x} is not UTF-8 text, and nothing says "
                         "which encoding the file has; save it as UTF-8"
                     )
-                line += chunk.count("\n")
-                yield chunk
+                yield line, piece
+                line += piece.count("\n")
         except UnicodeError:
             raise ShardwrightError(
                 f"{path}, after line {line}: this is not valid {encoding}; save it as UTF-8"
             ) from None
 
 
+def chunks(path: Path) -> Generator[str, None, None]:
+    """Yields the file's text in pieces of bounded size, with every kind of line end as a line feed."""
+    return (chunk for _, chunk in _pieces(path, lambda text: text.read(CHUNK)))
+
+
 def lines(path: Path) -> Generator[str, None, None]:
-    partial: list[str] = []
-    count = 0
-    for chunk in chunks(path):
-        *complete, rest = chunk.split("\n")
-        for line in complete:
-            yield "".join([*partial, line, "\n"])
-            partial, count = [], count + 1
-        partial.append(rest)
-        if len(partial) * CHUNK > MOST_CHARACTERS + CHUNK:
-            raise too_long(f"{path}, line {count + 1}")
-    yield "".join(partial)
+    """Yields the file's lines, each with its line feed. One that is too long for a row is refused."""
+    for number, line in _pieces(path, lambda text: text.readline(MOST_CHARACTERS + 2)):
+        if len(line) > MOST_CHARACTERS + 1:
+            raise too_long(f"{path}, line {number}")
+        yield line
