@@ -115,29 +115,16 @@ def locate(
     if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
     patterns = [*DESCRIPTIONS, *COMPANIONS, *(CODE if code else ())]
+    access = access or {}
     with _explained(name):
-        folder = _snapshot(name, patterns, revision, **(access or {}))
-    return Source(name, folder, on_hub=True, access=access or {})
+        try:
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
+        except hub_errors.LocalEntryNotFoundError as error:
+            folder = _incomplete_snapshot(name, patterns, error, access)
+    return Source(name, folder, on_hub=True, access=access)
 
 
-def _snapshot(name: str, patterns: list[str], revision: str | None = None, **access: Any) -> Path:
-    """The cache's folder with the files of one commit that match."""
-    try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
-    except hub_errors.LocalEntryNotFoundError as error:
-        # A mirror may list a branch's files and not a commit's. transformers needs no list, and loads from those.
-        if not isinstance(error.__cause__, hub_errors.HfHubHTTPError):
-            return _cached(name, patterns, error, access)
-        listed, folder = hub.list_repo_files(name, revision=revision, token=access.get("token")), None
-        for file in filter_repo_objects(listed, allow_patterns=patterns):
-            folder = Path(hub.hf_hub_download(name, file, revision=revision, **access)).parents[file.count("/")]
-            revision = folder.name
-        if folder is None:
-            raise
-        return folder
-
-
-def _cached(name: str, patterns: list[str], error: Exception, access: dict[str, Any]) -> Path:
+def _incomplete_snapshot(name: str, patterns: list[str], error: Exception, access: dict[str, Any]) -> Path:
     """With no hub to ask, takes a snapshot that `from_pretrained` left incomplete, if text needs nothing more."""
     if not hasattr(error, "snapshot_path"):
         raise error
