@@ -42,7 +42,7 @@ def _damaged(file: Path, reason: str) -> Damaged:
 
 
 def pickled(values: Any) -> bytes:
-    """Only what torch's restricted reader takes."""
+    """Serializes values with `torch.save`, and refuses what `weights_only` could not load."""
     stream = io.BytesIO()
     try:
         torch.save(values, stream)
@@ -56,7 +56,7 @@ def pickled(values: Any) -> bytes:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether it is one of our checkpoints, or what is left of one."""
+    """Whether `path` is one of our checkpoints, or what is left of one."""
     with suppress(OSError):
         if (path / VALUES).exists() or any(path.glob("shard-*-model-*.safetensors")):
             return True
@@ -65,6 +65,7 @@ def is_ours(path: Path) -> bool:
 
 
 def may_replace(path: Path) -> bool:
+    """Whether a checkpoint may be written at `path`: it is missing, empty, or a checkpoint of ours."""
     return not path.exists() or is_ours(path) or (path.is_dir() and not any(path.iterdir()))
 
 
@@ -133,6 +134,8 @@ def _located(path: Path) -> Path:
 
 @dataclass(frozen=True)
 class Folder:
+    """A checkpoint on disk, with its record from `state.json`."""
+
     path: Path
     record: dict[str, Any]
 
@@ -162,6 +165,7 @@ class Folder:
         return cls(path, migrations.checkpoint_record(record))
 
     def verify(self, names: list[str]) -> None:
+        """Checks these files against their checksums."""
         for name in names:
             try:
                 if output.checksum(self.path / name) != self.record["files"][name]["sha256"]:
@@ -170,7 +174,7 @@ class Folder:
                 raise _damaged(self.path / name, str(error.strerror)) from None
 
     def verify_base(self, fingerprint: Fingerprint, name: str) -> None:
-        """Adapters mean nothing on other weights than they were trained on."""
+        """Refuses a base model with other weights than the checkpoint's adapters were trained on."""
         base = self.record["base"]
         if fingerprint.contradicts(Fingerprint.stored(base)):
             raise ShardwrightError(
@@ -179,7 +183,7 @@ class Folder:
             )
 
     def compute_type(self) -> torch.dtype:
-        """The type that the run computed in, which its config records."""
+        """Returns the dtype that the run computed in, which its config records."""
         self.verify(["config.json"])
         config = json.loads((self.path / "config.json").read_bytes())
         return getattr(torch, config.get("dtype") or "float32")
@@ -190,10 +194,12 @@ class Folder:
         return all(kind == torch.float32 for kind in kinds if kind.is_floating_point)
 
     def carried(self) -> dict[str, files.Readable]:
+        """Opens the tensors that no module has, such as towers and draft heads."""
         names = (name for name in self.record["files"] if name.startswith(f"{CARRIED}/") and name.endswith("tensors"))
         return files.open_tensors([self.path / name for name in names])
 
     def values(self) -> dict[str, Any]:
+        """Loads `values.pt`: `extra`, the optimizer's groups and step counts, and the random states."""
         self.verify([VALUES])
         try:
             return torch.load(self.path / VALUES, "cpu", weights_only=True)

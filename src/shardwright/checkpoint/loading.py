@@ -35,6 +35,7 @@ def _sees(first: Folder) -> bool:
 
 @announced("reading the checkpoint")
 def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> Any:
+    """Restores the weights, the optimizer and the random state, and returns the saved `extra`. All ranks call it."""
     found = control.from_first(CALL, lambda: Folder.open(path))
     shared, names = all(control.gather(CALL, _sees(found))), list(found.record["files"])
     mine = names[job.rank() :: job.size()] if shared else [] if job.rank() else names

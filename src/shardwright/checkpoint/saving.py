@@ -30,7 +30,7 @@ CALL = "sw.save_state"
 
 
 def optimized(state: ParallelState, optimizer: torch.optim.Optimizer) -> list[tuple[Param, int]]:
-    """The optimizer's parameters in its own order, each with the index of its group."""
+    """Lists the optimizer's parameters in its own order, each with the index of its group."""
     known = {weight.parameter: weight for weight in state.params}
     if any(p not in known for group in optimizer.param_groups for p in group["params"]):
         raise ShardwrightError(
@@ -76,7 +76,10 @@ def _contents(state: ParallelState, optimizer: torch.optim.Optimizer) -> tuple[l
 
 
 class Saving:
-    """All ranks make one, and call `finish`. With `background`, training may go on in between."""
+    """A checkpoint that is being written.
+
+    All ranks make one, and call `finish`. With `background`, training may go on in between.
+    """
 
     def __init__(
         self,
@@ -184,10 +187,11 @@ class Saving:
 
     @property
     def is_written(self) -> bool:
-        """By this rank."""
+        """Whether this rank has written its shards."""
         return self._writing.done()
 
     def finish(self) -> None:
+        """Waits for all ranks' shards, and publishes the checkpoint."""
         written = self._or_abandon(lambda: control.gather_results(CALL, self._writing.result, patient=True))
         record = self._record | {"files": {name: entry for theirs in written for name, entry in theirs.items()}}
         self._or_abandon(lambda: control.from_first(CALL, lambda: folder.commit(self._staging, self.path, record)))

@@ -23,7 +23,10 @@ LINE_SECONDS = 5.0  # between progress lines, where there is no terminal
 
 
 def ranks_for(layout: str, ranks: int | None) -> int | None:
-    """The count to launch, or None for the default. A layout that cannot fit is refused here, before torch loads."""
+    """Returns the rank count to launch, or None for the default.
+
+    A layout that cannot fit is refused here, before torch loads.
+    """
     if layouts.is_auto(layout):
         return ranks
     known = job_size() or ranks
@@ -41,7 +44,10 @@ def ranks_for(layout: str, ranks: int | None) -> int | None:
 def run(
     work: Callable[[Progress], T], ranks: int | None, device: str | None, timeout: float, prints: bool = False
 ) -> T | None:
-    """None on the other ranks of a job that we joined. Only work that `prints` reaches standard output."""
+    """Launches `work` on the ranks, with a progress bar, and returns rank 0's result.
+
+    The other ranks of a job that we joined get None. Only work that `prints` reaches standard output.
+    """
     with nullcontext() if prints else stdout_to_stderr():
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
 
@@ -71,7 +77,7 @@ def _on_rank(work: Callable[[Progress], T]) -> T:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Whatever libraries print, in any process of the job, stays out of the result."""
+    """Redirects standard output to standard error, so that what libraries print in any rank stays out of the result."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -136,18 +142,23 @@ def _finite(value: Any) -> Any:
 
 
 def write(text: str, end: str = "\n", colour: str = "") -> None:
-    """What the terminal's encoding lacks is spelled out. `colour` is an ANSI style, such as 32 for green."""
+    """Prints text, and escapes control characters and what the terminal's encoding lacks.
+
+    `colour` is an ANSI style, such as 32 for green.
+    """
     encoding = sys.stdout.encoding or "utf-8"
     text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     print(f"\x1b[{colour}m{text}\x1b[0m" if colour else text, end=end, flush=True)
 
 
 def show(report: Any, as_json: bool, text: Callable[[Any], str]) -> None:
+    """Prints a job's report, as JSON or through `text`."""
     if report is not None:
         write(json.dumps(_finite(dataclasses.asdict(report))) if as_json else text(report))
 
 
 def fail(error: ShardwrightError | JobError) -> None:
+    """Prints an error and exits: with status 2 for refused input, and otherwise 1."""
     refused = isinstance(error, ShardwrightError)
     if refused and job_size() is not None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(1)  # every rank has this error, and torchrun stops the one that is to say it as soon as we exit
@@ -159,6 +170,7 @@ def fail(error: ShardwrightError | JobError) -> None:
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
+    """Formats rows as left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(
         "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

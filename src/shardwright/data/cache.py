@@ -36,6 +36,8 @@ PRIVATE = 0o700  # tokens decode to the data, which others may not be allowed to
 
 @dataclass(frozen=True)
 class Cached:
+    """One data source's tokens, memory-mapped from the cache, with an index of its documents."""
+
     tokens: np.ndarray  # of all the documents
     documents: np.ndarray
     digest: str
@@ -45,12 +47,13 @@ class Cached:
 
     @property
     def longest_row(self) -> int:
-        """In tokens, of the documents that have a label and cannot be split into windows."""
+        """The length of the longest document that has a label and cannot be split into windows."""
         is_row = ~self.documents["continuous"] & (self.documents["first_label"] > 0)
         return int(np.diff(self.documents["stop"], prepend=0)[is_row].max(initial=0))
 
     @classmethod
     def open(cls, folder: Path) -> "Cached":
+        """Maps the cache in `folder`. Raises ValueError if it is damaged."""
         about = json.loads((folder / "about.json").read_text())
         tokens = np.memmap(folder / "tokens", "<i4", "r") if about["tokens"] else np.zeros(0, "<i4")
         documents = np.fromfile(folder / "documents", DOCUMENT)
@@ -60,7 +63,10 @@ class Cached:
 
 
 def build(data: Any, encoder: Encoder, tokenizer_key: str, held_out: bool = False) -> Path:
-    """`data` is one value of `--data`, or rows in memory. Returns the folder of its cache."""
+    """Tokenizes `data` unless it is cached, and returns its cache folder.
+
+    `data` is one value of `--data`, or rows in memory.
+    """
     files = sources.files_of(str(data), held_out) if isinstance(data, str | os.PathLike) else None
     rows = sources.hub_dataset(data, held_out) if files is None and isinstance(data, str) else data
     if files is None and not isinstance(rows, Iterable):

@@ -30,6 +30,8 @@ CALL = "reading the data"
 
 
 class Corpus(Protocol):
+    """A data set of token sequences, each of one or more packed documents."""
+
     digest: str
     endless: bool
     length: int
@@ -37,10 +39,12 @@ class Corpus(Protocol):
     def __len__(self) -> int: ...
 
     def documents(self, index: int) -> list[np.ndarray]:
-        """Those of one sequence, in the cache's encoding."""
+        """Returns one sequence's documents. A token that is not a label is stored as `~id`."""
 
 
 class RandomTokens:
+    """An endless corpus of uniformly random tokens, for `--data random`."""
+
     endless = True
 
     def __init__(self, vocabulary: int, length: int, seed: int) -> None:
@@ -73,7 +77,7 @@ class Mixture:
         return sum(len(part) for part, weight in zip(self.parts, self._weights, strict=True) if weight)
 
     def source_of(self, index: int) -> tuple[int, int]:
-        """Which source has this place, and how many places it has had before."""
+        """Returns which source fills the position `index`, and how many positions it has filled before."""
         left = sum(self._weights)
         for source, weight in enumerate(self._weights):
             taken, then = (math.floor(count * weight / left + Fraction(1, 2)) for count in (index, index + 1))
@@ -83,6 +87,7 @@ class Mixture:
         raise AssertionError("the last source with a weight takes every place that is left")
 
     def locate(self, index: int) -> tuple[Tokenized, int]:
+        """Returns the source of a sequence, and its index there."""
         source, position = self.source_of(index)
         part, order = self.parts[source], self._orders[source]
         return part, position % len(part) if order is None else order[position]
@@ -93,11 +98,12 @@ class Mixture:
 
 
 def locate(corpus: Corpus, index: int) -> tuple[Any, int]:
-    """The source of a sequence, and its index there."""
+    """Returns the source of a sequence, and its index there."""
     return corpus.locate(index) if isinstance(corpus, Mixture) else (corpus, index)
 
 
 def sources_of(corpus: Corpus) -> list[Tokenized]:
+    """Lists the tokenized sources of a corpus. Random tokens have none."""
     return corpus.parts if isinstance(corpus, Mixture) else [corpus] if isinstance(corpus, Tokenized) else []
 
 
@@ -113,7 +119,9 @@ def read(
     longest: int | None = None,
     held_out: bool = False,
 ) -> Corpus:
-    """All ranks call it, and one of each host tokenizes. With no seed, rows keep their order.
+    """Reads, tokenizes and packs data into a corpus.
+
+    All ranks call it, and one of each host tokenizes. With no seed, rows keep their order.
 
     `data` is a `Selection`, one name or rows in memory. `day` is today for a template that writes the date. With
     `longest`, the length grows up to that, until no chat or other row that cannot be split is cut. `held_out` takes the
@@ -167,11 +175,12 @@ def verify_whole(corpus: Corpus) -> None:
 
 
 def tokens_used(corpus: Corpus, labelled: bool = False) -> set[int]:
+    """Returns the token ids that occur in the corpus, or with `labelled`, those that are trained on."""
     return {token for part in sources_of(corpus) for token in part.tokens_used(labelled)}
 
 
 def shared_documents(held_out: Corpus, trained: Corpus) -> int:
-    """How many of the held-out documents are also trained on."""
+    """Counts how many of the held-out documents are also trained on."""
     ours = sources_of(held_out)
     lengths = np.unique(np.concatenate([[0], *(part.lengths for part in ours)]))
 
@@ -184,6 +193,7 @@ def shared_documents(held_out: Corpus, trained: Corpus) -> int:
 
 
 def warnings(parts: list[Tokenized], tokenizer: Any, weights: Any = None, held_out: bool = False) -> list[str]:
+    """Lists what the user should be warned of in these sources."""
     found = [warning for part in parts for warning in part.warnings()]
     found += [] if held_out else preferences.imbalance(parts, weights)
     if any("" in part.stops for part in parts):
@@ -192,7 +202,7 @@ def warnings(parts: list[Tokenized], tokenizer: Any, weights: Any = None, held_o
 
 
 def unknown_stops(parts: list[Tokenized], tokenizer: Any) -> list[str]:
-    """A complaint for each text that ends the template's answers and is not a token."""
+    """Returns a warning for each text that ends the template's answers and is not one token."""
     return [
         f"the template ends an answer with {stop}, which is not one token, so generation would not stop there; "
         f"train with --add-tokens '{stop}'"
@@ -213,7 +223,7 @@ def _identity(tokenizer: Any, day: date) -> str:
 
 
 class Order:
-    """Which sequence comes at each position of a run: every epoch is a new shuffle."""
+    """Maps a position in a run to the index of a sequence. Every epoch is a new shuffle."""
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
         self._corpus, self._seed = corpus, seed
@@ -230,10 +240,12 @@ class Order:
 
 
 def batch_of(corpus: Corpus, indices: Sequence[int]) -> dict[str, Tensor]:
+    """Collates the sequences at `indices` into a batch."""
     return as_batch([corpus.documents(index) for index in indices])
 
 
 def as_batch(sequences: Sequence[list[np.ndarray]]) -> dict[str, Tensor]:
+    """Collates sequences of documents into right-padded `input_ids`, `labels`, `attention_mask` and `position_ids`."""
     shape = len(sequences), max(sum(map(len, documents)) for documents in sequences)
     stored, positions, mask = (np.zeros(shape, np.int64) for _ in range(3))
     for row, documents in enumerate(sequences):

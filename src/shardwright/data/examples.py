@@ -22,9 +22,11 @@ class Chat:
 
     @property
     def reasons(self) -> bool:
+        """Whether any message has reasoning."""
         return any(message.reasoning for message in self.messages)
 
     def texts(self) -> list[str]:
+        """Lists the content and the reasoning of each message."""
         return [text for message in self.messages for text in (message.content, message.reasoning)]
 
 
@@ -36,6 +38,7 @@ class Completion:
     answers: list[str]
 
     def texts(self) -> list[str]:
+        """Lists the prompt joined to each answer."""
         return [self.prompt + answer for answer in self.answers or [""]]
 
 
@@ -50,11 +53,11 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenIds:
     """A row that is tokenized already: `input_ids` with its labels and masks, or a prompt's ids and its answers'."""
 
     columns: dict[str, Any]
     answers: list[Any] = field(default_factory=list)
 
 
-Example = Chat | Completion | Text | Tokens
+Example = Chat | Completion | Text | TokenIds

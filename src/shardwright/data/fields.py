@@ -18,11 +18,12 @@ _RECORDS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
 def key_of(name: object) -> str:
+    """Normalizes a field's name, so that letter case and surrounding spaces do not count."""
     return str(name).strip().casefold()
 
 
 def fields_of(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """By names in lower case, without the nulls."""
+    """Returns a row's fields under normalized names, without the nulls."""
     found: dict[str, Any] = {}
     for name, value in record.items():
         if value is not None and found.setdefault(key_of(name), value) is not value:
@@ -31,11 +32,12 @@ def fields_of(record: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
+    """Whether a value is null or empty, also as a table's cell writes that."""
     return value is None or (isinstance(value, str | list | dict) and value in ("", "[]", "{}", [], {}))
 
 
 def parsed(value: Any, name: str) -> Any:
-    """A list or an object, which a cell holds as JSON or, if pandas wrote it, as Python prints it."""
+    """Parses a list or an object that a cell holds as JSON or, if pandas wrote it, as Python prints it."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     try:
@@ -51,7 +53,7 @@ def parsed(value: Any, name: str) -> Any:
 
 
 def as_turns(value: Any) -> list[Any] | None:
-    """The value as a list of messages, if that is what it is."""
+    """Returns the value as a list of messages, or None if it is something else."""
     if isinstance(value, str):
         try:
             value = parsed(value, "") if _RECORDS.match(value) else None
@@ -64,6 +66,7 @@ def as_turns(value: Any) -> list[Any] | None:
 
 
 def verify_no_media(fields: Mapping[str, Any], holder: str) -> None:
+    """Refuses fields with images, video or audio. `holder` names their row or message in the error."""
     for name in (name for name, value in fields.items() if _MEDIA.fullmatch(name) and not is_blank(value)):
         raise ShardwrightError(
             f"{holder} has {name}, and we read only text, so the model would answer without that; remove such rows, "
@@ -72,11 +75,12 @@ def verify_no_media(fields: Mapping[str, Any], holder: str) -> None:
 
 
 def truth(value: Any) -> bool | None:
-    """None for a value that is neither true nor false, nor 1 or 0."""
+    """Parses true, false, 1 or 0. Returns None for any other value."""
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(key_of(value))
 
 
 def string(value: Any, name: str) -> str:
+    """Returns the value of the field `name`, and refuses one that is not a string."""
     if not isinstance(value, str):
         raise ShardwrightError(f"{name} must be a string, and is of type {type(value).__name__}; mend the row")
     return value

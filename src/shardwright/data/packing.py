@@ -1,4 +1,4 @@
-"""Chooses which documents share a sequence. Each returns their order, and the borders of the sequences in it."""
+"""Chooses which documents share a sequence. Each returns their order, and the offsets of the sequences in it."""
 
 from bisect import bisect_left, insort
 
@@ -8,7 +8,7 @@ BLOCK = 1 << 14  # documents that are packed together. More would gain nothing, 
 
 
 def best_fit(sizes: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Best-fit decreasing: the longest first, each to the sequence in which it leaves the least room."""
+    """Packs by best-fit decreasing: the longest first, each to the sequence in which it leaves the least room."""
     homes, count = np.empty(len(sizes), np.int64), 0
     for start in range(0, len(sizes), BLOCK):
         block = start + np.argsort(-sizes[start : start + BLOCK], kind="stable")
@@ -28,11 +28,11 @@ def best_fit(sizes: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def next_fit(sizes: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each sequence takes the next documents that fit. Runs that began with it go on with it."""
-    ends, borders = np.cumsum(sizes), [0]
-    while (start := borders[-1]) < len(sizes):
-        borders.append(int(np.searchsorted(ends, ends[start] - sizes[start] + length, "right")))
-    return np.arange(len(sizes)), np.array(borders)
+    """Packs greedily: each sequence takes the next documents that fit. Runs that began with it go on with it."""
+    ends, offsets = np.cumsum(sizes), [0]
+    while (start := offsets[-1]) < len(sizes):
+        offsets.append(int(np.searchsorted(ends, ends[start] - sizes[start] + length, "right")))
+    return np.arange(len(sizes)), np.array(offsets)
 
 
 PACKINGS = {"best fit": best_fit, "next fit": next_fit}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardwright.data import cache, shapes
-from shardwright.data.examples import Chat, Completion, Tokens
+from shardwright.data.examples import Chat, Completion, TokenIds
 from shardwright.data.fields import Notes
 from shardwright.data.rows import Document, Encoder, as_context
 from shardwright.data.sequences import Tokenized
@@ -18,9 +18,11 @@ NONE = Document(np.zeros(0, "<i4"))
 
 
 class PreferenceEncoder(Encoder):
+    """Tokenizes a row of preferences into two documents: the chosen answer and the rejected one."""
+
     def _documents(self, row: shapes.Row, notes: Notes) -> list[Document]:
         example, said = row.example, Notes()
-        if isinstance(example, Tokens):
+        if isinstance(example, TokenIds):
             prompt, *rest = (
                 self._ready({"input_ids": x})[0].tokens for x in (example.columns["input_ids"], *example.answers)
             )
@@ -55,11 +57,11 @@ def _from_where_they_part(documents: list[Document]) -> list[Document]:
 
 
 class Pairs(Tokenized):
-    """A sequence is a chosen and a rejected document, each of at most `length` tokens."""
+    """A corpus for DPO: a sequence is a chosen and a rejected document, each of at most `length` tokens."""
 
     def __init__(self, name: str, cached: cache.Cached, length: int) -> None:
         super().__init__(_of_rows(name, cached), cached, length, None, None)
-        self._borders, self.capacity = self._borders[::2], len(self._owner) * length
+        self._offsets, self.capacity = self._offsets[::2], len(self._owner) * length
 
     def _wanted(self, useful: np.ndarray) -> np.ndarray:
         """Leaves out a pair if either answer has no token within the length, or if the two are the same within it."""
@@ -82,8 +84,8 @@ class Pairs(Tokenized):
         return left_out + super().warnings()
 
 
-class Judged(Tokenized):
-    """A sequence is one document, whose answer is good or bad."""
+class Unpaired(Tokenized):
+    """A corpus for KTO: a sequence is one document, whose answer is labelled good or bad."""
 
     def __init__(self, name: str, cached: cache.Cached, length: int) -> None:
         super().__init__(_of_rows(name, cached), cached, length, None, None)
@@ -93,15 +95,18 @@ class Judged(Tokenized):
         self._partners[cycle] = np.roll(cycle, 1)
 
     def mismatched(self, index: int) -> np.ndarray:
-        """Its prompt, and another row's answer. It is always the same row, so the reference's score can be kept."""
+        """Joins a row's prompt to another row's answer, to estimate the KL as KTO does.
+
+        It is always the same row, so the reference's score can be kept.
+        """
         own, other = self._read(index), self._read(self._partners[index])
         return np.concatenate([own[own < 0], other[other >= 0]])[: self.length]
 
 
 def imbalance(parts: Sequence[Tokenized], weights: Sequence[float] | None) -> list[str]:
-    """A warning, if one kind of labelled answer is drawn more than twice as often as the other."""
+    """Returns a warning if one kind of labelled answer is drawn more than twice as often as the other."""
     shares = zip(parts, weights or map(len, parts), strict=True)
-    judged = [(float(part.are_good.mean()), weight) for part, weight in shares if isinstance(part, Judged)]
+    judged = [(float(part.are_good.mean()), weight) for part, weight in shares if isinstance(part, Unpaired)]
     if not judged or 1 / 3 <= (good := np.average([x for x, _ in judged], weights=[w for _, w in judged])) <= 2 / 3:
         return []
     return [
@@ -116,4 +121,4 @@ def _of_rows(name: str, cached: cache.Cached) -> str:
     return name
 
 
-SOURCES = {"dpo": Pairs, "kto": Judged}
+SOURCES = {"dpo": Pairs, "kto": Unpaired}

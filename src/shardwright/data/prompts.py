@@ -13,12 +13,17 @@ from shardwright.errors import ShardwrightError
 
 
 class Prompter:
+    """Tokenizes prompts for generation. With `raw`, it leaves out the chat template."""
+
     def __init__(self, tokenizer: Any, raw: bool) -> None:
         self._raw, self._encoder = raw, Encoder(lambda: tokenizer, Reading(len(tokenizer)))
         self._reader = shapes.Reader(lambda: bool(tokenizer.chat_template) and not raw, "raw" if raw else "prompt")
 
     def read(self, name: str) -> list[tuple[str, list[int]]]:
-        """Each prompt's place and tokens."""
+        """Reads a file, a folder or a hub data set of prompts.
+
+        Returns each one's place for messages, and its tokens.
+        """
         found = []
         for place, row in _rows(name):
             try:
@@ -30,7 +35,10 @@ class Prompter:
         return found
 
     def ids(self, row: Any) -> list[int]:
-        """The tokens that training would put before the row's last answer. A string is one message of the user."""
+        """Returns the tokens that training would put before the row's last answer.
+
+        A string is one message of the user.
+        """
         if isinstance(row, str):
             example: Example | None = (
                 Chat([Message("user", row)], []) if self._reader.has_template() else Completion(row, [])

@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.data import shapes, tokenizing
 from shardwright.data.chat.labels import Labeller
 from shardwright.data.chat.messages import Message
-from shardwright.data.examples import Chat, Completion, Example, Text, Tokens
+from shardwright.data.examples import Chat, Completion, Example, Text, TokenIds
 from shardwright.data.fields import Notes, key_of, parsed
 from shardwright.errors import ShardwrightError
 
@@ -19,13 +19,15 @@ LABELS = 3  # the version of the rules that turn rows into tokens and labels, wh
 
 @dataclass(frozen=True)
 class Document:
+    """The tokens of one example, which attend only to each other, with their labels."""
+
     tokens: np.ndarray  # int32: a token's id, or the id's complement where it is not a label
     continuous: bool = False  # running text, whose later windows make sense without its start
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What decides a row's tokens, besides the tokenizer."""
+    """The options that decide a row's tokens, besides the tokenizer."""
 
     vocabulary: int
     column: str | None = None
@@ -36,10 +38,13 @@ class Reading:
 
 
 def as_context(messages: list[Message]) -> list[Message]:
+    """Marks messages as context, which is not trained on."""
     return [replace(message, trained=False) for message in messages]
 
 
 class Encoder:
+    """Turns rows into labelled documents."""
+
     def __init__(self, tokenizer: Callable[[], Any], reading: Reading) -> None:
         """The tokenizer is asked for only when there is text."""
         self._tokenizer, self.reading = tokenizer, reading
@@ -59,19 +64,21 @@ class Encoder:
         )
 
     def row(self, row: Any, notes: Notes) -> list[Document]:
+        """Tokenizes and labels one row, and counts in `notes` what the user should hear of."""
         documents = self._documents(self._reader.read(row, notes), notes)
         for document in documents:
             self.verify(np.where(document.tokens < 0, ~document.tokens, document.tokens))
         return documents
 
     def verify(self, ids: np.ndarray) -> None:
+        """Refuses token ids that are outside the model's vocabulary."""
         if (outside := ids[(ids < 0) | (ids >= self.reading.vocabulary)]).size:
             raise ShardwrightError(
                 f"token {outside[0]} is outside the model's {self.reading.vocabulary}; use this model's tokenizer"
             )
 
     def prompt(self, example: Chat | Completion) -> list[int]:
-        """The tokens that come before the example's answer."""
+        """Returns the tokens that come before the example's answer."""
         text = tokenizing.encodable(self.labeller.prompt(example) if isinstance(example, Chat) else example.prompt)
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids if isinstance(example, Chat) else [*self._start(ids[:1]), *ids]
@@ -84,7 +91,7 @@ class Encoder:
             return self._chat(example, prompt + example.answers[0], notes)
         if isinstance(example, Completion):
             return [self._completion(example.prompt, example.answers[0])]
-        if isinstance(example, Tokens):
+        if isinstance(example, TokenIds):
             return self._ready(example.columns)
         return self._text(example.text) if isinstance(example, Text) else []
 
@@ -93,8 +100,8 @@ class Encoder:
         for one in self.labeller.label(chat, messages, self.reading.per_turn, notes):
             spans = one.spans
             if not self.reading.answers_only:
-                borders = [0, *(at for span in one.context for at in span), len(one.text)]
-                spans = list(zip(borders[::2], borders[1::2], strict=True))
+                edges = [0, *(at for span in one.context for at in span), len(one.text)]
+                spans = list(zip(edges[::2], edges[1::2], strict=True))
             # The template writes every special token, so the tokenizer must add none.
             documents.append(Document(tokenizing.stored(self.tokenizer, one.text, spans)))
         return documents

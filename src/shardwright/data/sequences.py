@@ -16,7 +16,10 @@ SLAB = 1 << 20  # tokens that are looked at at once
 
 
 class Tokenized:
-    """Running text is cut into windows, and any other row is cut short. With `packing`, short ones share sequences."""
+    """A corpus of one data source.
+
+    Running text is cut into windows, and any other row is cut short. With `packing`, short ones share sequences.
+    """
 
     endless = False
 
@@ -40,11 +43,11 @@ class Tokenized:
         within = np.arange(len(owner)) - np.repeat(np.cumsum(windows) - windows, windows)
         self._starts = (stops - sizes)[owner] + within * length  # in the order of the files
         self._sizes = np.minimum(stops[owner] - self._starts, length)
-        self._order, self._borders = np.arange(len(owner)), np.arange(len(owner) + 1)
+        self._order, self._offsets = np.arange(len(owner)), np.arange(len(owner) + 1)
         if packing and not cached.is_text:
             if seed is not None:
                 self._order = np.random.default_rng(seeds.derive(seed, "rows")).permutation(len(owner))
-            order, self._borders = PACKINGS[packing](self._sizes[self._order], length)
+            order, self._offsets = PACKINGS[packing](self._sizes[self._order], length)
             self._order = self._order[order]
         self.tokens, self.capacity = int(self._sizes.sum()), len(self) * length
 
@@ -53,12 +56,14 @@ class Tokenized:
         return useful
 
     def __len__(self) -> int:
-        return len(self._borders) - 1
+        return len(self._offsets) - 1
 
     def documents(self, index: int) -> list[np.ndarray]:
-        return [self._read(at) for at in self._order[self._borders[index] : self._borders[index + 1]]]
+        """Returns the documents of one sequence."""
+        return [self._read(at) for at in self._order[self._offsets[index] : self._offsets[index + 1]]]
 
     def in_file_order(self) -> Iterator[np.ndarray]:
+        """Yields the documents, after any cut, in the order of the files."""
         return map(self._read, range(len(self._starts)))
 
     def _read(self, document: int) -> np.ndarray:
@@ -71,7 +76,7 @@ class Tokenized:
         return found
 
     def labels(self) -> tuple[int, int]:
-        """How many tokens are predicted, and how many labels are lost to `length`."""
+        """Counts how many tokens are predicted, and how many labels are lost to `length`."""
         starts, stops = self.cached.documents["stop"] - self.lengths, self.cached.documents["stop"]
         cuts = np.where(self.cached.documents["continuous"], stops, np.minimum(starts + self.length, stops))
         ranges = [(self._starts + 1, self._starts + self._sizes), (cuts, stops)]
@@ -85,7 +90,7 @@ class Tokenized:
         return counts[0], counts[1]
 
     def tokens_used(self, labelled: bool = False) -> set[int]:
-        """The ids that occur in it, or only those that are labels."""
+        """Returns the token ids that occur in it, or with `labelled`, those that are trained on."""
         found: set[int] = set()
         for at in range(0, len(self.cached.tokens), SLAB):
             stored = self._copy(at, SLAB)
@@ -94,7 +99,7 @@ class Tokenized:
         return found
 
     def whole_documents(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
-        """Its documents before any cut, of those that have one of these lengths."""
+        """Yields those of its uncut documents that have one of these lengths."""
         for index in np.flatnonzero(np.isin(self.lengths, lengths) & (self.lengths > 0)):
             yield self._copy(self.cached.documents["stop"][index] - self.lengths[index], self.lengths[index])
 
@@ -108,9 +113,11 @@ class Tokenized:
 
     @property
     def unread(self) -> list[str]:
+        """The names of the fields that were ignored."""
         return self._notes(UNREAD)
 
     def warnings(self) -> list[str]:
+        """Lists what the user should be warned of in this source."""
         notes = (
             (note, *about) for note, about in self.cached.notes.items() if not note.startswith((STOP, UNREAD, FORM))
         )

@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any
 
 from shardwright.data.chat.messages import REASONING_FIELDS, Message, messages_of, tools_of
-from shardwright.data.examples import Chat, Completion, Example, Text, Tokens
+from shardwright.data.examples import Chat, Completion, Example, Text, TokenIds
 from shardwright.data.fields import (
     FORM,
     UNREAD,
@@ -60,21 +60,27 @@ def verify_alike(notes: Mapping[str, Sequence[Any]]) -> None:
 
 @dataclass(frozen=True)
 class Row:
+    """What was read from one row."""
+
     example: Example | None  # None for a row that is left out
     is_good: bool | None = None  # the label of a lone answer among preferences
 
 
 @dataclass(frozen=True)
 class Reader:
+    """Parses rows of any supported shape into examples."""
+
     has_template: Callable[[], bool]
     purpose: str = "sft"  # or dpo, kto, prompt, or raw for a prompt without the chat template
     column: str | None = None
 
     @property
     def wants_prompt(self) -> bool:
+        """Whether rows are read for generation, which needs no answer."""
         return self.purpose in ("prompt", "raw")
 
     def read(self, row: Any, notes: Notes) -> Row:
+        """Parses one row, and counts in `notes` what the user should hear of."""
         if not isinstance(row, str | Mapping):
             raise ShardwrightError(
                 f'a row must be an object, such as {{"text": ...}}, and this is of type {type(row).__name__}'
@@ -131,7 +137,7 @@ class Reader:
         if self.purpose == "sft" and _has(fields, "input_ids"):
             return _tokens(fields.pop("input_ids"), fields)
         if self.purpose in PREFERENCES and _has(fields, "prompt_ids"):
-            return Tokens({"input_ids": fields.pop("prompt_ids")}, [fields.pop(name) for name in names])
+            return TokenIds({"input_ids": fields.pop("prompt_ids")}, [fields.pop(name) for name in names])
         if (chat := _first(fields, CHATS)) and len(names) < 2:
             messages = messages_of(parsed(fields[chat], chat), notes)
             is_whole = messages and messages[-1].role == "assistant" and not isinstance(fields.get("chosen"), Mapping)
@@ -266,7 +272,7 @@ class Reader:
         for name, value in rest.items():
             if name == "rejected" and self.purpose == "sft" and not self.column:
                 notes["the field rejected is not read in a fine-tune; --objective dpo trains on it"] += 1
-            elif name not in FOR_THE_MODEL or isinstance(example, Tokens) or (name in ANSWERS and self.wants_prompt):
+            elif name not in FOR_THE_MODEL or isinstance(example, TokenIds) or (name in ANSWERS and self.wants_prompt):
                 notes[UNREAD + name] += 1
             elif _repeats(name, value, example):
                 continue
@@ -318,9 +324,9 @@ def _turns(answer: Any) -> list[Any] | None:
     return [answer] if isinstance(answer, Mapping) else as_turns(answer)
 
 
-def _tokens(ids: Any, fields: Fields) -> Tokens:
+def _tokens(ids: Any, fields: Fields) -> TokenIds:
     names = ("labels", "attention_mask", "position_ids", "seq_lengths", *MASKS)
-    return Tokens({name: x for name in names if not is_blank(x := fields.pop(name, None))} | {"input_ids": ids})
+    return TokenIds({name: x for name in names if not is_blank(x := fields.pop(name, None))} | {"input_ids": ids})
 
 
 def _label(fields: Fields) -> bool:

@@ -51,7 +51,10 @@ def _split_of(name: str) -> str | None:
 
 
 def files_of(name: str, held_out: bool = False) -> list[Path] | None:
-    """The files that a name stands for, or None if it can only be a hub data set. `held_out` chooses among splits."""
+    """Lists the files that a `--data` value names, or returns None if it can only be a hub data set.
+
+    `held_out` chooses among splits.
+    """
     path = paths.given(name)
     if path.is_dir() and (saved := _saved_by_datasets(path, held_out)):
         return saved
@@ -106,7 +109,10 @@ def _saved_by_datasets(folder: Path, held_out: bool) -> list[Path]:
 
 
 def rows_of(path: Path, columns: Collection[str], asked: bool) -> Iterator[tuple[str, Any]] | None:
-    """By what the file holds, and then by its name. None for plain text. `asked` says that the user named a column."""
+    """Reads a file's rows, each with its place for messages, or returns None for plain text.
+
+    The format is told by the content, and then by the name. `asked` says that the user named a column.
+    """
     head, named = decoding.head(path), KINDS.get(_suffix(path))
     binary = next((kind for magic, kind in arrow.MAGIC.items() if head.startswith(magic) and b"\0" in head), None)
     if binary or named in arrow.MAGIC.values():
@@ -125,13 +131,17 @@ def rows_of(path: Path, columns: Collection[str], asked: bool) -> Iterator[tuple
 
 
 def rows_in(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """Of a list, or a data set of the `datasets` library."""
+    """Yields the rows of a list or a `datasets.Dataset`, each with its place for messages."""
     is_arrow = hasattr(rows, "features")
     return ((f"row {number}", arrow.without_nulls(row) if is_arrow else row) for number, row in enumerate(rows, 1))
 
 
 def hub_dataset(name: str, held_out: bool = False) -> Any:
-    """`owner/name`, then optionally `@subset`, then optionally `:split`, which may be sliced as in `:train[:1000]`."""
+    """Loads one split of a hub data set.
+
+    The name is `owner/name`, then optionally `@subset`, then optionally `:split`, which may be sliced as in
+    `:train[:1000]`.
+    """
     import datasets
 
     parts = _HUB.fullmatch(name)

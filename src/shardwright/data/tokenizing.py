@@ -15,6 +15,8 @@ OVERLAP = 1024  # characters of context on both sides of a seam
 
 @dataclass(frozen=True)
 class Window:
+    """A tokenized piece of a long text."""
+
     start: int  # in the whole text, as are the offsets
     text: str
     ids: np.ndarray
@@ -22,21 +24,24 @@ class Window:
 
     @classmethod
     def of(cls, tokenizer: Any, start: int, text: str) -> "Window":
+        """Tokenizes `text`, which begins at the character `start` of the whole."""
         encoded = tokenizer(encodable(text), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int64).reshape(-1, 2)
         return cls(start, text, np.array(encoded["input_ids"], np.int64), offsets + start)
 
     def between(self, start: int, stop: float) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and offsets of the tokens that begin there."""
+        """Returns the ids and offsets of the tokens that begin between these characters."""
         chosen = (self.offsets[:, 0] >= start) & (self.offsets[:, 0] < stop)
         return self.ids[chosen], self.offsets[chosen]
 
     def agrees(self, other: "Window", seam: int) -> bool:
+        """Whether both windows have the same tokens around the character `seam`."""
         around = seam - OVERLAP // 2, seam + OVERLAP // 2
         return all(map(np.array_equal, self.between(*around), other.between(*around)))
 
 
 def encodable(text: str) -> str:
+    """Returns `text`, and refuses one that cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -45,7 +50,10 @@ def encodable(text: str) -> str:
 
 
 def windows(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """(start, text), at least one. Each begins with the last `2 * OVERLAP` characters of the one before."""
+    """Cuts a text into overlapping windows, and yields at least one (start, text).
+
+    Each begins with the last `2 * OVERLAP` characters of the one before.
+    """
     start, held, at = 0, "", 0
     for chunk in chunks:
         held, at = held[at:] + chunk, 0
@@ -56,7 +64,10 @@ def windows(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def joined(tokenizer: Any, parts: Iterator[Window]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids and offsets. A seam is made only where both sides agree on the tokens around it."""
+    """Yields a text's token ids and offsets from its windows.
+
+    A seam is made only where both sides agree on the tokens around it.
+    """
     held, done = next(parts), 0
     for window in parts:
         seam, before = window.start + OVERLAP, held.text[: window.start - held.start]
@@ -75,7 +86,10 @@ def joined(tokenizer: Any, parts: Iterator[Window]) -> Iterator[tuple[np.ndarray
 
 
 def stored(tokenizer: Any, text: str, spans: list[tuple[int, int]]) -> np.ndarray:
-    """The tokens of `text` as the cache stores them. Those that overlap one of the ordered spans are labels."""
+    """Tokenizes `text`.
+
+    Tokens that overlap one of the ordered `spans` are labels, and the others are stored as `~id`.
+    """
     if not tokenizer.is_fast:
         raise ShardwrightError(
             "marking answers needs a tokenizer with offsets (tokenizer.json); use rows of text or of input_ids"

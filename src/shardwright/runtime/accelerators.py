@@ -21,6 +21,8 @@ def _compiled_flex_attention() -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class Accelerator:
+    """What one type of device supports."""
+
     # It has CUDA's attention operators, and its module has `torch.cuda`'s capabilities, UUIDs and graphs.
     cuda_like: bool = False
     # Gives a fused `flex_attention`. None if there is no compiler for it.
@@ -33,9 +35,10 @@ KNOWN = {"cuda": CUDA, "xpu": Accelerator(), "hpu": Accelerator()}
 
 
 def register(device_type: str, accelerator: Accelerator) -> None:
+    """Declares what a plug-in's type of device supports."""
     KNOWN[device_type] = accelerator
 
 
 def of(device_type: str) -> Accelerator:
-    """For the CPU, one that has nothing."""
+    """Returns what a type of device supports, which for the CPU is nothing."""
     return KNOWN.get(device_type, Accelerator())

@@ -31,15 +31,17 @@ meta_stands_for: ContextVar[str] = ContextVar("meta_stands_for", default="meta")
 
 
 def kind(device: torch.device) -> str:
-    """What decides kernels and tile sizes."""
+    """Returns the device type that decides kernels and tile sizes. In a dry run, it is the one that meta stands for."""
     return meta_stands_for.get() if device.type == "meta" else device.type
 
 
 def is_accelerator(device: torch.device) -> bool:
+    """Whether the device is neither the CPU nor meta."""
     return device.type not in ("cpu", "meta")
 
 
 def device_type(asked: str | None) -> str:
+    """Resolves `--device` to a device type that this host has."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     found = accelerator.type if accelerator is not None and accelerator.type in accelerators.KNOWN else "cpu"
     if asked in (None, "auto"):
@@ -51,11 +53,12 @@ def device_type(asked: str | None) -> str:
 
 
 def default_ranks(asked: str | None) -> int:
+    """Returns the default rank count: one for each accelerator, or one."""
     return 1 if device_type(asked) == "cpu" else torch.accelerator.device_count()
 
 
 def shortage(found: str, local_ranks: int) -> str | None:
-    """Why this host's ranks cannot each have a device, going by those that this rank sees."""
+    """Says why this host's ranks cannot each have a device, going by those that this rank sees, or returns None."""
     if found == "cpu" or local_ranks <= (count := torch.accelerator.device_count()) or are_shared():
         return None
     return (
@@ -65,10 +68,12 @@ def shortage(found: str, local_ranks: int) -> str | None:
 
 
 def are_shared() -> bool:
+    """Whether the user lets several ranks use one accelerator."""
     return os.environ.get(SHARE_DEVICES) == "1"
 
 
 def claim(found: str, local_rank: int, local_ranks: int) -> torch.device:
+    """Makes this rank's device the current one, and returns it."""
     if found == "cpu":
         return torch.device("cpu")
     count = torch.accelerator.device_count()
@@ -81,7 +86,7 @@ def claim(found: str, local_rank: int, local_ranks: int) -> torch.device:
 
 
 def identity(device: torch.device) -> str:
-    """Tells the hardware apart, which an index does not: that depends on which devices a process is shown."""
+    """Returns a name for the physical device. An index would depend on which devices a process is shown."""
     if not is_accelerator(device):
         return f"{socket.gethostname()} {os.getpid()}"
     properties = torch.get_device_module(device).get_device_properties(device)
@@ -89,19 +94,23 @@ def identity(device: torch.device) -> str:
 
 
 def thread(device: torch.device, name: str) -> ThreadPoolExecutor:
-    """A new thread starts on device 0, and would open a context there at its first call."""
+    """Returns an executor of one thread, bound to `device`.
+
+    A new thread starts on device 0, and would open a context there at its first call.
+    """
     if not is_accelerator(device):
         return ThreadPoolExecutor(1, name)
     return ThreadPoolExecutor(1, name, torch.accelerator.set_device_index, (device.index,))
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until the device has finished its work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively, else float32."""
+    """Returns bfloat16 where the hardware multiplies it natively, else float32."""
     if accelerators.of(device.type).cuda_like:
         native = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
     elif device.type == "cpu":
@@ -113,7 +122,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    """None stands for "choose for me"."""
+    """Parses a dtype's name. Returns None for None and "auto"."""
     if dtype is None or dtype == "auto":
         return None
     name = str(dtype).lower().removeprefix("torch.")
@@ -124,14 +133,17 @@ def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Returns a dtype's name, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
 
 
 def device_name(device: torch.device) -> str:
+    """Returns the device's product name, or "cpu"."""
     return "cpu" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device))
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """Returns the device's peak FLOP/s for computing MFU, or None if that is not known."""
     if dtype != torch.bfloat16:
         return None
     name = device_name(device)

@@ -41,7 +41,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read(file: Path) -> Any:
-    """TOML or JSON by the file's ending, and otherwise YAML."""
+    """Parses a file as TOML or JSON by its suffix, and otherwise as YAML. A key that is given twice is refused."""
     try:
         with file.open("rb") as stream:
             raw = stream.read(MOST_BYTES + 1)

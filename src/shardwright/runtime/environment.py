@@ -14,7 +14,7 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the steps of SLURM's batch script and interac
 
 
 def job_size() -> int | None:
-    """The rank count of the job that this process already belongs to, if it does."""
+    """Returns the world size of the job that this process already belongs to, or None."""
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_initialized():
         return int(dist.get_world_size())
@@ -26,7 +26,10 @@ def job_size() -> int | None:
 
 
 def from_slurm(env: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables for a task of `srun`. A single task, or an allocation's shell, starts ranks of its own."""
+    """Returns torchrun's variables for a task of `srun`.
+
+    A single task, or an allocation's shell, gets none and starts ranks of its own.
+    """
     size, step = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1))), env.get("SLURM_STEP_ID")
     is_shell = env.get("ENVIRONMENT") == "BATCH" if step is None else not 0 <= int(step) < FIRST_SPECIAL_STEP
     if size < 2 or "SLURM_PROCID" not in env or is_shell or "SLURM_PTY_PORT" in env:
@@ -49,9 +52,13 @@ def from_slurm(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def was_restarted() -> bool:
+    """Whether torchrun or SLURM says that it has restarted this job."""
     return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
 
 
 def may_be_restarted() -> bool:
-    """torchrun does not count a restart that it makes because a host came or went."""
+    """Whether torchrun is allowed to restart this job.
+
+    It does not count a restart that it makes because a host came or went.
+    """
     return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"

@@ -15,6 +15,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Hardware:
+    """The memory, compute and network figures of a cluster, for the cost model."""
+
     ranks_per_host: int
     memory: float
     flops: float  # in bfloat16
@@ -35,10 +37,11 @@ class Hardware:
     name: str = "the given hardware"
 
     def rate(self, itemsize: int) -> float:
+        """Returns the peak FLOP/s for a dtype of `itemsize` bytes."""
         return self.flops if itemsize < 4 else self.flops_float32 or self.flops
 
     def link(self, ranks: Iterable[int]) -> tuple[float, float]:
-        """Bandwidth and latency of a group. Its ranks on one host pool their outer links, as NCCL's rings do."""
+        """Returns a group's bandwidth and latency. Its ranks on one host pool their outer links, as NCCL's rings do."""
         hosts = [rank // self.ranks_per_host for rank in ranks]
         if len(set(hosts)) == 1:
             return self.bandwidth_within * self.link_share, self.latency_within
@@ -74,7 +77,7 @@ _PREFIXES = {"n": -3, "u": -2, "µ": -2, "m": -1, None: 0, "k": 1, "K": 1, "M": 
 
 
 def quantity(value: Any, what: str) -> float:
-    """A number, or one with a unit, such as 80GB, 400Gb/s, 989TFLOP/s or 5us."""
+    """Parses a number with an optional unit, such as 80GB, 400Gb/s, 989TFLOP/s or 5us."""
     text = re.sub(r"([kmgt])(i?)b$", lambda found: f"{found[1].upper()}{found[2]}B", str(value).strip())
     found = _QUANTITY.fullmatch(text.replace("E", "e"))
     try:
@@ -89,6 +92,7 @@ def quantity(value: Any, what: str) -> float:
 
 
 def read(source: "str | PathLike[str] | Mapping[str, Any] | Hardware") -> Hardware:
+    """Reads hardware from a preset's name, a file or a dict."""
     if isinstance(source, Hardware):
         return source
     if isinstance(source, Mapping):

@@ -19,6 +19,7 @@ def printable(text: str) -> str:
 
 
 def speaks() -> bool:
+    """Whether this rank prints log lines."""
     return os.environ.get("RANK", "0") == "0" or os.environ.get("SHARDWRIGHT_LOG", "").lower() == "all"
 
 
@@ -31,7 +32,7 @@ class _RankHandler(logging.Handler):
 
 
 def set_up(own_process: bool) -> None:
-    """In a process that we started, other libraries' warnings are left to rank 0 as well."""
+    """Installs our log handler. In a process that we started, other libraries' warnings are left to rank 0 as well."""
     if not any(isinstance(handler, _RankHandler) for handler in log.handlers):
         log.addHandler(_RankHandler())
         if log.level == logging.NOTSET:
@@ -69,5 +70,5 @@ class _Outliving:
 
 
 def outlive_readers() -> None:
-    """For a process of our own, which must not lose its work because nobody reads its log."""
+    """Makes stdout and stderr ignore a closed pipe or terminal, so that a job does not die with its log's reader."""
     sys.stdout, sys.stderr = (stream and _Outliving(stream) for stream in (sys.stdout, sys.stderr))

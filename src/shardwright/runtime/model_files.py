@@ -21,23 +21,24 @@ _WITH_CODE = ("config.json", "tokenizer_config.json", *PROCESSOR)
 
 
 def is_weights(name: str) -> bool:
-    """Whether it belongs to a model's weights, or to an adapter."""
+    """Whether a file of this name belongs to a model's weights, or to an adapter."""
     return bool(MODEL_WEIGHTS.fullmatch(name)) or name in ADAPTER
 
 
 def is_loaded(name: str) -> bool:
+    """Whether a loader would take a file of this name for a part of a model."""
     return is_weights(name) or name in TOKENIZER or name in DESCRIPTIONS
 
 
 def companions(folder: Path) -> list[str]:
-    """The folder's tokenizer and processor, as relative paths of files."""
+    """Lists the files of the folder's tokenizer and processor, as relative paths."""
     names = [*TOKENIZER, *PROCESSOR]
     names += [f"{file.parent.name}/{file.name}" for file in folder.glob("additional_chat_templates/*.jinja")]
     return [name for name in names if (folder / name).is_file()]
 
 
 def own_code(folder: Path) -> list[str]:
-    """The modules that the folder's configs name in `auto_map`, those that they import, and the files that they name.
+    """Lists a model's remote code: the modules in its configs' `auto_map`, their imports, and the files that they name.
 
     The code is parsed and never run. A tokenizer's class is where the name of an unusual vocabulary file stands.
     """

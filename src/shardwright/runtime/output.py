@@ -29,6 +29,7 @@ _owners: dict[tuple[Path, int], "Owner"] = {}
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
+    """Turns an OSError from writing to `path` into a message for the user."""
     try:
         yield
     except OSError as error:
@@ -43,7 +44,10 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def verify_writable(path: Path) -> None:
-    """Tries it, since permission bits say nothing of read-only mounts. It leaves nothing behind."""
+    """Refuses a path that cannot be written.
+
+    It tries a write, since permission bits say nothing of read-only mounts.
+    """
     with explained(path):
         nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
         if not nearest.is_dir():
@@ -59,11 +63,13 @@ def verify_apart(data: Iterable[str], out: Path, records: Collection[str] = ()) 
 
 
 def checksum(path: Path) -> str:
+    """Returns a file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def link(source: "str | Path", target: "str | Path") -> None:
+    """Makes a hard link, or a copy on a file system that has none."""
     try:
         os.link(source, target)
     except OSError:  # a file system with no hard links
@@ -113,7 +119,10 @@ def _remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def owning(path: Path, overwrite: bool = False) -> Iterator["Owner"]:
-    """Inside, no other job writes to `path`. A job that owns it already gets the same owner again."""
+    """Locks an output folder, recovers it from any crash, and yields its `Owner`.
+
+    A job that owns it already gets the same owner again.
+    """
     key = path.resolve(), threading.get_ident()
     if key in _owners:
         yield _owners[key]
@@ -136,6 +145,8 @@ def _signature(file: Path) -> str:
 
 
 class Owner:
+    """A locked output folder, which decides what files a new model replaces."""
+
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
         self.overwrite = overwrite  # the user has asked that the model there be replaced, whoever wrote it
@@ -143,10 +154,11 @@ class Owner:
         self._published = self._manifest_identity()  # tells one manifest from the next
 
     def names(self) -> list[str]:
+        """Lists the folder's entries."""
         return sorted(file.name for file in self.path.iterdir())
 
     def ours(self) -> dict[str, str]:
-        """The files that we published there, and that have not changed since."""
+        """Returns the files that we published and that have not changed since, each with its checksum or size."""
         file = self.path / MANIFEST
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             if (record := json.loads(file.read_bytes()))["version"] != VERSION:
@@ -192,7 +204,7 @@ class Owner:
 
     @contextmanager
     def staged(self, keeps_tokenizer: bool = False, base: Path | None = None) -> Iterator[Path]:
-        """A hidden folder, whose files replace the model only once all are written.
+        """Yields a hidden folder to write a model in, and publishes its files once all are written.
 
         With `keeps_tokenizer`, one that the user put there stays in place of the new one. `base` is an adapter's.
         """

@@ -9,7 +9,7 @@ from torch import nn
 
 
 def replace_attributes(owner: Any, **values: Any) -> ExitStack:
-    """Closing the result, or leaving it as a context, brings back what was there."""
+    """Patches attributes of `owner`. Closing the result, or leaving it as a context, brings back what was there."""
     undo = ExitStack()
     for name, value in values.items():
         if name in vars(owner):
@@ -21,5 +21,5 @@ def replace_attributes(owner: Any, **values: Any) -> ExitStack:
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> ExitStack:
-    """`wrapper(forward, *args, **kwargs)` runs in place of the module's forward, whose signature it keeps."""
+    """Patches a module to call `wrapper(forward, *args, **kwargs)` in place of its forward, with the same signature."""
     return replace_attributes(module, forward=wraps(module.forward)(partial(wrapper, module.forward)))

@@ -9,7 +9,7 @@ LONGEST_NAME, LONGEST_PATH = 255, 4095  # bytes
 
 
 def given(name: "str | os.PathLike[str]") -> Path:
-    """With `~` expanded. What no file system could hold is refused."""
+    """Turns a user's path into a `Path`, with `~` expanded. What no file system could hold is refused."""
     text = os.fspath(name)
     expanded = os.path.expanduser(text)
     if not text.strip():  # as from a shell variable that is not set. It would mean the current folder

@@ -25,25 +25,28 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Computes `F.linear` with oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def newton_schulz(matrix: Tensor) -> Tensor:
-    """The orthogonalization of `torch.optim.Muon`, with its defaults. It overwrites a matrix in bfloat16."""
+    """Orthogonalizes a matrix as `torch.optim.Muon` does, with its defaults. It overwrites a matrix in bfloat16."""
     coefficients = DEFAULT_A, DEFAULT_B, DEFAULT_C
     return _zeropower_via_newtonschulz(matrix, coefficients, DEFAULT_NS_STEPS, EPS)
 
 
 def default_store() -> dist.Store:
+    """Returns the default process group's store."""
     return dist.distributed_c10d._get_default_store()
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    """Where a module keeps its parameters. Unlike `setattr`, it takes a tensor that is not a leaf."""
+    """Returns the dict of a module's own parameters. Unlike `setattr`, it takes a tensor that is not a leaf."""
     return module._parameters
 
 
 def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    """Returns the dict of a module's own buffers."""
     return module._buffers
 
 
@@ -51,64 +54,82 @@ leaves = _pytree.tree_leaves
 
 
 def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
+    """Applies `change` to each tensor of a pytree."""
     return _pytree.tree_map_only(Tensor, change, nested)
 
 
 def is_view(tensor: Tensor) -> bool:
+    """Whether the tensor is a view of another."""
     return tensor._is_view()
 
 
 def write_count(tensor: Tensor) -> int:
+    """Returns the tensor's version counter, which each in-place write raises."""
     return tensor._version
 
 
 def current_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
+    """Returns the innermost pack and unpack hooks of `saved_tensors_hooks`."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has forward or backward hooks."""
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or a plain tensor itself, outside autograd. `to_local` costs ten times more."""
+    """Returns a DTensor's local shard, or a plain tensor itself, outside autograd. `to_local` costs ten times more."""
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
 def distributed_like(local: Tensor, like: Any) -> Tensor:
-    """A DTensor placed as `like` is. Unlike `from_local`, it leaves a part in host memory where it is."""
+    """Wraps a local shard in a DTensor that is placed as `like` is.
+
+    Unlike `from_local`, it leaves a shard in host memory where it is.
+    """
     return type(like)(local, like._spec, requires_grad=False)
 
 
 def offset_in_checkpoint(tensor: Tensor) -> int | None:
-    """Where the storage of a tensor that `torch.load` put on meta begins in its zip file."""
+    """Returns where the storage of a tensor that `torch.load` put on meta begins in its zip file."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 
 
 def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
-    """Multiplies them in place, in a few kernels rather than one each."""
+    """Multiplies tensors in place, in a few kernels rather than one each."""
     if tensors:
         torch._foreach_mul_(tensors, factor)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """On CUDA it is one kernel, casts included, if all are contiguous and each side has one type."""
+    """Copies each source into its target.
+
+    On CUDA it is one kernel, casts included, if all are contiguous and each side has one type.
+    """
     torch._foreach_copy_(targets, sources)
 
 
 def chunk_cat(tensors: list[Tensor], out: Tensor) -> None:
-    """Row i of `out` joins chunk i of each tensor's first dim, which is padded with zeros. One kernel, as in FSDP2."""
+    """Packs tensors for a reduce-scatter.
+
+    Row i of `out` joins chunk i of each tensor's first dim, which is padded with zeros. One kernel, as in FSDP2.
+    """
     torch._chunk_cat(tensors, 0, len(out), out=out)
 
 
 def compiling_up_to(variants: int) -> AbstractContextManager[None]:
+    """Sets how many times `torch.compile` may recompile a function."""
     return torch._dynamo.config.patch(recompile_limit=variants, accumulated_recompile_limit=variants)
 
 
 def compiled_for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Sizes that happen to be equal at the first call, such as a length and a width, are not taken for one."""
+    """Compiles a function with dynamic shapes.
+
+    Sizes that happen to be equal at the first call, such as a length and a width, are not taken for one.
+    """
     compiled = torch.compile(function, dynamic=True)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -122,21 +143,23 @@ no_torch_function = torch._C._disabled_torch_function_impl
 
 
 def tensor_without_storage(kind: type[Tensor], shape: torch.Size, dtype: torch.dtype) -> Any:
+    """Makes a wrapper tensor of the subclass `kind`."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def aliased_arguments(operator: Any) -> tuple[list[str], set[str]]:
-    """The names of an operator's arguments, and of those that it writes to or returns a view of."""
+    """Returns the names of an operator's arguments, and of those that it writes to or returns a view of."""
     arguments = operator._schema.arguments
     return [a.name for a in arguments], {a.name for a in arguments if a.alias_info is not None}
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
+    """Returns the module that `torch.compile` wrapped, or the module itself."""
     return getattr(module, "_orig_mod", module)
 
 
 def watch_clipping(see: Callable[[list[Tensor]], None]) -> None:
-    """`see` gets the gradients of every call of torch's `clip_grad_norm_`, however that was imported."""
+    """Passes `see` the gradients of every call of torch's `clip_grad_norm_`, however that was imported."""
     clipping: Any = torch.nn.utils.clip_grad
     real = clipping._get_total_norm
 
@@ -148,4 +171,5 @@ def watch_clipping(see: Callable[[list[Tensor]], None]) -> None:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether the module has hooks that run after its forward."""
     return bool(module._forward_hooks)

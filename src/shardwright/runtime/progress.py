@@ -12,6 +12,8 @@ QUIET_SECONDS = 5.0
 
 
 class Progress(Protocol):
+    """A callback that a job calls with how many of its steps are done, and a line of status."""
+
     def __call__(self, done: int, total: int, status: str) -> None: ...
 
 
@@ -21,7 +23,7 @@ def silent(done: int, total: int, status: str) -> None:
 
 @contextmanager
 def announced(work: str) -> Iterator[None]:
-    """For work that has no count of its own: while it lasts, the log says so, ever less often."""
+    """Logs that `work` is still going on, ever less often, for work that has no count of its own."""
     done, began = threading.Event(), time.monotonic()
 
     def announce() -> None:
@@ -36,6 +38,7 @@ def announced(work: str) -> Iterator[None]:
 
 
 def size_text(count: float) -> str:
+    """Formats a count of bytes to three digits, such as "1.25 GB"."""
     if count < 1e3:
         return f"{count:.0f} B"
     unit, scale = next(

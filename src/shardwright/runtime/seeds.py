@@ -8,16 +8,18 @@ import torch
 
 
 def draw() -> int:
-    """A seed from torch's global stream, so that `torch.manual_seed` repeats a run."""
+    """Draws a seed from torch's global stream, so that `torch.manual_seed` repeats a run."""
     return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 def derive(*parts: object) -> int:
+    """Hashes a seed and its purposes into a new seed."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Seeds the CPU's and the device's random streams, and restores them afterwards. None leaves them alone."""
     if seed is None:
         yield
         return

@@ -1,6 +1,6 @@
 """Where the tokens of some packed documents are among a group of ranks, and the moves that put them in order.
 
-Each rank has T' slots, which hold any of the N tokens, or filler. What is computed for filler means nothing.
+Each rank has T' slots, which hold any of the N tokens, or padding. What is computed for padding means nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +30,10 @@ class Halo:
 
 
 class Tokens:
-    """`held` is (ranks, T'): each slot's token among the joined documents, or -1."""
+    """The placement of packed documents' tokens on a group of ranks, with the collectives that reorder them.
+
+    `held` is (ranks, T'): each slot's token among the joined documents, or -1 for padding.
+    """
 
     def __init__(self, group: Group, held: np.ndarray, lengths: Sequence[int], device: torch.device) -> None:
         self.group, self.held, self.lengths, self.device = group, held, list(lengths), device
@@ -42,26 +45,27 @@ class Tokens:
         self._halos: dict[int, Halo | None] = {}
 
     def start_of(self, tokens: np.ndarray) -> np.ndarray:
-        """The first token of each one's document."""
+        """Returns the first token of each token's document."""
         return self.starts[np.searchsorted(self.starts, tokens, "right") - 1]
 
     @cached_property
     def positions(self) -> Tensor:
-        """(T',), each slot's in its document."""
+        """(T',): the position of each of this rank's tokens in its document."""
         mine = self.held[self.group.index].clip(0)
         return upload(mine - self.start_of(mine), self.device)
 
     @cached_property
     def borders(self) -> Tensor:
+        """The offsets of the documents, as flash attention's `cu_seqlens`."""
         return upload(self.starts, self.device)
 
     @cached_property
     def documents(self) -> Tensor:
-        """(N,), each token's."""
+        """(N,): the index of each token's document, as Mamba's `seq_idx`."""
         return upload(np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths), self.device)
 
     def runs(self, rank: int) -> list[range]:
-        """A rank's slots, in runs that hold consecutive tokens of one document."""
+        """Splits a rank's slots into runs that hold consecutive tokens of one document."""
         held = self.held[rank]
         firsts = self._where[self.starts[:-1]] - rank * len(held)
         breaks = np.flatnonzero((np.diff(held) != (held[:-1] >= 0)) | ((held[:-1] < 0) != (held[1:] < 0))) + 1
@@ -87,22 +91,25 @@ class Tokens:
         return slots.index_copy_(0, self._where_on_device, x)
 
     def gather(self, x: Tensor) -> Tensor:
-        """(T', ...) to (N, ...), for work of which each rank keeps a part."""
+        """All-gathers the tokens in order, from (T', ...) to (N, ...), for work of which each rank keeps a part."""
         return self._in_order(mappings.all_gather_sequence(x.reshape(len(x), -1), self.group)).view(-1, *x.shape[1:])
 
     def own(self, x: Tensor) -> Tensor:
-        """(N, ...) to (T', ...)."""
+        """Selects this rank's tokens, from (N, ...) to (T', ...)."""
         return x.index_select(0, self._mine_on_device)
 
     def to_heads(self, tensors: Sequence[Tensor], shares: Shares) -> Sequence[Tensor]:
-        """Each (T', H, F) to (N, H', F), by one all-to-all for each type. Ranks may share heads."""
+        """Trades tokens for heads as Ulysses does, from (T', H, F) to (N, H', F).
+
+        It takes one all-to-all for each dtype. Ranks may share heads.
+        """
         if self.group.size == 1 and self._is_ordered and self.held.size == len(self._where):
             return tensors
         heads = [x.shape[1] for x in tensors]
         return _Moved.apply(partial(self._to_heads, shares), partial(self._from_heads, shares, heads), *tensors)
 
     def from_heads(self, x: Tensor, shares: Sequence[range]) -> Tensor:
-        """(N, H', F) to (T', H, F)."""
+        """Trades heads back for tokens, from (N, H', F) to (T', H, F)."""
         if self.group.size == 1 and self._is_ordered and self.held.size == len(self._where):
             return x
         nested = [[part] for part in shares]
@@ -144,7 +151,10 @@ class Tokens:
         return found
 
     def halo(self, reach: int) -> Halo | None:
-        """For work that looks `reach` tokens back, and sees zeros before a document. None if no rank has any."""
+        """Plans the halo exchange for work that looks `reach` tokens back, such as a causal convolution.
+
+        That work sees zeros before a document. Returns None if no rank has a halo.
+        """
         if reach not in self._halos:
             self._halos[reach] = self._halo(reach)
         return self._halos[reach]

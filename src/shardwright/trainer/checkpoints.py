@@ -21,8 +21,10 @@ CALL = "sw.Trainer's checkpoint"
 
 
 class Checkpointing(transformers.Trainer):
+    """The part of `sw.Trainer` that saves models, and saves and resumes checkpoints."""
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """All ranks call it."""
+        """Saves the model and its tokenizer with `sw.save`. All ranks call it."""
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         api.save(self.model, output_dir or self.args.output_dir, tokenizer=tokenizer)
         if self.args.push_to_hub and not _internal_call:

@@ -33,6 +33,8 @@ class _Unreached(ShardwrightError):
 
 @dataclass(frozen=True)
 class Source:
+    """A model's or an adapter's files: a local folder, or a snapshot in the hub's cache."""
+
     name: str
     folder: Path
     on_hub: bool = False
@@ -40,7 +42,7 @@ class Source:
     access: dict[str, Any] = field(default_factory=dict, repr=False)  # a token or a cache, for the hub
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """Lists the files with the model's weights, and downloads them if need be."""
         unreached = None
         for name in WEIGHT_FILES:
             try:
@@ -62,11 +64,11 @@ class Source:
         )
 
     def has_model(self) -> bool:
-        """It may download the weights to find out."""
+        """Whether it holds a whole model. It may download the weights to find out."""
         return (self.folder / "config.json").is_file() and any(map(self._file, WEIGHT_FILES))
 
     def adapter_file(self) -> Path | None:
-        """An adapter's weights, if it holds an adapter. It downloads them if need be."""
+        """Returns the file with an adapter's weights, or None if it holds no adapter. It downloads it if need be."""
         if not (self.folder / "adapter_config.json").is_file():
             return None
         return self._file("adapter_model.safetensors") or self._file("adapter_model.bin")
@@ -81,7 +83,7 @@ class Source:
 
 
 def shards_of(file: Path, fetch: Callable[[str], Path | None] | None = None) -> list[Path]:
-    """The files that an index names, or else the file itself."""
+    """Lists the files that an index names, or else the file itself."""
     if file.suffix != ".json":
         return [file]
     try:
@@ -104,7 +106,7 @@ def shards_of(file: Path, fetch: Callable[[str], Path | None] | None = None) -> 
 def locate(
     model: str | Path, revision: str | None = None, code: bool = False, access: dict[str, Any] | None = None
 ) -> Source:
-    """A folder, a config file or a hub id. From the hub it fetches all but the weights."""
+    """Resolves a folder, a config file or a hub id to a model's files. From the hub it fetches all but the weights."""
     name, path = str(model), paths.given(model)
     if path.is_dir():
         return Source(name, path.absolute())
@@ -142,7 +144,7 @@ def _incomplete_snapshot(name: str, patterns: list[str], error: Exception, acces
 
 
 def weights_at(path: str | Path) -> list[Path]:
-    """The weight files of a file, an index, a folder or a hub id."""
+    """Lists the weight files of a file, an index, a folder or a hub id."""
     file = paths.given(path)
     if file.is_file():
         return shards_of(file)
@@ -152,7 +154,7 @@ def weights_at(path: str | Path) -> list[Path]:
 
 
 def locate_cached(name: str) -> Path | None:
-    """The folder that a model was loaded from by someone else, without touching the network."""
+    """Finds the folder that `from_pretrained` loaded a model from, without touching the network."""
     if name and Path(name).is_dir():
         return Path(name).absolute()
     with suppress(ValueError):

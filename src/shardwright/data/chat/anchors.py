@@ -20,6 +20,8 @@ Mark = Callable[[str, int, str], str]  # (text, its message's index, which piece
 
 
 class Anchor(NamedTuple):
+    """The offset in a rendered chat at which a piece of a message starts or ends."""
+
     at: int
     message: int
     piece: str  # "content", "reasoning" or "call"
@@ -27,16 +29,20 @@ class Anchor(NamedTuple):
 
 @dataclass(frozen=True)
 class Located:
+    """A rendered chat, with the offsets of its pieces and the pieces that the template dropped."""
+
     text: str
     anchors: list[Anchor]  # in the order of the text
     dropped: list[tuple[int, str]]  # (message, piece)
 
 
 def unmarked(text: str, message: int, piece: str) -> str:
+    """The `Mark` that leaves the text as it is."""
     return text
 
 
 def locate(render: Callable[[Mark], str]) -> Located:
+    """Renders a chat with and without marks, and finds where each piece of each message is."""
     text, nonce = render(unmarked), "zq7wx"
     while nonce in text:
         nonce += "k"

@@ -28,7 +28,7 @@ _NEXT = Message("user", "Qnext")
 
 
 def switched(template: Template, on: bool) -> dict[str, bool]:
-    """The options that turn its thinking mode on or off."""
+    """Returns the template's options that turn its thinking mode on or off."""
     return dict.fromkeys(THINKING_SWITCHES, on) if "thinking" in template.source else {}
 
 
@@ -39,6 +39,8 @@ def _between(text: str, first: str, last: str | None = None) -> str | None:
 
 
 class Borders:
+    """A chat template's generation prompts and stop tokens, which delimit the answers in a rendered chat."""
+
     def __init__(self, template: Template, known_stops: Collection[str]) -> None:
         self._template, self._known = template, known_stops
         sample = template.attempt([USER, ANSWER, _NEXT], True) + template.attempt([USER, CALL, TOOL, ANSWER])
@@ -83,11 +85,11 @@ class Borders:
         return endings or [fixed], [prompt[len(fixed) :] for prompt in prompts if prompt.startswith(fixed)]
 
     def prompt_end(self, role: str) -> str:
-        """What the default generation prompt adds to the fixed part, such as an opening <think>."""
+        """Returns what the default generation prompt adds to the fixed part, such as an opening <think>."""
         return self._prompts["tool" if role == "tool" else "user"][1][0]
 
     def answer_start(self, text: str, role: str, after: int, first: Anchor) -> tuple[int, int]:
-        """Where the fixed part of the generation prompt ends, and where all of it does.
+        """Finds where the fixed part of the generation prompt ends, and where all of it does.
 
         A message of `role` ends at `after`, and `first` is the answer's first piece.
         """
@@ -136,7 +138,10 @@ class Borders:
         return [self.last_stop, *self._marker.findall(common)][-1]
 
     def answer_stop(self, text: str, after: int, limit: int, has_calls: bool) -> int | None:
-        """The end of the token that stops an answer, whose last anchor is at `after`. Arguments may still follow it."""
+        """Finds the end of the token that stops an answer, whose last anchor is at `after`.
+
+        Arguments may still follow it.
+        """
         usual = [stop for stop in (self.inner_stop, self.last_stop) if stop]
         for stops in (usual, [self._call_end] if has_calls and self._call_end else []):
             places = (((text.rfind if has_calls else text.find)(stop, after, limit), stop) for stop in stops)

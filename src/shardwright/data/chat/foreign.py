@@ -17,7 +17,10 @@ WAY_OUT = "give a Jinja file, or the folder or hub id of a chat model"
 
 
 def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
-    """A copy that has this template, and the control tokens that it lacks for it, with whether each is special."""
+    """Copies a tokenizer and gives it the chat template `name`.
+
+    Also returns the control tokens that it lacks for that template, with whether each is special.
+    """
     path, made = paths.given(name), copy.deepcopy(tokenizer)
     donor = None if path.is_file() else _donor(name, path)
     made.chat_template = _read(path) if donor is None else donor.chat_template
@@ -38,6 +41,7 @@ def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
 
 
 def is_token(tokenizer: Any, text: str) -> bool:
+    """Whether the tokenizer encodes `text` as one token."""
     return text in tokenizer.get_added_vocab() or tokenizer.tokenize(text) == [text]
 
 

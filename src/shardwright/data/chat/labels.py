@@ -28,17 +28,22 @@ class _Lossy(Rejected):
 
 @dataclass(frozen=True)
 class Labelled:
+    """A rendered chat, with the character spans of its answers."""
+
     text: str
     spans: list[tuple[int, int]]  # of the answers that are trained on
     context: list[tuple[int, int]]  # of the other answers
 
 
 class Labeller:
+    """Renders chats with a tokenizer's chat template, and finds the spans to train on."""
+
     def __init__(self, tokenizer: Any, known_stops: Collection[str]) -> None:
         self._tokenizer, self._known = tokenizer, known_stops
         self._dialects: dict[tuple[str, str], tuple[Template, Borders]] = {}
 
     def dialect(self, options: dict[str, Any], has_tools: bool = False) -> tuple[Template, Borders]:
+        """Returns the probed template and its answer delimiters for these template options."""
         if not self._tokenizer.chat_template:
             raise ShardwrightError(
                 "the row is a conversation, and the tokenizer has no chat template; name one with --chat-template"
@@ -77,7 +82,7 @@ class Labeller:
         return template, borders
 
     def prompt(self, chat: Chat) -> str:
-        """The text that the model answers, reworded as it is for training."""
+        """Renders the text that the model answers, reworded as it is for training."""
         template, borders = self._dialect_of(chat)
         context = [replace(message, trained=False) for message in chat.prompt]
         return _Chat(template, borders, chat.given | {"prompt": True}, Notes()).text(context)

@@ -24,6 +24,8 @@ _OPENING, _SPACE = re.compile(r"\s*<think>\s*"), re.compile(r"\s*")
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call."""
+
     name: str
     arguments: Any
     id: str | None = None
@@ -31,6 +33,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a chat, in the form that all input formats are read into."""
+
     role: str
     content: str
     reasoning: str = ""
@@ -46,6 +50,7 @@ class Message:
 
 
 def messages_of(turns: Any, notes: Notes) -> list[Message]:
+    """Parses a conversation, in any of the supported formats, into messages."""
     turns = [parsed(turn, "a message") for turn in turns] if isinstance(turns, list | tuple) else None
     if turns is None or not all(isinstance(turn, Mapping) for turn in turns):
         raise ShardwrightError("a conversation must be a list of messages, each with a role and content")
@@ -163,7 +168,7 @@ def _calls(value: Any) -> tuple[Call, ...]:
 
 
 def tools_of(value: Any) -> list[dict[str, Any]]:
-    """Each in the wrapping that servers hand to the template."""
+    """Parses a row's tool definitions, and wraps each as OpenAI's API does, which is what servers give the template."""
     tools = _listed(value, "a tool")
     bare = ["name" in tool and "function" not in tool and "type" not in tool for tool in tools]
     return [{"type": "function", "function": x} if wrap else x for x, wrap in zip(tools, bare, strict=True)]

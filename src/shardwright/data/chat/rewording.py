@@ -67,6 +67,7 @@ def _think_aloud(messages: list[Message]) -> list[Message] | None:
 
 
 def silence_calls(messages: list[Message]) -> list[Message] | None:
+    """Drops the text and the reasoning of messages that have tool calls."""
     made = [replace(m, content="", reasoning="", frame=None) if m.calls else m for m in messages]
     return made if made != messages else None
 

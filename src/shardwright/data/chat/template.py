@@ -24,6 +24,8 @@ class Rejected(ShardwrightError):
 
 @dataclass(frozen=True)
 class Template:
+    """A chat template, with its options and the form in which it takes messages."""
+
     tokenizer: Any
     source: str
     options: dict[str, Any]  # its variables, such as enable_thinking
@@ -36,6 +38,7 @@ class Template:
 
     @classmethod
     def probe(cls, tokenizer: Any, source: str, options: dict[str, Any]) -> "Template":
+        """Finds the form in which the template `source` takes messages, by rendering made-up chats."""
         found = cls(tokenizer, source, options)
 
         def settle(changes: list[dict[str, Any]], word: str, *chats: list[Message]) -> Template:
@@ -51,6 +54,7 @@ class Template:
         return settle([{"reads_reasoning": True}], THOUGHT, *thinking)
 
     def render(self, messages: Sequence[Message], mark: Mark = unmarked, prompt: bool = False, **more: Any) -> str:
+        """Applies the template to `messages`. With `prompt`, it adds the generation prompt."""
         turns = [self._turn(message, index, mark) for index, message in enumerate(messages)]
         options = self.options | more | {"chat_template": self.source, "add_generation_prompt": prompt}
         try:
@@ -61,7 +65,7 @@ class Template:
             raise Rejected(f"the chat template rejects the row ({brief(error)}); mend or remove it") from None
 
     def attempt(self, messages: Sequence[Message], prompt: bool = False, **more: Any) -> str:
-        """The text, or none."""
+        """Renders as `render` does, but returns "" if the template rejects the messages."""
         try:
             return self.render(messages, prompt=prompt, **more)
         except Rejected:

@@ -12,7 +12,10 @@ MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow str
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object of a column all the keys that any has, such as the arguments of every other tool."""
+    """Removes null keys from nested objects.
+
+    Arrow gives every object of a column all the keys that any has, such as the arguments of every other tool.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -21,6 +24,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def rows(path: Path, kind: str) -> Iterator[tuple[str, Any]]:
+    """Yields each row with its place for messages. `kind` is one of the values of `MAGIC`."""
     import pyarrow
     import pyarrow.ipc
     import pyarrow.parquet

@@ -35,18 +35,21 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 
 
 def too_long(place: str) -> ShardwrightError:
+    """Returns the error for a row that is over the size limit."""
     return ShardwrightError(
         f"{place}: the row is over {MOST_CHARACTERS:,} characters; split it, or save it as a text file"
     )
 
 
 def head(path: Path) -> bytes:
+    """Returns the file's first bytes, decompressed."""
     with opened(path) as raw:
         return raw.read(4096)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a file for binary reading, and decompresses it if its first bytes call for that, whatever its suffix."""
     try:
         with path.open("rb") as raw:
             start = raw.peek(16)

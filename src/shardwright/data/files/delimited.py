@@ -22,6 +22,8 @@ _NAME = re.compile(r"([^\W\d][\w .:/#()-]{0,40})?")
 
 @dataclass(frozen=True)
 class Header:
+    """A table's header line."""
+
     line: int  # counted from 1
     separator: str
     names: list[str]
@@ -29,6 +31,7 @@ class Header:
 
     @property
     def is_plausible(self) -> bool:
+        """Whether all its cells look like column names."""
         return all(map(_NAME.fullmatch, self.names))
 
 
@@ -50,7 +53,7 @@ def _as_header(number: int, line: str, columns: Collection[str], separators: str
 
 
 def header_of(path: Path, columns: Collection[str], separators: str = SEPARATORS) -> Header | None:
-    """The line that names a known column. A title may happen to name one too."""
+    """Finds the header: the line that names one of `columns`. A title above it may happen to name one too."""
     found = None
     for number, line in enumerate(_top(path), 1):
         other = _as_header(number, line, columns, separators)
@@ -72,7 +75,10 @@ def header_of(path: Path, columns: Collection[str], separators: str = SEPARATORS
 
 
 def starts_as_a_table(path: Path, columns: Collection[str], asked: bool) -> Header | None:
-    """For a file whose name does not say. Prose may have a line with the word "text" between commas."""
+    """Returns the header of a file that is a table although its name does not say so, or else None.
+
+    Prose may have a line with the word "text" between commas. `asked` says that the user named a column.
+    """
     header = header_of(path, columns) if asked else None
     if header is not None and (len(header.names) > 1 or header.line == 1):
         return header
@@ -134,7 +140,7 @@ def _is_quoted(path: Path, header: Header) -> bool:
 
 
 def rows(path: Path, columns: Collection[str], header: Header | None, tabs: bool = False) -> Iterator[tuple[str, Any]]:
-    """`tabs` says that the file's name promises them."""
+    """Yields each row below the header, with its place for messages. `tabs` says that the file may be a TSV."""
     if header is None:
         raise ShardwrightError(
             f"{path} has no header that names one of {', '.join(sorted(columns))}; add one, or pass --column"

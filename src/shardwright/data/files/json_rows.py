@@ -93,7 +93,10 @@ class _JsonText:
 
 
 def rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """One array of rows, or rows one after another, on a line each or spread over several."""
+    """Yields each row with its place for messages.
+
+    The file is one array of rows, or rows one after another, on a line each or spread over several.
+    """
     text, is_first = _JsonText(path), True
     while first := text.peek():
         if first == "[":
@@ -134,7 +137,10 @@ def _names(row: dict[str, Any], columns: Collection[str]) -> bool:
 
 
 def starts_with_a_row(path: Path, columns: Collection[str]) -> bool:
-    """For a file whose name does not say: its first object has a known field, or nothing but objects follow."""
+    """Whether a file is JSON rows although its name does not say so.
+
+    It is if its first object has a known field, or nothing but objects follow.
+    """
     with closing(decoding.chunks(path)) as chunks:
         if not re.match(r'\s*(\[\s*)?\{\s*"', next(chunks, "")):
             return False

@@ -85,12 +85,14 @@ def verify(owner: output.Owner, settings: Settings) -> bool:
 
 
 class Output:
+    """The output folder of a quantization. `identity` is what a resumed run must match."""
+
     def __init__(self, path: Path, blocks: int, identity: dict[str, Any], rules: Rules) -> None:
         self.path, self._blocks, self._identity = path, blocks, json.loads(json.dumps(identity))
         self._work, self._rules = path / UNFINISHED, rules
 
     def file(self, index: int) -> Path:
-        """The one after the last block's holds all that is outside the blocks."""
+        """Returns the path of a block's file. The one after the last block's holds all that is outside the blocks."""
         return self._work / f"model-{index + 1:05}-of-{self._blocks + 1:05}.safetensors"
 
     def finished(self, chats: bool) -> tuple[int, list[LayerReport]]:
@@ -132,6 +134,7 @@ class Output:
         durable.sync(self.file(index))
 
     def add(self, index: int, tensors: dict[str, Tensor], layers: list[LayerReport]) -> None:
+        """Writes a finished block, and then records it, so that a killed run goes on after it."""
         with output.explained(self.path):
             self._write(index, tensors)
             self._checksums.append(output.checksum(self.file(index)))
@@ -140,7 +143,7 @@ class Output:
             durable.replace_text(self._work / PROGRESS, json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor], carried: Mapping[str, files.Readable]) -> int:
-        """Returns the size of all the files."""
+        """Writes the tensors outside the blocks. Returns the size of all the files."""
         with output.explained(self.path):
             self._write(self._blocks, tensors)
             shutil.rmtree(self._work / "carried", ignore_errors=True)
@@ -156,6 +159,7 @@ class Output:
     def publish(
         self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
     ) -> None:
+        """Publishes the finished blocks as a model, with its config, recipe and report."""
         model.config.quantization_config = compressed.config(targets)
         if not targets.dense and any(how.endswith("fp4-pack-quantized") for how in targets.storages.values()):
             dtype = torch.bfloat16  # compressed-tensors decodes 4-bit floats to it, and a forward in any other fails

@@ -26,7 +26,7 @@ def restore(out: Path, checkpoint: Path | None) -> bool:
 
 
 def publish(out: Path, base: Path | None) -> None:
-    """Makes it the model of the output folder. `base` is the folder of an adapter's base."""
+    """Publishes the best model as the model of the output folder. `base` is the folder of an adapter's base."""
     with output.owning(out) as owner, owner.staged(base=base) as staging:
         output.copy_model(out / HIDDEN, staging)
     durable.remove(out / HIDDEN)

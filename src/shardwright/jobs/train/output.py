@@ -53,6 +53,7 @@ def checkpoints(out: Path) -> dict[int, Path]:
 
 
 def last_sound(out: Path) -> Path | None:
+    """Finds the newest checkpoint whose files all match their checksums."""
     for path in reversed(checkpoints(out).values()):
         with suppress(ShardwrightError):
             found = Folder.open(path)
@@ -62,6 +63,11 @@ def last_sound(out: Path) -> Path | None:
 
 
 class Output:
+    """The output folder of a training run.
+
+    It holds the lock, finds where to resume, and saves and prunes checkpoints.
+    """
+
     def __init__(self, settings: Settings, given: dict[str, Any]) -> None:
         """`given` are the command's options. All ranks make one, and rank 0 alone touches the folder."""
         self._settings, self._given = settings, given
@@ -129,7 +135,10 @@ class Output:
             file.replace(self.path / file.name)
 
     def begin(self, settings: Settings, resolved: dict[str, Any], steps: range) -> None:
-        """`settings` have what the run has inherited, and `steps` are those that it will end."""
+        """Writes `options.yaml`, and sets aside the records of a run that is to be overwritten.
+
+        `settings` have what the run has inherited, and `steps` are those that it will end.
+        """
         self._settings, every = settings, settings.save_every
 
         def prepare(out: Path) -> int:
@@ -158,6 +167,7 @@ class Output:
     def save(
         self, step: int, state: ParallelState, optimizer: torch.optim.Optimizer, extra: dict[str, Any], background: bool
     ) -> None:
+        """Starts the checkpoint of `step`, and unless `background`, waits for it."""
         assert self.path is not None
         self.finish()
         self._step, self._serial = step, self._serial + 1
@@ -172,6 +182,7 @@ class Output:
 
     @property
     def is_writing(self) -> bool:
+        """Whether this rank is still writing a checkpoint in the background."""
         return self._saving is not None and not self._saving.is_written
 
     def finish(self) -> None:
@@ -193,6 +204,7 @@ class Output:
         control.from_first("train", prune)
 
     def model_is_saved(self) -> None:
+        """Removes the run that this one overwrites, now that the new model is whole."""
         control.from_first("train", self._supersede)
 
     def _supersede(self, own: int | None = None) -> None:
@@ -203,13 +215,14 @@ class Output:
             self._replaces = False
 
     def failed(self, error: ShardwrightError) -> JobError:
-        """All ranks call it."""
+        """Turns a failed write into an error that names the last sound checkpoint. All ranks call it."""
         sound = control.from_first("train", lambda: None if self._replaces or not self.path else last_sound(self.path))
         return JobError(
             f"{error}" + (f". {sound} is whole, and --resume-from {sound} goes on from it" if sound else "")
         )
 
     def close(self) -> None:
+        """Releases the lock. If this run saved nothing, the records of the run that it was to overwrite come back."""
         with self._owned, suppress(OSError):
             if self._replaces:
                 self._restore_records()

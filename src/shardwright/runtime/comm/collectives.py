@@ -25,6 +25,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 @dataclass(frozen=True)
 class Group:
+    """A process group: its global `ranks`, and this rank's `index` among them."""
+
     ranks: tuple[int, ...]
     index: int
     handle: dist.ProcessGroup | None = None
@@ -43,7 +45,7 @@ ALONE = Group((0,), 0)
 
 
 def new_group(partition: Sequence[Sequence[int]], purpose: str = "") -> Group:
-    """This rank's group in a partition of the job. All ranks call it with the same partition.
+    """Returns this rank's group in a partition of the job. All ranks call it with the same partition.
 
     Groups of different `purpose` have separate channels, so that one's traffic does not queue behind the other's.
     """
@@ -65,6 +67,7 @@ def new_group(partition: Sequence[Sequence[int]], purpose: str = "") -> Group:
 
 
 def everyone() -> Group:
+    """Returns the group of all ranks."""
     return new_group([range(job.size())])
 
 
@@ -75,6 +78,7 @@ class Pending(Generic[T]):
         self._finish, self._works, self._keep = finish, works, keep
 
     def wait(self) -> T:
+        """Waits for the collective, and returns its result."""
         for work in self._works:
             work.wait()
         self._works, self._keep = (), None
@@ -96,12 +100,15 @@ class _Watched:
 
 
 def unfinished() -> bool:
-    """Between calls, only an exception leaves collectives open."""
+    """Whether this rank has collectives that nobody has waited for. Between calls, only an exception leaves any."""
     return bool(job.join().unfinished)
 
 
 def settle(theirs: Sequence[bool]) -> None:
-    """Given every rank's `unfinished`, completes them, if all ranks stopped at one point."""
+    """Completes the collectives that an exception left open, given every rank's `unfinished`.
+
+    Raises if the ranks stopped at different points.
+    """
     if not any(theirs):
         return
     every = control.gather("settling", job.join().begun)
@@ -118,6 +125,7 @@ def settle(theirs: Sequence[bool]) -> None:
 
 
 def count(kind: str, size: int) -> None:
+    """Adds a collective that sends `size` bytes to this rank's traffic counters."""
     calls[kind] += 1
     bytes_sent[kind] += size
 
@@ -155,7 +163,7 @@ def send_receive(
 
 
 def all_gather_rows(rows: Tensor, group: Group) -> Pending[Tensor]:
-    """Completes `rows`, of which each rank has filled `rows[its index]`."""
+    """All-gathers in place: completes `rows`, of which each rank has filled `rows[its index]`."""
     if group.size == 1:
         return Pending(lambda: rows)
     mine = rows[group.index]
@@ -168,14 +176,14 @@ def all_gather_rows(rows: Tensor, group: Group) -> Pending[Tensor]:
 
 
 def all_gather(x: Tensor, group: Group) -> Tensor:
-    """Every rank's `x`, stacked."""
+    """All-gathers `x`, stacked along a new first dimension."""
     rows = x.new_empty(group.size, *x.shape)
     rows[group.index] = x
     return all_gather_rows(rows, group).wait()
 
 
 def reduce_scatter(rows: Tensor, group: Group) -> Pending[Tensor]:
-    """The sum over ranks of `rows[this rank's index]`."""
+    """Reduce-scatters: each rank gets the sum over ranks of `rows[its index]`."""
     if group.size == 1:
         return Pending(lambda: rows[0])
     rows = rows.contiguous()
@@ -195,7 +203,7 @@ def reduce_scatter(rows: Tensor, group: Group) -> Pending[Tensor]:
 
 
 def all_reduce(x: Tensor, group: Group) -> Pending[Tensor]:
-    """Sums `x` in place."""
+    """All-reduces: sums `x` over the ranks, in place."""
     if group.size == 1:
         return Pending(lambda: x)
     count("all_reduce", 2 * x.nbytes * (group.size - 1) // group.size)

@@ -20,7 +20,7 @@ LONE_CALL_SECONDS = 30.0
 
 
 def gather(call: str, value: T, patient: bool = False) -> list[T]:
-    """Every rank's `value`. Ranks that have reached different calls are refused.
+    """All-gathers a picklable `value`. Ranks that have reached different calls are refused.
 
     A `patient` call outwaits the job's timeout, for work that only some ranks do, such as a download.
     """
@@ -79,13 +79,13 @@ def from_first(call: str, work: Callable[[], T]) -> T:
 
 
 def host_ranks(call: str) -> list[int]:
-    """The ranks that share this one's host. Under torchrun, a host is what one agent runs."""
+    """Lists the ranks that share this one's host. Under torchrun, a host is what one agent runs."""
     hosts = gather(call, (socket.gethostname(), os.environ.get("GROUP_RANK")), patient=True)
     return [rank for rank, host in enumerate(hosts) if host == hosts[job.rank()]]
 
 
 def once_a_host(call: str, work: Callable[[], T]) -> T:
-    """One rank of each host does `work`, such as a download, and the host's other ranks get its result."""
+    """Runs `work`, such as a download, on one rank of each host, and gives the host's other ranks its result."""
     leader = host_ranks(call)[0]
     results: list[Any] = gather_results(call, work if job.rank() == leader else lambda: None, patient=True)  # type: ignore[arg-type]
     return results[leader]

@@ -23,7 +23,10 @@ from shardwright.runtime.environment import DEFAULT_TIMEOUT, job_size
 
 @dataclass
 class Job:
-    """What lives as long as torch's default process group does."""
+    """This process's device, process groups and open collectives.
+
+    It lives as long as torch's default process group does.
+    """
 
     world: dist.ProcessGroup | None
     device: torch.device
@@ -46,7 +49,7 @@ _alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside, this rank acts as a job of one, so that calls made for all ranks need no other."""
+    """Makes this rank act as a job of one, so that calls made for all ranks need no other."""
     token = _alone.set(True)
     try:
         yield
@@ -56,6 +59,8 @@ def alone() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class FakeJob:
+    """The rank that a dry run pretends to be."""
+
     rank: int
     size: int
     kind: str  # of device
@@ -66,7 +71,7 @@ fake: ContextVar[FakeJob | None] = ContextVar("fake", default=None)
 
 @contextmanager
 def faking(rank: int, size: int, kind: str) -> Iterator[None]:
-    """Inside, this is one rank of a job whose device is meta and whose collectives move nothing."""
+    """Pretends to be one rank of a job, for a dry run: the device is meta, and collectives move nothing."""
     tokens = fake.set(FakeJob(rank, size, kind)), devices.meta_stands_for.set(kind)
     try:
         yield
@@ -76,19 +81,21 @@ def faking(rank: int, size: int, kind: str) -> Iterator[None]:
 
 
 def rank() -> int:
+    """Returns this process's global rank."""
     if faked := fake.get():
         return faked.rank
     return dist.get_rank() if dist.is_initialized() and not _alone.get() else 0
 
 
 def size() -> int:
+    """Returns the world size."""
     if faked := fake.get():
         return faked.size
     return dist.get_world_size() if dist.is_initialized() and not _alone.get() else 1
 
 
 def waiting(on_device: bool = True) -> AbstractContextManager[None]:
-    """Goes around a call that needs other ranks, so that a stall is noticed and is not blamed on this one."""
+    """Tells the watchdog that this rank waits for others, so that a stall is noticed and is not blamed on it."""
     return _job.watchdog.waiting(on_device) if _job and _job.watchdog else nullcontext()
 
 
@@ -113,7 +120,10 @@ def start(device: str | None, timeout: float, server: int | None, give_up: Calla
 
 
 def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
-    """The current job. The first call adopts the user's process group, or starts the one that torchrun describes."""
+    """Returns the current job.
+
+    The first call adopts the user's process group, or starts the one that torchrun describes.
+    """
     if fake.get():
         return Job(None, torch.device("meta"), timedelta(seconds=timeout))
     world = dist.group.WORLD if dist.is_initialized() else None
@@ -149,7 +159,7 @@ def _claim(device: str | None) -> tuple[torch.device, str | None]:
 
 
 def group_timeout(device: torch.device, timeout: timedelta) -> timedelta:
-    """On an accelerator, our watchdog must come first."""
+    """Returns a process group's timeout. On an accelerator it is longer, so that our watchdog comes first."""
     return timeout + watchdog.GRACE if devices.is_accelerator(device) else timeout
 
 
@@ -226,6 +236,6 @@ def is_lost_contact(error: BaseException) -> bool:
 
 
 def absent() -> str:
-    """For a rank that has lost contact, and is about to end: the ranks that are the cause."""
+    """Names the ranks that have stalled, for a rank that has lost contact and is about to end."""
     atexit.register(watchdog.abandon)
     return watchdog.stalled_ranks(private.default_store(), rank(), size())

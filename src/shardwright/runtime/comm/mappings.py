@@ -69,22 +69,22 @@ def reduce_from_tensor_parallel(x: Tensor, group: Group) -> Tensor:
 
 
 def all_gather_sequence(x: Tensor, group: Group) -> Tensor:
-    """(T', C) to (T, C), for work that each rank does a part of."""
+    """All-gathers along the sequence, from (T', C) to (T, C). The backward is a reduce-scatter."""
     return _paired(x, group, _join, _sum_pieces)
 
 
 def reduce_scatter_sequence(x: Tensor, group: Group) -> Tensor:
-    """A partial (T, C) to (T', C)."""
+    """Reduce-scatters along the sequence, from a partial (T, C) to (T', C). The backward is an all-gather."""
     return _paired(x, group, _sum_pieces, _join)
 
 
 def scatter_to_sequence_parallel(x: Tensor, group: Group) -> Tensor:
-    """A whole (T, C) to (T', C)."""
+    """Keeps this rank's shard of the sequence, from a whole (T, C) to (T', C). The backward is an all-gather."""
     return _paired(x, group, _piece, _join)
 
 
 def gather_from_sequence_parallel(x: Tensor, group: Group) -> Tensor:
-    """(T', C) to a whole (T, C)."""
+    """All-gathers along the sequence, from (T', C) to a whole (T, C). The backward keeps this rank's shard."""
     return _paired(x, group, _join, _piece)
 
 
@@ -101,7 +101,10 @@ def exchange(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: G
 
 
 class AllToAll:
-    """Sends consecutive runs of rows to the ranks in turn. Work between its making and `wait` hides it, both ways."""
+    """An asynchronous all-to-all of consecutive runs of rows, with a backward.
+
+    Work between its making and `wait` overlaps with it, in both directions.
+    """
 
     def __init__(self, rows: Tensor, counts_out: list[int], counts_in: list[int], group: Group) -> None:
         width, flying = rows.shape[1], list[Pending[Tensor]]()
@@ -118,4 +121,5 @@ class AllToAll:
         self._token = _Paired.apply(rows, partial(start, counts_out, counts_in), finish)
 
     def wait(self) -> Tensor:
+        """Returns the rows that have arrived."""
         return _Paired.apply(self._token, *self._moves)

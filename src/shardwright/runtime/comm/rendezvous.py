@@ -15,7 +15,10 @@ from shardwright.errors import JobError, ShardwrightError, brief, some
 
 
 def fresh_store(rank: int, ranks: int, timeout: float) -> dist.Store:
-    """torchrun's store outlives a restart, with the dead ranks' addresses in it. So each attempt agrees on a prefix."""
+    """Connects to the job's store, under a prefix that is new for each attempt.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it.
+    """
     deadline, name = time.monotonic() + timeout, secrets.token_hex(8)
     try:
         store = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))[0]
@@ -38,13 +41,17 @@ def fresh_store(rank: int, ranks: int, timeout: float) -> dist.Store:
 
 
 def barrier(store: dist.Store, name: str, ranks: int) -> None:
+    """Waits until all ranks have reached the barrier `name`, using only the store."""
     if store.add(name, 1) == ranks:
         store.set(f"{name} by all", "")
     store.wait([f"{name} by all"])
 
 
 def refuse_shared_devices(store: dist.Store, ranks: int, identity: str | None, refusal: str) -> None:
-    """A task that is bound to its GPU sees that one alone, so only UUIDs tell whether a host has too few."""
+    """Raises on all ranks if two have claimed one device.
+
+    A task that is bound to its GPU sees that one alone, so only UUIDs tell whether a host has too few.
+    """
     if identity is not None and store.add(f"device {identity}", 1) > 1:
         store.set("too few devices", refusal)
     barrier(store, "devices claimed", ranks)
@@ -56,7 +63,9 @@ def refuse_shared_devices(store: dist.Store, ranks: int, identity: str | None, r
 
 
 def choose_gloo_interface(store: dist.Store, ranks: int) -> None:
-    """gloo listens where the host's name leads, which Debian and Ubuntu make loopback. NCCL finds its own way.
+    """Sets GLOO_SOCKET_IFNAME in a job on several hosts, where gloo would listen on loopback.
+
+    gloo listens where the host's name leads, which Debian and Ubuntu make loopback. NCCL finds its own way.
 
     So we name the interface that leads to the first host, and on that host, the one that leads to another.
     """

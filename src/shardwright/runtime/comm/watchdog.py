@@ -23,7 +23,7 @@ GRACE = timedelta(seconds=30)
 
 
 def stalled_ranks(store: dist.Store, rank: int, size: int) -> str:
-    """For a rank that has given up waiting."""
+    """Names the ranks that are not waiting, for a rank that has given up on them."""
     found = ["rank 0, or its host,"]
 
     def is_waiting(other: int) -> bool:
@@ -52,7 +52,10 @@ def abandon(error: JobError | None = None) -> NoReturn:
 
 
 class Watchdog:
-    """A rank waits either on the host, inside a call, or on the device, whose stream stands at a collective."""
+    """A thread that calls `give_up` when this rank has waited too long for a collective.
+
+    A rank waits either on the host, inside a call, or on the device, whose stream stands at a collective.
+    """
 
     def __init__(
         self, store: dist.Store, device: torch.device, timeout: float, give_up: Callable[[JobError], object]
@@ -66,6 +69,7 @@ class Watchdog:
 
     @contextmanager
     def waiting(self, on_device: bool) -> Iterator[None]:
+        """Marks a call in which this rank waits for others."""
         self._blocked = time.monotonic(), on_device
         try:
             yield
@@ -75,6 +79,7 @@ class Watchdog:
             self._latest = time.monotonic(), torch.accelerator.current_stream(self._device).record_event()
 
     def stop(self) -> None:
+        """Ends the thread."""
         self._stopped.set()
 
     def _watch(self) -> None:

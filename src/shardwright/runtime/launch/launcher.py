@@ -79,7 +79,7 @@ def launch(
             f"{ranks} ranks are more than the {limits.MOST_LOCAL_RANKS} that we start on one host; ask for fewer, or "
             "run on several hosts with torchrun or srun"
         )
-    work = sending.packed(fn, args)
+    work = sending.serialize(fn, args)
     with tempfile.TemporaryDirectory(prefix="shardwright-") as name:
         folder = Path(name)
         (folder / "work").write_bytes(pickle.dumps((sys.path, sys.argv, device, timeout, work)))

@@ -42,7 +42,8 @@ def _dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def packed(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def serialize(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """Pickles a function and its arguments for the ranks, or failing that, names the script that defines them."""
     global _launched
     is_first, _launched = not _launched, True
     try:
@@ -59,7 +60,8 @@ def packed(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
         ) from None
 
 
-def unpacked(work: bytes) -> Work:
+def deserialize(work: bytes) -> Work:
+    """Returns the function and its arguments in a rank, and runs their script again if they were not pickled."""
     global _replaying
     first, second = pickle.loads(work)
     if callable(first):
@@ -78,12 +80,13 @@ def unpacked(work: bytes) -> Work:
 
 
 def hand_over(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    """In a rank that is running the script again, this is the work that it came for."""
+    """Stops a script that a rank is running again at its `launch`, with that call's work. Otherwise it does nothing."""
     if _replaying:
         raise _Reached((fn, args), sys.modules["__main__"])
 
 
-def result(outcome: Any) -> bytes:
+def serialize_result(outcome: Any) -> bytes:
+    """Pickles a rank's outcome for the launcher."""
     try:
         return _dumps(outcome)
     except Exception as error:

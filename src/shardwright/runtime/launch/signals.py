@@ -10,7 +10,10 @@ STOPPING = (signal.SIGTERM, signal.SIGHUP)
 
 @contextmanager
 def noting_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yields what tells whether this rank has had the signal. A hang-up counts, unless nohup ignores it."""
+    """Catches SIGTERM, and yields a function that tells whether it has come.
+
+    A hang-up counts, unless nohup ignores it.
+    """
     heard: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     caught = [n for n in STOPPING if is_main and (n == signal.SIGTERM or signal.getsignal(n) != signal.SIG_IGN)]

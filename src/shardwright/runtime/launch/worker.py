@@ -33,6 +33,7 @@ def _sendable(error: BaseException, rank: str) -> BaseException:
 
 
 def main() -> None:
+    """Joins the job, runs the launcher's function, and leaves the result or the error in the launcher's folder."""
     # Ctrl-C and a hang-up reach the whole process group. The launcher answers them for all, by stopping the ranks.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -67,9 +68,9 @@ def main() -> None:
 
     try:
         job.start(device, timeout, server[0] if server else None, fail)
-        fn, args = sending.unpacked(work)
+        fn, args = sending.deserialize(work)
         value = fn(*args)
-        outcome = sending.result(Outcome(time.monotonic(), value if rank == "0" else None))
+        outcome = sending.serialize_result(Outcome(time.monotonic(), value if rank == "0" else None))
         job.finish()
     except BaseException as error:
         fail(error)

@@ -11,18 +11,24 @@ Box = tuple[slice, ...]
 
 
 class Backing(Protocol):
+    """The stored values behind a `LazyTensor`."""
+
     @property
     def shape(self) -> torch.Size: ...
 
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def read_into(self, out: Tensor, box: Box) -> None: ...
+    def read_into(self, out: Tensor, box: Box) -> None:
+        """Reads the slice `box` into `out`."""
 
-    def writable(self) -> Tensor: ...
+    def writable(self) -> Tensor:
+        """Returns a memory-mapped copy, which holds the values from then on."""
 
 
 class LazyTensor(Tensor):
+    """A CPU tensor without storage, whose values are read from disk by each operation."""
+
     backing: Backing
     __torch_function__ = private.no_torch_function  # type: ignore[assignment]
 
@@ -52,7 +58,10 @@ class LazyTensor(Tensor):
 
 
 def brought(tensor: Tensor, device: torch.device, dtype: torch.dtype, box: Box | None = None) -> Tensor:
-    """A part of any tensor on `device`. It is the tensor's own memory if that is already so."""
+    """Returns the slice `box` of a lazy or an ordinary tensor, on `device` and in `dtype`.
+
+    It copies only if it must.
+    """
     if not isinstance(tensor, LazyTensor):
         return (tensor.detach() if box is None else tensor.detach()[box]).to(device, dtype)
     box = tuple(slice(0, size) for size in tensor.shape) if box is None else box

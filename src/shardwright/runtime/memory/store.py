@@ -17,6 +17,8 @@ Handle = Callable[[], Tensor]  # brings the tensor back, as often as it is calle
 
 
 class OffloadStore:
+    """Offloads activations to `place`, which is "device", "cpu" or "disk"."""
+
     def __init__(self, place: str) -> None:
         self.place = place
         self._end = 0
@@ -30,8 +32,9 @@ class OffloadStore:
             weakref.finalize(self, self._file.close)
 
     def put(self, tensor: Tensor) -> Handle:
+        """Offloads a tensor, and returns a function that brings it back."""
         device, shape, dtype = tensor.device, tensor.shape, tensor.dtype
-        if tensor.is_meta:  # a rehearsal, in which it only has to leave the device
+        if tensor.is_meta:  # a dry run, in which it only has to leave the device
             return lambda: torch.empty(shape, dtype=dtype, device=device)
         if self.place != "disk" or not tensor.numel():
             held = tensor.cpu() if self.place == "cpu" else tensor

@@ -31,12 +31,12 @@ def _side_stream(device: torch.device, purpose: str) -> torch.Stream:
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory that `device` can copy to and from by itself."""
+    """Allocates host memory, pinned if `device` is an accelerator."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=devices.is_accelerator(device))
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """For the indices and token ids of a step, which are too small to be worth another stream."""
+    """Copies a step's indices or token ids to the device without blocking. They are too small for another stream."""
     tensor = torch.from_numpy(np.ascontiguousarray(values)) if isinstance(values, np.ndarray) else values
     return (tensor.pin_memory() if devices.is_accelerator(device) else tensor).to(device, non_blocking=True)
 
@@ -54,6 +54,7 @@ class SideCopy:
 
     @contextmanager
     def issuing(self) -> Iterator[None]:
+        """Makes the side stream the current one."""
         if not devices.is_accelerator(self._device):
             yield
             return
@@ -66,7 +67,7 @@ class SideCopy:
             self._done = side.record_event()
 
     def wait(self) -> None:
-        """The compute stream waits, and the host does not."""
+        """Makes the compute stream wait for the copy, without blocking the host."""
         if self._done is not None:
             self._compute.wait_event(self._done)
         self._done, self._tensors = None, ()
@@ -74,14 +75,14 @@ class SideCopy:
     __del__ = wait
 
     def synchronize(self) -> None:
-        """The host waits."""
+        """Blocks the host until the copy is done."""
         if self._done is not None:
             self._done.synchronize()
         self._done, self._tensors = None, ()
 
 
 def finish_uploads(device: torch.device) -> None:
-    """Afterwards the host may write to what they were reading."""
+    """Waits for the upload stream, after which the host may write to what it was reading."""
     if devices.is_accelerator(device):
         _side_stream(device, "upload").synchronize()
 
@@ -106,7 +107,7 @@ def on_thread(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
 
 
 def in_background(work: Callable[[], list[Tensor]], device: torch.device) -> Pending[list[Tensor]]:
-    """`work` makes tensors on `device` from data that is not there."""
+    """Runs `work`, which loads tensors onto `device`, on the transfer thread."""
     result = on_thread(work, device)
 
     def finish() -> list[Tensor]:

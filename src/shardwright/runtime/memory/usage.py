@@ -19,7 +19,7 @@ MADV_POPULATE_WRITE = 23  # of Linux since 5.14. An older one declines it, and f
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The most that tensors have held on an accelerator, or the most this process has had resident."""
+    """Returns the peak of allocated memory on an accelerator, or of this process's resident memory on the CPU."""
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device)
     status = Path("/proc/self/status")
@@ -42,13 +42,16 @@ def reset_peak(device: torch.device) -> None:
 
 
 def trim() -> None:
-    """glibc keeps freed memory for reuse. This hands it back."""
+    """Returns to the system the freed memory that glibc keeps for reuse."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def favour_size() -> None:
-    """In a rank whose allocator we tuned: tensors larger than a tile are mapped, so that no holes are left by them."""
+    """Makes glibc map tensors larger than a tile, so that they leave no holes.
+
+    Only in a rank whose allocator we tuned.
+    """
     if all(os.environ.get(name) == value for name, value in ALLOCATOR.items()):
         with suppress(AttributeError, OSError):
             ctypes.CDLL(None).mallopt(M_MMAP_MAX, 1 << 16)
@@ -64,14 +67,14 @@ def prefault(tensor: torch.Tensor) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What can still be had: on the host, within the limits of the container too."""
+    """Returns the device's free memory. On the host, the container's limits count too."""
     if device.type != "cpu":
         return torch.accelerator.get_memory_info(device)[0]
     return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
 
 
 def cgroup_room(mount: Path, membership: Path) -> list[int]:
-    """Room under each memory limit above this process, in cgroups 2 or 1. Cached files count as room."""
+    """Lists the room under each memory limit above this process, in cgroups 2 or 1. Cached files count as room."""
     if not membership.exists():
         return []
     rooms = []
@@ -92,4 +95,5 @@ def cgroup_room(mount: Path, membership: Path) -> list[int]:
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """Returns a view of a contiguous CPU tensor's bytes."""
     return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
