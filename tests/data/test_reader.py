@@ -6,12 +6,15 @@ import io
 import json
 import lzma
 import os
+import subprocess
+import sys
 from datetime import date
 from pydoc_data.topics import topics
 
 import datasets
 import numpy as np
 import pandas
+import psutil
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -64,6 +67,7 @@ FILES = {
     "marked.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "wide.jsonl": JSONL.encode("utf-16"),
     "unmarked.jsonl": JSONL.encode("utf-16-be"),
+    "unmarked wide.jsonl": JSONL.encode("utf-32-le"),
     "lines.json": JSONL.replace('"text"', '"Text"').encode(),
     "array.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
     "wrapped.json": json.dumps({"data": [{"text": text} for text in TEXTS]}).encode(),
@@ -192,6 +196,23 @@ def test_workers_give_the_tokens_of_one_process_and_name_a_bad_row(tmp_path, mon
         read([*rows, {"text": 5}])
 
 
+def test_no_worker_outlives_a_parent_that_is_killed_with_results_in_flight():
+    program = """
+import itertools, time
+from shardwright.data import workers
+workers.cores = lambda: 2
+for number, _ in enumerate(workers.ordered_map(lambda _: bytes(1 << 19), itertools.count())):
+    if number == 8:
+        print(flush=True)
+        time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        assert len(psutil.Process(parent.pid).children()) == 2
+        parent.kill()
+        assert parent.communicate(timeout=30)[0] == b""  # the pipe closes only when the workers have gone too
+
+
 def test_every_form_of_a_dialogue_is_trained_on_its_answers_and_their_ends():
     forms = [
         {"messages": MESSAGES},
@@ -246,6 +267,8 @@ def test_tool_calls_are_kept_and_there_is_one_bos():
         ("a.dat", '{"words": "a"}\n{"words": "b"}', "line 1: the row has words"),
         ("a.xlsx", "PK\3\4", "save the sheet as CSV"),
         ("a.txt", "one\ncaf\udce9", "a.txt, line 2: byte 0xe9 is not UTF-8"),
+        ("a.txt", "a\0 stray null is no sign of UTF-16.", "a.txt, line 1: it has a null byte"),
+        ("a.csv", "text\n" + "a" * (1 << 21), "a.csv, line 2: the row is over"),
         ("a.parquet", "PAR1 and no more", "is not a whole Parquet file"),
     ],
     ids=lambda value: value[:20],

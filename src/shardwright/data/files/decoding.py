@@ -60,19 +60,24 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         ) from None
 
 
+def _not_text(character: str) -> str:
+    if character == "\0":
+        return "it has a null byte, so the file is binary, damaged, or UTF-16 with no byte-order mark"
+    return f"byte {ord(character) & 0xFF:#04x} is not UTF-8, and nothing says which encoding the file has"
+
+
 def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Generator[tuple[int, str], None, None]:
     """Each result of `read`, with the line on which it starts."""
-    encoding, line = json.detect_encoding(head(path)), 1
+    encoding, line = json.detect_encoding(start := head(path)), 1
+    if encoding.endswith(("-le", "-be")) and start.count(0) <= len(start) // 8:  # no mark, and a stray null
+        encoding = "utf-8"
     with opened(path) as raw:
         text = io.TextIOWrapper(raw, encoding, "surrogateescape")
         try:
             while piece := read(text):
                 if bad := _NOT_TEXT.search(piece):
                     line += piece.count("\n", 0, bad.start())
-                    raise ShardwrightError(
-                        f"{path}, line {line}: byte {ord(bad.group()) & 0xFF:#04x} is not UTF-8 text, and nothing says "
-                        "which encoding the file has; save it as UTF-8"
-                    )
+                    raise ShardwrightError(f"{path}, line {line}: {_not_text(bad.group())}; save it as UTF-8 text")
                 yield line, piece
                 line += piece.count("\n")
         except UnicodeError:
