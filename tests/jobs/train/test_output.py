@@ -69,9 +69,10 @@ def test_a_folder_has_one_owner_at_a_time_and_a_dead_one_holds_nothing(jobs_to, 
     assert not (out / output.LOCK).exists()
 
 
-def test_a_file_system_without_locks_has_one_owner_too(tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS], ids=["NFS", "Lustre"])
+def test_a_file_system_without_locks_has_one_owner_too(tmp_path, monkeypatch, number):
     def unsupported(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(number, os.strerror(number))
 
     def own():
         with output.owning(tmp_path):
@@ -79,7 +80,9 @@ def test_a_file_system_without_locks_has_one_owner_too(tmp_path, monkeypatch):
 
     monkeypatch.setattr("fcntl.flock", unsupported)
     with output.owning(tmp_path), ThreadPoolExecutor(1) as other:
-        assert "another run is writing" in str(other.submit(own).exception())
+        refusal = str(other.submit(own).exception())
+        assert "another run is writing" in refusal
+        assert f"remove {tmp_path / '.shardwright.lock.owner'}" in refusal
     if not (child := os.fork()):
         with output.owning(tmp_path):
             os._exit(0)
