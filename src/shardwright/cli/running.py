@@ -8,7 +8,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from shardwright.config import layout as layouts
@@ -91,45 +92,29 @@ def stdout_to_stderr() -> Iterator[None]:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    if os.environ.get("RANK", "0") != "0":
-        yield silent
-    elif sys.stderr.isatty():
-        from rich import progress as bars
-        from rich.console import Console
+    """Shows rank 0's progress: as a bar on a terminal, and otherwise as a line every few seconds."""
+    from rich import progress as bars
+    from rich.console import Console
 
-        columns = bars.MofNCompleteColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
-        remaining = bars.TimeRemainingColumn(elapsed_when_finished=True)
-        bar = bars.Progress(
-            *columns, remaining, console=Console(stderr=True), refresh_per_second=2, speed_estimate_period=3600
-        )
+    columns = bars.MofNCompleteColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
+    left, shown = bars.TimeRemainingColumn(elapsed_when_finished=True), -math.inf
+    bar = bars.Progress(*columns, left, console=Console(stderr=True), refresh_per_second=2, speed_estimate_period=3600)
 
-        def show(done: int, total: int, status: str) -> None:
-            if not bar.task_ids:
-                bar.start()
-                bar.console.show_cursor()  # a rank that is killed could not bring it back
-                bar.add_task("", completed=done)
-            bar.update(bar.task_ids[0], completed=done, total=total, description=printable(status))
+    def show(done: int, total: int, status: str) -> None:
+        nonlocal shown
+        if not bar.tasks:
+            bar.add_task("", completed=done, first=done)
+            if sys.stderr.isatty():
+                drawing.enter_context(bar).console.show_cursor()  # a rank that is killed could not bring it back
+        bar.update((task := bar.tasks[0]).id, completed=done, total=total, description=printable(status))
+        is_due = time.monotonic() - shown >= LINE_SECONDS or done == total or total <= 20
+        if is_due and done > task.fields["first"] and not bar.live.is_started:
+            shown, estimate = time.monotonic(), task.time_remaining
+            rest = f"  {timedelta(seconds=estimate)} left" if estimate else ""
+            print(f"[rank 0] {done}/{total}  {task.description}{rest}", file=sys.stderr)
 
-        try:
-            yield show
-        finally:
-            if bar.task_ids:
-                bar.stop()
-    else:
-        yield _Lines()
-
-
-class _Lines:
-    def __init__(self) -> None:
-        self._first: tuple[int, float] | None = None
-        self._shown = -math.inf
-
-    def __call__(self, done: int, total: int, status: str) -> None:
-        now = time.monotonic()
-        first, began = self._first = self._first or (done, now)
-        if done > first and (now - self._shown >= LINE_SECONDS or done == total or total <= 20):
-            self._shown, left = now, round((now - began) / (done - first) * (total - done))
-            print(f"[rank 0] {done}/{total}  {printable(status)}  {left // 60}:{left % 60:02} left", file=sys.stderr)
+    with ExitStack() as drawing:
+        yield show if os.environ.get("RANK", "0") == "0" else silent
 
 
 def _finite(value: Any) -> Any:

@@ -39,9 +39,6 @@ def announced(work: str) -> Iterator[None]:
 
 def size_text(count: float) -> str:
     """Formats a count of bytes to three digits, such as "1.25 GB"."""
-    if count < 1e3:
-        return f"{count:.0f} B"
-    unit, scale = next(
-        ((unit, scale) for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= scale), ("kB", 1e3)
-    )
-    return f"{count / scale:.{0 if count >= 100 * scale else 1 if count >= 10 * scale else 2}f} {unit}"
+    units = ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)
+    unit, scale = next(((unit, scale) for unit, scale in units if count >= scale), ("B", 1))
+    return f"{count / scale:.{0 if scale == 1 or count >= 100 * scale else 1 if count >= 10 * scale else 2}f} {unit}"
