@@ -11,8 +11,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,21 +69,17 @@ class Staging:
         """Deletes what has not been published."""
         shutil.rmtree(self.path, ignore_errors=True)
 
+    def __enter__(self) -> "Staging":
+        return self
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Staging]:
-    """Yields a `Staging` in `folder`, and discards it afterwards."""
-    staging = Staging.create(folder)
-    try:
-        yield staging
-    finally:
-        staging.discard()
+    def __exit__(self, *_: object) -> None:
+        self.discard()
 
 
 def remove(path: Path) -> None:
     """Deletes a folder atomically, if it exists. Its parent must be locked, so that `recover` clears what is left."""
     if path.exists():
-        with staged(path.parent) as trash:
+        with Staging.create(path.parent) as trash:
             path.rename(trash.path / OLD)
 
 

@@ -208,7 +208,7 @@ class Owner:
 
         With `keeps_tokenizer`, one that the user put there stays in place of the new one. `base` is an adapter's.
         """
-        with explained(self.path), durable.staged(self.path) as staging:
+        with explained(self.path), durable.Staging.create(self.path) as staging:
             yield (new := staging.new)
             if self._manifest_identity() != self._published:  # some file systems lock for one host only
                 aside = new.rename(self.path / staging.path.name.replace(".partial", "unpublished", 1))

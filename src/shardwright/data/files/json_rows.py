@@ -16,25 +16,14 @@ MOST_NESTING = 100
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
-def _too_deep(place: str) -> ShardwrightError:
-    return ShardwrightError(f"{place}: the row nests more than {MOST_NESTING} deep; flatten it")
-
-
-def _verify_nesting(value: Any, place: str) -> None:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MOST_NESTING):
-        level = [
-            item
-            for outer in level
-            for item in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(item, dict | list)
-        ]
-        if not level:
-            return
-    raise _too_deep(place)
+def _nests_too_deep(value: Any, room: int = MOST_NESTING) -> bool:
+    inner = value.values() if isinstance(value, dict) else value
+    return not room or any(_nests_too_deep(item, room - 1) for item in inner if isinstance(item, dict | list))
 
 
 class _JsonText:
+    """Feeds `json`'s decoder a file in chunks, so that an array of any size takes the memory of one row."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._chunks, self._decoder = path, decoding.chunks(path), json.JSONDecoder()
         self._text, self._at, self._line = "", 0, 1
@@ -42,6 +31,9 @@ class _JsonText:
     @property
     def place(self) -> str:
         return f"{self._path}, line {self._line}"
+
+    def refusal(self, reason: str) -> ShardwrightError:
+        return ShardwrightError(f"{self.place}: {reason}")
 
     def _more(self) -> bool:
         """Doubles what is held, so that a long row is parsed a few times and not once a chunk."""
@@ -70,26 +62,25 @@ class _JsonText:
     def value(self) -> tuple[str, Any]:
         self.peek()
         while True:
-            place = self.place
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
+                brackets = sum(self._text.count(bracket, self._at, end) for bracket in "[{")
+                if brackets > MOST_NESTING and isinstance(value, dict | list) and _nests_too_deep(value):
+                    raise RecursionError
+                break
             except json.JSONDecodeError as error:
                 # No token spans lines, so an error that a line end follows is not from the chunk's end.
                 if self._text.find("\n", error.pos) >= 0 or not self._more():
-                    raise ShardwrightError(
-                        f"{place}: this is not valid JSON ({error.msg}); mend or remove the row"
-                    ) from None
+                    raise self.refusal(f"this is not valid JSON ({error.msg}); mend or remove the row") from None
             except RecursionError:
-                raise _too_deep(place) from None
+                raise self.refusal(f"the row nests more than {MOST_NESTING} deep; flatten it") from None
             except ValueError as error:
-                raise ShardwrightError(f"{place}: {brief(error)}; mend or remove the row") from None
-            else:
-                if end - self._at > decoding.MOST_CHARACTERS:
-                    raise decoding.too_long(place)
-                if sum(self._text.count(bracket, self._at, end) for bracket in "[{") > MOST_NESTING:
-                    _verify_nesting(value, place)
-                self._advance(end)
-                return place, value
+                raise self.refusal(f"{brief(error)}; mend or remove the row") from None
+        place = self.place
+        if end - self._at > decoding.MOST_CHARACTERS:
+            raise decoding.too_long(place)
+        self._advance(end)
+        return place, value
 
 
 def rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -104,9 +95,7 @@ def rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
             while not text.skip("]"):
                 yield text.value()
                 if not text.skip(",") and text.peek() != "]":
-                    raise ShardwrightError(
-                        f"{text.place}: the array needs a comma or a closing bracket here; mend the file"
-                    )
+                    raise text.refusal("the array needs a comma or a closing bracket here; mend the file")
             continue
         place, value = text.value()
         inner = _unwrapped(value, columns) if isinstance(value, dict) and is_first and not text.peek() else None

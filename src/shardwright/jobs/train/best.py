@@ -18,7 +18,7 @@ def restore(out: Path, checkpoint: Path | None) -> bool:
         if found is None:
             durable.remove(hidden)
         elif found.resolve() != hidden.resolve():
-            with durable.staged(out) as staging:
+            with durable.Staging.create(out) as staging:
                 # The user may edit a published model, so that one is copied.
                 output.copy_model(found, staging.new / HIDDEN, linked=found in places[:2])
                 staging.publish([HIDDEN])

@@ -22,10 +22,6 @@ class _Reached(BaseException):
     """Leaves the script at its call of `launch`, with the work."""
 
 
-def _new_lock(reentrant: bool) -> Any:
-    return threading.RLock() if reentrant else threading.Lock()
-
-
 def _dumps(value: Any) -> bytes:
     import cloudpickle
 
@@ -35,7 +31,7 @@ def _dumps(value: Any) -> bytes:
             if isinstance(one, ModuleType) and type(one) is not ModuleType and one.__name__ in sys.modules:
                 return importlib.import_module, (one.__name__,)
             if type(one) in _LOCKS:  # under torchrun, too, each rank would have its own
-                return _new_lock, (_LOCKS[type(one)] is threading.RLock,)
+                return _LOCKS[type(one)], ()
             return super().reducer_override(one)
 
     Pickler(stream := io.BytesIO()).dump(value)
@@ -68,9 +64,10 @@ def deserialize(work: bytes) -> Work:
         return first, second
     _replaying = True
     try:
-        runpy.run_module(second, run_name="__main__", alter_sys=True) if second else runpy.run_path(
-            first, run_name="__main__"
-        )
+        if second:
+            runpy.run_module(second, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(first, run_name="__main__")
     except _Reached as reached:
         sys.modules["__main__"] = reached.args[1]
         return reached.args[0]
