@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from shardwright.checkpoint import migrations
 from shardwright.checkpoint.folder import Folder
 from shardwright.checkpoint.saving import optimized
 from shardwright.errors import ShardwrightError, some
-from shardwright.families import peft, towers
+from shardwright.families import peft
 from shardwright.models import lora
 from shardwright.models.loading import saved_buffers
 from shardwright.models.origin import ORIGIN
@@ -34,6 +35,7 @@ def _sees(first: Folder) -> bool:
 
 @announced("reading the checkpoint")
 def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> Any:
+    """Restores the weights, the optimizer and the random state, and returns the saved `extra`. All ranks call it."""
     found = control.from_first(CALL, lambda: Folder.open(path))
     shared, names = all(control.gather(CALL, _sees(found))), list(found.record["files"])
     mine = names[job.rank() :: job.size()] if shared else [] if job.rank() else names
@@ -43,9 +45,7 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     model = state.spec.model
     found.verify_base((origin := getattr(model, ORIGIN)).fingerprint, origin.name)
     targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params] + saved_buffers(model)
-    # The first release loaded a model with towers either without them, under shorter names, or with them.
-    is_shorter = state.spec.towers and all(towers.text_only_name(name) == name for name in shapes)
-    stored_as = towers.text_only_name if is_shorter else str
+    stored_as = migrations.tensor_naming(shapes, bool(state.spec.towers))
     set_aside = tuple(f"model.{name}." for name in state.spec.towers)
     if peft.configs(model):
         trained = {weight.name for weight in state.params if weight.parameter.requires_grad}

@@ -8,7 +8,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from shardwright.config import layout as layouts
@@ -23,7 +24,10 @@ LINE_SECONDS = 5.0  # between progress lines, where there is no terminal
 
 
 def ranks_for(layout: str, ranks: int | None) -> int | None:
-    """The count to launch, or None for the default. A layout that cannot fit is refused here, before torch loads."""
+    """Returns the rank count to launch, or None for the default.
+
+    A layout that cannot fit is refused here, before torch loads.
+    """
     if layouts.is_auto(layout):
         return ranks
     known = job_size() or ranks
@@ -41,7 +45,10 @@ def ranks_for(layout: str, ranks: int | None) -> int | None:
 def run(
     work: Callable[[Progress], T], ranks: int | None, device: str | None, timeout: float, prints: bool = False
 ) -> T | None:
-    """None on the other ranks of a job that we joined. Only work that `prints` reaches standard output."""
+    """Launches `work` on the ranks, with a progress bar, and returns rank 0's result.
+
+    The other ranks of a job that we joined get None. Only work that `prints` reaches standard output.
+    """
     with nullcontext() if prints else stdout_to_stderr():
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
 
@@ -71,7 +78,7 @@ def _on_rank(work: Callable[[Progress], T]) -> T:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Whatever libraries print, in any process of the job, stays out of the result."""
+    """Redirects standard output to standard error, so that what libraries print in any rank stays out of the result."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -85,45 +92,29 @@ def stdout_to_stderr() -> Iterator[None]:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    if os.environ.get("RANK", "0") != "0":
-        yield silent
-    elif sys.stderr.isatty():
-        from rich import progress as bars
-        from rich.console import Console
+    """Shows rank 0's progress: as a bar on a terminal, and otherwise as a line every few seconds."""
+    from rich import progress as bars
+    from rich.console import Console
 
-        columns = bars.MofNCompleteColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
-        remaining = bars.TimeRemainingColumn(elapsed_when_finished=True)
-        bar = bars.Progress(
-            *columns, remaining, console=Console(stderr=True), refresh_per_second=2, speed_estimate_period=3600
-        )
+    columns = bars.MofNCompleteColumn(), bars.BarColumn(20), bars.TextColumn("{task.description}", markup=False)
+    left, shown = bars.TimeRemainingColumn(elapsed_when_finished=True), -math.inf
+    bar = bars.Progress(*columns, left, console=Console(stderr=True), refresh_per_second=2, speed_estimate_period=3600)
 
-        def show(done: int, total: int, status: str) -> None:
-            if not bar.task_ids:
-                bar.start()
-                bar.console.show_cursor()  # a rank that is killed could not bring it back
-                bar.add_task("", completed=done)
-            bar.update(bar.task_ids[0], completed=done, total=total, description=printable(status))
+    def show(done: int, total: int, status: str) -> None:
+        nonlocal shown
+        if not bar.tasks:
+            bar.add_task("", completed=done, first=done)
+            if sys.stderr.isatty():
+                drawing.enter_context(bar).console.show_cursor()  # a rank that is killed could not bring it back
+        bar.update((task := bar.tasks[0]).id, completed=done, total=total, description=printable(status))
+        is_due = time.monotonic() - shown >= LINE_SECONDS or done == total or total <= 20
+        if is_due and done > task.fields["first"] and not bar.live.is_started:
+            shown, estimate = time.monotonic(), task.time_remaining
+            rest = f"  {timedelta(seconds=estimate)} left" if estimate else ""
+            print(f"[rank 0] {done}/{total}  {task.description}{rest}", file=sys.stderr)
 
-        try:
-            yield show
-        finally:
-            if bar.task_ids:
-                bar.stop()
-    else:
-        yield _Lines()
-
-
-class _Lines:
-    def __init__(self) -> None:
-        self._first: tuple[int, float] | None = None
-        self._shown = -math.inf
-
-    def __call__(self, done: int, total: int, status: str) -> None:
-        now = time.monotonic()
-        first, began = self._first = self._first or (done, now)
-        if done > first and (now - self._shown >= LINE_SECONDS or done == total or total <= 20):
-            self._shown, left = now, round((now - began) / (done - first) * (total - done))
-            print(f"[rank 0] {done}/{total}  {printable(status)}  {left // 60}:{left % 60:02} left", file=sys.stderr)
+    with ExitStack() as drawing:
+        yield show if os.environ.get("RANK", "0") == "0" else silent
 
 
 def _finite(value: Any) -> Any:
@@ -136,18 +127,23 @@ def _finite(value: Any) -> Any:
 
 
 def write(text: str, end: str = "\n", colour: str = "") -> None:
-    """What the terminal's encoding lacks is spelled out. `colour` is an ANSI style, such as 32 for green."""
+    """Prints text, and escapes control characters and what the terminal's encoding lacks.
+
+    `colour` is an ANSI style, such as 32 for green.
+    """
     encoding = sys.stdout.encoding or "utf-8"
     text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
     print(f"\x1b[{colour}m{text}\x1b[0m" if colour else text, end=end, flush=True)
 
 
 def show(report: Any, as_json: bool, text: Callable[[Any], str]) -> None:
+    """Prints a job's report, as JSON or through `text`."""
     if report is not None:
         write(json.dumps(_finite(dataclasses.asdict(report))) if as_json else text(report))
 
 
 def fail(error: ShardwrightError | JobError) -> None:
+    """Prints an error and exits: with status 2 for refused input, and otherwise 1."""
     refused = isinstance(error, ShardwrightError)
     if refused and job_size() is not None and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(1)  # every rank has this error, and torchrun stops the one that is to say it as soon as we exit
@@ -159,6 +155,7 @@ def fail(error: ShardwrightError | JobError) -> None:
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
+    """Formats rows as left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     return "\n".join(
         "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -22,10 +22,6 @@ class _Reached(BaseException):
     """Leaves the script at its call of `launch`, with the work."""
 
 
-def _new_lock(reentrant: bool) -> Any:
-    return threading.RLock() if reentrant else threading.Lock()
-
-
 def _dumps(value: Any) -> bytes:
     import cloudpickle
 
@@ -35,14 +31,15 @@ def _dumps(value: Any) -> bytes:
             if isinstance(one, ModuleType) and type(one) is not ModuleType and one.__name__ in sys.modules:
                 return importlib.import_module, (one.__name__,)
             if type(one) in _LOCKS:  # under torchrun, too, each rank would have its own
-                return _new_lock, (_LOCKS[type(one)] is threading.RLock,)
+                return _LOCKS[type(one)], ()
             return super().reducer_override(one)
 
     Pickler(stream := io.BytesIO()).dump(value)
     return stream.getvalue()
 
 
-def packed(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def serialize(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """Pickles a function and its arguments for the ranks, or failing that, names the script that defines them."""
     global _launched
     is_first, _launched = not _launched, True
     try:
@@ -59,16 +56,18 @@ def packed(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
         ) from None
 
 
-def unpacked(work: bytes) -> Work:
+def deserialize(work: bytes) -> Work:
+    """Returns the function and its arguments in a rank, and runs their script again if they were not pickled."""
     global _replaying
     first, second = pickle.loads(work)
     if callable(first):
         return first, second
     _replaying = True
     try:
-        runpy.run_module(second, run_name="__main__", alter_sys=True) if second else runpy.run_path(
-            first, run_name="__main__"
-        )
+        if second:
+            runpy.run_module(second, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(first, run_name="__main__")
     except _Reached as reached:
         sys.modules["__main__"] = reached.args[1]
         return reached.args[0]
@@ -78,12 +77,13 @@ def unpacked(work: bytes) -> Work:
 
 
 def hand_over(fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    """In a rank that is running the script again, this is the work that it came for."""
+    """Stops a script that a rank is running again at its `launch`, with that call's work. Otherwise it does nothing."""
     if _replaying:
         raise _Reached((fn, args), sys.modules["__main__"])
 
 
-def result(outcome: Any) -> bytes:
+def serialize_result(outcome: Any) -> bytes:
+    """Pickles a rank's outcome for the launcher."""
     try:
         return _dumps(outcome)
     except Exception as error:
