@@ -11,7 +11,7 @@ from shardwright.formats.rounding import TENSOR_GROUP, Rounding
 
 
 def suffixes(rounding: Rounding) -> tuple[str, ...]:
-    """Of the tensors that a checkpoint has for it, after `input_`, `k_` or `v_`."""
+    """Names the tensors that a checkpoint holds for this rounding, as they follow `input_`, `k_` or `v_`."""
     if rounding.dynamic:
         return ("global_scale",) if rounding.strategy == TENSOR_GROUP else ()
     return ("scale",) if rounding.symmetric else ("scale", "zero_point")
@@ -19,12 +19,15 @@ def suffixes(rounding: Rounding) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Rounder:
+    """Fake-quantizes activations, with static scales or each token's own, and with the straight-through gradient."""
+
     rounding: Rounding
     tensors: Mapping[str, Tensor]  # by suffix
 
     @classmethod
     def calibrated(cls, rounding: Rounding, least: Tensor, greatest: Tensor, dtype: torch.dtype) -> "Rounder":
-        scale, zero = Scaling(rounding, dtype).covering(least.view(1), greatest.view(1))
+        """Returns a rounder whose stored scales cover the range that calibration has seen."""
+        scale, zero = format_of(rounding).fit(least.view(1), greatest.view(1), Scaling(rounding, dtype))
         found = {"scale": scale.to(dtype), "zero_point": zero.to(torch.int8)}
         found["global_scale"] = global_scale(torch.maximum(greatest, -least))
         return cls(rounding, {suffix: found[suffix] for suffix in suffixes(rounding)})
@@ -33,9 +36,11 @@ class Rounder:
         rounding, format = self.rounding, format_of(self.rounding)
         groups = x.float().unflatten(-1, (-1, rounding.size or x.shape[-1]))
         if rounding.dynamic:
-            least, greatest = groups.amin(-1, True).clamp_(max=0), groups.amax(-1, True).clamp_(min=0)
-            scale, zero = Scaling(rounding, torch.float32, self.tensors.get("global_scale")).covering(least, greatest)
+            values = groups.detach()
+            least, greatest = values.amin(-1, True).clamp_(max=0), values.amax(-1, True).clamp_(min=0)
+            scaling = Scaling(rounding, torch.float32, self.tensors.get("global_scale"))
+            scale, zero = format.fit(least, greatest, scaling)
         else:
             scale = self.tensors["scale"].float()
             zero = self.tensors.get("zero_point", scale).float()
-        return format.round_(groups / scale, format.bounds(zero)).mul_(scale).flatten(-2).to(x.dtype)
+        return format.fake_quantize(groups, scale, zero).flatten(-2).to(x.dtype)

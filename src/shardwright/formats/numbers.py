@@ -1,12 +1,21 @@
-"""The numbers that we quantize to: value = (code - zero) * scale. Codes of every format are held in int8."""
+"""The number formats of quantized weights and activations. In every one of them,
 
+    value = (format.values[code] - zero) * scale
+
+A `code` is a uint8, and a group of values shares one `scale` and one `zero` point. `steps` is value / scale.
+A new format is a subclass of `Format`, or just a table of values, and a name in `FORMATS`.
+"""
+
+import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from shardwright.formats.rounding import BLOCK, TENSOR, TENSOR_GROUP, Rounding
+from shardwright.formats.rounding import TENSOR_GROUP, Rounding
 
 SMALLEST_SCALE = 2.0**-24  # that float16 holds
 FP8 = torch.float8_e4m3fn
@@ -14,61 +23,193 @@ EXPONENT_BITS = 0x7F800000  # of float32
 Bounds = tuple[Any, Any] | None  # the limits less the zero points
 
 
-@dataclass(frozen=True)
-class IntFormat:
-    bits: int
-    symmetric: bool = True
+class Format:
+    """A number format, defined by the value of each code. It fits scales, rounds, packs codes and decodes them.
 
-    @property
-    def limits(self) -> tuple[float, float]:
-        return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+    Every method works from the table alone. Subclasses replace the lookups by faster arithmetic.
+    """
+
+    symmetric = True  # it has no zero points
+    clippings: tuple[float, ...] = ()  # the shares of a group's range that a search tries, if not the usual ones
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self.bits = values, (len(values) - 1).bit_length()
+        self.limits = float(values.nan_to_num(0, 0, 0).min()), float(values.nan_to_num(0, 0, 0).max())
+
+    def fit(self, least: Tensor, greatest: Tensor, scaling: "Scaling") -> tuple[Tensor, Tensor]:
+        """Returns the scales and zero points that cover float32 ranges, where least <= 0 <= greatest."""
+        low, high = self.limits
+        if not self.symmetric:
+            scales = scaling.nearest((greatest - least) / (high - low))
+            return scales, (low - least / scales).round_().clamp_(low, high)
+        largest, reach = torch.maximum(greatest, -least), (high - low) / 2
+        if scaling.rounding.exponents:  # a magnitude of 1.75 times a power of two counts as the next
+            largest, reach = _power_of_two(largest + _power_of_two(largest) / 4), 2 ** int(math.log2(high))
+        scales = scaling.nearest(largest / reach)
+        return scales, torch.zeros_like(scales)
 
     def bounds(self, zeros: Tensor) -> Bounds:
+        """Returns the range of steps that these zero points leave, for `round_`."""
         return None if self.symmetric else (self.limits[0] - zeros, self.limits[1] - zeros)
 
     def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
-        """value / scale to the nearest code - zero, in place."""
+        """Rounds float32 steps, in place, to the nearest that the format holds."""
+        return steps.copy_(self.decode(self.encode(steps)))
+
+    def fake_quantize(self, x: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        """Quantizes and dequantizes float32 `x`, with the straight-through gradient.
+
+        That gradient is the identity, also where `x` is clipped. Scales and zero points broadcast, and get none.
+        """
+        with torch.no_grad():
+            rounded = self.round_(x / scales, self.bounds(zeros)).mul_(scales)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded
+
+    def encode(self, steps: Tensor) -> Tensor:
+        """Returns the codes of rounded steps, to which any zero points have been added."""
+        midpoints, codes = _ascending(self, steps.device)
+        return _lookup(codes, torch.bucketize(steps, midpoints, out_int32=True))
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """Returns the codes' values, as a new float32 tensor."""
+        return _lookup(_values(self, codes.device), codes)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """Packs (rows, columns) codes into bytes: two in each, the first in its low half, if they fit in 4 bits."""
+        if self.bits > 4:
+            return codes
+        codes = pad(codes, (0, 1)) if codes.shape[1] % 2 else codes
+        return codes[:, 0::2] | codes[:, 1::2] << 4
+
+    def decode_packed(self, data: Tensor) -> Tensor:
+        """Returns the values of what `pack` made, in one lookup for each byte. An odd row ends in a spare one."""
+        return _lookup(_by_byte(self, data.device), data).view(torch.float32)
+
+    def stored(self, codes: Tensor, packed: bool) -> Tensor:
+        """Returns codes as a checkpoint of compressed-tensors holds them, in a `packed` storage or another."""
+        return self.pack(codes)
+
+
+class Integer(Format):
+    """Signed integers. A code is its value plus half their count."""
+
+    def __init__(self, bits: int, symmetric: bool) -> None:
+        self.symmetric, self._offset = symmetric, 1 << bits - 1
+        super().__init__(_table(range(-self._offset, self._offset)))
+
+    def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
         return steps.round_().clamp_(*(bounds or self.limits))
 
     def encode(self, steps: Tensor) -> Tensor:
-        return steps.to(torch.int8)
+        return steps.to(torch.int8, copy=True).view(torch.uint8).add_(self._offset)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return codes.float()
+        return codes.float().sub_(self._offset)
+
+    def stored(self, codes: Tensor, packed: bool) -> Tensor:
+        """Packed rows of 4 or 8 bits are int32. This is ten times as fast as compressed-tensors' general packer."""
+        if not packed:
+            return (codes - self._offset).view(torch.int8)
+        data = self.pack(pad(codes, (0, -codes.shape[1] % (32 // self.bits))))
+        return data.flatten().view(torch.int32).view(len(codes), -1)
 
 
-@dataclass(frozen=True)
-class FloatFormat:
-    """E4M3, whose code is its byte, or E2M1, whose code is twice its value."""
+class Float(Format):
+    """Small floats: a sign bit, an exponent, and so many bits of mantissa."""
 
-    bits: int
-    symmetric = True
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return (-448, 448) if self.bits == 8 else (-6, 6)
-
-    def bounds(self, zeros: Tensor) -> Bounds:
-        return None
+    def __init__(self, values: Tensor, mantissa: int) -> None:
+        super().__init__(values)
+        self._least_normal, self._large = float(values[1 << mantissa]), 1.5 * 2 ** (23 - mantissa)
 
     def round_(self, steps: Tensor, bounds: Bounds = None) -> Tensor:
         """Adding a large multiple of a value's power of two pushes its surplus digits out, with ties to even."""
-        mantissa, least_normal = (3, 2.0**-6) if self.bits == 8 else (1, 1.0)
-        powers, large = _power_of_two(steps.clamp_(*self.limits)).clamp_(min=least_normal), 1.5 * 2 ** (23 - mantissa)
-        return steps.add_(powers, alpha=large).sub_(powers, alpha=large)
+        powers = _power_of_two(steps.clamp_(*self.limits)).clamp_(min=self._least_normal)
+        return steps.add_(powers, alpha=self._large).sub_(powers, alpha=self._large)
+
+
+class Float8(Float):
+    """One of torch's 8-bit floats. A code is its byte."""
+
+    clippings = (1.0,)
+
+    def __init__(self, dtype: torch.dtype, mantissa: int) -> None:
+        super().__init__(torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float(), mantissa)
+        self._dtype = dtype
 
     def encode(self, steps: Tensor) -> Tensor:
-        return steps.to(FP8).view(torch.int8) if self.bits == 8 else (2 * steps).to(torch.int8)
+        return steps.to(self._dtype).view(torch.uint8)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return codes.view(FP8).float() if self.bits == 8 else codes.float().div_(2)
+        return codes.view(self._dtype).float()
+
+    def stored(self, codes: Tensor, packed: bool) -> Tensor:
+        return codes.view(self._dtype)
 
 
-Format = IntFormat | FloatFormat
+class Float4(Float):
+    """E2M1, the values of NVFP4 and MXFP4."""
+
+    clippings = (1.5, 1.38, 1.25, 1.12, 1.0, 0.92, 0.84)  # its largest values are far apart, so a wider range may win
+
+    def encode(self, steps: Tensor) -> Tensor:
+        twice = (2 * steps).to(torch.int8)
+        size = twice.abs()  # 0, 1, 2, 3, 4, 6, 8 and 12 become 0 to 7, under a bit for the sign
+        return (size.minimum(size // 2 + 2).clamp_(max=7) | twice >> 4 & 8).view(torch.uint8)
+
+
+def _table(values: Any) -> Tensor:
+    return torch.tensor(list(map(float, values)), dtype=torch.float32, device="cpu")
+
+
+def _signed(magnitudes: list[float]) -> Tensor:
+    return _table([*magnitudes, *(-x for x in magnitudes)])
+
+
+# The quantiles of a normal distribution (Dettmers et al., 2023), to the digits that bitsandbytes has.
+_NF4 = """-1 -0.6961928009986877 -0.5250730514526367 -0.39491748809814453 -0.28444138169288635 -0.18477343022823334
+-0.09105003625154495 0 0.07958029955625534 0.16093020141124725 0.24611230194568634 0.33791524171829224
+0.44070982933044434 0.5626170039176941 0.7229568362236023 1"""
+
+FORMATS: dict[str, Format] = {
+    **{f"int{bits}": Integer(bits, symmetric=True) for bits in range(1, 9)},
+    **{f"int{bits}_asym": Integer(bits, symmetric=False) for bits in range(1, 9)},
+    "fp8": Float8(FP8, mantissa=3),
+    "fp8_e5m2": Float8(torch.float8_e5m2, mantissa=2),
+    "fp6": Float(_signed([(c if c < 8 else (8 + c % 8) << c // 8 - 1) / 8 for c in range(32)]), mantissa=3),
+    "fp4": Float4(_signed([0, 0.5, 1, 1.5, 2, 3, 4, 6]), mantissa=1),
+    "bitsandbytes_fp4": Format(_signed([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12),
+    "nf4": Format(_table(_NF4.split())),
+}
 
 
 def format_of(rounding: Rounding) -> Format:
-    return FloatFormat(rounding.bits) if rounding.floating else IntFormat(rounding.bits, rounding.symmetric)
+    """Returns the format that a scheme's bits, type and symmetry name."""
+    return FORMATS[f"{'fp' if rounding.floating else 'int'}{rounding.bits}{'' if rounding.symmetric else '_asym'}"]
+
+
+def _lookup(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.int().flatten()).view(indices.shape)
+
+
+@cache
+def _values(format: Format, device: torch.device) -> Tensor:
+    return format.values.to(device)
+
+
+@cache
+def _by_byte(format: Format, device: torch.device) -> Tensor:
+    """What each packed byte stands for. Two float32 values are looked up as one int64."""
+    values = pad(format.values, (0, (256 if format.bits > 4 else 16) - len(format.values)))
+    if format.bits <= 4:
+        values = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1).view(torch.int64).flatten()
+    return values.to(device)
+
+
+@cache
+def _ascending(format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The midpoints between the sorted values, and those values' codes."""
+    values, codes = format.values.sort(stable=True)
+    return ((values[1:] + values[:-1]) / 2).to(device), codes.to(device, torch.uint8)
 
 
 def _power_of_two(x: Tensor) -> Tensor:
@@ -77,19 +218,31 @@ def _power_of_two(x: Tensor) -> Tensor:
 
 
 def global_scale(largest: Tensor) -> Tensor:
-    """NVFP4's, which takes the largest value to the largest code under the largest scale."""
+    """Returns NVFP4's scale for a whole tensor, which takes its largest value to the largest code and local scale."""
     return torch.where(largest > SMALLEST_SCALE, 448 * 6 / largest.float(), 1).view(1)
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """The scales that a checkpoint can hold, in float32 and with any global scale divided out."""
+    """How a checkpoint holds scales: in `dtype`, as powers of two (MX), or as FP8 under a global scale (NVFP4).
+
+    Everywhere else, scales are float32 and have any global scale divided out.
+    """
 
     rounding: Rounding
-    dtype: torch.dtype  # of plain scales
+    dtype: torch.dtype
     factor: Tensor | None = None  # the global scale
 
+    @classmethod
+    def of(cls, weights: list[Tensor], rounding: Rounding, dtype: torch.dtype) -> "Scaling":
+        """Returns the scaling for weights that read one input. Servers fuse those, so they share a global scale."""
+        if rounding.strategy != TENSOR_GROUP:
+            return cls(rounding, dtype)
+        largest = torch.stack([end.float().abs() for weight in weights for end in weight.aminmax()]).max()
+        return cls(rounding, dtype, global_scale(largest))
+
     def nearest(self, scales: Tensor) -> Tensor:
+        """Rounds scales to those that the checkpoint can hold."""
         if self.factor is not None:
             local = (scales * self.factor).clamp_(0, 448).to(FP8).float()
             return local.masked_fill_(local == 0, 0.125) / self.factor  # as compressed-tensors has it
@@ -97,68 +250,8 @@ class Scaling:
             return _power_of_two(scales.clamp(min=2.0**-126) * 2**0.5)
         return scales.abs().clamp_(min=SMALLEST_SCALE).copysign_(scales).to(self.dtype).float()
 
-    def covering(self, least: Tensor, greatest: Tensor) -> tuple[Tensor, Tensor]:
-        """Scales and zero points for float32 ranges round zero."""
-        low, high = format_of(self.rounding).limits
-        if not self.rounding.symmetric:
-            scales = self.nearest((greatest - least) / (high - low))
-            return scales, (low - least / scales).round_().clamp_(low, high)
-        largest = torch.maximum(greatest, -least)
-        if self.rounding.exponents:  # a magnitude of 1.75 times a power of two counts as the next
-            largest = _power_of_two(largest + _power_of_two(largest) / 4)
-            high, low = (4, -4) if self.rounding.bits == 4 else (256, -256)
-        scales = self.nearest(largest / ((high - low) / 2))
-        return scales, torch.zeros_like(scales)
-
     def stored(self, scales: Tensor) -> Tensor:
+        """Converts rounded scales to the checkpoint's type."""
         if self.factor is not None:
             return (scales * self.factor).to(FP8)
         return (scales.view(torch.int32) >> 23).to(torch.uint8) if self.rounding.exponents else scales.to(self.dtype)
-
-
-def _packed(codes: Tensor, bits: int) -> Tensor:
-    """Rows of 4 or 8 bits in int32. It is ten times as fast as compressed-tensors' packer, which takes any width."""
-    unsigned = codes.view(torch.uint8) + (1 << bits - 1)
-    unsigned = torch.nn.functional.pad(unsigned, (0, -codes.shape[1] % (32 // bits)))
-    octets = unsigned if bits == 8 else unsigned[:, 0::2] | unsigned[:, 1::2] << 4
-    return octets.flatten().view(torch.int32).view(len(codes), -1)
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """A matrix, with a scale and a zero point for each group of each row, even where several rows share them."""
-
-    codes: Tensor
-    scales: Tensor  # float32
-    zeros: Tensor | None  # int8; None if symmetric
-    scaling: Scaling
-
-    def dequantized(self, dtype: torch.dtype) -> Tensor:
-        groups = format_of(self.scaling.rounding).decode(self.codes).unflatten(1, (self.scales.shape[1], -1))
-        if self.zeros is not None:
-            groups -= self.zeros[..., None]
-        return groups.mul_(self.scales[..., None]).flatten(1).to(dtype)
-
-    def tensors(self, key: str, storage: str) -> dict[str, Tensor]:
-        """What stands in a checkpoint in place of the weight `key`."""
-        rounding, codes = self.scaling.rounding, self.codes.cpu()
-
-        def shared(x: Tensor) -> Tensor:
-            return x[0] if rounding.strategy == TENSOR else x[:: rounding.height] if rounding.strategy == BLOCK else x
-
-        found = {"_scale": shared(self.scaling.stored(self.scales.contiguous())).cpu()}
-        if self.zeros is not None:
-            found["_zero_point"] = shared(self.zeros).cpu()
-        if rounding.strategy == TENSOR_GROUP and self.scaling.factor is not None:
-            found["_global_scale"] = self.scaling.factor.cpu()
-        if storage == "pack-quantized":
-            found |= {"_packed": _packed(codes, rounding.bits), "_shape": torch.tensor(codes.shape)}
-            if self.zeros is not None and rounding.strategy != TENSOR:
-                found["_zero_point"] = _packed(found["_zero_point"].T, rounding.bits).T
-        elif "fp4" in storage:
-            twice = codes.abs()  # 0, 1, 2, 3, 4, 6, 8 and 12 are stored as 0 to 7, under a bit for the sign
-            nibbles = (twice.minimum(twice // 2 + 2).clamp_(max=7) + 8 * (codes < 0)).to(torch.uint8)
-            found["_packed"] = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-        else:
-            found[""] = codes.view(FP8) if rounding.floating else codes
-        return {key + suffix: tensor.clone(memory_format=torch.contiguous_format) for suffix, tensor in found.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwright.formats.encoding import Encoding, Parts, runs, table
+from shardwright.formats.encoding import Encoding, Parts, runs
 from shardwright.weights import files, keys
 from shardwright.weights.files import Box, Readable
 
@@ -136,16 +136,16 @@ class _Nf4:
         Rows(tuple(self.shape[:-1]), self.packing.encoding, open_matrix, self.device).read_into(out, box)
 
     def _parts(self, read: Callable[[slice], Tensor], rows: slice) -> Parts:
-        columns, levels = self.packing.encoding.columns, table("nf4").to(self.device)
-        step = NF4_BLOCK // self.packing.encoding.group  # rows after which a block begins with a row again
+        encoding, columns = self.packing.encoding, self.packing.encoding.columns
+        step = NF4_BLOCK // encoding.group  # rows after which a block begins with a row again
         wider = slice(rows.start // step * step, min(-(-rows.stop // step) * step, self.shape[-2]))
         flat = read(wider).to(self.device).float().flatten()
         blocks = pad(flat, (0, -len(flat) % NF4_BLOCK)).view(-1, NF4_BLOCK)
         peaks = blocks.abs().amax(1, keepdim=True)
-        codes = torch.bucketize(blocks.mul_(1 / peaks.clamp(min=1e-38)), (levels[1:] + levels[:-1]) / 2, out_int32=True)
+        codes = encoding.format.encode(blocks.mul_(1 / peaks.clamp(min=1e-38)))
         mine = slice((rows.start - wider.start) * columns, (rows.stop - wider.start) * columns)
         scales = in_flat_blocks(peaks[:, 0], wider.start * columns // NF4_BLOCK, rows, columns, NF4_BLOCK)
-        return Parts(codes.flatten()[mine].view(-1, columns).to(torch.uint8), scales.to(self.source.dtype))
+        return Parts(codes.flatten()[mine].view(-1, columns), scales.to(self.source.dtype))
 
 
 def as_nf4(source: Readable, transposed: bool, device: torch.device) -> Packed:

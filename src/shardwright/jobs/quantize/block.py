@@ -17,7 +17,7 @@ from shardwright.families import internals
 from shardwright.families.internals import Conv1D
 from shardwright.families.spec import is_stacked
 from shardwright.formats.activations import Rounder
-from shardwright.formats.numbers import Quantized
+from shardwright.formats.matrices import Quantized
 from shardwright.formats.rounding import Rounding
 from shardwright.jobs.quantize import experts, feeds, smoothing, solver
 from shardwright.jobs.quantize.matrix import Matrices

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardwright.families.spec import is_stacked
 from shardwright.formats.activations import Rounder
-from shardwright.formats.numbers import Quantized
+from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import gpt_oss, recipe
 from shardwright.jobs.quantize.targets import Targets, stored
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from shardwright.formats.numbers import Quantized
+from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import solver
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import Inputs
@@ -33,7 +33,7 @@ def quantize(
             mine = one if owner == ranks.index else mine
             del one
         if mine is None:
-            codes, report = stack.new_zeros(rows, columns, dtype=torch.int8), None
+            codes, report = stack.new_zeros(rows, columns, dtype=torch.uint8), None
             scales = stack.new_zeros(rows, columns // (group.weights.size or columns), dtype=torch.float32)
         else:
             ((result, report),) = mine.solve(loops)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.formats.numbers import Quantized
+from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
 

@@ -1,73 +1,45 @@
-"""The values that a quantized weight can take: one scale, and one zero point, for each tile of it."""
+"""Chooses a weight's scales and zero points before it is solved, by trying several clippings of each group's range."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardwright.formats.numbers import Format, Scaling, format_of
+from shardwright.formats.matrices import Grid, tiled
+from shardwright.formats.numbers import Scaling, format_of
 from shardwright.jobs.quantize.settings import Group
 
-# The shares of a tile's range that are tried. The codes of a float are far apart at its end, so a wider grid may win.
-CLIPPINGS = [1 - step / 20 for step in range(9)]
-FP4_CLIPPINGS = [1.5, 1.38, 1.25, 1.12, 1.0, 0.92, 0.84]
+CLIPPINGS = [1 - step / 20 for step in range(9)]  # the shares of a tile's range that are tried
 EXPONENT_CLIPPINGS = [1.0, 2.0, 0.5]
 SLAB_VALUES = {"cpu": 1 << 16}  # searched at once: on a CPU, what stays in cache
 ACCELERATOR_SLAB_VALUES = 1 << 23
 
 
-@dataclass(frozen=True)
-class Grid:
-    """weight = (code - zero) * scale. A tile is (1, group); for a weight that is stored transposed, (group, 1)."""
-
-    scales: Tensor  # float32, holding values of the stored type
-    zeros: Tensor
-    tile: tuple[int, int]
-    scaling: Scaling
-
-    @property
-    def format(self) -> Format:
-        return format_of(self.scaling.rounding)
-
-    def nearest(self, weight: Tensor) -> Tensor:
-        """Codes, by rounding to nearest."""
-        scales, zeros = self.scales[:, None, :, None], self.zeros[:, None, :, None]
-        steps = self.format.round_(_tiled(weight, self.tile) / scales, self.format.bounds(zeros)).add_(zeros)
-        return self.format.encode(steps.view(weight.shape))
-
-    def values(self, codes: Tensor) -> Tensor:
-        steps = _tiled(self.format.decode(codes), self.tile).sub_(self.zeros[:, None, :, None])
-        return steps.mul_(self.scales[:, None, :, None]).reshape(codes.shape)
-
-
-def _tiled(weight: Tensor, tile: tuple[int, int]) -> Tensor:
-    return weight.reshape(len(weight) // tile[0], tile[0], weight.shape[1] // tile[1], tile[1])
-
-
-def clippings_for(group: Group, integers: list[float] = CLIPPINGS) -> list[float]:
-    rounding = group.weights
-    if not group.searched or (rounding.floating and rounding.bits == 8):
+def clippings_for(group: Group, usual: Sequence[float] = CLIPPINGS) -> Sequence[float]:
+    """Returns the shares of a tile's range to try: those that its scales or its format call for, or else `usual`."""
+    if not group.searched:
         return [1.0]
-    return EXPONENT_CLIPPINGS if rounding.exponents else FP4_CLIPPINGS if rounding.floating else integers
+    return EXPONENT_CLIPPINGS if group.weights.exponents else format_of(group.weights).clippings or usual
 
 
 def candidates(tiles: Tensor, clippings: Tensor, group: Group, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """Scales and zero points of tiles (A, height, B, width), each (clippings, A, 1, B, 1)."""
+    """Returns scales and zero points for tiles (A, height, B, width), each (clippings, A, 1, B, 1)."""
     least, greatest = tiles.amin((1, 3), True).clamp_(max=0), tiles.amax((1, 3), True).clamp_(min=0)
-    scales, zeros = scaling.covering(*(end * clippings.view(-1, 1, 1, 1, 1) for end in (least, greatest)))
+    format, shares = format_of(group.weights), clippings.view(-1, 1, 1, 1, 1)
+    scales, zeros = format.fit(least * shares, greatest * shares, scaling)
     # Integers reach one step further below zero, so a negative scale suits a tile whose largest value is positive.
     # Kernels that take integer inputs may hold scales without a sign.
-    if group.searched and group.weights.symmetric and not (group.weights.floating or group.inputs):
+    if group.searched and format.symmetric and sum(format.limits) < 0 and not group.inputs:
         scales = scales.where(greatest <= -least, -scales)
     return scales, zeros
 
 
 def fit(weight: Tensor, importance: Tensor | None, tile: tuple[int, int], group: Group, scaling: Scaling) -> Grid:
-    """Each tile gets the clipping whose error, weighted by each column's `importance`, is least.
+    """Gives each tile the clipping whose error, weighted by each column's `importance`, is least.
 
     Scales are rounded to their stored type first, so that the solver corrects the error that the stored model has.
     """
-    tiles = _tiled(weight, tile)
+    tiles = tiled(weight, tile)
     shape = len(tiles), tiles.shape[2]
     grid = Grid(weight.new_zeros(shape), weight.new_zeros(shape), tile, scaling)
     most = SLAB_VALUES.get(weight.device.type, ACCELERATOR_SLAB_VALUES)
@@ -90,7 +62,7 @@ def fit(weight: Tensor, importance: Tensor | None, tile: tuple[int, int], group:
 
 
 def shared(weights: list[Tensor], rows: slice, tile: tuple[int, int], scaling: Scaling) -> Grid:
-    """For those rows of the joined weights, where several rows have one scale: a block, or a whole matrix."""
+    """Fits these rows of the joined weights, where several rows share one scale: a block, or a whole matrix."""
     ranges = []
     for weight in weights:
         ends = torch.stack(weight.unflatten(1, (-1, tile[1])).aminmax(dim=2)).float()
@@ -99,4 +71,5 @@ def shared(weights: list[Tensor], rows: slice, tile: tuple[int, int], scaling: S
     least, greatest = torch.cat(ranges, 1)
     if scaling.rounding.floating and not scaling.rounding.size:  # a server would round again, to the largest
         least, greatest = least.min().expand_as(least), greatest.max().expand_as(greatest)
-    return Grid(*scaling.covering(least[rows].clamp(max=0), greatest[rows].clamp(min=0)), tile, scaling)
+    fitted = format_of(scaling.rounding).fit(least[rows].clamp(max=0), greatest[rows].clamp(min=0), scaling)
+    return Grid(*fitted, tile, scaling)

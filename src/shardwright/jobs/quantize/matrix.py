@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.formats.numbers import Quantized, Scaling, global_scale
+from shardwright.formats.matrices import Grid, Quantized
+from shardwright.formats.numbers import Scaling
 from shardwright.formats.rounding import BLOCK, GROUP, TENSOR, TENSOR_GROUP
 from shardwright.jobs.quantize import grid, refinement, search, solver
 from shardwright.jobs.quantize.moments import Inputs, Moments
@@ -19,14 +20,6 @@ from shardwright.runtime.partition import chunk
 CORRECTION = 0.5
 # It also trusts the samples' correlations less: the diagonal grows by this, times the root of columns over tokens.
 SHRINKAGE = 0.5
-
-
-def scaling_for(weights: list[Tensor], group: Group, dtype: torch.dtype) -> Scaling:
-    """Servers fuse the layers of one input, so those have one global scale."""
-    if group.weights.strategy != TENSOR_GROUP:
-        return Scaling(group.weights, dtype)
-    largest = torch.stack([end.float().abs() for weight in weights for end in weight.aminmax()]).max()
-    return Scaling(group.weights, dtype, global_scale(largest))
 
 
 class Matrices:
@@ -43,7 +36,7 @@ class Matrices:
         self._names, self._transposed, self._group, self._ranks = list(weights), transposed, group, ranks
         self._parts = [w.T if transposed else w for w in weights.values()]
         self._whole = torch.cat(self._parts) if len(weights) > 1 else self._parts[0]
-        self.scaling = scaling_for(self._parts, group, dtype)
+        self.scaling = Scaling.of(self._parts, group.weights, dtype)
         size = group.weights.size or next(iter(weights.values())).shape[1]
         self._tile = (size, 1) if transposed else (1, size)
         own = chunk(len(self._whole) // self._tile[0], ranks.size, ranks.index)
@@ -86,12 +79,12 @@ class Matrices:
             return None, "no damping made its Hessian definite"
         return factor, "" if factor.damping == group.damping else "it needed more damping"
 
-    def _grid(self, mine: Tensor, importance: Tensor | None) -> grid.Grid:
+    def _grid(self, mine: Tensor, importance: Tensor | None) -> Grid:
         if self._group.weights.strategy in (TENSOR, BLOCK):
             return grid.shared(self._parts, self._rows, self._tile, self.scaling)
         return grid.fit(mine, importance, self._tile, self._group, self.scaling)
 
-    def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[grid.Grid, Tensor, Tensor]:
+    def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[Grid, Tensor, Tensor]:
         mine = self._whole[self._rows].to(torch.float32, copy=True)
         if factor is not None and self._drift is not None:
             mine.add_(factor.divide(self._drift), alpha=CORRECTION)

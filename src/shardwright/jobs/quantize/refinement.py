@@ -7,7 +7,7 @@ can raise that error. Tensors are (N, R), in the order of the factor.
 import torch
 from torch import Tensor
 
-from shardwright.jobs.quantize.grid import Grid
+from shardwright.formats.matrices import Grid
 from shardwright.jobs.quantize.solver import BLOCK, STRIP, Factor, Loops, columns_for
 
 

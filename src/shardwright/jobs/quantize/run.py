@@ -21,7 +21,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families.hooks import swapped
 from shardwright.families.regions import features
 from shardwright.formats.activations import Rounder
-from shardwright.formats.numbers import Quantized
+from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import budget, compressed, output, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.matrix import Matrices

@@ -6,8 +6,9 @@ A scale that is chosen beforehand suits the weights as they were, before the err
 import torch
 from torch import Tensor
 
+from shardwright.formats.matrices import Grid
 from shardwright.formats.numbers import Scaling
-from shardwright.jobs.quantize.grid import Grid, candidates, clippings_for
+from shardwright.jobs.quantize.grid import candidates, clippings_for
 from shardwright.jobs.quantize.settings import Group
 from shardwright.jobs.quantize.solver import Factor, Loops, columns_for
 
@@ -32,7 +33,7 @@ def solve(weight: Tensor, factor: Factor, group: Group, scaling: Scaling, loops:
     (rows, size), width, pivots = weight.shape, group.weights.size or 0, factor.lower.diagonal()
     clippings = weight.new_tensor(clippings_for(group, CLIPPINGS))
     at_once = _at_once(len(clippings), rows * width, weight.device)
-    codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
+    codes, squares = weight.new_empty(size, rows, dtype=torch.uint8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, factor.order)
     found, within = weight.new_empty(size // width, 2, rows), torch.arange(width, device=weight.device)
     for stop in range(size, 0, -width):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.jobs.quantize import grid, matrix
+from shardwright.formats.numbers import Scaling
+from shardwright.jobs.quantize import grid
 from shardwright.jobs.quantize.feeds import Feed, Tensors
 from shardwright.jobs.quantize.settings import CALL, Group, Smoothing
 from shardwright.runtime.comm import collectives, control
@@ -78,10 +79,9 @@ def scales(step: Smoothing, feed: Feed, inputs: Channels, tensors: Tensors, grou
         for key, rows in samples.items():
             scaled, group = rows * tried[feed.channels], replace(groups[key], searched=False)
             size = group.weights.size if feed.readers[key] == -1 else None
-            found = grid.fit(
-                scaled, None, (1, size or rows.shape[1]), group, matrix.scaling_for([scaled], group, torch.float32)
-            )
-            errors = (found.values(found.nearest(scaled)) - scaled) / tried[feed.channels]
+            scaling = Scaling.of([scaled], group.weights, torch.float32)
+            found = grid.fit(scaled, None, (1, size or rows.shape[1]), group, scaling)
+            errors = (found.fake_quantize(scaled) - scaled) / tried[feed.channels]
             total += len(weights[key]) * errors.square_().mean(0) @ inputs.squares
         return total
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.formats.matrices import Grid
 from shardwright.formats.numbers import Format
-from shardwright.jobs.quantize.grid import Grid
 from shardwright.runtime import accelerators, private
 
 BLOCK = 64  # columns between two matrix products
@@ -135,7 +135,7 @@ def columns_for(columns: Tensor, grid: Grid, loops: Loops) -> Columns:
 def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Tensor, Tensor]:
     """Codes (R, N), and for each row the squared error of its outputs, (w - q) H (w - q)^T."""
     (rows, size), order, pivots = weight.shape, factor.order, factor.lower.diagonal()
-    codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
+    codes, squares = weight.new_empty(size, rows, dtype=torch.uint8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, order)  # until a column is rounded, the weight itself
     for stop in range(size, 0, -BLOCK):
         block = slice(max(0, stop - BLOCK), stop)

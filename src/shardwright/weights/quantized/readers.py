@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from shardwright.formats.encoding import Encoding, Parts, unpack_bits
-from shardwright.runtime import devices
+from shardwright.formats.numbers import FORMATS
 from shardwright.weights import files
 from shardwright.weights.files import Readable
 from shardwright.weights.packed import Index, Packed, Packing, Rows, in_flat_blocks, matrix, rows_of
 from shardwright.weights.quantized.scheme import Scheme
 
 Stored = dict[str, Readable]
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8 = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
+BITSANDBYTES = {"nf4": "nf4", "fp4": "bitsandbytes_fp4"}  # its names for its 4-bit formats, and ours
 AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs is in a word
 
 
@@ -48,8 +49,7 @@ def _order(stored: Stored, key: str, columns: int, group: int, groups: int) -> t
 
 def _scaled(
     codes: Readable,
-    values: str,
-    bits: int,
+    format: str,
     columns: int,
     scales: Readable,
     scheme: Scheme,
@@ -66,7 +66,8 @@ def _scaled(
     height, group = _cover((rows, columns), grid, scheme)
     kind = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype  # bare exponents
     how, second = factor or ("", None)
-    encoding = Encoding(values, columns, group, kind, zeros is not None, how, order(group, grid[1]) if order else None)
+    encoding = Encoding(format, columns, group, kind, how, order(group, grid[1]) if order else None)
+    bits = encoding.format.bits
     flips = 128 if codes.dtype == torch.int8 and bits == 8 else 0  # from two's complement to an offset
 
     def open_matrix(index: Index) -> Callable[[slice], Parts]:
@@ -95,18 +96,18 @@ def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
             continue
         columns, zeros, factor = codes.shape[-1], None, None
         if codes.dtype in FP8:
-            values, bits = devices.dtype_name(codes.dtype), 8
+            format = FP8[codes.dtype]
         elif codes.dtype == torch.int8 and scheme.method == "compressed-tensors":
-            values, bits = "int8", 8
+            format = "int8"
             if points := stored.pop(f"{key}_zero_point", None):
-                values, zeros = "uint8", lambda index, points=points: matrix(points, index).view(torch.uint8) ^ 128
+                format, zeros = "int8_asym", lambda index, points=points: matrix(points, index).view(torch.uint8) ^ 128
         elif codes.dtype == torch.int8 and scheme.method == "fp8":
-            values, bits, columns = "e2m1", 4, 2 * columns
+            format, columns = "fp4", 2 * columns
         elif codes.dtype == torch.uint8 and f"{key}_scale_2" in stored:
-            values, bits, columns, factor = "e2m1", 4, 2 * columns, ("mul", stored.pop(f"{key}_scale_2"))
+            format, columns, factor = "fp4", 2 * columns, ("mul", stored.pop(f"{key}_scale_2"))
         else:
             continue
-        yield key, _scaled(stored.pop(key), values, bits, columns, stored.pop(scale), scheme, zeros, factor)
+        yield key, _scaled(stored.pop(key), format, columns, stored.pop(scale), scheme, zeros, factor)
 
 
 def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
@@ -118,13 +119,13 @@ def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Pa
             continue
         bits = 6 if scales.dtype == torch.uint8 and codes.shape[-1] == 24 * scales.shape[-1] else 4
         factor = ("div", stored.pop(f"{key}_global_scale")) if scales.dtype != torch.uint8 else None
-        values, columns = {4: "e2m1", 6: "e2m3"}[bits], codes.shape[-1] * 8 // bits
-        yield key, _scaled(codes, values, bits, columns, scales, scheme, factor=factor)
+        yield key, _scaled(codes, f"fp{bits}", codes.shape[-1] * 8 // bits, scales, scheme, factor=factor)
 
 
 def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable, scheme: Scheme) -> Packed:
     columns, points = int(files.read(stored.pop(f"{key}_shape"))[-1]), stored.pop(f"{key}_zero_point", None)
     fitting = [bits for bits in scheme.of_weights("num_bits") or (4, 8) if -(-columns * bits // 32) == codes.shape[-1]]
+    fitting = [bits for bits in fitting if f"int{bits}" in FORMATS]
     if not fitting or (points is None and scheme.of_weights("num_bits") and not scheme.of_weights("symmetric")):
         raise ValueError("its codes and zero points are not those that its config describes")
     bits = fitting[0]
@@ -138,8 +139,8 @@ def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable
     def order(group: int, groups: int) -> tuple[int, ...] | None:
         return _order(stored, f"{key}_g_idx", columns, group, groups)
 
-    values = f"uint{bits}" if points else f"int{bits}"
-    return _scaled(codes, values, bits, columns, scales, scheme, zeros if points else None, order=order)
+    format = f"int{bits}_asym" if points else f"int{bits}"
+    return _scaled(codes, format, columns, scales, scheme, zeros if points else None, order=order)
 
 
 def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
@@ -150,7 +151,7 @@ def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
             raise ValueError("its blocks do not match its scales")
         columns = 32 * scales.shape[-1]
         flat = replace(codes, shape=torch.Size([*codes.shape[:-2], columns // 2]))  # type: ignore[type-var]
-        yield key, _scaled(flat, "e2m1", 4, columns, scales, Scheme()).turned()
+        yield key, _scaled(flat, "fp4", columns, scales, Scheme()).turned()
 
 
 def gptq_and_awq(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
@@ -189,7 +190,7 @@ def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> Packed:
 
         return parts
 
-    return _weight((rows,), Encoding(f"uint{bits}", columns, group, scales.dtype, True, order=order), open_matrix)
+    return _weight((rows,), Encoding(f"int{bits}_asym", columns, group, scales.dtype, order=order), open_matrix)
 
 
 def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
@@ -204,7 +205,7 @@ def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]
         if codes.dtype != torch.int8 or (order and files.read(order).any()):
             raise ValueError("its codes are in a GPU's own order")
         step = files.InMemory(torch.tensor(1 / 127, device="cpu"))
-        weight = _scaled(codes, "int8", 8, codes.shape[1], stored.pop(f"{layer}SCB"), Scheme(), factor=("mul", step))
+        weight = _scaled(codes, "int8", codes.shape[1], stored.pop(f"{layer}SCB"), Scheme(), factor=("mul", step))
         yield f"{layer}weight", replace(weight, is_linear=True)
 
 
@@ -214,7 +215,7 @@ def _four_bits(stored: Stored, key: str, state: dict) -> Packed:
     nested = [stored.pop(f"{key}.nested_{name}") for name in ("quant_map", "absmax") if "nested_offset" in state]
     (rows, columns), block = state["shape"], state["blocksize"]
     sizes = codes.shape.numel() * codes.dtype.itemsize, peaks.shape.numel()
-    if state["quant_type"] not in ("nf4", "fp4") or sizes[0] < rows * columns / 2 or sizes[1] < rows * columns / block:
+    if state["quant_type"] not in BITSANDBYTES or sizes[0] < rows * columns / 2 or sizes[1] < rows * columns / block:
         raise ValueError("its codes do not match its state")
 
     def open_matrix(_: Index) -> Callable[[slice], Parts]:
@@ -232,9 +233,8 @@ def _four_bits(stored: Stored, key: str, state: dict) -> Packed:
 
         return parts
 
-    return _weight(
-        (rows,), Encoding(state["quant_type"], columns, math.gcd(columns, block), torch.float32), open_matrix
-    )
+    encoding = Encoding(BITSANDBYTES[state["quant_type"]], columns, math.gcd(columns, block), torch.float32)
+    return _weight((rows,), encoding, open_matrix)
 
 
 READERS = (bitsandbytes, gptq_and_awq, mxfp4, compressed_tensors, with_scales)
