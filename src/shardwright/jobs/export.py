@@ -1,4 +1,4 @@
-"""A training checkpoint, an adapter or a model to a model folder, in one process and a tensor at a time."""
+"""Turns a training checkpoint, an adapter or a model into a model folder, in one process and a tensor at a time."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save
@@ -19,21 +20,25 @@ from shardwright.formats import stochastic
 from shardwright.models import loading, lora, overrides, saving
 from shardwright.models.adapter import Adapter, header, read_config
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.origin import ORIGIN, Origin
+from shardwright.models.origin import Origin
 from shardwright.models.precision import Precision
-from shardwright.runtime import devices, model_files, output, paths, private
+from shardwright.runtime import devices, model_files, output, paths
 from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.runtime.progress import announced
 from shardwright.weights import files, hub, keys, shards
+from shardwright.weights.pieces import Piece
 
 
 @dataclass(frozen=True)
 class Report:
+    """Where the export is, and whether it is an adapter or a whole model."""
+
     out: str
     adapter: bool
 
 
 def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool, trust_remote_code: bool) -> Report:
+    """Exports what is at `path` to the folder `out`. With `merge`, an adapter is added to its base."""
     kind, given = devices.parse_dtype(dtype), paths.given(path)
     has_config = (given / "adapter_config.json").is_file() or (given / "config.json").is_file()
     is_published = has_config and not folder_of.is_ours(given)
@@ -50,7 +55,7 @@ def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool,
 
 @announced("exporting")
 def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool) -> bool:
-    """Of an adapter, or of a model that is to have another type. Returns whether it wrote an adapter."""
+    """Exports an adapter, or a model that is to have another type. Returns whether it wrote an adapter."""
     if (adapter := Adapter.at(hub.locate(path))) is None and kind is None:
         raise ShardwrightError(
             f"{path} is neither a training checkpoint nor an adapter; give the folder of one, or to convert a model, "
@@ -67,10 +72,8 @@ def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, 
     model = blueprint.build(torch.float32)
     checkpoint = loading.open_merged(blueprint, model, kind)
     tensors_read = {names[0]: checkpoint.tensors[names[0]] for names in keys.ties(model, declared=False)}
-    _point_at(model, tensors_read)
-    origin = loading.origin_of(blueprint, checkpoint)
-    setattr(model, ORIGIN, replace(origin, sources=tensors_read) if adapter else origin)
-    saving.save(model, owner.path, kind)
+    origin = replace(loading.origin_of(blueprint, checkpoint), sources=tensors_read if adapter else {})
+    saving.write(model, _unread(model, tensors_read), origin, owner.path, kind)
     return False
 
 
@@ -113,25 +116,18 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
         options = loading.options("fsdp", None, torch.float32, offload="disk")
         loaded = loading.load(base, options, adapter=lambda _: config, start=tensors, packed=trained_on.get("packed"))
         model = peft.unwrapped(loaded)
-        found.verify_base(getattr(model, ORIGIN).fingerprint, base.source.name)
+        of_base, pieces = Origin.of(model), saving.first_copies(model)
+        found.verify_base(of_base.fingerprint, base.source.name)
         model.config, model.generation_config = blueprint.config, blueprint.generation or model.generation_config
         # The checkpoint has the run's tokenizer and types.
-        of_base = getattr(model, ORIGIN)
         origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
     else:
         model = blueprint.build(torch.float32, whole=True)
-        _point_at(model, tensors)
-    setattr(model, ORIGIN, origin)
-    saving.save(model, owner.path, kind, merge=adapted)
+        pieces = _unread(model, tensors)
+    saving.write(model, pieces, origin, owner.path, kind)
     return False
 
 
-def _point_at(model: nn.Module, tensors: dict[str, files.Readable]) -> None:
-    """A tied tensor is stored under its first name alone."""
-    for name in model.state_dict():
-        path, _, leaf = name.rpartition(".")
-        module = model.get_submodule(path)
-        is_buffer = leaf in private.buffer_slots(module)
-        slots = private.buffer_slots(module) if is_buffer else private.parameter_slots(module)
-        lazy = LazyTensor(tensors[name]) if name in tensors else None  # type: ignore[arg-type]
-        slots[leaf] = lazy if is_buffer or lazy is None else nn.Parameter(lazy, requires_grad=False)
+def _unread(model: nn.Module, tensors: dict[str, Any]) -> list[Piece]:
+    """The model's tensors as pieces that stay on disk until they are written."""
+    return [Piece.whole(name, LazyTensor(tensors[name])) for name in model.state_dict() if name in tensors]

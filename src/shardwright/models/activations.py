@@ -14,17 +14,16 @@ from shardwright.formats.activations import Rounder, suffixes
 from shardwright.formats.rounding import Rounding
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.comm import control, job
-from shardwright.weights import files, keys
-from shardwright.weights.quantized import matching
+from shardwright.weights import files
 
 
-def rounders(call: str, wanted: Mapping[str, Rounding], match: keys.Match) -> dict[str, Rounder]:
-    """For each `<layer>.input`, `<attention>.k` or `<attention>.v`, from rank 0's match. All ranks call it."""
+def rounders(call: str, wanted: Mapping[str, Rounding], scales: Mapping[str, files.Readable]) -> dict[str, Rounder]:
+    """Makes a rounder of rank 0's `scales` for each `<layer>.input`, `<attention>.k` or `.v`. All ranks call it."""
 
     def read() -> dict[str, dict[str, float]]:
         found: dict[str, dict[str, float]] = {name: {} for name in wanted}
         for name, suffix in ((name, suffix) for name, rounding in wanted.items() for suffix in suffixes(rounding)):
-            if (source := match.activations.get(f"{name}_{suffix}")) is None or source.shape.numel() != 1:
+            if (source := scales.get(f"{name}_{suffix}")) is None or source.shape.numel() != 1:
                 raise ShardwrightError(f"the checkpoint lacks the one {name}_{suffix} of its config; fetch it again")
             found[name][suffix] = float(files.read(source))
         return found
@@ -37,7 +36,7 @@ def rounders(call: str, wanted: Mapping[str, Rounding], match: keys.Match) -> di
 
 
 def wanted(blueprint: Blueprint, layout: Layout) -> dict[str, Rounding]:
-    """What plain transformers would quantize, which leaves out the inputs of fused experts."""
+    """Finds the activations that plain transformers would quantize, which leaves out the inputs of fused experts."""
     scheme = blueprint.scheme
     if scheme.method != "compressed-tensors" or not scheme.rounds_activations or scheme.config.get("dequantize"):
         return {}
@@ -65,16 +64,11 @@ def wanted(blueprint: Blueprint, layout: Layout) -> dict[str, Rounding]:
     return found
 
 
-def install(model: Any, blueprint: Blueprint, roundings: Mapping[str, Rounding]) -> None:
+def install(model: Any, roundings: Mapping[str, Rounding], scales: Mapping[str, files.Readable]) -> None:
     """Hooks the roundings into a frozen model. All ranks call it."""
     if not roundings:
         return
-
-    def match() -> keys.Match:
-        stored = files.open_tensors(blueprint.source.weight_files())
-        return matching.match(blueprint.build(torch.float32), stored, blueprint.scheme)
-
-    found = rounders("sw.load", roundings, control.together("sw.load", keys.Match if job.rank() else match))
+    found = rounders("sw.load", roundings, scales)
 
     def round_cache(name: str, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return found[f"{name}.k"](k), found[f"{name}.v"](v)

@@ -4,6 +4,7 @@ import copy
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from huggingface_hub.errors import StrictDataclassError
 from shardwright.config import limits
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
-from shardwright.families import towers
+from shardwright.families import internals, towers
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.models.adapter import Adapter
@@ -29,6 +30,8 @@ from shardwright.weights.quantized.scheme import Scheme
 
 @dataclass(frozen=True)
 class Blueprint:
+    """What builds a model on the meta device, and says where its weights are: in files, or in the model `live`."""
+
     source: hub.Source
     config: Any
     generation: Any
@@ -41,6 +44,8 @@ class Blueprint:
     adapter: Adapter | None = None  # on top of `source`
     is_adapters_base: bool = False  # the user named the adapter alone, and so means the model as it was trained
     as_first_released: bool = False  # by AutoModelForCausalLM and with nothing set aside, for what was stored then
+    model_class: Any = None  # a caller's own choice, in place of the language model that the config implies
+    live: Any = None  # a model in memory, whose weights are read in place of the source's
 
     @classmethod
     def read(
@@ -52,7 +57,10 @@ class Blueprint:
         broadcast: bool | None = None,
         adapter: str | os.PathLike[str] | None = None,
     ) -> "Blueprint":
-        """All ranks call it. `model` may be an adapter. By default it broadcasts if some host lacks the files."""
+        """Reads the config of a hub id or a folder, which may be an adapter's. All ranks call it.
+
+        By default rank 0 will broadcast the weights if some host lacks the files.
+        """
 
         def locate() -> tuple[hub.Source, Adapter | None]:
             source = hub.locate(model if isinstance(model, str) else Path(model), revision, trust_remote_code)
@@ -108,7 +116,7 @@ class Blueprint:
 
     @classmethod
     def of_model(cls, model: Any) -> "Blueprint":
-        """For its config alone."""
+        """Describes a model in memory by its config alone, which is enough to plan for it."""
         config = ModelSpec.of(unwrapped(model)).model.config
         source = hub.Source(config.name_or_path or type(model).__name__, Path(os.devnull))
         return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
@@ -148,17 +156,24 @@ class Blueprint:
             )
         return found
 
-    def build(self, dtype: torch.dtype, whole: bool = False) -> Any:
-        """The model on meta. Unless it is to be `whole`, its towers are set aside."""
-        config, auto = copy.deepcopy(self.config), self.auto_class
+    def build(self, dtype: torch.dtype, whole: bool = False, **options: Any) -> Any:
+        """Builds the model on the meta device. Unless it is to be `whole`, its vision and audio towers are set aside.
+
+        `options` go to transformers' `from_config`.
+        """
+        if self.model_class:
+            make = partial(internals.from_config, self.model_class)
+        else:
+            make = partial(self.auto_class.from_config, trust_remote_code=self.trust_remote_code)
         try:
             with torch.device("meta"):
-                model = auto.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code).eval()
+                model = make(copy.deepcopy(self.config), dtype=dtype, **options).eval()
         except (ValueError, ImportError, KeyError, ZeroDivisionError, AssertionError, TypeError) as error:
             raise ShardwrightError(
                 f"transformers cannot build {self.source.name} from its config: {brief(error)}"
             ) from None
-        self._verify_class(type(model).__name__)
+        if not self.model_class:
+            self._verify_class(type(model).__name__)
         if self.generation is not None:
             model.generation_config = copy.deepcopy(self.generation)
         return model if whole or self.as_first_released else towers.set_aside(model)

@@ -1,4 +1,4 @@
-"""A checkpoint that has been matched to a model, on all ranks."""
+"""A model's weights before they are read, whether they come from files, from a model in memory or from a seed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from shardwright.errors import some
 from shardwright.families import internals
+from shardwright.runtime import seeds
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory.lazy import LazyTensor
-from shardwright.weights import files, keys, offload, pieces
+from shardwright.weights import files, initial, keys, offload, pieces
 from shardwright.weights.files import Readable
 from shardwright.weights.growth import Growth
 from shardwright.weights.packed import is_quantized
@@ -23,13 +24,16 @@ from shardwright.weights.quantized.scheme import Scheme
 
 @dataclass
 class Checkpoint:
+    """A `Readable` for each of a model's tensors. Whatever loads weights does it by `fill` or `offloaded`."""
+
     tensors: dict[str, Readable]  # by the model's names; on rank 0 alone if `broadcast`
     verdict: keys.Verdict
     broadcast: bool
     unused: dict[str, Readable] = field(default_factory=dict)  # by the checkpoint's keys, likewise
+    activations: dict[str, Readable] = field(default_factory=dict)  # the scales of quantized activations, likewise
 
     @classmethod
-    def open(
+    def of_files(
         cls,
         call: str,
         model: nn.Module,
@@ -38,7 +42,7 @@ class Checkpoint:
         growth: Growth | None = None,
         scheme: Scheme | None = None,
     ) -> "Checkpoint":
-        """Reads headers only. All ranks call it, and get the same verdict."""
+        """Matches the keys of weight files to a model, reading only headers. All ranks call it, and get one verdict."""
         share = control.from_first if broadcast else control.once_a_host
         paths = share(call, find)
         # A legacy .bin can only be read whole, which one rank should do and not each.
@@ -64,9 +68,33 @@ class Checkpoint:
             internals.set_conversions(model, found.conversions)
         # What we save has no quantization_config, so these too must be plain.
         unused = {key: files.Cast(x, plain) if is_quantized(x) else x for key, x in found.unused.items()}
-        return cls(found.tensors, verdict, broadcast, unused)
+        return cls(found.tensors, verdict, broadcast, unused, found.activations)
+
+    @classmethod
+    def of_model(cls, model: nn.Module, broadcast: bool) -> "Checkpoint":
+        """Offers the tensors that a model in memory has now, without copying them."""
+        tensors: dict[str, Readable] = {name: files.InMemory(x) for name, x in model.state_dict().items()}
+        return cls(tensors, keys.Verdict({name: x.dtype for name, x in tensors.items()}), broadcast)
+
+    @classmethod
+    def of_seed(cls, call: str, model: nn.Module, whole: nn.Module, stored: torch.dtype) -> "Checkpoint":
+        """Draws random weights from rank 0's seed. `whole` is the model with its towers, in float32 and on meta."""
+        seed, own = control.gather(call, seeds.draw())[0], model.state_dict().keys()
+        tensors: dict[str, Readable] = {n: initial.Random(whole, n, x, seed) for n, x in whole.state_dict().items()}
+        dtypes = {name: stored if x.dtype.is_floating_point else x.dtype for name, x in tensors.items()}
+        unused: dict[str, Readable] = {n: files.Cast(x, dtypes[n]) for n, x in tensors.items() if n not in own}
+        return cls(tensors, keys.Verdict(dtypes), False, unused)
+
+    def initialize(self, call: str, model: nn.Module, names: list[str]) -> None:
+        """Adds tensors that the files lack, by the model's own initialization and rank 0's seed. All ranks call it."""
+        if names:
+            with seeds.seeded(control.gather(call, seeds.draw())[0], torch.device("cpu")):
+                fresh = control.together(call, lambda: initial.compute(model, names, torch.device("cpu")))
+            self.tensors |= {name: files.InMemory(x) for name, x in fresh.items()}
+            self.verdict.dtypes |= {name: x.dtype for name, x in fresh.items()}
 
     def untie(self, model: nn.Module) -> None:
+        """Gives each tied parameter that is stored with values of its own a tensor of its own."""
         keys.untie(model, self.verdict.untie)
         if self.verdict.untie:
             log.warning(
@@ -74,11 +102,12 @@ class Checkpoint:
             )
 
     def fill(self, call: str, targets: list[Piece]) -> None:
+        """Reads those of these pieces that it has values for. All ranks call it."""
         targets = [piece for piece in targets if piece.name in self.verdict.dtypes]
         (pieces.fill_from_first if self.broadcast else pieces.fill)(call, targets, self.tensors)
 
     def offloaded(self, call: str, likes: Mapping[str, Tensor], places: Mapping[str, str]) -> dict[str, Tensor]:
-        """Whole tensors like these, filled, each in its place. A host's ranks divide the filling of what they share."""
+        """Loads whole tensors like these, each to its place. A host's ranks divide the reading of what they share."""
         device, neighbours = job.join().device, control.host_ranks(call)
         by_place = {
             place: {name: like for name, like in likes.items() if places[name] == place} for place in offload.PLACES

@@ -25,7 +25,7 @@ def untrained(blueprint: Blueprint, tokens: Collection[int]) -> list[int]:
         return []
     model = blueprint.build(torch.float32)
     find = blueprint.source.weight_files
-    checkpoint = Checkpoint.open("train", model, find, blueprint.broadcast, blueprint.growth, blueprint.scheme)
+    checkpoint = Checkpoint.of_files("train", model, find, blueprint.broadcast, blueprint.growth, blueprint.scheme)
     name = f"{ModelSpec.of(model).head_name}.weight"
     if name not in checkpoint.verdict.dtypes:  # loading will say what is missing
         return []

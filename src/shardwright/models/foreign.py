@@ -6,32 +6,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.runtime import private, seeds
+from shardwright.runtime import private
 from shardwright.runtime.comm import control, job
-from shardwright.runtime.partition import chunk
 from shardwright.weights import hub, initial, keys
-from shardwright.weights.files import Box
-from shardwright.weights.pieces import Piece
+from shardwright.weights.pieces import Piece, box_of
 
 CALL = "sw.load_checkpoint"
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """The keys that did not match, as `load_state_dict` reports them."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
     misshapen_keys: list[str]
 
 
 def load_checkpoint(wrapped: nn.Module, path: str | Path, strict: bool, broadcast: bool) -> Loaded:
+    """Fills a model's tensors where they are. Each rank reads only the slices that its own sharding gives it."""
     model, device = _unwrapped(wrapped), job.join().device
-    checkpoint = Checkpoint.open(CALL, model, lambda: hub.weights_at(path), broadcast)
+    checkpoint = Checkpoint.of_files(CALL, model, lambda: hub.weights_at(path), broadcast)
     verdict = checkpoint.verdict
     if strict and (complaint := verdict.complaint(unexpected=True)):
         raise ShardwrightError(f"{path} does not fit the model: {complaint}; pass strict=False to load the rest")
@@ -42,9 +43,9 @@ def load_checkpoint(wrapped: nn.Module, path: str | Path, strict: bool, broadcas
         next(name for name in names if name in verdict.dtypes or name == names[-1]): state[names[0]]
         for names in keys.ties(model, declared=False)
     }
-    unset = [name for name, x in tensors.items() if x.is_meta and name not in verdict.dtypes]
-    with seeds.seeded(control.gather(CALL, seeds.draw())[0] if unset else None, torch.device("cpu")):
-        fresh = control.together(CALL, lambda: initial.compute(model, unset, torch.device("cpu")))
+    checkpoint.initialize(
+        CALL, model, [name for name, x in tensors.items() if x.is_meta and name not in verdict.dtypes]
+    )
     control.together(
         CALL, lambda: initial.fill_buffers(model, device, refresh=isinstance(model, PreTrainedModel), saved=False)
     )
@@ -60,8 +61,8 @@ def load_checkpoint(wrapped: nn.Module, path: str | Path, strict: bool, broadcas
     }
     checkpoint.fill(CALL, list(mine.values()))
     for name, tensor in tensors.items():
-        if name in fresh or (name not in mine and name in verdict.dtypes):
-            whole = fresh[name] if name in fresh else torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if name not in mine and name in verdict.dtypes:
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
             checkpoint.fill(CALL, [Piece.whole(name, whole)])
             if isinstance(tensor, DTensor):
                 whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
@@ -104,17 +105,3 @@ def _give_memory(tensor: Tensor, device: torch.device) -> None:
     torch.utils.swap_tensors(
         tensor, nn.Parameter(real, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else real
     )
-
-
-def box_of(tensor: Tensor) -> Box | None:
-    """The part that this rank holds, or None if that is not a plain block of the whole."""
-    parts = [range(size) for size in tensor.shape]
-    if isinstance(tensor, DTensor):
-        mesh = tensor.device_mesh
-        for axis, (placement, index) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)):
-            if type(placement) is Shard:
-                mine = chunk(len(parts[placement.dim]), mesh.size(axis), index)
-                parts[placement.dim] = parts[placement.dim][mine.start : mine.stop]
-            elif type(placement) is not Replicate:
-                return None
-    return tuple(slice(part.start, part.start + len(part)) for part in parts)

@@ -1,4 +1,7 @@
-"""Lays a model out and fills each rank's part of it, from files, from a seed or from the model itself."""
+"""The way from a source to a laid-out model: build on meta, open a `Checkpoint`, adapt, lay out, and fill.
+
+Every source gives a `Checkpoint`, and every laid-out model is filled from one by `_lay_out_and_fill`.
+"""
 
 import copy
 import json
@@ -29,17 +32,17 @@ from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.parallelize import parallelize as lay_out
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
-from shardwright.runtime import devices, private, seeds
+from shardwright.runtime import devices, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import announced
-from shardwright.weights import files, hub, initial, keys, offload, pieces
-from shardwright.weights.packed import is_quantized
+from shardwright.weights import files, hub, initial, keys, offload
+from shardwright.weights.packed import Packing, is_quantized
 from shardwright.weights.pieces import Piece
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
-    """The user's words, resolved for this job. All ranks call it, and must mean the same."""
+    """Resolves a layout, a compute type and memory options for this job. All ranks call it, and must agree."""
     device = job.join().device
 
     def resolve() -> Options:
@@ -61,10 +64,14 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
 
 
 def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
-    """The blueprint's weights, which must hold all that the model needs."""
+    """Opens the blueprint's weights for a model that it built, and refuses them unless they hold all that needs."""
+    if blueprint.live is not None:
+        return _open_live(blueprint.live, model)
     source, scheme = blueprint.source, blueprint.scheme
     scheme.verify(source.name)
-    checkpoint = Checkpoint.open("sw.load", model, source.weight_files, blueprint.broadcast, blueprint.growth, scheme)
+    checkpoint = Checkpoint.of_files(
+        "sw.load", model, source.weight_files, blueprint.broadcast, blueprint.growth, scheme
+    )
     if complaint := checkpoint.verdict.complaint(unexpected=False):
         if checkpoint.verdict.is_quantized and any("experts" in name for name in checkpoint.verdict.missing):
             complaint += ". Its quantizer may have stored the experts in another layout; use the unquantized model"
@@ -86,6 +93,17 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     return checkpoint
 
 
+def _open_live(live: nn.Module, model: nn.Module) -> Checkpoint:
+    checkpoint = Checkpoint.of_model(live, broadcast=False)
+    if set(checkpoint.tensors) != set(model.state_dict()):
+        raise ShardwrightError("the model has other tensors than its config builds; merge any adapter first")
+    tied = {name for names in keys.ties(live, declared=False) for name in names[1:]}
+    checkpoint.verdict.untie = [name for names in keys.ties(model) for name in names[1:] if name not in tied]
+    checkpoint.untie(model)
+    checkpoint.unused = Origin.of(live).carried
+    return checkpoint
+
+
 def _outermost(unused: Iterable[str], used: Iterable[str]) -> list[str]:
     """Each unused key's layer, or else its module, unless something in that is used."""
     busy = {key[:dot] for key in used for dot, letter in enumerate(key) if letter == "."}
@@ -94,7 +112,7 @@ def _outermost(unused: Iterable[str], used: Iterable[str]) -> list[str]:
 
 
 def open_merged(blueprint: Blueprint, model: nn.Module, dtype: torch.dtype | None = None) -> Checkpoint:
-    """As `open_checkpoint`, with the blueprint's adapter merged in, and rounded to `dtype` or the base's own types."""
+    """Opens the blueprint's weights with its adapter, if any, merged in and rounded to `dtype` or their own types."""
     checkpoint = open_checkpoint(blueprint, model)
     if blueprint.adapter is None:
         return checkpoint
@@ -125,7 +143,11 @@ def load(
     packed: str | None = None,
     frozen: Sequence[str] = (),
 ) -> Any:
-    """With adapters it returns peft's wrapper. `adapter` gives their config for the bare model, and `start` values."""
+    """Loads a model under a layout. Each rank reads only its own slices. With adapters it returns peft's wrapper.
+
+    `adapter` makes the config of new adapters for the bare model, and `start` has their values. `packed` keeps the
+    frozen weights quantized in memory. `frozen` has the patterns of `--freeze`. `budget` is for `offload="auto"`.
+    """
     packed = packed or blueprint.packed
     trainable = trainable and options.offload is None and not (packed and not adapter and not blueprint.adapter)
     if trainable and options.dtype == torch.float16:
@@ -134,7 +156,11 @@ def load(
     result = model = blueprint.build(options.dtype)
     control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
     config = blueprint.adapter.config if blueprint.adapter else adapter(model) if adapter else None
-    checkpoint = _random(blueprint, model) if random_init else open_checkpoint(blueprint, model)
+    if random_init:
+        whole = blueprint.build(torch.float32, whole=True)
+        checkpoint = Checkpoint.of_seed("sw.load", model, whole, blueprint.config.dtype or torch.float32)
+    else:
+        checkpoint = open_checkpoint(blueprint, model)
     if absent := [name for name, _ in model.named_parameters() if name not in checkpoint.verdict.dtypes]:
         raise ShardwrightError(f"the weights of {blueprint.source.name} lack {some(absent)}; use a complete checkpoint")
     initial.fill_buffers(model, job.join().device)
@@ -159,20 +185,41 @@ def load(
     later, dtypes = freezing.matching(model, frozen), checkpoint.verdict.dtypes
     for name in (name for name in later if dtypes[name] == options.dtype):
         model.get_parameter(name).requires_grad_(False)
-    tensors = offload_parameters("sw.load", model, checkpoint, options.offload, budget) if options.offload else {}
-    state = lay_out(ModelSpec.of(model), options, packings=None if tensors else packings)
-    for param in state.params:
-        param.parameter.requires_grad_(param.parameter.requires_grad and param.name not in later)
-        if tensors:
-            param.store(tensors[param.name])
-    checkpoint.fill("sw.load", ([] if tensors else _allocate(state)) + saved_buffers(model))
-    if packings and not tensors:
-        packing.fill(state, checkpoint)
-    activations.install(model, blueprint, roundings)
-    direct.install(state)
-    if result is not model:
-        direct.guard_peft(state, result)
+    state = _lay_out_and_fill("sw.load", result, checkpoint, options, packings, budget)
+    for param in (param for param in state.params if param.name in later):
+        param.parameter.requires_grad_(False)
+    activations.install(model, roundings, checkpoint.activations)
     return result
+
+
+def _lay_out_and_fill(
+    call: str,
+    wrapper: Any,
+    checkpoint: Checkpoint,
+    options: Options,
+    packings: Mapping[str, Packing] | None = None,
+    budget: offload.Budget = None,
+    reuse: bool = False,
+) -> ParallelState:
+    """With `reuse`, a parameter that is already as the layout wants it stays the same object."""
+    model, blanks = peft.unwrapped(wrapper), []
+    offloaded = offload_parameters(call, model, checkpoint, options.offload, budget) if options.offload else {}
+    state = lay_out(ModelSpec.of(model), options, packings=None if offloaded else packings)
+    for param in (param for param in state.params if not isinstance(param, PackedParam)):
+        if offloaded:
+            param.store(offloaded[param.name])
+            continue
+        is_placed = (param.parameter.dtype, param.parameter.device) == (param.codec.stored, param.home)
+        if not (reuse and is_placed and state.mesh.device_mesh is None):
+            param.store(param.empty(param.local_shape))
+        blanks.append(Piece(param.name, param.shape, param.box, private.local(param.parameter)))
+    checkpoint.fill(call, blanks + saved_buffers(model))
+    if packings and not offloaded:
+        packing.fill(state, checkpoint)
+    direct.install(state)
+    if wrapper is not model:
+        direct.guard_peft(state, wrapper)
+    return state
 
 
 def _settle_buffers(model: nn.Module, checkpoint: Checkpoint) -> dict[str, files.Readable]:
@@ -189,6 +236,7 @@ def _settle_buffers(model: nn.Module, checkpoint: Checkpoint) -> dict[str, files
 
 
 def origin_of(blueprint: Blueprint, checkpoint: Checkpoint) -> Origin:
+    """Records what a save will need in order to write the model back as its source had it."""
     source, verdict, name = blueprint.source, checkpoint.verdict, blueprint.base_name
     found = Origin(source.folder, verdict.dtypes, verdict.keys, checkpoint.unused, blueprint.own_tokenizer, name)
     with suppress(TypeError, ValueError):  # a Python caller may have passed objects
@@ -218,7 +266,7 @@ def _verify_base(blueprint: Blueprint, fingerprint: Fingerprint) -> Fingerprint:
 
 
 def layer_of(name: str) -> str | None:
-    """The numbered layer that a tensor's name is in."""
+    """Returns the numbered layer that a tensor is in, such as `model.layers.3`."""
     found = re.match(r".*?\.\d+(?=\.)", name)
     return found.group() if found else None
 
@@ -226,7 +274,10 @@ def layer_of(name: str) -> str | None:
 def offload_parameters(
     call: str, model: nn.Module, checkpoint: Checkpoint, where: str, budget: offload.Budget
 ) -> dict[str, Tensor]:
-    """A layer's weights stay together. Those outside the layers, which the head needs for every token, come first."""
+    """Loads each parameter whole, onto the device, into the host's shared memory or as a view of its file.
+
+    A layer's weights stay together. Those outside the layers, which every token needs, get the best place first.
+    """
     likes = {name: p.detach() for name, p in model.named_parameters()}
     sizes: Counter[str] = Counter({"": 0})
     for name, like in likes.items():
@@ -235,22 +286,8 @@ def offload_parameters(
     return checkpoint.offloaded(call, likes, {name: places.get(layer_of(name) or "", "device") for name in likes})
 
 
-def _random(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
-    blank, seed = blueprint.build(torch.float32, whole=True), control.gather("sw.load", seeds.draw())[0]
-    tensors: dict[str, files.Readable] = {
-        name: initial.Random(blank, name, like, seed) for name, like in blank.state_dict().items()
-    }
-    stored = blueprint.config.dtype or torch.float32
-    dtypes = {name: stored if source.dtype.is_floating_point else source.dtype for name, source in tensors.items()}
-    own = model.state_dict().keys()
-    carried: dict[str, files.Readable] = {
-        name: files.Cast(x, dtypes[name]) for name, x in tensors.items() if name not in own
-    }
-    return Checkpoint(tensors, keys.Verdict([], [], {}, [], {}, dtypes), False, carried)
-
-
 def parallelize(model: Any, options: Options) -> None:
-    """Rank 0's weights become everyone's."""
+    """Shards a model that is in memory, in place, broadcasting its weights from rank 0."""
     peft.verify(model, options.layout.tensor > 1)
     if any(parameter.requires_grad for parameter in model.parameters()):
         peft.verify_trainable(model)
@@ -267,7 +304,8 @@ def parallelize(model: Any, options: Options) -> None:
 
     control.together("sw.parallelize", verify)
     control.together("sw.parallelize", lambda: verify_layout(spec, options.layout))
-    values = {name: files.InMemory(x) for name, x in model.state_dict().items()}
+    checkpoint = Checkpoint.of_model(model, broadcast=True)
+    values: dict[str, Any] = checkpoint.tensors
     dtypes = {peft.plain_name(name): x.dtype for name, x in values.items() if not peft.adapter_of(name)}
     origin = Origin(hub.locate_cached(model.config.name_or_path), dtypes, name=model.config.name_or_path)
     origin.compute = options.dtype
@@ -284,27 +322,12 @@ def parallelize(model: Any, options: Options) -> None:
     for module in model.modules():
         slots = private.buffer_slots(module)
         slots.update({name: buffer.to(device) for name, buffer in slots.items() if buffer is not None})
-    originals, state = list(model.parameters()), lay_out(spec, options)
-    pieces.fill_from_first("sw.parallelize", _allocate(state, reuse=True) + saved_buffers(model), values)
+    originals = list(model.parameters())
+    _lay_out_and_fill("sw.parallelize", wrapper, checkpoint, options, reuse=True)
     guards.retire(originals, model)
-    direct.install(state)
-    if wrapper is not model:
-        direct.guard_peft(state, wrapper)
-
-
-def _allocate(state: ParallelState, reuse: bool = False) -> list[Piece]:
-    """With `reuse`, a parameter that is already as the layout wants it stays the same object."""
-    made = []
-    for weight in (param for param in state.params if not isinstance(param, PackedParam)):
-        old = weight.parameter
-        if not (
-            reuse and state.mesh.device_mesh is None and (old.dtype, old.device) == (weight.codec.stored, weight.home)
-        ):
-            weight.store(weight.empty(weight.local_shape))
-        made.append(Piece(weight.name, weight.shape, weight.box, private.local(weight.parameter)))
-    return made
 
 
 def saved_buffers(model: nn.Module) -> list[Piece]:
+    """Returns the buffers that are in the state dict, each as one whole piece."""
     state: dict[str, Tensor] = model.state_dict()
     return [Piece.whole(name, buffer) for name, buffer in model.named_buffers() if name in state]

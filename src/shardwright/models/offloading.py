@@ -18,7 +18,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
 from shardwright.families.hooks import swapped
 from shardwright.models import saving
-from shardwright.models.blueprint import read_generation
+from shardwright.models.blueprint import Blueprint, read_generation
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.loading import offload_parameters, saved_buffers
 from shardwright.models.origin import ORIGIN, Origin
@@ -26,7 +26,7 @@ from shardwright.parallel.compat import direct
 from shardwright.parallel.fsdp.unit import Prefetcher, Unit, Units
 from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.param import Codec, Param, Placement
-from shardwright.runtime import accelerators, devices, private, seeds
+from shardwright.runtime import accelerators, devices, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.patching import replace_attributes, wrap_forward
@@ -41,6 +41,7 @@ trust_remote_code code_revision adapter_kwargs name_or_path _from_auto _from_pip
 
 @contextmanager
 def offloaded() -> Iterator[None]:
+    """Replaces transformers' `from_pretrained` by one that offloads the weights, and fetches them block by block."""
     job.join()
     with replace_attributes(PreTrainedModel, from_pretrained=classmethod(_from_pretrained)):
         yield
@@ -79,31 +80,27 @@ def _from_pretrained(kind: Any, pretrained_model_name_or_path: str | Path, *args
     (scheme := Scheme.taken_from(config)).verify(source.name)
     paths = control.once_a_host(CALL, source.weight_files)
     dtype = asked or config.dtype or control.from_first(CALL, lambda: _first_float(paths))
-    with torch.device("meta"):
-        model = internals.from_config(kind, config, dtype=dtype, **built_with).eval().requires_grad_(False)
+    generation = read_generation(source) if kind.can_generate() else None
+    blueprint = Blueprint(source, config, generation, False, False, scheme, model_class=kind)
+    model = blueprint.build(dtype, whole=True, **built_with).requires_grad_(False)
     for key, parameter in model.named_parameters():
         if internals.loads_in_float32(model, key, dtype):
             parameter.data = parameter.data.float()
 
-    checkpoint = Checkpoint.open(CALL, model, lambda: paths, broadcast=False, scheme=scheme)
+    checkpoint = Checkpoint.of_files(CALL, model, lambda: paths, broadcast=False, scheme=scheme)
     verdict = checkpoint.verdict
     if verdict.misshapen:
         raise ShardwrightError(f"the weights of {name} do not fit its config: {verdict.complaint(unexpected=False)}")
     checkpoint.untie(model)
     if absent := [key for key, _ in model.named_parameters() if key not in verdict.dtypes]:
         log.warning(f"{name} lacks {some(absent)}, which are newly initialised")
-        with seeds.seeded(control.gather(CALL, seeds.draw())[0], torch.device("cpu")):
-            fresh = initial.compute(model, absent, torch.device("cpu"))
-        checkpoint.tensors = {**checkpoint.tensors, **{key: files.InMemory(value) for key, value in fresh.items()}}
-        verdict.dtypes |= {key: value.dtype for key, value in fresh.items()}
+        checkpoint.initialize(CALL, model, absent)
     initial.fill_buffers(model, job.join().device)
     for key, tensor in offload_parameters(CALL, model, checkpoint, place, budget).items():
         old, new = model.get_parameter(key), nn.Parameter(tensor, requires_grad=False)
         for slots in map(private.parameter_slots, model.modules()):
             slots.update({leaf: new for leaf, parameter in slots.items() if parameter is old})
     checkpoint.fill(CALL, saved_buffers(model))
-    if model.can_generate():
-        model.generation_config = read_generation(source) or model.generation_config
     setattr(model, ORIGIN, Origin(source.folder, {}, verdict.keys))
     fetch_on_use(model)
     model.save_pretrained = partial(_save_pretrained, model, Counter())
@@ -135,7 +132,7 @@ def _save_pretrained(model: Any, saves: Counter[str], save_directory: str | Path
 
 
 def fetch_on_use(model: nn.Module) -> None:
-    """Makes a unit of each block, and of each other module's own parameters, which it unshards from where they are."""
+    """Makes each block, and each other module with parameters, bring its weights to the device for its forward."""
     with job.alone():
         mesh = Mesh(Layout(), zero=0)
     modules, units = [], Units()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardwright.models.fingerprint import Fingerprint
+from shardwright.weights import hub
 from shardwright.weights.files import Readable
 
 ORIGIN = "_shardwright_origin"
@@ -15,6 +16,8 @@ ORIGIN = "_shardwright_origin"
 
 @dataclass
 class Origin:
+    """What a save needs to know of the source: its folder, its keys and types, and the tensors that we never held."""
+
     folder: Path | None
     dtypes: dict[str, torch.dtype]
     keys: dict[str, str] = field(default_factory=dict)
@@ -26,6 +29,11 @@ class Origin:
     overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
     compute: torch.dtype | None = None  # the type in which its forward sees the weights, if that is known
     sources: dict[str, Readable] = field(default_factory=dict)  # tensors as they were read, at least on rank 0
+
+    @classmethod
+    def of(cls, model: Any) -> "Origin":
+        """Returns the origin that loading left on a model. Of a model that someone else loaded, it finds the folder."""
+        return getattr(model, ORIGIN, None) or cls(hub.locate_cached(model.config.name_or_path), {})
 
     def base(self, saved: Collection[str]) -> dict[str, Any]:
         """Describes the base of an adapter that holds the tensors `saved`."""

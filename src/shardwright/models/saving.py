@@ -20,7 +20,6 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft
 from shardwright.formats import stochastic
 from shardwright.models import config, lora, merging, overrides, serving
-from shardwright.models.foreign import box_of
 from shardwright.models.loading import layer_of, saved_buffers
 from shardwright.models.origin import ORIGIN, Origin
 from shardwright.models.precision import Precision
@@ -30,9 +29,9 @@ from shardwright.runtime import model_files, output, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import announced
-from shardwright.weights import hub, writing
+from shardwright.weights import writing
 from shardwright.weights.files import Readable
-from shardwright.weights.pieces import Collector, Piece
+from shardwright.weights.pieces import Collector, Piece, box_of
 
 
 def _is_first(x: Tensor) -> bool:
@@ -48,7 +47,7 @@ def _is_first(x: Tensor) -> bool:
 
 
 def first_copies(model: Any) -> list[Piece]:
-    """The pieces that this rank answers for. Over all ranks they cover each tensor of the state dict once."""
+    """Returns the pieces that this rank is to save. Over all ranks they cover each tensor of the state dict once."""
     state: ParallelState | None = getattr(model, ATTRIBUTE, None)
     if state is None:
         boxes = {name: (p, box_of(p)) for name, p in model.named_parameters() if _is_first(p)}
@@ -69,20 +68,28 @@ def first_copies(model: Any) -> list[Piece]:
 
 @announced("saving the model")
 def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False, tokenizer: Any = None) -> None:
+    """Saves a model under any layout, or its adapters unless `merge` is set. All ranks call it."""
     control.roll_call("sw.save")
     model = peft.unwrapped(model)
-    origin = getattr(model, ORIGIN, None) or Origin(hub.locate_cached(model.config.name_or_path), {})
+    origin = Origin.of(model)
     if loss := getattr(model, lora.INCOMPLETE, None):
         raise ShardwrightError(loss)
     origin = origin if tokenizer is None else replace(origin, tokenizer=tokenizer)
     if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
         dtype = torch.float32
-    precision = Precision(model, origin, dtype)
     if peft.configs(model) and not merge:
-        _save_adapters(model, path, precision)
-        return
+        _save_adapters(model, path, Precision(model, origin, dtype))
+    else:
+        write(model, first_copies(model), origin, path, dtype)
+
+
+def write(model: Any, pieces: list[Piece], origin: Origin, path: Path, dtype: torch.dtype | None) -> None:
+    """Writes a model folder from each rank's `pieces`, under the origin's keys, with any adapters merged in.
+
+    `model` gives the config and the structure, and may be on meta. By default each tensor gets its origin's type.
+    """
     merging.verify_mergeable(model)
-    collector = Collector("sw.save", first_copies(model))
+    collector, precision = Collector("sw.save", pieces), Precision(model, origin, dtype)
     held_as = {peft.plain_name(name): name for name in collector.dtypes if not peft.adapter_of(name)}
     dtypes = {name: precision.dtype(key, collector.dtypes[key]) for name, key in held_as.items()}
 
@@ -108,7 +115,7 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
         sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     described = partial(describe, model, origin.folder, dtype=main_dtype, tokenizer=origin.tokenizer)
-    _write(_staged(path, origin, is_adapter=False), tensors(), len(dtypes), origin.carried, described)
+    _write_on_first(_staged(path, origin, is_adapter=False), tensors(), len(dtypes), origin.carried, described)
 
 
 def _collected(collector: Collector, precision: Precision, name: str) -> Tensor | None:
@@ -155,7 +162,7 @@ def _staged(path: Path, origin: Origin, is_adapter: bool) -> Iterator[Path]:
 
 
 def adapter_ties(model: Any) -> dict[str, str]:
-    """`peft.ties`, over all pipeline stages. All ranks call it."""
+    """Gathers the ties between adapters' tensors from all pipeline stages. All ranks call it."""
     return {name: first for theirs in control.gather("sw.save", peft.ties(model)) for name, first in theirs.items()}
 
 
@@ -189,7 +196,7 @@ def _groups(model: Any, origin: Origin, dtypes: dict[str, torch.dtype]) -> list[
     return list(groups.values())
 
 
-def _write(
+def _write_on_first(
     staging: AbstractContextManager[Path],
     tensors: Iterable[dict[str, Tensor]],
     count: int,

@@ -148,12 +148,12 @@ def _equal(a: Readable, b: Readable) -> bool:
 class Verdict:
     """How a checkpoint fits a model. Unlike a Match it holds no files, so it can be sent to other ranks."""
 
-    missing: list[str]
-    unexpected: list[str]
-    misshapen: dict[str, str]
-    untie: list[str]  # tied in the model, but stored with values of their own
-    keys: dict[str, str]
-    dtypes: dict[str, torch.dtype]
+    dtypes: dict[str, torch.dtype]  # of each tensor that it has values for
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: dict[str, str] = field(default_factory=dict)
+    untie: list[str] = field(default_factory=list)  # tied in the model, but stored with values of their own
+    keys: dict[str, str] = field(default_factory=dict)
     is_quantized: bool = False
 
     def complaint(self, unexpected: bool) -> str:
@@ -167,7 +167,7 @@ class Verdict:
 
 def judge(model: nn.Module, found: Match) -> Verdict:
     state = model.state_dict()
-    verdict = Verdict([], found.unexpected, {}, [], dict(found.keys), {})
+    verdict = Verdict({}, unexpected=found.unexpected, keys=dict(found.keys))
     for name, source in list(found.tensors.items()):
         if name in state and source.shape != state[name].shape:
             verdict.misshapen[name] = f"(stored {list(source.shape)}, needed {list(state[name].shape)})"

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.lazy import brought
+from shardwright.runtime.partition import chunk
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 
@@ -41,6 +43,20 @@ class Piece:
             self.local[first - mine.start : last - mine.start].copy_(
                 values[(slice(first - start, last - start), *self.box[1:])]
             )
+
+
+def box_of(tensor: Tensor) -> Box | None:
+    """Returns the part of a tensor or DTensor that this rank holds, or None if that is not a plain block of the whole."""
+    parts = [range(size) for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        for axis, (placement, index) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)):
+            if type(placement) is Shard:
+                mine = chunk(len(parts[placement.dim]), mesh.size(axis), index)
+                parts[placement.dim] = parts[placement.dim][mine.start : mine.stop]
+            elif type(placement) is not Replicate:
+                return None
+    return tuple(slice(part.start, part.start + len(part)) for part in parts)
 
 
 def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> None:

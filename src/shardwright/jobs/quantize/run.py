@@ -25,10 +25,10 @@ from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import budget, compressed, output, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.matrix import Matrices
+from shardwright.jobs.quantize.original import Original, WeightReader, live_blueprint
 from shardwright.jobs.quantize.passes import Flow
 from shardwright.jobs.quantize.settings import CALL, LayerReport, Report, Settings
 from shardwright.jobs.quantize.stack import Stack
-from shardwright.jobs.quantize.subject import Source, Subject
 from shardwright.jobs.quantize.targets import Targets, choose, stored
 from shardwright.models import activations
 from shardwright.models.blueprint import Blueprint
@@ -61,6 +61,7 @@ def quantize(
     tokenizer: Any = None,
     progress: Progress = silent,
 ) -> Report:
+    """Quantizes a hub id, a folder or a model in memory, one block at a time, and saves it. All ranks call it."""
     job.join()
     if data is None:
         settings.recipe.verify_without_samples()
@@ -91,38 +92,33 @@ def _quantize(
     if resumes:
         rules = control.from_first(CALL, lambda: output.Rules.of_unfinished(out))
     if isinstance(model, torch.nn.Module):
-        subject = control.together(CALL, lambda: Subject.of_model(model, compute))
+        blueprint = control.together(CALL, lambda: live_blueprint(model))
     else:
-        blueprint = replace(
-            Blueprint.read(model, revision, trust_remote_code), as_first_released=not rules.as_published
-        )
-        subject, tokenizer = (
-            Subject.of_files(blueprint, compute),
-            blueprint.own_tokenizer if tokenizer is None else tokenizer,
-        )
-    subject = subject.as_loaded()
-    spec = subject.spec
+        blueprint = Blueprint.read(model, revision, trust_remote_code)
+        blueprint = replace(blueprint, as_first_released=not rules.as_published)
+    original = control.together(CALL, lambda: Original(blueprint, compute))
+    spec, tokenizer = original.spec, blueprint.own_tokenizer if tokenizer is None else tokenizer
     targets = choose(spec, settings.recipe, settings.strict_ignore, rules.for_servers)
     stack, recipe = Stack(spec), targets.recipe
     if recipe.smoothing and stack.chain.sharing:
         raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
-    samples, held_out, chats = _samples(subject.blueprint, data, settings, tokenizer)
+    samples, held_out, chats = _samples(blueprint, data, settings, tokenizer)
     digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
 
-    source = Source(subject, unties=spec.embedding_name in targets.modules)
-    identity = {"weights": source.fingerprint(), "samples": digest, "settings": asdict(recipe)}
+    reader = WeightReader(original, unties=spec.embedding_name in targets.modules)
+    identity = {"weights": reader.fingerprint(), "samples": digest, "settings": asdict(recipe)}
     folder = output.Output(out, len(spec.blocks), identity, rules)
     done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
     stack.hollow_out()
     sizes = Counter(
-        {kind: source.nbytes(n for n in source.names if source.dtypes[n] == kind) for kind in source.dtypes.values()}
+        {kind: reader.nbytes(n for n in reader.names if reader.dtypes[n] == kind) for kind in reader.dtypes.values()}
     )
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
-    table = _quantized_embedding(stack, source, targets)
+    table = _quantized_embedding(stack, reader, targets)
     flows, trial, store = _start(
-        stack, source, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize), table
+        stack, reader, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize), table
     )
     if not resumes:
         control.from_first(CALL, folder.begin)
@@ -138,7 +134,7 @@ def _quantize(
     smoothed: list[str] = []
     progress(done, len(spec.blocks), "")
     for index, prefix in enumerate(spec.blocks):
-        tensors = source.read(name for name in source.names if name.startswith(f"{prefix}."))
+        tensors = reader.read(name for name in reader.names if name.startswith(f"{prefix}."))
         block = Block(stack, targets, index, tensors, store)
         if index < done:
             block.restore(*_written(stack, targets, tensors, folder.file(index)))
@@ -157,9 +153,9 @@ def _quantize(
         _say_what_was_smoothed(smoothed)
     layers += [LayerReport(name.removesuffix(".weight"), "rtn") for name in table]
 
-    kl = _divergence(stack, source, flows) if held_out else None
-    carried = {} if subject.blueprint.as_first_released else source.checkpoint.unused
-    after = control.from_first(CALL, lambda: folder.add_rest(_outside_blocks(stack, source, targets, table), carried))
+    kl = _divergence(stack, reader, flows) if held_out else None
+    carried = {} if blueprint.as_first_released else reader.checkpoint.unused
+    after = control.from_first(CALL, lambda: folder.add_rest(_outside_blocks(stack, reader, targets, table), carried))
     # A loader would look for quantized weights in a tower's layers too, or a draft head's.
     whole = (key.removesuffix(".weight") for key, x in carried.items() if key.endswith(".weight") and len(x.shape) == 2)
     targets = replace(targets, ignore=list(dict.fromkeys([*targets.ignore, *whole])))
@@ -177,7 +173,7 @@ def _quantize(
         kl,
         settings.out,
     )
-    origin = subject.blueprint.source.folder
+    origin = blueprint.source.folder
     control.from_first(CALL, lambda: folder.publish(spec.model, origin, main_dtype, targets, report, tokenizer))
     return report
 
@@ -187,10 +183,10 @@ def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any
     wanted = settings.samples if settings.recipe.needs_samples else 0
     if not wanted + settings.held_out:
         return [], [], False
-    reader = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
+    get_tokenizer = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     length = blueprint.length(settings.length)
     found = corpus.read(
-        data, reader, blueprint.reading(settings.column, False), length, settings.seed, packing=None, day=DAY
+        data, get_tokenizer, blueprint.reading(settings.column, False), length, settings.seed, packing=None, day=DAY
     )
     if found.endless and wanted + settings.held_out > limits.ROWS.most:
         raise ShardwrightError(f"--data random has no end; ask for at most {limits.ROWS.most:,} samples of it")
@@ -216,7 +212,7 @@ def _share(documents: Documents) -> Documents:
 
 def _start(
     stack: Stack,
-    source: Source,
+    reader: WeightReader,
     targets: Targets,
     settings: Settings,
     samples: Documents,
@@ -236,7 +232,7 @@ def _start(
         + (f" on {sum(map(len, samples)):,} tokens, which wait {places[plan.place]}" if samples else "")
         + f"; a rank's tensors will take about {size_text(max(control.gather(CALL, plan.peak)))}"
     )
-    weights = stack.slots(source.read(sorted(stack.chain.before))) if samples or held_out else {}
+    weights = stack.slots(reader.read(sorted(stack.chain.before))) if samples or held_out else {}
     quantized = weights | stack.slots({name: one.dequantized(torch.float32) for name, (one,) in table.items()})
 
     def embed() -> tuple[list[Flow], Flow, OffloadStore]:
@@ -256,11 +252,11 @@ def _start(
     return control.together(CALL, embed)
 
 
-def _quantized_embedding(stack: Stack, source: Source, targets: Targets) -> Results:
+def _quantized_embedding(stack: Stack, reader: WeightReader, targets: Targets) -> Results:
     if (group := targets.groups.get(stack.spec.embedding_name)) is None:
         return {}
     name = f"{stack.spec.embedding_name}.weight"
-    ((result, _),) = Matrices(source.read([name]), False, group, source.dtypes[name], collectives.everyone()).solve({})
+    ((result, _),) = Matrices(reader.read([name]), False, group, reader.dtypes[name], collectives.everyone()).solve({})
     return {name: [result]}
 
 
@@ -293,20 +289,20 @@ def _written(
     for name in targets.attentions:
         if targets.recipe.kv_cache and any(module.startswith(f"{name}.") for module in modules):
             wanted |= dict.fromkeys((f"{name}.k", f"{name}.v"), targets.recipe.kv_cache)
-    return found, activations.rounders(CALL, wanted, match)
+    return found, activations.rounders(CALL, wanted, match.activations)
 
 
-def _outside_blocks(stack: Stack, source: Source, targets: Targets, table: Results) -> dict[str, Tensor]:
+def _outside_blocks(stack: Stack, reader: WeightReader, targets: Targets, table: Results) -> dict[str, Tensor]:
     inside, model = tuple(f"{name}." for name in stack.spec.blocks), stack.spec.model
-    names = (name for name in source.names if not name.startswith(inside) and name not in table)
-    plain = {name: files.read(source.checkpoint.tensors[name]).to(source.dtypes[name]) for name in names}
+    names = (name for name in reader.names if not name.startswith(inside) and name not in table)
+    plain = {name: files.read(reader.checkpoint.tensors[name]).to(reader.dtypes[name]) for name in names}
     return stored(model, plain) | compressed.tensors(model, targets, table, {})
 
 
 @announced("measuring the KL")
-def _divergence(stack: Stack, source: Source, flows: list[Flow]) -> float:
+def _divergence(stack: Stack, reader: WeightReader, flows: list[Flow]) -> float:
     """The mean KL(original || quantized) over the held-out tokens that predict another."""
-    weights, head = stack.slots(source.read(sorted(stack.chain.after))), stack.spec.head
+    weights, head = stack.slots(reader.read(sorted(stack.chain.after))), stack.spec.head
     total, count = 0.0, 0
     for flow in flows:
         assert flow.unquantized is not None
