@@ -16,8 +16,8 @@ ROUNDINGS = {name: inputs for name, (_, inputs) in SCHEMES.items() if inputs} | 
 }
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
-def test_every_value_is_the_librarys(name):
+def rounded_by_both(name):
+    """Some activations, our rounder for them, and their values as the library rounds them."""
     rounding, arguments = ROUNDINGS[name], QuantizationArgs(**ROUNDINGS[name].arguments())
     noise = torch.randn(2, 2, 40, 256, generator=torch.Generator().manual_seed(0))
     x = noise[0] * (2 * noise[1, ..., :1]).exp()
@@ -28,6 +28,20 @@ def test_every_value_is_the_librarys(name):
         if rounding.dynamic
         else calculate_qparams(*ends, arguments)
     )
-    expected = fake_quantize(x, *scales, arguments, factor)
+    return x, Rounder.calibrated(rounding, *ends, torch.float32), fake_quantize(x, *scales, arguments, factor)
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_every_value_is_the_librarys(name):
+    x, rounder, expected = rounded_by_both(name)
     assert not torch.equal(x, expected)
-    assert torch.equal(Rounder.calibrated(rounding, *ends, torch.float32)(x), expected)
+    assert torch.equal(rounder(x), expected)
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_the_gradient_passes_straight_through_and_not_into_dynamic_scales(name):
+    x, rounder, expected = rounded_by_both(name)
+    rounded = rounder(x.requires_grad_())
+    rounded.sin().sum().backward()
+    assert torch.equal(rounded, expected)
+    assert torch.equal(x.grad, expected.cos())

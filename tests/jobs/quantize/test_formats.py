@@ -9,7 +9,8 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 import shardwright as sw
 from shardwright.config.request import Request
-from shardwright.formats.numbers import Quantized, Scaling
+from shardwright.formats.matrices import Quantized
+from shardwright.formats.numbers import FORMATS, Scaling
 from shardwright.formats.rounding import Rounding
 from shardwright.jobs.evaluate import evaluate
 from shardwright.models.inference import Placing
@@ -188,6 +189,7 @@ def test_integers_are_packed_as_compressed_tensors_packs_them(bits, shape):
         torch.randint(-half, half, (shape[0], n), generator=generator).to(torch.int8) for n in (shape[1], 3)
     )
     scaling = Scaling(Rounding(bits, symmetric=False), torch.float32)
-    found = Quantized(codes, torch.ones(zeros.shape), zeros, scaling).tensors("w", "pack-quantized")
+    matrix = Quantized(FORMATS[f"int{bits}_asym"].encode(codes), torch.ones(zeros.shape), zeros, scaling)
+    found = matrix.tensors("w", "pack-quantized")
     assert torch.equal(found["w_packed"], pack_to_int32(codes, bits))
     assert torch.equal(found["w_zero_point"], pack_to_int32(zeros, bits, packed_dim=0))

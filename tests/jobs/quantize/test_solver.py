@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from shardwright.errors import ShardwrightError
+from shardwright.formats.numbers import Scaling
 from shardwright.formats.rounding import Rounding
 from shardwright.jobs.quantize import grid, matrix, refinement, search, solver
 from shardwright.jobs.quantize.moments import Inputs, Moments
@@ -48,7 +49,7 @@ GROUPS = [
 
 def solved(group):
     weight, x = problem()
-    hessian, scaling = x.T @ x, matrix.scaling_for([weight], group, torch.bfloat16)
+    hessian, scaling = x.T @ x, Scaling.of([weight], group.weights, torch.bfloat16)
     found = grid.fit(weight, hessian.diagonal(), (1, group.weights.size or 160), group, scaling)
     factor = solver.factorize(hessian, 0.01, group.ordered)
     return weight, x, found, factor, *solver.solve(weight, found, factor, {})
@@ -80,7 +81,7 @@ def test_refining_lowers_the_error_and_stays_on_the_grid(group):
 def searched(group, shrinkage=0):
     weight, x = problem()
     factor = solver.factorize(x.T @ x, 0.01, group.ordered, group.weights.size, shrinkage)
-    return weight, x, factor, *search.solve(weight, factor, group, matrix.scaling_for([weight], group, torch.half), {})
+    return weight, x, factor, *search.solve(weight, factor, group, Scaling.of([weight], group.weights, torch.half), {})
 
 
 @pytest.mark.parametrize("group", [group for group in GROUPS if group.weights.bits == 4 and group.weights.size])
