@@ -48,7 +48,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Encoding:
-    """Which of a row's bytes hold its codes, its scales, its zero points and a second scale, in that order."""
+    """The layout of a quantized row's bytes: its codes, its scales, its zero points and a second scale."""
 
     name: str  # of its number format
     columns: int

@@ -60,6 +60,7 @@ class Quantized:
     scaling: Scaling
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
+        """Returns the values that the codes stand for, computed in float32 and then cast."""
         groups = format_of(self.scaling.rounding).decode(self.codes).unflatten(1, (self.scales.shape[1], -1))
         if self.zeros is not None:
             groups -= self.zeros[..., None]

@@ -12,6 +12,8 @@ READ = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_struct
 
 @dataclass(frozen=True)
 class Rounding:
+    """A quantization scheme for one kind of tensor: its number format, and which values share a scale."""
+
     bits: int = 4
     floating: bool = False
     symmetric: bool = True
@@ -23,11 +25,13 @@ class Rounding:
 
     @property
     def is_calibrated(self) -> bool:
-        """Of activations: whether a checkpoint holds a scale for them."""
+        """Whether activations in this scheme have a scale that calibration finds and a checkpoint holds."""
         return not self.dynamic or self.strategy == TENSOR_GROUP
 
     @classmethod
     def of(cls, given: Mapping[str, Any], strategies: tuple[str, ...]) -> "Rounding":
+        """Parses compressed-tensors' arguments, and refuses a format that we lack or a strategy not in `strategies`."""
+
         def one_of(option: str, value: Any, known: tuple[Any, ...]) -> Any:
             if value not in known:
                 raise ShardwrightError(f"we lack {option}: {value}; use {' or '.join(map(str, known))}")
@@ -57,11 +61,14 @@ class Rounding:
 
     @classmethod
     def of_activations(cls, given: Mapping[str, Any]) -> "Rounding":
-        """One dynamic scale for a whole tensor would depend on what else is in the batch."""
+        """Parses the arguments for activations or a KV cache.
+
+        One dynamic scale for a whole tensor would depend on what else is in the batch.
+        """
         return cls.of(given, (TOKEN, GROUP, TENSOR_GROUP) if given.get("dynamic") else (TENSOR,))
 
     def arguments(self) -> dict[str, Any]:
-        """With no key that it can do without, since servers pin old releases of compressed-tensors."""
+        """Returns compressed-tensors' arguments, without optional keys, since servers pin old releases of it."""
         found: dict[str, Any] = {
             "num_bits": self.bits,
             "type": "float" if self.floating else "int",
@@ -81,6 +88,7 @@ FP4 = ((True, TENSOR_GROUP, 16), (True, GROUP, 32))
 
 
 def parse_size(size: object) -> int:
+    """Parses a group size, which must be a positive integer."""
     text = str(size).strip()
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
         raise ShardwrightError(f"the group size is {size!r}; use a number such as 128, or {CHANNEL}")
@@ -88,7 +96,7 @@ def parse_size(size: object) -> int:
 
 
 def storage(weights: Rounding, inputs: Rounding | None) -> str:
-    """compressed-tensors' name for the way that such weights are stored."""
+    """Returns compressed-tensors' name for the way that such weights are stored."""
     if weights.floating and weights.bits == 4:
         return "mxfp4-pack-quantized" if weights.exponents else "nvfp4-pack-quantized"
     if weights.floating:

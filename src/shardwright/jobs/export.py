@@ -31,7 +31,7 @@ from shardwright.weights.pieces import Piece
 
 @dataclass(frozen=True)
 class Report:
-    """Where the export is, and whether it is an adapter or a whole model."""
+    """What `export` wrote: its folder, and whether that holds an adapter or a whole model."""
 
     out: str
     adapter: bool

@@ -15,6 +15,7 @@ VERSION, KEY = 1, "shardwright"  # of our note in the header of its weights, whi
 
 
 def library() -> Any:
+    """Imports peft, or says how to install it."""
     try:
         import peft
     except ImportError:
@@ -23,6 +24,7 @@ def library() -> Any:
 
 
 def read_config(folder: Path) -> Any:
+    """Reads a folder's adapter_config.json with peft."""
     try:
         return library().PeftConfig.from_pretrained(str(folder))
     except (ValueError, TypeError, KeyError, OSError, AttributeError) as error:
@@ -32,11 +34,14 @@ def read_config(folder: Path) -> Any:
 
 
 def header(base: dict[str, Any]) -> dict[str, str]:
+    """Returns the metadata of an adapter's safetensors file, which records the base that it was trained on."""
     return {"format": "pt", KEY: json.dumps({"version": VERSION} | base)}
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """A saved LoRA adapter: its folder, its config and what it records of its base. Its weights are not read yet."""
+
     source: hub.Source
     file: Path
     config: Any
@@ -46,7 +51,7 @@ class Adapter:
 
     @classmethod
     def at(cls, source: hub.Source, alone: bool = False) -> "Adapter | None":
-        """With `alone`, only if the folder does not hold a model too."""
+        """Returns the adapter in a folder, or None. With `alone`, also None if the folder holds a model too."""
         if (file := source.adapter_file()) is None or (alone and source.has_model()):
             return None
         ends = (".embed_tokens", ".wte", ".lm_head", ".embed_in", ".embeddings", ".word_embeddings")
@@ -55,6 +60,7 @@ class Adapter:
         return cls(source, file, read_config(source.folder), _base(file), max(rows, default=0))
 
     def locate_base(self, code: bool) -> hub.Source:
+        """Finds the model that the adapter's config names. `code` also fetches that model's own code."""
         try:
             if not self.config.base_model_name_or_path:
                 raise ShardwrightError("it names none")
@@ -66,6 +72,7 @@ class Adapter:
             ) from None
 
     def has_own_tokenizer(self, base: hub.Source) -> bool:
+        """Whether the adapter's folder has a tokenizer that differs from its base's."""
         names = model_files.companions(self.source.folder)
         pairs = [(self.source.folder / name, base.folder / name) for name in names]
         is_whole = any(name.startswith("tokenizer") for name in names)

@@ -24,7 +24,7 @@ PREFIX, COPY = "base_model.model.", ".modules_to_save.default"
 
 
 def give(wrapper: Any, checkpoint: Checkpoint, start: Adapter | Mapping[str, Readable] | None, is_kept: bool) -> None:
-    """`checkpoint` gains the adapters, and takes the names that peft has given the rest. All ranks call it.
+    """Adds the adapters' values to `checkpoint`, and renames its other tensors as peft has. All ranks call it.
 
     An adapter `is_kept` if it will be trained on or merged, so that what we leave out of it would be lost.
     """

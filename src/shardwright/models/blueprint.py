@@ -30,7 +30,7 @@ from shardwright.weights.quantized.scheme import Scheme
 
 @dataclass(frozen=True)
 class Blueprint:
-    """What builds a model on the meta device, and says where its weights are: in files, or in the model `live`."""
+    """A model's config and the place of its weights, from which `build` makes the model on the meta device."""
 
     source: hub.Source
     config: Any
@@ -123,7 +123,7 @@ class Blueprint:
 
     @property
     def name(self) -> str:
-        """As the user gave it."""
+        """The model's name, as the user gave it."""
         return (self.adapter.source if self.adapter and self.is_adapters_base else self.source).name
 
     @property
@@ -133,15 +133,17 @@ class Blueprint:
 
     @property
     def is_cut(self) -> bool:
+        """Whether an override has changed the number of layers."""
         return any(name.endswith("num_hidden_layers") for name in self.overrides)
 
     @property
     def packed(self) -> str | None:
-        """What its weights were rounded to under the adapter that it stands for."""
+        """The format that the base was quantized to under its adapter, if the user named only the adapter."""
         return self.adapter.base.get("packed") if self.adapter and self.is_adapters_base else None
 
     @property
     def auto_class(self) -> Any:
+        """The auto class of transformers that builds this model. It refuses all but causal language models."""
         found = transformers.AutoModelForCausalLM if self.as_first_released else towers.auto_class(self.config)
         if found is None:
             raise ShardwrightError(
@@ -190,7 +192,7 @@ class Blueprint:
             )
 
     def resized(self, tokens: int, pieces: dict[int, list[int]]) -> "Blueprint":
-        """With so many rows in its embedding and head. `pieces` has the old tokens that spell each new one."""
+        """Returns the blueprint with a vocabulary of this size. `pieces` has the old tokens that spell each new one."""
         config, stored = copy.deepcopy(self.config), self.vocabulary
         for part in (config, config.get_text_config()):
             for name, value in list(vars(part).items()):
@@ -205,6 +207,7 @@ class Blueprint:
         return int(self.config.get_text_config().vocab_size)
 
     def reading(self, column: str | None, answers_only: bool) -> Reading:
+        """Returns what the data reader needs to know of this model, with the user's choices."""
         return Reading(self.vocabulary, column, answers_only, stops=stop_tokens(self.generation or self.config))
 
     @property
@@ -214,7 +217,7 @@ class Blueprint:
         return trained if isinstance(trained, int) and trained > 0 else int(limits.RANGES["length"].most)
 
     def length(self, asked: int | None, default: int = 2048) -> int:
-        """The sequence length to use, if the model can take it."""
+        """Returns the sequence length to use. It refuses one that the model has no positions for."""
         if asked is None:
             return min(default, self.positions)
         if asked < 2:
@@ -228,13 +231,14 @@ class Blueprint:
         return asked
 
     def tokenizer(self) -> Any:
-        """All ranks call it."""
+        """Loads the tokenizer. All ranks call it."""
         if self.own_tokenizer is not None:
             return self.own_tokenizer
         share = control.from_first if self.broadcast else control.together
         return share("reading the tokenizer", self._read_tokenizer)
 
     def tokenizer_if_any(self) -> Any:
+        """Loads the tokenizer, or returns None if the model has none that loads. All ranks call it."""
         with suppress(ShardwrightError):
             return self.tokenizer()
         return None
@@ -254,7 +258,7 @@ class Blueprint:
 
 
 def stop_tokens(config: Any) -> tuple[int, ...]:
-    """Of a generation config, or a model's."""
+    """Returns the end-of-sequence ids of a generation config, or of a model's config."""
     ids = getattr(config, "eos_token_id", None)
     return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
 
@@ -295,6 +299,7 @@ def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[st
 
 
 def read_generation(source: hub.Source) -> Any:
+    """Reads a folder's generation config, if it has one."""
     with suppress(OSError):
         return transformers.GenerationConfig.from_pretrained(source.folder)
     return None

@@ -13,6 +13,7 @@ DROPPED = ("quantization_config", "compression_config", "transformers_weights")
 
 
 def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> None:
+    """Writes config.json with the model's class and `dtype`, keeping the older keys of the one in `source`."""
     config = copy.deepcopy(model.config)
     config.architectures = [_own_class(model).__name__]
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):

@@ -17,7 +17,7 @@ ALIKE = 0.1  # the distance below which two rows of a head are alike, as a share
 
 
 def untrained(blueprint: Blueprint, tokens: Collection[int]) -> list[int]:
-    """Those of these tokens whose row in the head is all but equal to another's. All ranks call it.
+    """Finds those of these tokens whose row in the head is all but equal to another's. All ranks call it.
 
     A base model's control tokens are like that. No hidden state can then prefer one of them, whatever LoRA learns.
     """

@@ -18,7 +18,10 @@ from shardwright.weights.files import Box, Readable
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Training changes every row of a block's matrices, so one row of each is enough. All else is hashed whole."""
+    """Hashes of a model's weights, by which an adapter recognizes its base.
+
+    Training changes every row of a block's matrices, so one row of each is enough. All else is hashed whole.
+    """
 
     blocks: str | None = None  # one hash of those rows
     others: dict[str, str] = field(default_factory=dict)  # by name: the embedding, the head, norms, biases and buffers
@@ -51,6 +54,7 @@ class Fingerprint:
         return cls(base.get("fingerprint"), base.get("digests") or {})
 
     def record(self) -> dict[str, Any]:
+        """Returns the hashes as JSON values."""
         return {"fingerprint": self.blocks, "digests": self.others}
 
     def without(self, saved: Collection[str]) -> "Fingerprint":

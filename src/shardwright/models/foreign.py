@@ -43,9 +43,8 @@ def load_checkpoint(wrapped: nn.Module, path: str | Path, strict: bool, broadcas
         next(name for name in names if name in verdict.dtypes or name == names[-1]): state[names[0]]
         for names in keys.ties(model, declared=False)
     }
-    checkpoint.initialize(
-        CALL, model, [name for name, x in tensors.items() if x.is_meta and name not in verdict.dtypes]
-    )
+    unset = [name for name, x in tensors.items() if x.is_meta and name not in verdict.dtypes]
+    checkpoint.initialize(CALL, model, unset)
     control.together(
         CALL, lambda: initial.fill_buffers(model, device, refresh=isinstance(model, PreTrainedModel), saved=False)
     )

@@ -26,7 +26,10 @@ def _translated(found: re.Match[str]) -> str:
 
 
 def matching(model: Any, patterns: Sequence[str]) -> set[str]:
-    """By the first of their names. A tied parameter is frozen by any of them."""
+    """Returns the names of the parameters that these patterns match.
+
+    A tied parameter matches by any of its names, and is returned under the first.
+    """
     if not patterns:
         return set()
     names, frozen = {p: name for name, p in model.named_parameters()}, set()

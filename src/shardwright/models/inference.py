@@ -15,6 +15,8 @@ from shardwright.runtime.comm import job
 
 @dataclass(frozen=True)
 class Placing:
+    """How a model is loaded for inference: its layout, its compute type and any offload."""
+
     layout: str
     dtype: str | None
     offload: str | None
@@ -25,7 +27,10 @@ class Placing:
         activations.wanted(blueprint, parse(self.layout, job.size()))
 
     def load(self, blueprint: Blueprint) -> Any:
-        """On the CPU the default is float32: a score or a text should not depend on which processor made it."""
+        """Loads the model frozen.
+
+        On the CPU the default type is float32, since a score or a text should not depend on which processor made it.
+        """
         if self.max_memory is not None and self.offload != "auto":
             raise ShardwrightError("--max-memory is the budget of --offload auto; pass that too")
         default = torch.float32 if job.join().device.type == "cpu" else None

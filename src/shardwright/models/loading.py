@@ -64,7 +64,7 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
 
 
 def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
-    """Opens the blueprint's weights for a model that it built, and refuses them unless they hold all that needs."""
+    """Opens the blueprint's weights for a model that it built, and refuses missing or misshapen ones."""
     if blueprint.live is not None:
         return _open_live(blueprint.live, model)
     source, scheme = blueprint.source, blueprint.scheme

@@ -35,7 +35,10 @@ def _is_plain_linear(module: Any) -> bool:
 
 
 def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> Any:
-    """By default, for every linear layer of the blocks but routers. Fused experts' matrices are adapted on request."""
+    """Makes a LoraConfig. By default it targets every linear layer of the blocks but routers.
+
+    The matrices of fused experts are adapted only on request.
+    """
     spec = ModelSpec.of(model)
     layers = {
         name: module
@@ -73,7 +76,7 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
 
 
 def asked_for(tuning: Tuning, blueprint: Blueprint, revision: str | None = None) -> Callable[[Any], Any] | None:
-    """What gives the config of the new adapters, if these options ask for any."""
+    """Returns a function from the bare model to the config of new adapters, if these options ask for any."""
     if (own := blueprint.adapter) is not None:
         if (
             tuning.targets
@@ -124,7 +127,7 @@ def inject(model: Any, lora: Any) -> Any:
 
 
 def describe(model: Any) -> str:
-    """What is adapted, as peft made it and not as it was asked for."""
+    """Says what peft has adapted, which may differ from what was asked for."""
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
     names = Counter(
         ".".join(
@@ -140,7 +143,7 @@ def describe(model: Any) -> str:
 
 
 def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
-    """The embedding's and the head's own parameters, and if those were resized, any others with a row a token."""
+    """Returns the parameters of the embedding and the head, and after a resize, all others with a row a token."""
     ends = (peft.plain(model.get_input_embeddings()), peft.plain(model.get_output_embeddings()))
     own, tokens = {p for module in ends for p in module.parameters()}, len(ends[0].weight)
     return {
@@ -151,7 +154,7 @@ def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
 
 
 def resized_weights(model: Any, source: Path | None) -> dict[str, Tensor]:
-    """`vocabulary_weights`, if the model's vocabulary has another size than the config in `source` gives."""
+    """Returns `vocabulary_weights`, if the vocabulary has another size than the config in `source` gives."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         config = json.loads((source / "config.json").read_bytes())  # type: ignore[operator]
         if (stored := (config.get("text_config") or config)["vocab_size"]) != model.config.get_text_config().vocab_size:
@@ -167,6 +170,7 @@ def belongs(model: Any, name: str) -> bool:
 
 
 def write_configs(model: Any, folder: Path) -> None:
+    """Writes each adapter's adapter_config.json."""
     for name, original in peft.configs(model).items():
         config = copy.copy(original)
         config.inference_mode = True

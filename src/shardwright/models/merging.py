@@ -18,6 +18,7 @@ from shardwright.weights.files import Box, Readable
 
 
 def verify_mergeable(model: Any) -> None:
+    """Refuses adapters that are not a plain low-rank sum on an untied weight."""
     if not peft.configs(model):
         return
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
@@ -35,7 +36,7 @@ def verify_mergeable(model: Any) -> None:
 
 
 def layers_on(model: Any, name: str) -> dict[str, Any]:
-    """The LoRA layers that adapt a tensor, by their names. peft nests one for each matrix of fused experts."""
+    """Finds the LoRA layers that adapt a tensor, by name. peft nests one for each matrix of fused experts."""
     *parents, leaf = name.split(".")
     paths = (".".join(parents[:depth]) for depth in range(len(parents)) if parents[depth] == "base_layer")
     layers = {path: model.get_submodule(path) for path in paths}

@@ -11,7 +11,10 @@ ANY_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_inter
 
 
 def override(config: Any, name: str, value: Any) -> None:
-    """`name` is the outer config's or the text model's, and may lead into an inner config or a dict with dots."""
+    """Sets one entry of a config, in place.
+
+    `name` is the outer config's or the text model's, and may lead into an inner config or a dict with dots.
+    """
     text, (first, _, rest) = config.get_text_config(), name.partition(".")
     if rest and hasattr(getattr(config, first, None), "get_text_config"):
         override(getattr(config, first), rest, value)
@@ -75,11 +78,15 @@ def _scale_rope(config: Any, given: dict[str, Any], kind: str = "full_attention"
 
 
 def is_rope(name: str) -> bool:
+    """Whether an override is of the rotary embedding's parameters."""
     return any(part in ROPE for part in name.split("."))
 
 
 def verify_rope(config: Any) -> None:
-    """transformers ignores a scaling that has no type, and accepts one that is incomplete until it is used."""
+    """Refuses rotary scaling that is incomplete.
+
+    transformers ignores a scaling that has no type, and accepts one that is incomplete until it is used.
+    """
     rope = _rope(config)
     if rope.get("rope_type", "default") == "default" and "factor" in rope:
         raise ShardwrightError("a rope factor does nothing without a rope_type; set that too, such as to yarn")
@@ -90,13 +97,16 @@ def verify_rope(config: Any) -> None:
 
 
 def changing_outputs(overrides: dict[str, Any]) -> list[str]:
-    """The names among these overrides that may change what a model computes in evaluation mode."""
+    """Returns the names among these overrides that may change what a model computes in evaluation mode."""
     only_for_training = re.compile(r"dropout|pdrop|jitter|aux_loss|z_loss|output_router_logits|use_cache")
     return [name for name in overrides if not only_for_training.search(name)]
 
 
 def verify_adapter_needs_none(overrides: dict[str, Any]) -> None:
-    """peft loads an adapter on its base's own config, so it would give other numbers than those that were trained."""
+    """Refuses to save an adapter whose base had overrides that change its outputs.
+
+    peft loads an adapter on its base's own config, so it would give other numbers than those that were trained.
+    """
     if names := changing_outputs(overrides):
         raise ShardwrightError(
             f"an adapter cannot carry a change of {', '.join(names)}, and peft and vLLM would load it without; "

@@ -28,6 +28,7 @@ EITHER = "either"  # the checkpoint's own format if it is quantized, and else NF
 
 
 def parse(asked: Any) -> str | None:
+    """Parses the option `packed=` to the format that frozen weights are to stay quantized in, or None."""
     if asked is None or isinstance(asked, bool):
         return OWN if asked else None
     if str(asked).lower() != NF4:
@@ -48,7 +49,10 @@ def _matrices(spec: ModelSpec) -> Iterator[tuple[str, torch.Size, bool]]:
 def apply(
     spec: ModelSpec, checkpoint: Checkpoint, asked: str | None, name: str
 ) -> tuple[str | None, dict[str, Packing]]:
-    """The format, and how each packed weight is held. `checkpoint` then gives the values that those bytes stand for."""
+    """Chooses the weights that stay quantized, and returns their format and the layout of each one's bytes.
+
+    From then on, `checkpoint` gives the values that those bytes stand for. All ranks call it.
+    """
     if asked is None:
         return None, {}
     if asked == OWN and not checkpoint.verdict.is_quantized:
@@ -78,7 +82,7 @@ def apply(
 
 
 def foreseen(spec: ModelSpec, blueprint: Blueprint, asked: str | None) -> dict[str, Packing]:
-    """What `apply` will choose, by the config alone."""
+    """Predicts what `apply` will choose, from the config alone."""
     if asked is None:
         return {}
     scheme = blueprint.scheme or _by_tensors(blueprint.source.folder)
@@ -96,7 +100,10 @@ def _by_tensors(folder: Path) -> Scheme:
 
 
 def fill(state: ParallelState, checkpoint: Checkpoint) -> None:
-    """A block at a time, since a weight whose columns are split passes through whole rows. All ranks call it."""
+    """Loads this rank's bytes of each quantized weight. All ranks call it.
+
+    It goes a block at a time, since a weight whose columns are split passes through whole rows.
+    """
     rows = replace(checkpoint, tensors={key: x.rows for key, x in checkpoint.tensors.items() if isinstance(x, Packed)})
     for block in state.spec.blocks:
         mine = [p for p in state.params if isinstance(p, PackedParam) and p.name.startswith(f"{block}.")]

@@ -19,14 +19,17 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 @dataclass(frozen=True)
 class Precision:
-    """Names are those of the model's state dict. `held` is the type that a tensor has in memory."""
+    """Chooses the saved type of each tensor, and how it is rounded to that.
+
+    Names are those of the model's state dict. `held` is the type that a tensor has in memory.
+    """
 
     model: Any
     origin: Origin
     asked: torch.dtype | None  # by default each tensor gets its source's type
 
     def dtype(self, name: str, held: torch.dtype) -> torch.dtype:
-        """A LoRA factor has no source, and stays as it is held."""
+        """Returns a tensor's saved type. A LoRA factor has no source, and by default stays as it is held."""
         asked = self.asked if held.is_floating_point else None
         return asked or self.origin.dtypes.get(peft.replaced_name(name) or "", held)
 
@@ -44,7 +47,7 @@ class Precision:
         return stochastic.rounded(tensor, dtype, peft.replaced_name(name) or name)
 
     def unchanged_source(self, name: str, tensor: Tensor) -> Tensor | None:
-        """The source's own tensor, if it has more digits than we hold or save and nothing has changed ours."""
+        """Returns the source's own tensor, if it has more digits than we hold or save, and ours is unchanged."""
         source = self.origin.sources.get(peft.replaced_name(name) or "")
         if source is None or source.shape != tensor.shape or not self._lost_digits(name, tensor.dtype):
             return None

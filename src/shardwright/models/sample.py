@@ -13,7 +13,7 @@ from shardwright.models.blueprint import Blueprint
 
 
 def model(blueprint: Blueprint, dtype: torch.dtype, weights: bool) -> Any:
-    """Of the class that it was saved from. Without `weights` it is on meta."""
+    """Makes the model, of the class that it was saved from. Without `weights` it is on meta."""
     if weights and (blueprint.adapter or blueprint.scheme):
         raise ShardwrightError(
             f"a sharding map is checked on a plain model, which {blueprint.name} is not; name its base"
@@ -37,6 +37,7 @@ def model(blueprint: Blueprint, dtype: torch.dtype, weights: bool) -> Any:
 
 
 def inputs(built: Any, rows: int, length: int, seed: int = 0) -> dict[str, Any]:
+    """Makes a batch of random tokens, as keyword arguments of the model's forward."""
     if built.main_input_name != "input_ids":
         raise ShardwrightError(f"{type(built).__name__} does not take token ids; use Python, with inputs of your own")
     config = built.config.get_text_config()

@@ -17,7 +17,7 @@ MERGE = "to serve it, pass --merge, or run export --merge afterwards"
 
 
 def adapter_notes(model: Any) -> list[str]:
-    """What vLLM will need, or why it will refuse, if this model's adapter is saved unmerged. All ranks call it."""
+    """Says what vLLM will need for this model's unmerged adapter, or why it will refuse it. All ranks call it."""
     stages = control.gather("train", (_saved_whole(model), _adapted(model)))
     whole, adapted = (
         list(dict.fromkeys(name for names in side for name in names)) for side in zip(*stages, strict=True)

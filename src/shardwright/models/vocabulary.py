@@ -17,7 +17,10 @@ from shardwright.runtime.logs import log
 
 
 def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[str], complete: bool) -> Blueprint:
-    """All ranks call it. With `complete`, the control tokens that the template needs are added too."""
+    """Returns the blueprint with another chat template and more tokens. All ranks call it.
+
+    With `complete`, the control tokens that the template needs are added too.
+    """
     if chat_template is None and not tokens:
         return blueprint
     original, lacking = blueprint.tokenizer(), dict[str, bool]()

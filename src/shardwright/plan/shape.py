@@ -12,6 +12,8 @@ from shardwright.weights.packed import Packing
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes and parameter counts of a model, as the cost model reads them."""
+
     layers: int
     width: int
     heads: int
@@ -35,6 +37,7 @@ class Shape:
 
     @classmethod
     def of(cls, spec: ModelSpec, adapters: int, packings: Mapping[str, Packing]) -> "Shape":
+        """Measures a model. `adapters` is the number of its LoRA parameters."""
         layers, split = len(spec.blocks), {True: 0, False: 0}
         for region in (region for name in spec.blocks for region in regions.find(spec, name)):
             for linear in (*region.columns, region.row):
@@ -76,7 +79,10 @@ class Shape:
         )
 
     def pairs(self, length: int) -> float:
-        """Of a query and a key that it sees, in one sequence and a mean layer. A narrower layer's count for less."""
+        """Counts the pairs of a query and a key that it attends to, in one sequence and a mean layer.
+
+        The pairs of a layer that is narrower than the widest count for less.
+        """
         spans = [(min(one.window or length, length), one.heads * one.head_dim) for one in self.attentions]
         work = sum(span * (length - span / 2) * width for span, width in spans)
         return work / max(1, self.heads * self.head_width) / self.layers

@@ -16,12 +16,15 @@ from shardwright.weights.packed import Packing
 
 @dataclass(frozen=True)
 class Subject:
+    """The model that a plan is for, with the adapters that it will train and the weights that will stay quantized."""
+
     blueprint: Blueprint
     adapter: Callable[[Any], Any] | None = None  # gives the config of new adapters
     packed: str | None = None
     words: tuple[str, ...] = ()  # the options that ask `train` for those
 
     def cut(self, layers: int) -> "Subject":
+        """Returns the same model with so many layers."""
         config = copy.deepcopy(self.blueprint.config)
         override(config, "num_hidden_layers", layers)
         return replace(self, blueprint=replace(self.blueprint, config=config))
@@ -31,6 +34,7 @@ class Subject:
         return bool(self.adapter or self.blueprint.adapter)
 
     def build(self, dtype: torch.dtype) -> tuple[ModelSpec, dict[str, Packing]]:
+        """Builds the model and its adapters on meta, and predicts the bytes of each weight that stays quantized."""
         model, own = self.blueprint.build(dtype), self.blueprint.adapter
         packings = packing.foreseen(ModelSpec.of(model), self.blueprint, self.packed or self.blueprint.packed)
         if self.is_adapted:

@@ -54,7 +54,7 @@ class _Stack:
 
 
 def separated(name: str, stacks: dict[str, Readable]) -> dict[str, Readable]:
-    """The weights of the linear layers in the module `name`."""
+    """Presents the stacked experts of the module `name` as the weights of one linear layer each."""
     found: dict[str, Readable] = {}
     for leaf, parts in PARTS.items():
         count, inputs, outputs = (stack := stacks[f"{name}.{leaf}"]).shape
@@ -66,7 +66,7 @@ def separated(name: str, stacks: dict[str, Readable]) -> dict[str, Readable]:
 
 
 def stacked(stored: dict[str, Readable]) -> dict[str, Readable]:
-    """With a stack in place of each complete set of such weights."""
+    """Replaces each complete set of separate experts' weights by one stacked tensor."""
     found, counts = dict(stored), defaultdict[str, int](int)
     for match in filter(None, map(SEPARATE.fullmatch, stored)):
         counts[match[1]] += 1

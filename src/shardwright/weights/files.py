@@ -42,6 +42,8 @@ SAFETENSORS_TYPES = {
 
 
 class Readable(Protocol):
+    """A tensor whose values have not been read yet, and of which any box can be read alone."""
+
     @property
     def shape(self) -> torch.Size: ...
 
@@ -53,14 +55,17 @@ class Readable(Protocol):
 
 
 def whole(shape: torch.Size) -> Box:
+    """Returns the box that covers all of a tensor."""
     return tuple(slice(0, size) for size in shape)
 
 
 def box_shape(box: Box) -> torch.Size:
+    """Returns the shape of what a box covers."""
     return torch.Size(part.stop - part.start for part in box)
 
 
 def read(source: Readable, box: Box | None = None) -> Tensor:
+    """Reads a box, by default the whole, into a new tensor on the host."""
     box = whole(source.shape) if box is None else box
     out = torch.empty(box_shape(box), dtype=source.dtype, device="cpu")
     source.read_into(out, box)
@@ -68,7 +73,7 @@ def read(source: Readable, box: Box | None = None) -> Tensor:
 
 
 def slabs(shape: torch.Size, itemsize: int, rows: slice | None = None, size: int = SLAB_BYTES) -> Iterator[Box]:
-    """Runs of whole rows, of about `size` bytes each."""
+    """Cuts a tensor into boxes of whole rows, of about `size` bytes each."""
     if not shape:
         yield ()
         return
@@ -94,12 +99,16 @@ class Like:
 
 
 class InMemory(Like):
+    """A readable of a tensor that exists already."""
+
     def read_into(self, out: Tensor, box: Box) -> None:
         out.copy_(brought(self.like, self.like.device, self.dtype, box))
 
 
 @dataclass(frozen=True, eq=False)
 class Cast:
+    """A readable that is rounded to `dtype` as it is read."""
+
     source: Readable
     dtype: torch.dtype
 
@@ -113,7 +122,10 @@ class Cast:
 
 
 class File:
-    """Stays open while its tensors are in use, so that they survive the file being replaced."""
+    """An open file that is read at any offset.
+
+    Stays open while its tensors are in use, so that they survive the file being replaced.
+    """
 
     def __init__(self, path: Path, descriptor: int | None = None) -> None:
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY) if descriptor is None else descriptor
@@ -132,6 +144,8 @@ class File:
 
 @dataclass(frozen=True)
 class OnDisk:
+    """A contiguous tensor at an offset in a file."""
+
     file: File
     offset: int
     shape: torch.Size
@@ -162,7 +176,7 @@ class Strided(Like):
 
 
 def needs_reading_whole(path: Path) -> bool:
-    """True of a .bin from before torch 1.6, which has no table of contents."""
+    """Whether a file is a .bin from before torch 1.6, which has no table of contents."""
     return not _is_safetensors(path) and not zipfile.is_zipfile(path)
 
 
@@ -171,6 +185,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def open_tensors(paths: list[Path]) -> dict[str, Readable]:
+    """Reads the headers of safetensors or .bin files, and returns a readable for each key."""
     tensors: dict[str, Readable] = {}
     for path in paths:
         try:

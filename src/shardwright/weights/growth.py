@@ -11,11 +11,13 @@ from shardwright.weights.files import Box, Readable
 
 @dataclass(frozen=True)
 class Growth:
+    """A change in the size of a model's vocabulary."""
+
     stored: int  # tokens that the checkpoint has rows for
     pieces: dict[int, list[int]]  # each new token, and the old ones that spelled it
 
     def apply(self, model: nn.Module, tensors: dict[str, Readable]) -> None:
-        """To the embedding and the head, and to whatever else the model now has another count of rows of."""
+        """Resizes the embedding, the head, and whatever else had a row for each token and now has another count."""
         ends = (model.get_input_embeddings(), model.get_output_embeddings())  # type: ignore[operator]
         own = {p for module in ends for p in module.parameters()}
         for name, like in model.state_dict(keep_vars=True).items():
@@ -26,7 +28,10 @@ class Growth:
 
 @dataclass(frozen=True)
 class Grown:
-    """A new token starts as the mean of its pieces: it means something at once, and owes nothing to the layout."""
+    """A table with another number of rows. A new token's row is the mean of the rows of the tokens that spelled it.
+
+    So it means something from the start, and does not depend on the layout.
+    """
 
     source: Readable
     pieces: dict[int, list[int]]

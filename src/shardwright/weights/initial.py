@@ -18,7 +18,10 @@ _UNSET = 113  # what NaN is to a float: a whole tensor of it has not been set
 def compute(
     model: nn.Module, names: Iterable[str], device: torch.device, optional: Collection[str] = ()
 ) -> dict[str, Tensor]:
-    """What the model's own initialisation gives these tensors, or those of them that are not `optional`."""
+    """Runs the model's own initialization for just these tensors, and returns their values.
+
+    One that is `optional` is left out if the model has no rule for it.
+    """
     wanted = {name: model.get_submodule(name.rpartition(".")[0]) for name in names}
     if not wanted:
         return {}

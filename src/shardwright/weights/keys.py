@@ -46,12 +46,13 @@ class Fusion:
         return self.stacked and all(step.dim == 1 for step in self.converter.operations[1:])
 
     def of(self, other: Callable[[Any], Readable]) -> "Fusion":
-        """The same fusion, of another readable for each part."""
+        """Returns the same fusion, with `other(part)` in place of each part."""
         made = copy.copy(self)
         made.sources = {pattern: [(key, other(x)) for key, x in found] for pattern, found in self.sources.items()}
         return made
 
     def convert(self, meta: bool = False, only: slice = slice(None)) -> dict[str, Tensor]:
+        """Reads the parts, or `only` some experts' parts, and runs the converter. With `meta` it finds only shapes."""
         converter = copy.deepcopy(self.converter)
         for pattern, sources in self.sources.items():
             for key, source in sources[only]:
@@ -63,6 +64,8 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Fused:
+    """One of the model's tensors that a `Fusion` makes."""
+
     fusion: Fusion
     name: str
     shape: torch.Size
@@ -78,6 +81,8 @@ class Fused:
 
 @dataclass
 class Match:
+    """A checkpoint's tensors, sorted into those that a model has a place for and the rest."""
+
     tensors: dict[str, Readable] = field(default_factory=dict)  # by the model's names
     keys: dict[str, str] = field(default_factory=dict)  # the checkpoint's key for each that was only renamed
     unused: dict[str, Readable] = field(default_factory=dict)  # what no module has, by the checkpoint's keys
@@ -87,6 +92,7 @@ class Match:
 
 
 def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
+    """Gives a checkpoint's tensors the model's names, as `from_pretrained` would. It reads no values."""
     names = dict.fromkeys(model.state_dict(), True)
     stock = isinstance(model, PreTrainedModel)
     rules = internals.conversion_rules(model) if stock else []
@@ -128,7 +134,7 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
 
 
 def ties(model: nn.Module, declared: bool = True) -> list[list[str]]:
-    """Each tensor of the state dict, as the list of its names. With `declared`, what the config ties is one tensor."""
+    """Lists each tensor of the state dict by all its names. With `declared`, what the config ties is one tensor."""
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     sources = getattr(model, "all_tied_weights_keys", {}) if declared else {}
     names: dict[int, list[str]] = defaultdict(list)
@@ -157,6 +163,7 @@ class Verdict:
     is_quantized: bool = False
 
     def complaint(self, unexpected: bool) -> str:
+        """Lists the keys that do not fit, for an error. It is empty if all do."""
         kinds = {
             "missing": self.missing,
             "misshapen": [f"{name} {shapes}" for name, shapes in self.misshapen.items()],
@@ -166,6 +173,7 @@ class Verdict:
 
 
 def judge(model: nn.Module, found: Match) -> Verdict:
+    """Finds the missing, misshapen and untied tensors of a match, and removes the misshapen ones from it."""
     state = model.state_dict()
     verdict = Verdict({}, unexpected=found.unexpected, keys=dict(found.keys))
     for name, source in list(found.tensors.items()):
@@ -194,6 +202,7 @@ def share_tied(model: nn.Module, found: Match) -> None:
 
 
 def untie(model: nn.Module, names: list[str]) -> None:
+    """Gives each of these tied parameters a copy of its own."""
     for name in names:
         path, _, leaf = name.rpartition(".")
         shared = model.get_parameter(name)
@@ -204,7 +213,7 @@ def untie(model: nn.Module, names: list[str]) -> None:
 
 
 def declare_ties(model: Any) -> None:
-    """A config that says "tied" of a head with values of its own would have other readers drop that head."""
+    """Turns off `tie_word_embeddings` if the head has weights of its own, or other readers would drop them."""
     if not isinstance(model, PreTrainedModel) or (head := model.get_output_embeddings()) is None:
         return
     embedding = model.get_input_embeddings()

@@ -27,6 +27,7 @@ USABLE = 0.8  # of free memory; the rest is for activations and the blocks in tr
 
 
 def parse_size(size: int | str) -> int:
+    """Parses a size such as 80GB or 512MiB to bytes."""
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
     if not found:
         raise ShardwrightError(f"{size!r} is not a size; write it like 80GB, 512MiB or a number of bytes")
@@ -48,7 +49,7 @@ def _room(device: torch.device, budget: Budget) -> dict[str, float]:
 
 
 def choose(call: str, offload: str, sizes: Mapping[str, int], budget: Budget = None) -> dict[str, str]:
-    """A place for each group of weights, the same on all ranks. `auto` fills the device, then the host, in order."""
+    """Chooses a place for each group of weights, the same on all ranks. `auto` fills the device, then the host."""
     if offload not in (*PLACES, "auto"):
         raise ShardwrightError(f"offload is {offload!r}; use cpu, disk or auto")
     device, total = job.join().device, sum(sizes.values())
@@ -84,7 +85,7 @@ def _view(mapping: mmap.mmap, offset: int, like: Tensor) -> Tensor:
 
 
 def shared_tensors(call: str, likes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Empty tensors like these, in one mapping that all of a host's ranks share. All ranks call it."""
+    """Allocates tensors like these in one mapping that all of a host's ranks share. All ranks call it."""
     offsets, size = _offsets(likes)
     with scratch.shared_file(call, size, in_memory=True) as file:
         mapping = mmap.mmap(file.fileno(), 0)
@@ -123,6 +124,7 @@ class Stored(files.Like):
             files.Cast(self.source, self.dtype).read_into(out, box)
 
     def writable(self) -> Tensor:
+        """Copies the tensor to the overlay, unless it is there already, and returns a mapping of it."""
         overlay, offset = self.overlay, self.overlay.offsets[self.name]
         tensor, descriptor = _view(overlay.mapping, offset, self.like), overlay.file.fileno()
         fcntl.lockf(descriptor, fcntl.LOCK_EX)

@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Packing:
-    """How a weight is held: as (..., rows, bytes), where the rows of a `transposed` one are its columns."""
+    """A quantized weight's layout in memory: (..., rows, bytes). If `transposed`, those rows are its columns."""
 
     encoding: Encoding
     transposed: bool = False
@@ -29,6 +29,8 @@ class Packing:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
+    """A readable of a quantized weight's values, which it decodes from `rows` as they are read."""
+
     rows: Readable  # uint8
     packing: Packing
     is_linear: bool = False  # it was stored as a linear layer's, whatever layer the model has there
@@ -41,6 +43,7 @@ class Packed:
         return torch.Size([*stack, *(reversed(sizes) if self.packing.transposed else sizes)])
 
     def turned(self) -> "Packed":
+        """Returns the transpose, of the same bytes."""
         return replace(self, packing=replace(self.packing, transposed=not self.packing.transposed))
 
     def read_into(self, out: Tensor, box: Box) -> None:
@@ -64,21 +67,25 @@ def _matrices(box: Box) -> Iterator[tuple[Index, Index]]:
 
 
 def matrix(source: Readable, index: Index) -> Tensor:
+    """Reads one matrix of a stack, or with an empty index the whole tensor."""
     return files.read(source, (*(slice(i, i + 1) for i in index), *files.whole(source.shape[len(index) :])))[
         (0,) * len(index)
     ]
 
 
 def rows_of(source: Readable, index: Index) -> Callable[[slice], Tensor]:
-    """What reads a matrix's rows. Only a file's own are cheap to read a few at a time."""
+    """Returns a function that reads a matrix's rows. Only those of a plain file are read a few at a time."""
     if isinstance(source, files.OnDisk) and not index:
         return lambda rows: files.read(source, (rows, *files.whole(source.shape[1:])))
     return matrix(source, index).__getitem__
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """Bytes that are made as they are read. `open` gives, for one matrix, what gives the parts of some of its rows."""
+class EncodedRows:
+    """A readable of a quantized weight's bytes, which are converted to `encoding` as they are read.
+
+    `open` takes the index of one matrix, and returns a function from some of its rows to their codes and scales.
+    """
 
     sizes: tuple[int, ...]  # of the stack and the rows
     encoding: Encoding
@@ -99,13 +106,13 @@ class Rows:
 
 
 def in_flat_blocks(scales: Tensor, first: int, rows: slice, columns: int, block: int) -> Tensor:
-    """bitsandbytes' blocks run on from row to row. From the scales of block `first` onwards, those of these rows."""
+    """Arranges bitsandbytes' scales by row. Its blocks run on from row to row, and `scales` starts at block `first`."""
     starts = torch.arange(rows.start * columns, rows.stop * columns, math.gcd(columns, block), device=scales.device)
     return scales[starts // block - first].view(rows.stop - rows.start, -1)
 
 
 def nf4_packing(shape: torch.Size, dtype: torch.dtype, transposed: bool) -> Packing:
-    """A block's scale is its largest magnitude, which the weight's own type holds exactly."""
+    """Returns the layout of a weight in NF4. A scale is a block's largest magnitude, which `dtype` holds exactly."""
     columns = shape[-2 if transposed else -1]
     return Packing(Encoding("nf4", columns, math.gcd(columns, NF4_BLOCK), dtype), transposed)
 
@@ -133,7 +140,7 @@ class _Nf4:
             read = matrix(source, index).T.__getitem__ if self.packing.transposed else rows_of(source, index)
             return lambda rows: self._parts(read, rows)
 
-        Rows(tuple(self.shape[:-1]), self.packing.encoding, open_matrix, self.device).read_into(out, box)
+        EncodedRows(tuple(self.shape[:-1]), self.packing.encoding, open_matrix, self.device).read_into(out, box)
 
     def _parts(self, read: Callable[[slice], Tensor], rows: slice) -> Parts:
         encoding, columns = self.packing.encoding, self.packing.encoding.columns
@@ -149,18 +156,23 @@ class _Nf4:
 
 
 def as_nf4(source: Readable, transposed: bool, device: torch.device) -> Packed:
+    """Wraps a weight so that it is quantized to NF4, on `device`, as it is read."""
     packing = nf4_packing(source.shape, source.dtype, transposed)
     return Packed(_Nf4(source, packing, device), packing)
 
 
 def is_quantized(source: Readable) -> bool:
+    """Whether a readable, or any part that it is fused from, is a quantized weight."""
     return any(
         isinstance(part, Packed) for part in (source.fusion.parts if isinstance(source, keys.Fused) else [source])
     )
 
 
 def as_stored(source: Readable) -> Packed | None:
-    """In the checkpoint's own format, if its rows can be held so. Experts' rows are stacked as their values are."""
+    """Returns a weight in the checkpoint's own format, or None if its rows cannot be held so.
+
+    The bytes of fused experts are stacked as their values would be.
+    """
     parts = source.fusion.parts if isinstance(source, keys.Fused) else [source]
     packings = {part.packing if isinstance(part, Packed) else None for part in parts}
     if len(packings) > 1 or (packing := packings.pop()) is None or packing.encoding.group < SMALLEST_GROUP:

@@ -46,7 +46,7 @@ class Piece:
 
 
 def box_of(tensor: Tensor) -> Box | None:
-    """Returns the part of a tensor or DTensor that this rank holds, or None if that is not a plain block of the whole."""
+    """Returns the part of a tensor or DTensor that this rank holds, or None if that is not one block of it."""
     parts = [range(size) for size in tensor.shape]
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
@@ -60,7 +60,7 @@ def box_of(tensor: Tensor) -> Box | None:
 
 
 def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> None:
-    """Each rank reads its own pieces."""
+    """Fills this rank's pieces, which it reads for itself. All ranks call it."""
 
     def read() -> None:
         for piece in pieces:
@@ -71,7 +71,7 @@ def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> Non
 
 
 def fill_from_first(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> None:
-    """Rank 0 alone reads, and broadcasts rows in buckets, from which each rank takes its pieces."""
+    """Fills every rank's pieces from rank 0, which alone reads, and broadcasts rows in buckets."""
     if job.size() == 1:
         fill(call, pieces, sources)
         return
@@ -131,7 +131,7 @@ class Collector:
                     self._holders[name].append((rank, box))
 
     def collect(self, name: str, dtype: torch.dtype) -> Tensor | None:
-        """All ranks call it, in one order. Rank 0 gets the tensor, on the host."""
+        """Gathers one tensor on rank 0's host, and returns None elsewhere. All ranks call it, in one order."""
         device, world = job.join().device, collectives.everyone()
         if job.rank() != 0:
             if any(rank == job.rank() for rank, _ in self._holders[name]):

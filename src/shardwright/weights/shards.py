@@ -55,7 +55,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
 
 
 def grouped(sizes: Iterable[tuple[str, int]]) -> list[list[str]]:
-    """The names for each file."""
+    """Divides tensors among files of about `FILE_BYTES`, and returns the names for each."""
     groups: list[list[str]] = []
     room = 0
     for name, size in sizes:
@@ -67,7 +67,7 @@ def grouped(sizes: Iterable[tuple[str, int]]) -> list[list[str]]:
 
 
 def write(folder: Path, number: int, pieces: list[Piece]) -> dict[str, Entry]:
-    """One file. It makes no collective, so it can run behind training."""
+    """Writes one file, and returns its entry. It makes no collective, so it can run behind training."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         dcp.save({}, storage_writer=_Writer(folder, number), planner=_Planner(pieces), no_dist=True)
@@ -80,6 +80,8 @@ def write(folder: Path, number: int, pieces: list[Piece]) -> dict[str, Entry]:
 
 @dataclass(frozen=True)
 class Assembled:
+    """A readable of a tensor that is stored in pieces, each with the index at which it starts."""
+
     shape: torch.Size
     dtype: torch.dtype
     parts: list[tuple[list[int], Readable]]
@@ -97,6 +99,7 @@ class Assembled:
 
 
 def open_all(folder: Path, entries: dict[str, Entry], shapes: dict[str, list[int]]) -> dict[str, Readable]:
+    """Opens a training checkpoint's shards, and returns a readable for each whole tensor."""
     parts: dict[str, list[tuple[list[int], Readable]]] = defaultdict(list)
     for name, entry in entries.items():
         if "starts" in entry:

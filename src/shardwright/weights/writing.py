@@ -15,7 +15,10 @@ _TYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_TYPES.items()}
 
 
 class Shards:
-    """safetensors' own writer wants a whole shard in memory. This one leaves room for the header, and fills it last."""
+    """Writes a model's safetensors files and their index, holding one tensor in memory at a time.
+
+    safetensors' own writer wants a whole shard in memory. This one leaves room for the header, and fills it last.
+    """
 
     def __init__(self, folder: Path, expected_tensors: int) -> None:
         self._folder, self._room = folder, 4096 + 192 * expected_tensors
@@ -24,6 +27,7 @@ class Shards:
         self._size = self._header_size = self._total = 0
 
     def add(self, key: str, tensor: Tensor) -> None:
+        """Appends a tensor, in a new file if need be."""
         needs = len(json.dumps([key, list(tensor.shape)])) + 80
         full = self._size and self._size + tensor.nbytes > SHARD_BYTES
         # Readers map tensors in place, so one that would be misaligned starts a new file.
@@ -39,6 +43,7 @@ class Shards:
         self._size, self._header_size, self._total = span[1], self._header_size + needs, self._total + tensor.nbytes
 
     def copy(self, sources: Mapping[str, Readable]) -> None:
+        """Reads and appends these tensors, the widest types first so that all stay aligned."""
         for key in sorted(sources, key=lambda key: -sources[key].dtype.itemsize):
             self.add(key, read(sources[key]))
 

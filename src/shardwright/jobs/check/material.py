@@ -30,6 +30,8 @@ VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
 
 @dataclass(frozen=True)
 class Specimen:
+    """The model under test, which can be made both by plain transformers and under any layout."""
+
     name: str
     blank: Any  # the model, whose weights are not used
     plain: Callable[[torch.dtype], Any]  # by transformers alone, on this rank's device
@@ -37,6 +39,7 @@ class Specimen:
 
     @classmethod
     def of_files(cls, blueprint: Blueprint) -> "Specimen":
+        """Makes a specimen that is loaded from the blueprint's files each time."""
         name, blueprint = (
             blueprint.name,
             replace(blueprint, is_adapters_base=False),
@@ -67,7 +70,7 @@ class Specimen:
 
     @classmethod
     def of_model(cls, model: Any, name: str, layers: int | None) -> "Specimen":
-        """The user's model is copied, never changed."""
+        """Makes a specimen of copies of the user's model, cut to `layers` if given. The model is never changed."""
         config = copy.deepcopy(model.config)
         if layers is not None:
             override(config, "num_hidden_layers", layers)
@@ -112,25 +115,25 @@ def _ready(model: Any) -> Any:
 
 
 def tiny_model() -> Any:
-    """For the self-test: nothing in it divides evenly, and it has a window, grouped heads, biases and a tie."""
+    """Builds the self-test's model, with sizes that divide unevenly, a sliding window, GQA, biases and a tie."""
     windows = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2}
     return _tiny(transformers.Qwen2Config, num_hidden_layers=max(4, min(job.size(), MOST_LAYERS)), **windows)
 
 
 def capped_model() -> Any:
-    """Its attention has a soft cap, for which a GPU needs another kernel."""
+    """Builds a model whose attention has a soft cap, for which a GPU needs another kernel."""
     caps = {"hidden_size": 90, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     return _tiny(transformers.Gemma2Config, num_hidden_layers=2, sliding_window=24, **caps)
 
 
 def expert_model() -> Any:
-    """Five experts with biases, which no even rank count divides, beside attention with sinks."""
+    """Builds a mixture of five experts with biases, which no even rank count divides, and with attention sinks."""
     experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 48, "sliding_window": 24}
     return _tiny(transformers.GptOssConfig, num_hidden_layers=2, **experts)
 
 
 def hybrid_model() -> Any:
-    """A gated delta rule after a convolution, then attention."""
+    """Builds a hybrid: one layer of a convolution and a gated delta rule, and one of attention."""
     heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
     widths = {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -148,7 +151,10 @@ def _tiny(kind: Any, **more: Any) -> Any:
 
 
 def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[str, Batch]:
-    """The plain batch has the full length. The others test borders, for which a quarter of it is enough."""
+    """Makes a plain, a padded and a packed batch of random tokens.
+
+    The plain one has the full length. The others test the ends of documents, for which a quarter of it is enough.
+    """
     generator = torch.Generator().manual_seed(seed)
     short = min(length, max(24, length // 4))
 

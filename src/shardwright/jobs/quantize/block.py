@@ -32,6 +32,8 @@ from shardwright.runtime.memory.store import OffloadStore
 
 
 class Block:
+    """One transformer block while it is quantized: its original weights, its current ones, and the results so far."""
+
     def __init__(
         self, stack: Stack, targets: Targets, index: int, tensors: dict[str, Tensor], store: OffloadStore
     ) -> None:
@@ -53,14 +55,16 @@ class Block:
         self.smoothed: list[str] = []  # the producers
 
     def unquantized(self) -> dict[str, Tensor]:
+        """Returns the block's tensors that were not quantized, smoothed if they were, in their stored types."""
         return {name: x.to(self._dtypes[name]) for name, x in self._tensors.items() if name not in self.results}
 
     def restore(self, dequantized: dict[str, Tensor], rounders: dict[str, Rounder]) -> None:
+        """Takes the results that an interrupted run had written, in place of solving again."""
         self._current.update(self._stack.slots(dequantized))
         self.rounders.update(rounders)
 
     def advance(self, flows: list[Flow]) -> None:
-        """Takes the flows to the other side of the block."""
+        """Runs the micro-batches through the quantized block, and keeps its outputs as the next block's inputs."""
         with tapped(self._layers, self._attentions, {}):
             for flow in (flow for flow in flows if flow.calibrates):
                 self._advance(flow)
@@ -102,7 +106,10 @@ class Block:
         return Trace.of(self._prefix, self._module, self._attentions, trial.hidden(), run)
 
     def quantize(self, flows: list[Flow], trial: Flow, loops: solver.Loops) -> None:
-        """All ranks call it. `trial` is a few tokens that all have, and shows how the layers are connected."""
+        """Smooths the block, and then solves its layers in the order of their use. All ranks call it.
+
+        `trial` is a few tokens that all ranks have. Running them shows how the layers are connected.
+        """
         if self._targets.recipe.smoothing and not all(flow.calibrates for flow in flows):
             self._reference = dict(self._original)
         flows, groups = [flow for flow in flows if flow.calibrates], self._targets.groups

@@ -19,11 +19,14 @@ ACCELERATOR_TOKENS_AT_ONCE = 4096
 
 
 def tokens_at_once(device: torch.device) -> int:
+    """Returns the number of tokens in a calibration micro-batch on this device."""
     return TOKENS_AT_ONCE.get(device.type, ACCELERATOR_TOKENS_AT_ONCE)
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory plan of a quantization."""
+
     place: str  # of the hidden states between blocks
     paused: int  # tokens
     peak: int  # bytes of tensors on a device
@@ -43,7 +46,10 @@ def make(
     device: torch.device,
     ranks: int,
 ) -> Budget:
-    """`sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's."""
+    """Estimates the peak memory, and chooses where hidden states wait and how many tokens stay paused in a block.
+
+    `sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's.
+    """
     (stored, computed), (total, at_once), recipe = sizes, tokens, targets.recipe
     spec, before = stack.spec, {name: stack.spec.model.get_parameter(name) for name in stack.chain.before}
     sides = 2 if recipe.uses("gptaq") or settings.held_out else 1

@@ -17,6 +17,7 @@ from shardwright.jobs.quantize.targets import Targets, stored
 
 
 def config(targets: Targets) -> dict[str, Any]:
+    """Returns the `quantization_config` of the result's config.json."""
     if gpt_oss.STORAGE in targets.storages.values():
         return gpt_oss.config(targets.ignore)
     members: dict[object, list[str]] = defaultdict(list)
@@ -58,7 +59,7 @@ def _patterns(targets: Targets, name: str) -> list[str]:
 def tensors(
     model: Any, targets: Targets, results: Mapping[str, list[Quantized]], rounders: Mapping[str, Rounder]
 ) -> dict[str, Tensor]:
-    """For these weights, and for the scales of their inputs and of the caches."""
+    """Returns the checkpoint's tensors for these quantized weights, and for the scales of inputs and KV caches."""
     found: dict[str, Tensor] = {}
     for name, parts in results.items():
         layer = name.rpartition(".")[0]

@@ -21,7 +21,10 @@ def quantize(
     dtype: torch.dtype,
     loops: solver.Loops,
 ) -> Iterator[tuple[Quantized, LayerReport]]:
-    """All ranks call it, and get every expert of the weight `path`. No rank holds more than two Hessians."""
+    """Quantizes each expert of the stacked weight `path`. All ranks call it, and get every expert.
+
+    No rank holds more than two Hessians.
+    """
     ranks, (name, _, leaf) = collectives.everyone(), path.rpartition(".")
     rows, columns = stack.shape[1:]
     for first in range(0, len(stack), ranks.size):

@@ -21,6 +21,8 @@ NEAREST_LAYERS = 3  # before an input, that may have made it
 
 @dataclass(frozen=True)
 class Feed:
+    """A producer layer and the weights that read its output, between which a scale for each channel can move."""
+
     producer: str  # a norm or a linear layer. Its last `count` outputs are meant
     dim: int  # of its weight, along which they lie
     count: int
@@ -30,7 +32,10 @@ class Feed:
     offset: int = 0  # Gemma's norms multiply by their weight plus 1
 
     def folded(self, tensors: Tensors, scales: Tensor) -> dict[str, Tensor]:
-        """The changed tensors. The readers' are in float32, and make up for a norm's rounding to its own type."""
+        """Divides the producer's outputs by `scales`, multiplies the readers' inputs, and returns the changed tensors.
+
+        The readers' weights come back in float32, and make up for a norm's rounding to its own type.
+        """
         key, bias = f"{self.producer}.weight", f"{self.producer}.bias"
         weight = tensors[key].to(torch.float32, copy=True)
         rows = weight.movedim(self.dim, -1)[..., -self.count :]
@@ -53,7 +58,7 @@ class Feed:
 def find(
     spec: ModelSpec, tensors: Tensors, wanted: Mapping[str, object], run: Callable[[Tensors], Trace]
 ) -> list[Feed]:
-    """Those that a layer of `wanted` reads. `run` traces the block with some of its tensors changed."""
+    """Finds the feeds that a layer of `wanted` reads. `run` traces the block with some of its tensors changed."""
     trace, readers = run({}), dict[object, dict[str, tuple[str, int]]]()
     for name, x in trace.inputs.items():
         module = spec.model.get_submodule(name)

@@ -15,11 +15,12 @@ STORAGE, SCHEME = "mxfp4-blocks", "MXFP4A16"
 
 
 def is_experts(module: nn.Module) -> bool:
+    """Whether a module is gpt-oss's stacked experts."""
     return type(module).__name__ == "GptOssExperts"  # which is how transformers finds them
 
 
 def narrowed(modules: dict[str, nn.Module], groups: Mapping[str, Group], recipe: Recipe) -> dict[str, nn.Module]:
-    """Of the chosen layers, those that can be quantized together."""
+    """Keeps only the experts of the chosen layers, if gpt-oss's are among them. Its format quantizes nothing else."""
     if not (experts := {name: module for name, module in modules.items() if is_experts(module)}):
         return modules
     if any(groups[name].scheme != SCHEME for name in experts) or recipe.kv_cache:
@@ -32,11 +33,12 @@ def narrowed(modules: dict[str, nn.Module], groups: Mapping[str, Group], recipe:
 
 
 def config(ignore: list[str]) -> dict[str, Any]:
+    """Returns the `quantization_config` of gpt-oss's format."""
     return {"quant_method": "mxfp4", "modules_to_not_convert": ignore}
 
 
 def tensors(name: str, experts: list[Quantized]) -> dict[str, Tensor]:
-    """Blocks (experts, outputs, groups, 16 bytes), and their exponents."""
+    """Returns the experts' packed blocks (experts, outputs, groups, 16 bytes), and their scales' exponents."""
     parts = [one.tensors("", "mxfp4-pack-quantized") for one in experts]
     packed, scales = (torch.stack([part[suffix] for part in parts]) for suffix in ("_packed", "_scale"))
     return {f"{name}_blocks": packed.view(*scales.shape, -1), f"{name}_scales": scales}

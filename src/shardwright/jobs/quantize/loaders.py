@@ -28,7 +28,7 @@ def _are_mixed(groups: Iterable[Group]) -> bool:
 
 
 def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
-    """The result gets the family's usual keys, but for the tensors that those cut or join.
+    """Chooses the result's keys: the family's usual ones, except for tensors that those would cut or join.
 
     Beside quantized weights transformers drops these, unless they are plain and the others FP8. It also finds them
     under their modules' own names.
@@ -62,6 +62,7 @@ def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
 
 
 def verify_transformers(spec: ModelSpec, groups: dict[str, Group], keys: dict[str, list[str]]) -> None:
+    """Refuses a choice of layers and schemes that plain transformers could not load."""
     cannot = _cannot(spec)
     for name, group in groups.items():
         module = spec.model.get_submodule(name)
@@ -108,7 +109,7 @@ def _verify_experts(cannot: str, group: Group) -> None:
 
 
 def cached_attentions(spec: ModelSpec) -> dict[str, nn.Module]:
-    """Those that compressed-tensors looks for the scales of."""
+    """Finds the attention modules for which compressed-tensors will expect KV cache scales."""
     from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
 
     def cached(model: nn.Module) -> dict[str, nn.Module]:
@@ -124,7 +125,10 @@ def cached_attentions(spec: ModelSpec) -> dict[str, nn.Module]:
 
 
 def storages(spec: ModelSpec, groups: dict[str, Group]) -> dict[str, str]:
-    """A packed embedding loads only with `dequantize`, which knows one scheme. Beside others, it stays in bytes."""
+    """Chooses each layer's storage, by compressed-tensors' name for it.
+
+    A packed embedding loads only with `dequantize`, which knows one scheme. Beside others, it stays in bytes.
+    """
     found = {name: storage(*group.roundings) for name, group in groups.items()}
     found |= {name: gpt_oss.STORAGE for name in groups if gpt_oss.is_experts(spec.model.get_submodule(name))}
     if found.get(spec.embedding_name) == "pack-quantized" and _are_mixed(groups.values()):
@@ -158,7 +162,10 @@ def _reads_packed_weights(spec: ModelSpec, groups: dict[str, Group]) -> bool:
 
 
 def needs_dense(spec: ModelSpec, groups: dict[str, Group], has_cache: bool) -> bool:
-    """transformers loads a packed Conv1D with no error and wrong. It fails where a family's setup reads a weight."""
+    """Whether the config must tell transformers to dequantize the weights as it loads them.
+
+    transformers loads a packed Conv1D with no error and wrong. It fails where a family's setup reads a weight.
+    """
     is_transposed = any(isinstance(spec.model.get_submodule(name), Conv1D) for name in groups)
     dense = is_transposed or _reads_packed_weights(spec, groups)
     if dense and _are_mixed(groups.values()):

@@ -23,7 +23,10 @@ SHRINKAGE = 0.5
 
 
 class Matrices:
-    """Weights are as they are stored, and `dtype` is the type of their scales."""
+    """Quantizes the weights that read one input, as a single matrix with one Hessian.
+
+    The weights are given as they are stored, and `dtype` is the type of their scales.
+    """
 
     def __init__(
         self, weights: dict[str, Tensor], transposed: bool, group: Group, dtype: torch.dtype, ranks: collectives.Group
@@ -50,7 +53,10 @@ class Matrices:
         self._tokens, self._mass = 0, 0.0
 
     def observe(self, inputs: Iterable[Inputs], adds: bool = False) -> None:
-        """All ranks of the job call it, each with its own inputs. `adds` says that they come with `missing`."""
+        """Accumulates the Hessian of these inputs. All ranks of the job call it, each with its own.
+
+        `adds` says that the layer adds to the residual stream, and so that its inputs come with `missing`.
+        """
         if self._group.method == "rtn":
             return
         moments = Moments(self._whole, self._group.method == "gptaq" or self._group.inputs is not None, adds)
@@ -102,7 +108,7 @@ class Matrices:
         return found, codes, squares
 
     def solve(self, loops: solver.Loops) -> list[tuple[Quantized, LayerReport]]:
-        """The ranks that divide the rows call it, and all get the whole result."""
+        """Quantizes the weights. The ranks that divide the rows call it, and each gets the whole result."""
         (factor, note), height = self._factorized(), self._tile[0]
         found, codes, squares = self._solve_rows(factor, loops)
         step = len(chunk(len(self._whole) // height, self._ranks.size, 0))

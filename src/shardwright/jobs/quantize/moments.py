@@ -14,7 +14,7 @@ MOST_STRIPS, NARROWEST_STRIP = 8, 144
 
 
 class Inputs(NamedTuple):
-    """A layer's, in one micro-batch."""
+    """A layer's inputs in one micro-batch."""
 
     x: Tensor
     original: Tensor | None = None  # what it would be, had nothing been quantized
@@ -58,6 +58,7 @@ class Moments:
         self.tokens, self.mass = 0, 0.0  # this rank's; and all ranks', each counted by its emphasis, squared
 
     def add(self, inputs: Inputs) -> None:
+        """Adds one micro-batch to the sums."""
         x, original, missing = (None if one is None else one.flatten(0, -2) for one in inputs[:3])
         assert x is not None
         self.tokens += len(x)
@@ -79,7 +80,7 @@ class Moments:
                 self._drift.addmm_(gap.mul_(emphasis).float().T, wide)
 
     def total(self, rows: slice) -> tuple[Tensor, Tensor | None]:
-        """All ranks call it, once. The whole Hessian, and those rows of the drift."""
+        """Sums over ranks, and returns the whole Hessian and these rows of the drift. All ranks call it, once."""
         collectives.all_reduce(self._flat, collectives.everyone()).wait()
         hessian = self._flat.new_empty(2 * self._weight.shape[1:])
         for strip, (start, stop) in zip(self._strips, self._borders, strict=True):

@@ -93,6 +93,7 @@ class WeightReader:
         self.checkpoint.fill(CALL, loading.saved_buffers(model))
 
     def nbytes(self, names: Iterable[str]) -> int:
+        """Returns the stored size of these tensors."""
         return sum(self.shapes[name].numel() * self.dtypes[name].itemsize for name in names)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:

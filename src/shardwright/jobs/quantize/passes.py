@@ -32,6 +32,8 @@ class Flow:
 
 
 class Arrival(NamedTuple):
+    """What a paused pass is about to give a layer. `site` is that layer's place in the order of use."""
+
     site: int
     args: tuple[Tensor, ...]  # a layer's; or an attention's keys and values
     stream: Tensor | None  # the block's input, and all that has been added to it
@@ -43,6 +45,8 @@ class _Coroutine(greenlet):
 
 
 class Pass:
+    """One micro-batch's forward through one block, which can be paused before a layer and resumed."""
+
     def __init__(
         self,
         stack: Stack,
@@ -61,12 +65,12 @@ class Pass:
         self._latest: Any = Arrival(-1, (), None)
 
     def following(self, stream: Tensor) -> "Pass":
-        """Its arrivals then have the residual stream, which begins as this."""
+        """Makes the pass track the residual stream, which starts as `stream`, and report it in each arrival."""
         self._coroutine.stream = stream
         return self
 
     def until(self, site: float) -> Arrival | None:
-        """None if this pass does not come by that site."""
+        """Runs up to a site and returns the arrival there, or None if this pass does not come by it."""
         with self._running():
             while not self._coroutine.dead and self._latest.site < site:
                 self._latest = None
@@ -74,10 +78,12 @@ class Pass:
         return None if self._coroutine.dead or self._latest.site != site else self._latest
 
     def output(self) -> Tensor:
+        """Runs to the end of the block, and returns its output."""
         self.until(float("inf"))
         return self._latest
 
     def abandon(self) -> None:
+        """Stops a paused pass and frees its activations."""
         if self._coroutine:
             self._coroutine.throw()
 
@@ -89,7 +95,10 @@ def tapped(
     sites: Mapping[str, int],
     branches: Iterable[nn.Module] = (),
 ) -> Iterator[None]:
-    """Passes pause before those of `sites`, round what they have rounders for, and add `branches` to their stream."""
+    """Hooks a block so that passes pause before the layers of `sites`, and quantize the activations that they should.
+
+    The outputs of `branches` are added to each pass's residual stream.
+    """
 
     def arrive(name: str, args: tuple[Tensor, ...]) -> Rounders:
         current: Any = getcurrent()

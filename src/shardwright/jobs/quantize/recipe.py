@@ -42,7 +42,7 @@ def resolve(
     ignore: Sequence[str],
     kv_cache: str | None = None,
 ) -> Recipe:
-    """The options that are given take the place of the file's, and `ignore` adds to it."""
+    """Makes a recipe from a file and flags. A flag replaces the file's value, but `ignore` adds to it."""
     recipe = Recipe() if file is None else read(paths.given(file))
     groups = recipe.groups or ((Group("rtn", searched=False),) if scheme else ())
     if method is not None:
@@ -72,6 +72,7 @@ def _with_scheme(group: Group, name: str) -> Group:
 
 
 def read(file: Path) -> Recipe:
+    """Reads an llm-compressor recipe, and refuses any modifier or option that we would not honour."""
     content, recipe, known = documents.read(file), Recipe(()), QUANTIZERS | SMOOTHERS
     try:
         modifiers = list(_modifiers(content))
@@ -228,12 +229,13 @@ def _searches(observer: Any) -> bool:
 
 
 def scheme_arguments(group: Group) -> dict[str, Any]:
+    """Returns a group's `weights` and `input_activations`, as compressed-tensors writes them."""
     weights = group.weights.arguments() | {"observer": "mse" if group.searched else "minmax"}
     return {"weights": weights, "input_activations": group.inputs and group.inputs.arguments()}
 
 
 def text(recipe: Recipe) -> str:
-    """A stage holds a modifier only once, so each has its own."""
+    """Writes a recipe as llm-compressor's YAML. A stage holds a modifier only once, so each gets a stage."""
     modifiers: list[dict[str, Any]] = []
     for step in recipe.smoothing:
         options: dict[str, Any] = {"smoothing_strength": step.strength} if step.method != "awq" else {}

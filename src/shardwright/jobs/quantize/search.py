@@ -24,12 +24,15 @@ def _at_once(clippings: int, values: int, device: torch.device) -> int:
 
 
 def kept_bytes(rows: int, device: torch.device) -> int:
-    """In the six buffers of the loop for so many rows, at the widest."""
+    """Returns the most memory that the column loop's six buffers take for so many rows."""
     return 6 * 4 * rows * WIDEST * _at_once(len(CLIPPINGS), rows * WIDEST, device)
 
 
 def solve(weight: Tensor, factor: Factor, group: Group, scaling: Scaling, loops: Loops) -> tuple[Grid, Tensor, Tensor]:
-    """The grid, and what `solver.solve` returns. The factor's order keeps each group together."""
+    """Runs GPTQ while searching each group's scale. Returns the grid, and what `solver.solve` returns.
+
+    The factor's order must keep each group's columns together.
+    """
     (rows, size), width, pivots = weight.shape, group.weights.size or 0, factor.lower.diagonal()
     clippings = weight.new_tensor(clippings_for(group, CLIPPINGS))
     at_once = _at_once(len(clippings), rows * width, weight.device)

@@ -62,7 +62,7 @@ def _shape(module: nn.Module) -> tuple[int, int]:
 
 
 def unfit(spec: ModelSpec, layers: Mapping[str, nn.Module], groups: Mapping[str, Group]) -> set[str]:
-    """Those of `groups` whose shapes vLLM's kernels would refuse, with the layers that it fuses them with."""
+    """Finds the layers whose shapes vLLM's kernels would refuse, and those that it fuses with them."""
     hidden, found = _hidden_size(spec), set[str]()
     for unit in _units(layers):
         rows, columns = [_shape(layers[name])[0] for name in unit], _shape(layers[unit[0]])[1]
@@ -80,6 +80,7 @@ def unfit(spec: ModelSpec, layers: Mapping[str, nn.Module], groups: Mapping[str,
 
 
 def kinds(names: set[str]) -> str:
+    """Lists the last parts of these layers' names, for a message."""
     return some(sorted({name.rpartition(".")[2] for name in names}))
 
 
@@ -113,7 +114,7 @@ def _runs_experts(group: Group) -> bool:
 
 
 def experts_refusal(spec: ModelSpec, groups: Mapping[str, Group]) -> str | None:
-    """Why no vLLM could run the experts, whether they are stacked or lists of linear layers."""
+    """Says why vLLM could not run the experts, stacked or as lists of linear layers, or returns None if it can."""
     experts = tuple(f"{name}." for layer in spec.layers.values() for name in layer.experts)
     for group in (group for name, group in groups.items() if f"{name}.".startswith(experts)):
         if not _runs_experts(group):
@@ -123,6 +124,7 @@ def experts_refusal(spec: ModelSpec, groups: Mapping[str, Group]) -> str | None:
 
 
 def verify(spec: ModelSpec, groups: Mapping[str, Group]) -> None:
+    """Refuses a scheme for experts that vLLM has no kernel for."""
     if cause := experts_refusal(spec, groups):
         raise ShardwrightError(f"{cause}; use W4A16, W8A16, FP8_DYNAMIC or MXFP4")
 
@@ -130,7 +132,7 @@ def verify(spec: ModelSpec, groups: Mapping[str, Group]) -> None:
 def warn(
     spec: ModelSpec, layers: Mapping[str, nn.Module], groups: Mapping[str, Group], storages: Mapping[str, str]
 ) -> None:
-    """Of what was asked for by name, and only transformers would load."""
+    """Warns of choices that the user made explicitly, and that transformers would load but vLLM might not."""
     inside = (group for name, group in groups.items() if name != spec.embedding_name)
     for cause in dict.fromkeys(filter(None, map(_lacking_kernel, inside))):
         log.warning(f"vLLM's fast kernels lack {cause}, so it may refuse this model; transformers will load it")

@@ -23,12 +23,14 @@ WIDEST = 64  # no channel is scaled by more than this beside the typical one, so
 
 
 class Channels(NamedTuple):
+    """The sum of squares and the largest magnitude of each input channel, over all samples."""
+
     squares: Tensor
     peaks: Tensor
 
 
 def observe(model: nn.Module, feeds: list[Feed], run: Callable[[], None]) -> list[Channels]:
-    """Of each feed's inputs, while every rank runs its samples."""
+    """Measures the channels of each feed's input, while every rank runs its samples. All ranks call it."""
     found = [torch.zeros(2, len(feed.channels), device=feed.channels.device) for feed in feeds]
 
     def add(totals: Tensor, _: nn.Module, args: tuple[Any, ...]) -> None:
@@ -48,7 +50,7 @@ def observe(model: nn.Module, feeds: list[Feed], run: Callable[[], None]) -> lis
 
 
 def scales(step: Smoothing, feed: Feed, inputs: Channels, tensors: Tensors, groups: dict[str, Group]) -> Tensor:
-    """One for each of the producer's channels. `groups` has those of the readers' weights that are quantized."""
+    """Chooses a scale for each of the producer's channels. `groups` has the scheme of each quantized reader."""
     weights = {key: tensors[key].movedim(feed.readers[key], -1).flatten(0, -2) for key in groups}
 
     def pooled(x: Tensor, how: Any) -> Tensor:

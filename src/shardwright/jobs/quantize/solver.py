@@ -25,6 +25,8 @@ STRIP = 1024  # rows or columns that are permuted at once
 
 @dataclass(frozen=True)
 class Factor:
+    """The Cholesky factor of a damped Hessian, with its columns in the order of the solve."""
+
     order: Tensor  # of the columns in `lower`; the last is rounded first
     hessian: Tensor  # damped, and in that order
     lower: Tensor
@@ -32,15 +34,16 @@ class Factor:
     added: Tensor  # to the diagonal
 
     def divide(self, product: Tensor) -> Tensor:
-        """product @ H^-1."""
+        """Returns product @ H^-1."""
         solved = torch.linalg.solve_triangular(self.lower.T, product[:, self.order], upper=True, left=False)
         return torch.linalg.solve_triangular(self.lower, solved, upper=False, left=False)[:, self.order.argsort()]
 
 
 def factorize(hessian: Tensor, damping: float, ordered: bool, width: int = 1, shrinkage: float = 0) -> Factor | None:
-    """Overwrites `hessian`, which can be most of the device's memory. None if no damping makes it definite.
+    """Orders, damps and factorizes a Hessian. Returns None if no damping makes it definite.
 
-    Each group of `width` columns stays together. Besides the damping, the diagonal grows by `shrinkage` times itself.
+    It overwrites `hessian`, which can be most of the device's memory. Each group of `width` columns stays together.
+    Besides the damping, the diagonal grows by `shrinkage` times itself.
     """
     order = torch.arange(len(hessian), device=hessian.device)
     if ordered:
@@ -91,6 +94,7 @@ class Columns:
 
     @torch.inference_mode()  # its calls then cost a sixth less, and every rank makes them all
     def loop(self) -> None:
+        """Rounds the block's columns one by one, each after taking on the errors of those before it."""
         self._round_columns()
 
     def _round_columns(self) -> None:
@@ -99,6 +103,7 @@ class Columns:
             error.addcmul_(step, scale, value=-1)
 
     def codes(self) -> Tensor:
+        """Returns the codes that the last run chose."""
         return self.format.encode(
             self.steps if self.format.symmetric else self.steps + self.format.limits[0] - self.lows
         )
@@ -118,7 +123,7 @@ Loops = dict[tuple[object, ...], Columns]
 
 
 def columns_for(columns: Tensor, grid: Grid, loops: Loops) -> Columns:
-    """A loop from the cache `loops`, with these columns' scales and bounds in it."""
+    """Returns a column loop from the cache `loops`, loaded with these columns' scales and bounds."""
     (height, width), rows = grid.tile, len(grid.scales) * grid.tile[0]
     key = len(columns), rows, grid.format, columns.device
     loop = loops[key] = loops.get(key) or Columns(*key)
@@ -133,7 +138,7 @@ def columns_for(columns: Tensor, grid: Grid, loops: Loops) -> Columns:
 
 
 def solve(weight: Tensor, grid: Grid, factor: Factor, loops: Loops) -> tuple[Tensor, Tensor]:
-    """Codes (R, N), and for each row the squared error of its outputs, (w - q) H (w - q)^T."""
+    """Runs GPTQ. Returns codes (rows, columns), and each row's squared output error (w - q) H (w - q)^T."""
     (rows, size), order, pivots = weight.shape, factor.order, factor.lower.diagonal()
     codes, squares = weight.new_empty(size, rows, dtype=torch.uint8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, order)  # until a column is rounded, the weight itself

@@ -45,13 +45,17 @@ class Samples:
 
     @cached_property
     def emphasis(self) -> Tensor:
-        """All later tokens attend to a document's first, so its error counts for more. Powers of two round nothing."""
+        """A weight for each token's error. A document's first token counts for more, as all later ones attend to it.
+
+        The weights are powers of two, so multiplying by them rounds nothing.
+        """
         parts = [np.ones(len(ids), np.float32) for ids in self.documents]
         for part in parts:
             part[0] = 2 ** round(np.log2(1 + len(part) / TOKENS_FOR_THE_FIRST) / 2)
         return torch.from_numpy(np.concatenate(parts)).to(job.join().device)
 
     def inputs(self) -> dict[str, Tensor]:
+        """Returns the keyword arguments of the model's forward, on this rank's device."""
         arrays = {"input_ids": np.concatenate(self.documents)[None] if self.attention else np.stack(self.documents)}
         arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
         if self.attention:
@@ -83,6 +87,8 @@ class _Reached(Exception):
 
 
 class Stack:
+    """Runs a model's embedding, any one block or its head on its own, with only that part's weights in memory."""
+
     def __init__(self, spec: ModelSpec) -> None:
         try:
             self.packs, chain = not probe_packing(spec).obstacle, probe_sharing_chain(spec)
@@ -116,7 +122,7 @@ class Stack:
         return self.chain.as_output(hidden_of(args, kwargs) if self._fed is None else self._fed)
 
     def slots(self, tensors: dict[str, Tensor]) -> Slots:
-        """Those that are parameters, each in the type that the model computes it in."""
+        """Maps those of these tensors that are parameters to their modules' slots, each cast to its compute type."""
         found = {}
         for name, tensor in tensors.items():
             path, _, leaf = name.rpartition(".")
@@ -128,7 +134,7 @@ class Stack:
         return found
 
     def batched(self, documents: list[np.ndarray], tokens: int) -> list[Samples]:
-        """Micro-batches of about so many tokens."""
+        """Groups documents into micro-batches of about so many tokens."""
         packs = self.packs
         groups: list[list[np.ndarray]] = []
         for ids in documents if packs else sorted(documents, key=len):
@@ -143,6 +149,7 @@ class Stack:
 
     @contextmanager
     def running(self, samples: Samples, weights: Slots) -> Iterator[None]:
+        """Puts these weights into the model, and makes its attention respect these samples' documents."""
         with swapped(weights), using_row(self.spec, samples.attention):
             yield
 
@@ -157,10 +164,12 @@ class Stack:
         raise ShardwrightError(f"{self.spec.family} skipped its layer {index}; use the model as it is")
 
     def embed(self, samples: Samples, weights: Slots) -> Tensor:
+        """Returns the first block's input."""
         with self.running(samples, weights):
             return hidden_of(*self._arguments(0, samples))
 
     def record(self, samples: Samples, weights: Slots, store: OffloadStore) -> Calls | None:
+        """Records every block's arguments, if the blocks share tensors through them."""
         if not self.chain.sharing:
             return None
         self._recorded = []
@@ -172,11 +181,12 @@ class Stack:
             self._recorded = None
 
     def block(self, index: int, samples: Samples, hidden: Tensor, calls: Calls | None) -> Callable[[], Tensor]:
-        """What computes the block's output. Make it and call it while `running`."""
+        """Returns a function that computes one block's output. Make it and call it inside `running`."""
         args, kwargs = with_hidden(*(calls[index] if calls else self._arguments(index, samples)), hidden)
         return lambda: first_of(self._forwards[index](*args, **kwargs))
 
     def head_input(self, samples: Samples, hidden: Tensor, weights: Slots) -> Tensor:
+        """Takes the last block's output through the final norm, and returns the head's input (tokens, width)."""
         self._fed = hidden
         try:
             with self.running(samples, weights):

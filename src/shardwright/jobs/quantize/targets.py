@@ -22,7 +22,7 @@ GROUP_SIZES = (128, 64, 32, 16, 8)  # servers' kernels take powers of two
 
 
 def weights_of(name: str, module: nn.Module) -> list[str]:
-    """In the order of their use."""
+    """Returns the names of a layer's matrices, in the order of their use. Stacked experts have several."""
     leaves = ["weight"]
     if is_stacked(module):
         leaves = sorted((leaf for leaf, p in module.named_parameters(recurse=False) if p.ndim == 3), reverse=True)
@@ -31,12 +31,14 @@ def weights_of(name: str, module: nn.Module) -> list[str]:
 
 
 def stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Under the keys of this family's published checkpoints, where each expert has matrices of its own."""
+    """Converts tensors to the keys of the family's published checkpoints, where each expert has matrices of its own."""
     return internals.revert_weight_conversion(model, tensors)
 
 
 @dataclass(frozen=True)
 class Targets:
+    """The layers that will be quantized, with the scheme, the storage and the checkpoint's keys of each."""
+
     recipe: Recipe  # with its group sizes settled
     modules: dict[str, nn.Module]
     groups: dict[str, Group]  # for each of those
@@ -48,7 +50,7 @@ class Targets:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A pattern is a run of whole parts of a name, or `re:` and what the name starts with."""
+    """Whether a layer's name matches a pattern: a run of whole parts of it, or `re:` and what it starts with."""
     try:
         return bool(re.match(pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{re.escape(pattern)}(\.|$)", name))
     except re.error as error:
@@ -101,7 +103,10 @@ class _Layers:
 
 
 def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str], for_servers: bool = True) -> Targets:
-    """`for_servers` is off only to finish a run whose first blocks were written without regard to their kernels."""
+    """Applies a recipe to a model, and refuses a result that transformers or vLLM could not load.
+
+    `for_servers` is off only to finish a run whose first blocks were written without regard to their kernels.
+    """
     loaders.settle_keys(spec, recipe)
     layers, inside = _Layers(spec), tuple(f"{name}." for name in spec.blocks)
     routers = {name for layer in spec.layers.values() for name in layer.routers}

@@ -13,7 +13,10 @@ from shardwright.families.hooks import change_cached
 
 @dataclass
 class Trace:
-    """By module, in the order of their use. An attention is entered when it caches its keys."""
+    """The input and output of each module of a block, in the order of their use.
+
+    An attention module counts as entered when it caches its keys.
+    """
 
     start: Tensor
     end: Tensor
@@ -29,6 +32,7 @@ class Trace:
         start: Tensor,
         run: Callable[[], Tensor],
     ) -> "Trace":
+        """Records a trace while `run` takes the block's input `start` through it."""
         trace = cls(start, start)
 
         def enter(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
@@ -53,7 +57,7 @@ class Trace:
         return trace
 
     def sites(self, kinds: Mapping[str, object]) -> list[list[str]]:
-        """These layers in the order of their use, with those of one input and one kind together. None is no kind."""
+        """Orders these layers by their use, and groups those that have one input and one kind. None is no kind."""
         sites: dict[object, list[str]] = {}
         for name, x in self.inputs.items():
             if name in kinds:
@@ -66,7 +70,7 @@ class Trace:
         return order
 
     def branches(self, prefix: str, block: nn.Module) -> dict[str, list[str]]:
-        """The block's parts that add to the residual stream, each with the modules whose output is its own.
+        """Finds the block's parts that add to the residual stream, each with the modules whose output is its own.
 
         It is empty unless the block returns its input and their sum, which one with a norm after each does not.
         """

@@ -25,7 +25,7 @@ COMPANIONS = re.compile(
 
 
 def decoded(stored: dict[str, Readable], scheme: Scheme) -> dict[str, Readable]:
-    """With one readable in place of the tensors of each quantized weight."""
+    """Replaces the codes and scales of each quantized weight by one readable of its values."""
     left, weights = dict(stored), dict[str, Readable]()
     for reader in READERS:
         try:
@@ -40,6 +40,7 @@ def decoded(stored: dict[str, Readable], scheme: Scheme) -> dict[str, Readable]:
 
 
 def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys.Match:
+    """Matches a checkpoint to a model, as `keys.match` does, after decoding its quantized weights."""
     if any(p.element_size() == 1 for p in model.parameters()):  # the user's own quantized layers take what is stored
         return keys.match(model, stored)
     weights = decoded(stored, scheme)

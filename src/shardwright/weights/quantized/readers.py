@@ -12,7 +12,7 @@ from shardwright.formats.encoding import Encoding, Parts, unpack_bits
 from shardwright.formats.numbers import FORMATS
 from shardwright.weights import files
 from shardwright.weights.files import Readable
-from shardwright.weights.packed import Index, Packed, Packing, Rows, in_flat_blocks, matrix, rows_of
+from shardwright.weights.packed import EncodedRows, Index, Packed, Packing, in_flat_blocks, matrix, rows_of
 from shardwright.weights.quantized.scheme import Scheme
 
 Stored = dict[str, Readable]
@@ -24,7 +24,7 @@ AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs is in a word
 def _weight(
     sizes: tuple[int, ...], encoding: Encoding, open_matrix: Callable[[Index], Callable[[slice], Parts]]
 ) -> Packed:
-    return Packed(Rows(sizes, encoding, open_matrix), Packing(encoding))
+    return Packed(EncodedRows(sizes, encoding, open_matrix), Packing(encoding))
 
 
 def _cover(shape: tuple[int, int], grid: tuple[int, int], scheme: Scheme) -> tuple[int, int]:
@@ -87,7 +87,7 @@ def _scaled(
 
 
 def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
-    """Bytes beside their scales: FP8 by any tool, compressed-tensors' integers, and FP4 by ModelOpt and DeepSeek."""
+    """Reads bytes beside scales: any tool's FP8, compressed-tensors' int8, and the FP4 of ModelOpt and DeepSeek."""
     for key, codes in list(stored.items()):
         layer = key.removesuffix("weight")
         names = (f"{key}_scale_inv", f"{key}_scale", f"{layer}scale", f"{layer}qscale_weight")
@@ -111,7 +111,7 @@ def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
 
 
 def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
-    """Its packed formats: integers in int32, and FP4 or FP6 in bytes."""
+    """Reads compressed-tensors' packed formats: integers in int32, and FP4 or FP6 in bytes."""
     for key in [name.removesuffix("_packed") for name in stored if name.endswith("weight_packed")]:
         codes, scales = stored.pop(f"{key}_packed"), stored.pop(f"{key}_scale")
         if codes.dtype == torch.int32:
@@ -144,7 +144,7 @@ def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable
 
 
 def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
-    """gpt-oss's experts: (experts, outputs, groups, 16) bytes, for a weight of (experts, inputs, outputs)."""
+    """Reads gpt-oss's experts: (experts, outputs, groups, 16) bytes, for a weight of (experts, inputs, outputs)."""
     for key in [name.removesuffix("_blocks") for name in stored if name.endswith("_proj_blocks")]:
         codes, scales = stored.pop(f"{key}_blocks"), stored.pop(f"{key}_scales")
         if codes.shape != (*scales.shape, 16) or {codes.dtype, scales.dtype} != {torch.uint8}:
@@ -155,7 +155,7 @@ def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
 
 
 def gptq_and_awq(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
-    """Their tensors have the same names, so only the config tells them apart."""
+    """Reads GPTQ and AWQ. Their tensors have the same names, so only the config tells them apart."""
     if scheme.method in ("gptq", "awq"):
         for layer in [name.removesuffix("qweight") for name in stored if name.endswith(".qweight")]:
             yield f"{layer}weight", replace(_by_inputs(stored, layer, scheme), is_linear=True)
@@ -194,6 +194,7 @@ def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> Packed:
 
 
 def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
+    """Reads bitsandbytes' NF4, FP4 and int8."""
     for state in [name for name in stored if ".quant_state.bitsandbytes__" in name]:
         key = state.partition(".quant_state.")[0]
         yield (

@@ -25,13 +25,16 @@ KNOWN = "FP8, MXFP4, NVFP4, compressed-tensors, GPTQ, AWQ and bitsandbytes"
 
 @dataclass(frozen=True)
 class Scheme:
-    """Empty where the config is silent. Shapes tell most of a format, and this settles what they leave open."""
+    """A checkpoint's `quantization_config`, which is empty if it has none.
+
+    The tensors' shapes tell most of a format, and this settles what they leave open.
+    """
 
     config: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def taken_from(cls, config: Any) -> "Scheme":
-        """The config then describes the dequantized model."""
+        """Removes the quantization config from a model's config, which then describes the dequantized model."""
         names, parts = ("quantization_config", "compression_config"), (config, config.get_text_config())
         found: Any = next(filter(None, [vars(part).pop(name, None) for part in parts for name in names]), {})
         found = found.to_dict() if hasattr(found, "to_dict") else found
@@ -39,7 +42,7 @@ class Scheme:
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Scheme":
-        """ModelOpt has a file of its own."""
+        """Reads the quantization config from config.json, or from ModelOpt's own file."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             return cls(dict(json.loads((folder / "config.json").read_bytes())["quantization_config"]))
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -65,11 +68,12 @@ class Scheme:
         return (self.method or "an unnamed method") + (f" ({self.format})" if self.format else "")
 
     def groups(self) -> Iterator[dict[str, Any]]:
+        """Yields compressed-tensors' `config_groups`."""
         groups = self.config.get("config_groups")
         return (group for group in (groups.values() if isinstance(groups, dict) else ()) if isinstance(group, dict))
 
     def of_weights(self, key: str) -> list[Any]:
-        """What compressed-tensors' groups give for one of their arguments."""
+        """Returns the values that compressed-tensors' groups give one argument of their weights."""
         arguments = (group["weights"] for group in self.groups() if isinstance(group.get("weights"), dict))
         return [value for found in arguments if (value := found.get(key))]
 
@@ -92,7 +96,7 @@ class Scheme:
         return inputs or "fp8" in self.method or bool(self.config.get("kv_cache_scheme"))
 
     def likely_encoding(self, name: str, columns: int, is_experts: bool) -> Encoding | None:
-        """For a plan, which has no tensors to go by. None for a weight that will be held decoded."""
+        """Predicts a weight's encoding without its tensors, for a plan. Returns None if it will be held decoded."""
         keys = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules")
         for pattern in (str(pattern) for key in keys for pattern in self.config.get(key) or ()):
             with suppress(re.error):
@@ -111,6 +115,7 @@ class Scheme:
         return Encoding("int4" if bits <= 4 else "int8", columns, min(group, columns), scale)
 
     def verify(self, name: str) -> None:
+        """Refuses a method or a storage that we cannot decode."""
         formats = {"compressed-tensors": COMPRESSED, "gptq": ["gptq", "gptq_v2"], "awq": ["gemm"]}.get(self.method)
         sparsity, reason = self.config.get("sparsity_config"), None
         if self and self.method not in METHODS:
