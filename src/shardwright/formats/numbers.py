@@ -68,7 +68,8 @@ class Format:
     def encode(self, steps: Tensor) -> Tensor:
         """Returns the codes of rounded steps, to which any zero points have been added."""
         midpoints, codes = _ascending(self, steps.device)
-        return _lookup(codes, torch.bucketize(steps, midpoints, out_int32=True))
+        places = torch.bucketize(steps, midpoints, out_int32=True)
+        return places.to(torch.uint8) if codes is None else _lookup(codes, places)
 
     def decode(self, codes: Tensor) -> Tensor:
         """Returns the codes' values, as a new float32 tensor."""
@@ -206,10 +207,11 @@ def _by_byte(format: Format, device: torch.device) -> Tensor:
 
 
 @cache
-def _ascending(format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The midpoints between the sorted values, and those values' codes."""
+def _ascending(format: Format, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The midpoints between the sorted values, and those values' codes unless they were sorted already."""
     values, codes = format.values.sort(stable=True)
-    return ((values[1:] + values[:-1]) / 2).to(device), codes.to(device, torch.uint8)
+    midpoints = ((values[1:] + values[:-1]) / 2).to(device)
+    return midpoints, None if torch.equal(values, format.values) else codes.to(device, torch.uint8)
 
 
 def _power_of_two(x: Tensor) -> Tensor:

@@ -41,11 +41,8 @@ def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool,
     """Exports what is at `path` to the folder `out`. With `merge`, an adapter is added to its base."""
     kind, given = devices.parse_dtype(dtype), paths.given(path)
     has_config = (given / "adapter_config.json").is_file() or (given / "config.json").is_file()
-    is_published = has_config and not folder_of.is_ours(given)
-    is_published |= (
-        bool(re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", path)) and not given.parent.exists()
-    )  # hub id
-    found = None if is_published else Folder.open(given)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", path) and not given.parent.exists()
+    found = None if is_hub_id or (has_config and not folder_of.is_ours(given)) else Folder.open(given)
     with output.owning(paths.given(out), overwrite) as owner:
         owner.verify_vacant()
         if found is None:

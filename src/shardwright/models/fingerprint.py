@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -37,14 +36,9 @@ class Fingerprint:
             sources = [tensors[name] for name in matrices if tensors[name].shape.numel()]
             rows = _hash((source, next(files.slabs(source.shape, 1, size=1))) for source in sources)
             rest = {name: tensors[name] for name in own if name not in matrices and name in tensors}
-            by_identity = {id(source): source for source in rest.values()}  # a tied tensor is read once
-
-            @cache
-            def whole(identity: int) -> str:
-                source = by_identity[identity]
-                return _hash((source, box) for box in files.slabs(source.shape, 4))[:16]
-
-            return cls(rows, {peft.plain_name(name): whole(id(source)) for name, source in rest.items()})
+            distinct = {id(source): source for source in rest.values()}  # a tied tensor is read once
+            whole = {key: _hash((x, box) for box in files.slabs(x.shape, 4))[:16] for key, x in distinct.items()}
+            return cls(rows, {peft.plain_name(name): whole[id(source)] for name, source in rest.items()})
 
         return control.from_first("sw.load", compute)
 

@@ -15,7 +15,7 @@ from shardwright.models.checkpoint import Checkpoint
 from shardwright.runtime import private
 from shardwright.runtime.comm import control, job
 from shardwright.weights import hub, initial, keys
-from shardwright.weights.pieces import Piece, box_of
+from shardwright.weights.pieces import Piece, piece_of
 
 CALL = "sw.load_checkpoint"
 
@@ -52,12 +52,7 @@ def load_checkpoint(wrapped: nn.Module, path: str | Path, strict: bool, broadcas
         if tensor.is_meta:
             _give_memory(tensor, device)
 
-    boxes = {name: box_of(tensor) for name, tensor in tensors.items()}
-    mine = {
-        name: Piece(name, x.shape, box, private.local(x))
-        for name, x in tensors.items()
-        if (box := boxes[name]) is not None
-    }
+    mine = {name: piece for name, x in tensors.items() if (piece := piece_of(name, x))}
     checkpoint.fill(CALL, list(mine.values()))
     for name, tensor in tensors.items():
         if name not in mine and name in verdict.dtypes:

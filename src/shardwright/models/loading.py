@@ -126,7 +126,7 @@ def open_merged(blueprint: Blueprint, model: nn.Module, dtype: torch.dtype | Non
         if not peft.adapter_of(name):
             plain, layers = peft.plain_name(name), list(merging.layers_on(twin, name).values())
             if layers or name in getattr(twin, lora.REPLACED):
-                source = merging.Merged(plain, source, layers, dtype or checkpoint.verdict.dtypes[plain])
+                source = merging.Merged(source, dtype or checkpoint.verdict.dtypes[plain], plain, layers)
             checkpoint.tensors[plain] = source
     return checkpoint
 

@@ -14,7 +14,7 @@ from shardwright.families import peft
 from shardwright.families.internals import Conv1D
 from shardwright.formats import stochastic
 from shardwright.weights import files
-from shardwright.weights.files import Box, Readable
+from shardwright.weights.files import Box
 
 
 def verify_mergeable(model: Any) -> None:
@@ -55,17 +55,11 @@ def merge(layer: Any, adapter: str, weight: Tensor, a: Tensor, b: Tensor) -> Non
 
 
 @dataclass(frozen=True, eq=False)
-class Merged:
+class Merged(files.Cast):
     """A weight with its adapters, whose factors are whole and on the host, rounded stochastically to `dtype`."""
 
     name: str
-    source: Readable
     layers: list[Any]
-    dtype: torch.dtype
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.source.shape
 
     @torch.no_grad()
     def read_into(self, out: Tensor, box: Box) -> None:

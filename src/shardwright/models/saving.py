@@ -31,27 +31,26 @@ from shardwright.runtime.logs import log
 from shardwright.runtime.progress import announced
 from shardwright.weights import writing
 from shardwright.weights.files import Readable
-from shardwright.weights.pieces import Collector, Piece, box_of
+from shardwright.weights.pieces import Collector, Piece, piece_of
 
 
-def _is_first(x: Tensor) -> bool:
-    if not isinstance(x, DTensor):
-        return job.rank() == 0
-    if box_of(x) is None:
+def _first_copy(name: str, x: Tensor) -> list[Piece]:
+    """Of a parameter that someone else has placed: this rank's piece, unless an earlier rank holds the same."""
+    if (piece := piece_of(name, x)) is None:
         raise ShardwrightError(
             "this model has strided or partial parameters; save it with torch.distributed.checkpoint"
         )
-    return not any(
-        index for index, p in zip(x.device_mesh.get_coordinate() or (), x.placements, strict=True) if p.is_replicate()
-    )
+    if not isinstance(x, DTensor):
+        return [] if job.rank() else [piece]
+    axes = zip(x.device_mesh.get_coordinate() or (), x.placements, strict=True)
+    return [] if any(index for index, placement in axes if placement.is_replicate()) else [piece]
 
 
 def first_copies(model: Any) -> list[Piece]:
     """Returns the pieces that this rank is to save. Over all ranks they cover each tensor of the state dict once."""
     state: ParallelState | None = getattr(model, ATTRIBUTE, None)
     if state is None:
-        boxes = {name: (p, box_of(p)) for name, p in model.named_parameters() if _is_first(p)}
-        mine = [Piece(name, p.shape, box, private.local(p)) for name, (p, box) in boxes.items() if box is not None]
+        mine = [piece for name, p in model.named_parameters() for piece in _first_copy(name, p)]
         return mine if job.rank() else mine + saved_buffers(model)
     state.verify_unchanged()
     if state.options.offload:

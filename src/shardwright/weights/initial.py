@@ -42,7 +42,7 @@ def compute(
                     slots[leaf] = nn.Parameter(blank, False) if isinstance(tensor, nn.Parameter) else blank
     try:
         with torch.no_grad(), internals.guard_torch_init_functions():
-            _initialise(model, "", paths, None)
+            initialize(model, paths)
         made = {name: getattr(module, name.rpartition(".")[2]).detach() for name, module in wanted.items()}
     finally:
         for slots, leaf, tensor in kept:
@@ -59,11 +59,13 @@ def compute(
     return made
 
 
-def _initialise(module: nn.Module, path: str, paths: set[str], owner: Any) -> None:
+def initialize(module: nn.Module, paths: set[str] | None = None, path: str = "", owner: Any = None) -> None:
+    """Initializes all modules, or those at `paths`, as `from_pretrained` does: each by the innermost model over it."""
     owner = module if isinstance(module, PreTrainedModel) else owner
     for name, child in module.named_children():
-        if (below := f"{path}.{name}".lstrip(".")) in paths:
-            _initialise(child, below, paths, owner)
+        below = f"{path}.{name}".lstrip(".")
+        if paths is None or below in paths:
+            initialize(child, paths, below, owner)
     if owner is not None:
         internals.init_weights(owner, module)
     elif hasattr(module, "reset_parameters"):

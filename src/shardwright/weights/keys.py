@@ -37,10 +37,6 @@ class Fusion:
         self.stacked &= all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
 
     @property
-    def parts(self) -> list[Readable]:
-        return [source for sources in self.sources.values() for _, source in sources]
-
-    @property
     def joins_rows(self) -> bool:
         """Whether each row of the result is a whole row of one part."""
         return self.stacked and all(step.dim == 1 for step in self.converter.operations[1:])
@@ -79,6 +75,13 @@ class Fused:
             out[row].copy_(self.fusion.convert(only=slice(expert, expert + 1))[self.name][0][box[1:]])
 
 
+def parts_of(source: Readable) -> list[Readable]:
+    """Returns the stored tensors that a readable is fused from, or else the readable itself."""
+    if not isinstance(source, Fused):
+        return [source]
+    return [part for parts in source.fusion.sources.values() for _, part in parts]
+
+
 @dataclass
 class Match:
     """A checkpoint's tensors, sorted into those that a model has a place for and the rest."""
@@ -112,9 +115,8 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
         elif pattern is None:
             found.tensors[name], found.keys[name] = stored[key], key
         else:
-            fusions.setdefault(name, Fusion(by_pattern[pattern], name, model)).sources[pattern].append(
-                (key, stored[key])
-            )
+            fusion = fusions.setdefault(name, Fusion(by_pattern[pattern], name, model))
+            fusion.sources[pattern].append((key, stored[key]))
     for first, fusion in fusions.items():
         try:
             made = fusion.convert(meta=True)

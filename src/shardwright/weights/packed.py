@@ -68,9 +68,8 @@ def _matrices(box: Box) -> Iterator[tuple[Index, Index]]:
 
 def matrix(source: Readable, index: Index) -> Tensor:
     """Reads one matrix of a stack, or with an empty index the whole tensor."""
-    return files.read(source, (*(slice(i, i + 1) for i in index), *files.whole(source.shape[len(index) :])))[
-        (0,) * len(index)
-    ]
+    box = *(slice(i, i + 1) for i in index), *files.whole(source.shape[len(index) :])
+    return files.read(source, box)[(0,) * len(index)]
 
 
 def rows_of(source: Readable, index: Index) -> Callable[[slice], Tensor]:
@@ -163,9 +162,7 @@ def as_nf4(source: Readable, transposed: bool, device: torch.device) -> Packed:
 
 def is_quantized(source: Readable) -> bool:
     """Whether a readable, or any part that it is fused from, is a quantized weight."""
-    return any(
-        isinstance(part, Packed) for part in (source.fusion.parts if isinstance(source, keys.Fused) else [source])
-    )
+    return any(isinstance(part, Packed) for part in keys.parts_of(source))
 
 
 def as_stored(source: Readable) -> Packed | None:
@@ -173,8 +170,7 @@ def as_stored(source: Readable) -> Packed | None:
 
     The bytes of fused experts are stacked as their values would be.
     """
-    parts = source.fusion.parts if isinstance(source, keys.Fused) else [source]
-    packings = {part.packing if isinstance(part, Packed) else None for part in parts}
+    packings = {part.packing if isinstance(part, Packed) else None for part in keys.parts_of(source)}
     if len(packings) > 1 or (packing := packings.pop()) is None or packing.encoding.group < SMALLEST_GROUP:
         return None
     if not isinstance(source, keys.Fused):

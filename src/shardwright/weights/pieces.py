@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import private
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.lazy import brought
@@ -45,7 +46,7 @@ class Piece:
             )
 
 
-def box_of(tensor: Tensor) -> Box | None:
+def piece_of(name: str, tensor: Tensor) -> Piece | None:
     """Returns the part of a tensor or DTensor that this rank holds, or None if that is not one block of it."""
     parts = [range(size) for size in tensor.shape]
     if isinstance(tensor, DTensor):
@@ -56,7 +57,7 @@ def box_of(tensor: Tensor) -> Box | None:
                 parts[placement.dim] = parts[placement.dim][mine.start : mine.stop]
             elif type(placement) is not Replicate:
                 return None
-    return tuple(slice(part.start, part.start + len(part)) for part in parts)
+    return Piece(name, tensor.shape, tuple(slice(p.start, p.start + len(p)) for p in parts), private.local(tensor))
 
 
 def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> None:

@@ -40,10 +40,8 @@ class Specimen:
     @classmethod
     def of_files(cls, blueprint: Blueprint) -> "Specimen":
         """Makes a specimen that is loaded from the blueprint's files each time."""
-        name, blueprint = (
-            blueprint.name,
-            replace(blueprint, is_adapters_base=False),
-        )  # peft is the reference, on the base as it is stored
+        # peft is the reference, and it puts an adapter on the base as that is stored.
+        name, blueprint = blueprint.name, replace(blueprint, is_adapters_base=False)
 
         def plain(dtype: torch.dtype) -> Any:
             verbosity = transformers.logging.get_verbosity()
@@ -61,12 +59,8 @@ class Specimen:
                 transformers.logging.set_verbosity(verbosity)
             return _ready(model)
 
-        return cls(
-            name,
-            blueprint.build(torch.float32),
-            plain,
-            lambda options: peft.unwrapped(loading.load(blueprint, options)),
-        )
+        blank = blueprint.build(torch.float32)
+        return cls(name, blank, plain, lambda options: peft.unwrapped(loading.load(blueprint, options)))
 
     @classmethod
     def of_model(cls, model: Any, name: str, layers: int | None) -> "Specimen":
@@ -89,9 +83,8 @@ class Specimen:
             loading.parallelize(made := copied(torch.float32), options)
             return made
 
-        return cls(
-            name, model if layers is None else copied(torch.float32), lambda dtype: _ready(copied(dtype)), laid_out
-        )
+        blank = model if layers is None else copied(torch.float32)
+        return cls(name, blank, lambda dtype: _ready(copied(dtype)), laid_out)
 
 
 def _from_files(blueprint: Blueprint, dtype: torch.dtype) -> Any:

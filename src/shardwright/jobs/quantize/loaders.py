@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
@@ -17,6 +16,7 @@ from shardwright.formats.rounding import BLOCK, TENSOR, TENSOR_GROUP, storage
 from shardwright.jobs.quantize import gpt_oss
 from shardwright.jobs.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
+from shardwright.weights import initial
 
 
 def _cannot(spec: ModelSpec) -> str:
@@ -136,14 +136,6 @@ def storages(spec: ModelSpec, groups: dict[str, Group]) -> dict[str, str]:
     return found
 
 
-def _initialize(module: nn.Module, owner: PreTrainedModel) -> None:
-    """As `from_pretrained` does after loading: each module by the innermost model that holds it."""
-    owner = module if isinstance(module, PreTrainedModel) else owner
-    for child in module.children():
-        _initialize(child, owner)
-    internals.init_weights(owner, module)
-
-
 def _reads_packed_weights(spec: ModelSpec, groups: dict[str, Group]) -> bool:
     """Whether the family's initialization asks for the `weight` of a layer that has `weight_packed` in its place."""
     blank = copy.deepcopy(spec.model)
@@ -153,7 +145,7 @@ def _reads_packed_weights(spec: ModelSpec, groups: dict[str, Group]) -> bool:
         del layer.weight
     try:
         if packed:
-            _initialize(blank, blank)
+            initial.initialize(blank)
     except AttributeError as error:
         if error.name != "weight" or error.obj not in packed:
             raise

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ class Original:
         if blueprint.scheme:
             log.warning(f"{blueprint.source.name} is quantized by {blueprint.scheme}, whose error will add to ours")
         whole = blueprint.live is not None and not ModelSpec.of(blueprint.live).towers
-        self._blueprint, self._stock = blueprint, blueprint.build(dtype, whole).requires_grad_(False)
+        self.blueprint, self.dtype = blueprint, dtype
+        self._stock = blueprint.build(dtype, whole).requires_grad_(False)
         self._lists = internals.separate_experts(self._stock)
         model, config = copy.deepcopy(self._stock) if self._lists else self._stock, ModelSpec.of(self._stock).config
         for name, kind in self._lists.items():
@@ -64,7 +66,7 @@ class Original:
     def open(self) -> Checkpoint:
         """Opens the weights, under the names that `spec` has for them. All ranks call it."""
         with internals.keeping_conversions(self._stock):  # the result's keys do not depend on this checkpoint's
-            checkpoint = loading.open_merged(self._blueprint, self._stock)
+            checkpoint = loading.open_merged(self.blueprint, self._stock)
         if self._lists:
             keys.untie(self.spec.model, checkpoint.verdict.untie)
         for name in self._lists:
@@ -92,9 +94,12 @@ class WeightReader:
         initial.fill_buffers(model, job.join().device)
         self.checkpoint.fill(CALL, loading.saved_buffers(model))
 
-    def nbytes(self, names: Iterable[str]) -> int:
-        """Returns the stored size of these tensors."""
-        return sum(self.shapes[name].numel() * self.dtypes[name].itemsize for name in names)
+    def bytes_by_type(self) -> Counter[torch.dtype]:
+        """Returns the stored size of the tensors of each type."""
+        sizes = Counter(dict.fromkeys(self.dtypes.values(), 0))
+        for name in self.names:
+            sizes[self.dtypes[name]] += self.shapes[name].numel() * self.dtypes[name].itemsize
+        return sizes
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Reads these tensors whole, onto this rank's device. All ranks call it."""

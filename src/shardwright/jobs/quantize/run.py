@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import date
@@ -26,6 +25,7 @@ from shardwright.jobs.quantize import budget, compressed, output, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.original import Original, WeightReader, live_blueprint
+from shardwright.jobs.quantize.output import Rules
 from shardwright.jobs.quantize.passes import Flow
 from shardwright.jobs.quantize.settings import CALL, LayerReport, Report, Settings
 from shardwright.jobs.quantize.stack import Stack
@@ -62,64 +62,51 @@ def quantize(
     progress: Progress = silent,
 ) -> Report:
     """Quantizes a hub id, a folder or a model in memory, one block at a time, and saves it. All ranks call it."""
-    job.join()
+    began, device, out = time.perf_counter(), job.join().device, paths.given(settings.out)
     if data is None:
         settings.recipe.verify_without_samples()
         if settings.held_out:
             raise ShardwrightError("--held-out needs samples; give --data, or leave it out")
     names = data.names if isinstance(data, Selection) else [str(data)] * isinstance(data, str | Path)
-    verify_apart(names, paths.given(settings.out))
+    verify_apart(names, out)
     with ExitStack() as owned:
-        claim = owning(paths.given(settings.out), settings.overwrite)
-        resumes = control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings))
-        return _quantize(model, data, settings, dtype, revision, trust_remote_code, tokenizer, progress, resumes)
+        claim, rules = owning(out, settings.overwrite), Rules(settings.overwrite)
+        if resumes := control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings)):
+            rules = control.from_first(CALL, lambda: Rules.of_unfinished(out))
+        compute = devices.parse_dtype(dtype) or devices.fast_dtype(device)
+        if isinstance(model, torch.nn.Module):
+            blueprint = control.together(CALL, lambda: live_blueprint(model))
+        else:
+            blueprint = Blueprint.read(model, revision, trust_remote_code)
+            blueprint = replace(blueprint, as_first_released=not rules.as_published)
+        blueprint = blueprint if tokenizer is None else replace(blueprint, own_tokenizer=tokenizer)
+        original = control.together(CALL, lambda: Original(blueprint, compute))
+        return _quantize(original, data, settings, progress, rules, resumes, began)
 
 
 def _quantize(
-    model: Any,
-    data: Any,
-    settings: Settings,
-    dtype: str | torch.dtype | None,
-    revision: str | None,
-    trust_remote_code: bool,
-    tokenizer: Any,
-    progress: Progress,
-    resumes: bool,
+    original: Original, data: Any, settings: Settings, progress: Progress, rules: Rules, resumes: bool, began: float
 ) -> Report:
-    began, device = time.perf_counter(), job.join().device
-    compute = devices.parse_dtype(dtype) or devices.fast_dtype(device)
-    out, rules = paths.given(settings.out), output.Rules(settings.overwrite)
-    if resumes:
-        rules = control.from_first(CALL, lambda: output.Rules.of_unfinished(out))
-    if isinstance(model, torch.nn.Module):
-        blueprint = control.together(CALL, lambda: live_blueprint(model))
-    else:
-        blueprint = Blueprint.read(model, revision, trust_remote_code)
-        blueprint = replace(blueprint, as_first_released=not rules.as_published)
-    original = control.together(CALL, lambda: Original(blueprint, compute))
-    spec, tokenizer = original.spec, blueprint.own_tokenizer if tokenizer is None else tokenizer
+    blueprint, spec, device = original.blueprint, original.spec, job.join().device
     targets = choose(spec, settings.recipe, settings.strict_ignore, rules.for_servers)
     stack, recipe = Stack(spec), targets.recipe
     if recipe.smoothing and stack.chain.sharing:
         raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
-    samples, held_out, chats = _samples(blueprint, data, settings, tokenizer)
+    samples, held_out, chats = _samples(blueprint, data, settings)
     digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
 
     reader = WeightReader(original, unties=spec.embedding_name in targets.modules)
     identity = {"weights": reader.fingerprint(), "samples": digest, "settings": asdict(recipe)}
-    folder = output.Output(out, len(spec.blocks), identity, rules)
+    folder = output.Output(paths.given(settings.out), len(spec.blocks), identity, rules)
     done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
     stack.hollow_out()
-    sizes = Counter(
-        {kind: reader.nbytes(n for n in reader.names if reader.dtypes[n] == kind) for kind in reader.dtypes.values()}
-    )
+    sizes = reader.bytes_by_type()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     table = _quantized_embedding(stack, reader, targets)
-    flows, trial, store = _start(
-        stack, reader, targets, settings, samples, held_out, (main_dtype.itemsize, compute.itemsize), table
-    )
+    widths = main_dtype.itemsize, original.dtype.itemsize
+    flows, trial, store = _start(stack, reader, targets, settings, samples, held_out, widths, table)
     if not resumes:
         control.from_first(CALL, folder.begin)
 
@@ -173,21 +160,18 @@ def _quantize(
         kl,
         settings.out,
     )
-    origin = blueprint.source.folder
+    origin, tokenizer = blueprint.source.folder, blueprint.own_tokenizer
     control.from_first(CALL, lambda: folder.publish(spec.model, origin, main_dtype, targets, report, tokenizer))
     return report
 
 
-def _samples(blueprint: Blueprint, data: Any, settings: Settings, tokenizer: Any) -> tuple[Documents, Documents, bool]:
+def _samples(blueprint: Blueprint, data: Any, settings: Settings) -> tuple[Documents, Documents, bool]:
     """Those to calibrate on, those that are held out, and whether any is a chat. They depend on the seed alone."""
     wanted = settings.samples if settings.recipe.needs_samples else 0
     if not wanted + settings.held_out:
         return [], [], False
-    get_tokenizer = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
-    length = blueprint.length(settings.length)
-    found = corpus.read(
-        data, get_tokenizer, blueprint.reading(settings.column, False), length, settings.seed, packing=None, day=DAY
-    )
+    length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, False)
+    found = corpus.read(data, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
     if found.endless and wanted + settings.held_out > limits.ROWS.most:
         raise ShardwrightError(f"--data random has no end; ask for at most {limits.ROWS.most:,} samples of it")
     if len(found) < settings.held_out + bool(wanted):

@@ -57,7 +57,7 @@ def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys
             if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
                 found.tensors[name] = source.turned()
         elif source is not None and parameter.is_floating_point():
-            for part in source.fusion.parts if isinstance(source, keys.Fused) else [source]:
+            for part in keys.parts_of(source):
                 if part.dtype.itemsize == 1 or (part.dtype == torch.int32 and len(part.shape) > 1):
                     raise _unknown(name, f"it is {part.dtype}, with no scales that we know")
     return found

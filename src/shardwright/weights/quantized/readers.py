@@ -124,8 +124,8 @@ def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Pa
 
 def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable, scheme: Scheme) -> Packed:
     columns, points = int(files.read(stored.pop(f"{key}_shape"))[-1]), stored.pop(f"{key}_zero_point", None)
-    fitting = [bits for bits in scheme.of_weights("num_bits") or (4, 8) if -(-columns * bits // 32) == codes.shape[-1]]
-    fitting = [bits for bits in fitting if f"int{bits}" in FORMATS]
+    widths = (bits for bits in scheme.of_weights("num_bits") or (4, 8) if f"int{bits}" in FORMATS)
+    fitting = [bits for bits in widths if -(-columns * bits // 32) == codes.shape[-1]]
     if not fitting or (points is None and scheme.of_weights("num_bits") and not scheme.of_weights("symmetric")):
         raise ValueError("its codes and zero points are not those that its config describes")
     bits = fitting[0]
@@ -197,10 +197,8 @@ def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]
     """Reads bitsandbytes' NF4, FP4 and int8."""
     for state in [name for name in stored if ".quant_state.bitsandbytes__" in name]:
         key = state.partition(".quant_state.")[0]
-        yield (
-            key,
-            replace(_four_bits(stored, key, json.loads(bytes(files.read(stored.pop(state)).tolist()))), is_linear=True),
-        )
+        weight = _four_bits(stored, key, json.loads(bytes(files.read(stored.pop(state)).tolist())))
+        yield key, replace(weight, is_linear=True)
     for layer in [name.removesuffix("SCB") for name in stored if name.endswith(".SCB")]:
         codes, order = stored.pop(f"{layer}weight"), stored.pop(f"{layer}weight_format", None)
         if codes.dtype != torch.int8 or (order and files.read(order).any()):
