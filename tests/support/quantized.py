@@ -54,7 +54,9 @@ def compressed(preset, weight, **arguments):
     state["weight_scale"], state["weight_zero_point"] = (x.flatten() if args.strategy == "tensor" else x for x in found)
     compressor = BaseCompressor.get_value_from_registry(infer_module_format(torch.nn.Linear, scheme).value)
     stored = compressor.compress(state, scheme)
-    return stored, compressor.decompress(stored, scheme)["weight"]
+    inputs = {"FP8": "input_scale", "NVFP4": "input_global_scale"}  # which these presets calibrate, and so store
+    calibrated = {inputs[preset]: torch.ones(1)} if preset in inputs else {}
+    return stored | calibrated, compressor.decompress(stored, scheme)["weight"]
 
 
 def _scheme(preset, **arguments):
