@@ -4,6 +4,7 @@ import copy
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from huggingface_hub.errors import StrictDataclassError
 from shardwright.config import limits
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
-from shardwright.families import towers
+from shardwright.families import internals, towers
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.models.adapter import Adapter
@@ -29,6 +30,8 @@ from shardwright.weights.quantized.scheme import Scheme
 
 @dataclass(frozen=True)
 class Blueprint:
+    """A model's config and the place of its weights, from which `build` makes the model on the meta device."""
+
     source: hub.Source
     config: Any
     generation: Any
@@ -41,6 +44,8 @@ class Blueprint:
     adapter: Adapter | None = None  # on top of `source`
     is_adapters_base: bool = False  # the user named the adapter alone, and so means the model as it was trained
     as_first_released: bool = False  # by AutoModelForCausalLM and with nothing set aside, for what was stored then
+    model_class: Any = None  # a caller's own choice, in place of the language model that the config implies
+    live: Any = None  # a model in memory, whose weights are read in place of the source's
 
     @classmethod
     def read(
@@ -52,7 +57,10 @@ class Blueprint:
         broadcast: bool | None = None,
         adapter: str | os.PathLike[str] | None = None,
     ) -> "Blueprint":
-        """All ranks call it. `model` may be an adapter. By default it broadcasts if some host lacks the files."""
+        """Reads the config of a hub id or a folder, which may be an adapter's. All ranks call it.
+
+        By default rank 0 will broadcast the weights if some host lacks the files.
+        """
 
         def locate() -> tuple[hub.Source, Adapter | None]:
             source = hub.locate(model if isinstance(model, str) else Path(model), revision, trust_remote_code)
@@ -108,14 +116,14 @@ class Blueprint:
 
     @classmethod
     def of_model(cls, model: Any) -> "Blueprint":
-        """For its config alone."""
+        """Describes a model in memory by its config alone, which is enough to plan for it."""
         config = ModelSpec.of(unwrapped(model)).model.config
         source = hub.Source(config.name_or_path or type(model).__name__, Path(os.devnull))
         return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
 
     @property
     def name(self) -> str:
-        """As the user gave it."""
+        """The model's name, as the user gave it."""
         return (self.adapter.source if self.adapter and self.is_adapters_base else self.source).name
 
     @property
@@ -125,15 +133,17 @@ class Blueprint:
 
     @property
     def is_cut(self) -> bool:
+        """Whether an override has changed the number of layers."""
         return any(name.endswith("num_hidden_layers") for name in self.overrides)
 
     @property
     def packed(self) -> str | None:
-        """What its weights were rounded to under the adapter that it stands for."""
+        """The format that the base was quantized to under its adapter, if the user named only the adapter."""
         return self.adapter.base.get("packed") if self.adapter and self.is_adapters_base else None
 
     @property
     def auto_class(self) -> Any:
+        """The auto class of transformers that builds this model. It refuses all but causal language models."""
         found = transformers.AutoModelForCausalLM if self.as_first_released else towers.auto_class(self.config)
         if found is None:
             raise ShardwrightError(
@@ -148,17 +158,24 @@ class Blueprint:
             )
         return found
 
-    def build(self, dtype: torch.dtype, whole: bool = False) -> Any:
-        """The model on meta. Unless it is to be `whole`, its towers are set aside."""
-        config, auto = copy.deepcopy(self.config), self.auto_class
+    def build(self, dtype: torch.dtype, whole: bool = False, **options: Any) -> Any:
+        """Builds the model on the meta device. Unless it is to be `whole`, its vision and audio towers are set aside.
+
+        `options` go to transformers' `from_config`.
+        """
+        if self.model_class:
+            make = partial(internals.from_config, self.model_class)
+        else:
+            make = partial(self.auto_class.from_config, trust_remote_code=self.trust_remote_code)
         try:
             with torch.device("meta"):
-                model = auto.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code).eval()
+                model = make(copy.deepcopy(self.config), dtype=dtype, **options).eval()
         except (ValueError, ImportError, KeyError, ZeroDivisionError, AssertionError, TypeError) as error:
             raise ShardwrightError(
                 f"transformers cannot build {self.source.name} from its config: {brief(error)}"
             ) from None
-        self._verify_class(type(model).__name__)
+        if not self.model_class:
+            self._verify_class(type(model).__name__)
         if self.generation is not None:
             model.generation_config = copy.deepcopy(self.generation)
         return model if whole or self.as_first_released else towers.set_aside(model)
@@ -175,7 +192,7 @@ class Blueprint:
             )
 
     def resized(self, tokens: int, pieces: dict[int, list[int]]) -> "Blueprint":
-        """With so many rows in its embedding and head. `pieces` has the old tokens that spell each new one."""
+        """Returns the blueprint with a vocabulary of this size. `pieces` has the old tokens that spell each new one."""
         config, stored = copy.deepcopy(self.config), self.vocabulary
         for part in (config, config.get_text_config()):
             for name, value in list(vars(part).items()):
@@ -190,6 +207,7 @@ class Blueprint:
         return int(self.config.get_text_config().vocab_size)
 
     def reading(self, column: str | None, answers_only: bool) -> Reading:
+        """Returns what the data reader needs to know of this model, with the user's choices."""
         return Reading(self.vocabulary, column, answers_only, stops=stop_tokens(self.generation or self.config))
 
     @property
@@ -199,7 +217,7 @@ class Blueprint:
         return trained if isinstance(trained, int) and trained > 0 else int(limits.RANGES["length"].most)
 
     def length(self, asked: int | None, default: int = 2048) -> int:
-        """The sequence length to use, if the model can take it."""
+        """Returns the sequence length to use. It refuses one that the model has no positions for."""
         if asked is None:
             return min(default, self.positions)
         if asked < 2:
@@ -213,13 +231,14 @@ class Blueprint:
         return asked
 
     def tokenizer(self) -> Any:
-        """All ranks call it."""
+        """Loads the tokenizer. All ranks call it."""
         if self.own_tokenizer is not None:
             return self.own_tokenizer
         share = control.from_first if self.broadcast else control.together
         return share("reading the tokenizer", self._read_tokenizer)
 
     def tokenizer_if_any(self) -> Any:
+        """Loads the tokenizer, or returns None if the model has none that loads. All ranks call it."""
         with suppress(ShardwrightError):
             return self.tokenizer()
         return None
@@ -239,7 +258,7 @@ class Blueprint:
 
 
 def stop_tokens(config: Any) -> tuple[int, ...]:
-    """Of a generation config, or a model's."""
+    """Returns the end-of-sequence ids of a generation config, or of a model's config."""
     ids = getattr(config, "eos_token_id", None)
     return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
 
@@ -280,6 +299,7 @@ def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[st
 
 
 def read_generation(source: hub.Source) -> Any:
+    """Reads a folder's generation config, if it has one."""
     with suppress(OSError):
         return transformers.GenerationConfig.from_pretrained(source.folder)
     return None

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -18,7 +17,10 @@ from shardwright.weights.files import Box, Readable
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Training changes every row of a block's matrices, so one row of each is enough. All else is hashed whole."""
+    """Hashes of a model's weights, by which an adapter recognizes its base.
+
+    Training changes every row of a block's matrices, so one row of each is enough. All else is hashed whole.
+    """
 
     blocks: str | None = None  # one hash of those rows
     others: dict[str, str] = field(default_factory=dict)  # by name: the embedding, the head, norms, biases and buffers
@@ -34,14 +36,9 @@ class Fingerprint:
             sources = [tensors[name] for name in matrices if tensors[name].shape.numel()]
             rows = _hash((source, next(files.slabs(source.shape, 1, size=1))) for source in sources)
             rest = {name: tensors[name] for name in own if name not in matrices and name in tensors}
-            by_identity = {id(source): source for source in rest.values()}  # a tied tensor is read once
-
-            @cache
-            def whole(identity: int) -> str:
-                source = by_identity[identity]
-                return _hash((source, box) for box in files.slabs(source.shape, 4))[:16]
-
-            return cls(rows, {peft.plain_name(name): whole(id(source)) for name, source in rest.items()})
+            distinct = {id(source): source for source in rest.values()}  # a tied tensor is read once
+            whole = {key: _hash((x, box) for box in files.slabs(x.shape, 4))[:16] for key, x in distinct.items()}
+            return cls(rows, {peft.plain_name(name): whole[id(source)] for name, source in rest.items()})
 
         return control.from_first("sw.load", compute)
 
@@ -51,6 +48,7 @@ class Fingerprint:
         return cls(base.get("fingerprint"), base.get("digests") or {})
 
     def record(self) -> dict[str, Any]:
+        """Returns the hashes as JSON values."""
         return {"fingerprint": self.blocks, "digests": self.others}
 
     def without(self, saved: Collection[str]) -> "Fingerprint":

@@ -14,10 +14,11 @@ from shardwright.families import peft
 from shardwright.families.internals import Conv1D
 from shardwright.formats import stochastic
 from shardwright.weights import files
-from shardwright.weights.files import Box, Readable
+from shardwright.weights.files import Box
 
 
 def verify_mergeable(model: Any) -> None:
+    """Refuses adapters that are not a plain low-rank sum on an untied weight."""
     if not peft.configs(model):
         return
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
@@ -35,7 +36,7 @@ def verify_mergeable(model: Any) -> None:
 
 
 def layers_on(model: Any, name: str) -> dict[str, Any]:
-    """The LoRA layers that adapt a tensor, by their names. peft nests one for each matrix of fused experts."""
+    """Finds the LoRA layers that adapt a tensor, by name. peft nests one for each matrix of fused experts."""
     *parents, leaf = name.split(".")
     paths = (".".join(parents[:depth]) for depth in range(len(parents)) if parents[depth] == "base_layer")
     layers = {path: model.get_submodule(path) for path in paths}
@@ -54,17 +55,11 @@ def merge(layer: Any, adapter: str, weight: Tensor, a: Tensor, b: Tensor) -> Non
 
 
 @dataclass(frozen=True, eq=False)
-class Merged:
+class Merged(files.Cast):
     """A weight with its adapters, whose factors are whole and on the host, rounded stochastically to `dtype`."""
 
     name: str
-    source: Readable
     layers: list[Any]
-    dtype: torch.dtype
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.source.shape
 
     @torch.no_grad()
     def read_into(self, out: Tensor, box: Box) -> None:

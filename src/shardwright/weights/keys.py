@@ -37,21 +37,18 @@ class Fusion:
         self.stacked &= all(isinstance(step, Concatenate) and step.dim > 0 for step in rest)
 
     @property
-    def parts(self) -> list[Readable]:
-        return [source for sources in self.sources.values() for _, source in sources]
-
-    @property
     def joins_rows(self) -> bool:
         """Whether each row of the result is a whole row of one part."""
         return self.stacked and all(step.dim == 1 for step in self.converter.operations[1:])
 
     def of(self, other: Callable[[Any], Readable]) -> "Fusion":
-        """The same fusion, of another readable for each part."""
+        """Returns the same fusion, with `other(part)` in place of each part."""
         made = copy.copy(self)
         made.sources = {pattern: [(key, other(x)) for key, x in found] for pattern, found in self.sources.items()}
         return made
 
     def convert(self, meta: bool = False, only: slice = slice(None)) -> dict[str, Tensor]:
+        """Reads the parts, or `only` some experts' parts, and runs the converter. With `meta` it finds only shapes."""
         converter = copy.deepcopy(self.converter)
         for pattern, sources in self.sources.items():
             for key, source in sources[only]:
@@ -63,6 +60,8 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Fused:
+    """One of the model's tensors that a `Fusion` makes."""
+
     fusion: Fusion
     name: str
     shape: torch.Size
@@ -76,8 +75,17 @@ class Fused:
             out[row].copy_(self.fusion.convert(only=slice(expert, expert + 1))[self.name][0][box[1:]])
 
 
+def parts_of(source: Readable) -> list[Readable]:
+    """Returns the stored tensors that a readable is fused from, or else the readable itself."""
+    if not isinstance(source, Fused):
+        return [source]
+    return [part for parts in source.fusion.sources.values() for _, part in parts]
+
+
 @dataclass
 class Match:
+    """A checkpoint's tensors, sorted into those that a model has a place for and the rest."""
+
     tensors: dict[str, Readable] = field(default_factory=dict)  # by the model's names
     keys: dict[str, str] = field(default_factory=dict)  # the checkpoint's key for each that was only renamed
     unused: dict[str, Readable] = field(default_factory=dict)  # what no module has, by the checkpoint's keys
@@ -87,6 +95,7 @@ class Match:
 
 
 def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
+    """Gives a checkpoint's tensors the model's names, as `from_pretrained` would. It reads no values."""
     names = dict.fromkeys(model.state_dict(), True)
     stock = isinstance(model, PreTrainedModel)
     rules = internals.conversion_rules(model) if stock else []
@@ -106,9 +115,8 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
         elif pattern is None:
             found.tensors[name], found.keys[name] = stored[key], key
         else:
-            fusions.setdefault(name, Fusion(by_pattern[pattern], name, model)).sources[pattern].append(
-                (key, stored[key])
-            )
+            fusion = fusions.setdefault(name, Fusion(by_pattern[pattern], name, model))
+            fusion.sources[pattern].append((key, stored[key]))
     for first, fusion in fusions.items():
         try:
             made = fusion.convert(meta=True)
@@ -128,7 +136,7 @@ def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
 
 
 def ties(model: nn.Module, declared: bool = True) -> list[list[str]]:
-    """Each tensor of the state dict, as the list of its names. With `declared`, what the config ties is one tensor."""
+    """Lists each tensor of the state dict by all its names. With `declared`, what the config ties is one tensor."""
     state = {name: x for name, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     sources = getattr(model, "all_tied_weights_keys", {}) if declared else {}
     names: dict[int, list[str]] = defaultdict(list)
@@ -148,15 +156,16 @@ def _equal(a: Readable, b: Readable) -> bool:
 class Verdict:
     """How a checkpoint fits a model. Unlike a Match it holds no files, so it can be sent to other ranks."""
 
-    missing: list[str]
-    unexpected: list[str]
-    misshapen: dict[str, str]
-    untie: list[str]  # tied in the model, but stored with values of their own
-    keys: dict[str, str]
-    dtypes: dict[str, torch.dtype]
+    dtypes: dict[str, torch.dtype]  # of each tensor that it has values for
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: dict[str, str] = field(default_factory=dict)
+    untie: list[str] = field(default_factory=list)  # tied in the model, but stored with values of their own
+    keys: dict[str, str] = field(default_factory=dict)
     is_quantized: bool = False
 
     def complaint(self, unexpected: bool) -> str:
+        """Lists the keys that do not fit, for an error. It is empty if all do."""
         kinds = {
             "missing": self.missing,
             "misshapen": [f"{name} {shapes}" for name, shapes in self.misshapen.items()],
@@ -166,8 +175,9 @@ class Verdict:
 
 
 def judge(model: nn.Module, found: Match) -> Verdict:
+    """Finds the missing, misshapen and untied tensors of a match, and removes the misshapen ones from it."""
     state = model.state_dict()
-    verdict = Verdict([], found.unexpected, {}, [], dict(found.keys), {})
+    verdict = Verdict({}, unexpected=found.unexpected, keys=dict(found.keys))
     for name, source in list(found.tensors.items()):
         if name in state and source.shape != state[name].shape:
             verdict.misshapen[name] = f"(stored {list(source.shape)}, needed {list(state[name].shape)})"
@@ -194,6 +204,7 @@ def share_tied(model: nn.Module, found: Match) -> None:
 
 
 def untie(model: nn.Module, names: list[str]) -> None:
+    """Gives each of these tied parameters a copy of its own."""
     for name in names:
         path, _, leaf = name.rpartition(".")
         shared = model.get_parameter(name)
@@ -204,7 +215,7 @@ def untie(model: nn.Module, names: list[str]) -> None:
 
 
 def declare_ties(model: Any) -> None:
-    """A config that says "tied" of a head with values of its own would have other readers drop that head."""
+    """Turns off `tie_word_embeddings` if the head has weights of its own, or other readers would drop them."""
     if not isinstance(model, PreTrainedModel) or (head := model.get_output_embeddings()) is None:
         return
     embedding = model.get_input_embeddings()

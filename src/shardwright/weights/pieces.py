@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import private
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.lazy import brought
+from shardwright.runtime.partition import chunk
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
 
@@ -43,8 +46,22 @@ class Piece:
             )
 
 
+def piece_of(name: str, tensor: Tensor) -> Piece | None:
+    """Returns the part of a tensor or DTensor that this rank holds, or None if that is not one block of it."""
+    parts = [range(size) for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        mesh = tensor.device_mesh
+        for axis, (placement, index) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)):
+            if type(placement) is Shard:
+                mine = chunk(len(parts[placement.dim]), mesh.size(axis), index)
+                parts[placement.dim] = parts[placement.dim][mine.start : mine.stop]
+            elif type(placement) is not Replicate:
+                return None
+    return Piece(name, tensor.shape, tuple(slice(p.start, p.start + len(p)) for p in parts), private.local(tensor))
+
+
 def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> None:
-    """Each rank reads its own pieces."""
+    """Fills this rank's pieces, which it reads for itself. All ranks call it."""
 
     def read() -> None:
         for piece in pieces:
@@ -55,7 +72,7 @@ def fill(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> Non
 
 
 def fill_from_first(call: str, pieces: list[Piece], sources: Mapping[str, Readable]) -> None:
-    """Rank 0 alone reads, and broadcasts rows in buckets, from which each rank takes its pieces."""
+    """Fills every rank's pieces from rank 0, which alone reads, and broadcasts rows in buckets."""
     if job.size() == 1:
         fill(call, pieces, sources)
         return
@@ -115,7 +132,7 @@ class Collector:
                     self._holders[name].append((rank, box))
 
     def collect(self, name: str, dtype: torch.dtype) -> Tensor | None:
-        """All ranks call it, in one order. Rank 0 gets the tensor, on the host."""
+        """Gathers one tensor on rank 0's host, and returns None elsewhere. All ranks call it, in one order."""
         device, world = job.join().device, collectives.everyone()
         if job.rank() != 0:
             if any(rank == job.rank() for rank, _ in self._holders[name]):

@@ -30,6 +30,8 @@ VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
 
 @dataclass(frozen=True)
 class Specimen:
+    """The model under test, which can be made both by plain transformers and under any layout."""
+
     name: str
     blank: Any  # the model, whose weights are not used
     plain: Callable[[torch.dtype], Any]  # by transformers alone, on this rank's device
@@ -37,10 +39,9 @@ class Specimen:
 
     @classmethod
     def of_files(cls, blueprint: Blueprint) -> "Specimen":
-        name, blueprint = (
-            blueprint.name,
-            replace(blueprint, is_adapters_base=False),
-        )  # peft is the reference, on the base as it is stored
+        """Makes a specimen that is loaded from the blueprint's files each time."""
+        # peft is the reference, and it puts an adapter on the base as that is stored.
+        name, blueprint = blueprint.name, replace(blueprint, is_adapters_base=False)
 
         def plain(dtype: torch.dtype) -> Any:
             verbosity = transformers.logging.get_verbosity()
@@ -58,16 +59,12 @@ class Specimen:
                 transformers.logging.set_verbosity(verbosity)
             return _ready(model)
 
-        return cls(
-            name,
-            blueprint.build(torch.float32),
-            plain,
-            lambda options: peft.unwrapped(loading.load(blueprint, options)),
-        )
+        blank = blueprint.build(torch.float32)
+        return cls(name, blank, plain, lambda options: peft.unwrapped(loading.load(blueprint, options)))
 
     @classmethod
     def of_model(cls, model: Any, name: str, layers: int | None) -> "Specimen":
-        """The user's model is copied, never changed."""
+        """Makes a specimen of copies of the user's model, cut to `layers` if given. The model is never changed."""
         config = copy.deepcopy(model.config)
         if layers is not None:
             override(config, "num_hidden_layers", layers)
@@ -86,9 +83,8 @@ class Specimen:
             loading.parallelize(made := copied(torch.float32), options)
             return made
 
-        return cls(
-            name, model if layers is None else copied(torch.float32), lambda dtype: _ready(copied(dtype)), laid_out
-        )
+        blank = model if layers is None else copied(torch.float32)
+        return cls(name, blank, lambda dtype: _ready(copied(dtype)), laid_out)
 
 
 def _from_files(blueprint: Blueprint, dtype: torch.dtype) -> Any:
@@ -112,25 +108,25 @@ def _ready(model: Any) -> Any:
 
 
 def tiny_model() -> Any:
-    """For the self-test: nothing in it divides evenly, and it has a window, grouped heads, biases and a tie."""
+    """Builds the self-test's model, with sizes that divide unevenly, a sliding window, GQA, biases and a tie."""
     windows = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2}
     return _tiny(transformers.Qwen2Config, num_hidden_layers=max(4, min(job.size(), MOST_LAYERS)), **windows)
 
 
 def capped_model() -> Any:
-    """Its attention has a soft cap, for which a GPU needs another kernel."""
+    """Builds a model whose attention has a soft cap, for which a GPU needs another kernel."""
     caps = {"hidden_size": 90, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
     return _tiny(transformers.Gemma2Config, num_hidden_layers=2, sliding_window=24, **caps)
 
 
 def expert_model() -> Any:
-    """Five experts with biases, which no even rank count divides, beside attention with sinks."""
+    """Builds a mixture of five experts with biases, which no even rank count divides, and with attention sinks."""
     experts = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 48, "sliding_window": 24}
     return _tiny(transformers.GptOssConfig, num_hidden_layers=2, **experts)
 
 
 def hybrid_model() -> Any:
-    """A gated delta rule after a convolution, then attention."""
+    """Builds a hybrid: one layer of a convolution and a gated delta rule, and one of attention."""
     heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
     widths = {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -148,7 +144,10 @@ def _tiny(kind: Any, **more: Any) -> Any:
 
 
 def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[str, Batch]:
-    """The plain batch has the full length. The others test borders, for which a quarter of it is enough."""
+    """Makes a plain, a padded and a packed batch of random tokens.
+
+    The plain one has the full length. The others test the ends of documents, for which a quarter of it is enough.
+    """
     generator = torch.Generator().manual_seed(seed)
     short = min(length, max(24, length // 4))
 

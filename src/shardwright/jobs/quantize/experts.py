@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from shardwright.formats.numbers import Quantized
+from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import solver
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import Inputs
@@ -21,7 +21,10 @@ def quantize(
     dtype: torch.dtype,
     loops: solver.Loops,
 ) -> Iterator[tuple[Quantized, LayerReport]]:
-    """All ranks call it, and get every expert of the weight `path`. No rank holds more than two Hessians."""
+    """Quantizes each expert of the stacked weight `path`. All ranks call it, and get every expert.
+
+    No rank holds more than two Hessians.
+    """
     ranks, (name, _, leaf) = collectives.everyone(), path.rpartition(".")
     rows, columns = stack.shape[1:]
     for first in range(0, len(stack), ranks.size):
@@ -33,7 +36,7 @@ def quantize(
             mine = one if owner == ranks.index else mine
             del one
         if mine is None:
-            codes, report = stack.new_zeros(rows, columns, dtype=torch.int8), None
+            codes, report = stack.new_zeros(rows, columns, dtype=torch.uint8), None
             scales = stack.new_zeros(rows, columns // (group.weights.size or columns), dtype=torch.float32)
         else:
             ((result, report),) = mine.solve(loops)

@@ -6,8 +6,9 @@ A scale that is chosen beforehand suits the weights as they were, before the err
 import torch
 from torch import Tensor
 
+from shardwright.formats.matrices import Grid
 from shardwright.formats.numbers import Scaling
-from shardwright.jobs.quantize.grid import Grid, candidates, clippings_for
+from shardwright.jobs.quantize.grid import candidates, clippings_for
 from shardwright.jobs.quantize.settings import Group
 from shardwright.jobs.quantize.solver import Factor, Loops, columns_for
 
@@ -23,16 +24,19 @@ def _at_once(clippings: int, values: int, device: torch.device) -> int:
 
 
 def kept_bytes(rows: int, device: torch.device) -> int:
-    """In the six buffers of the loop for so many rows, at the widest."""
+    """Returns the most memory that the column loop's six buffers take for so many rows."""
     return 6 * 4 * rows * WIDEST * _at_once(len(CLIPPINGS), rows * WIDEST, device)
 
 
 def solve(weight: Tensor, factor: Factor, group: Group, scaling: Scaling, loops: Loops) -> tuple[Grid, Tensor, Tensor]:
-    """The grid, and what `solver.solve` returns. The factor's order keeps each group together."""
+    """Runs GPTQ while searching each group's scale. Returns the grid, and what `solver.solve` returns.
+
+    The factor's order must keep each group's columns together.
+    """
     (rows, size), width, pivots = weight.shape, group.weights.size or 0, factor.lower.diagonal()
     clippings = weight.new_tensor(clippings_for(group, CLIPPINGS))
     at_once = _at_once(len(clippings), rows * width, weight.device)
-    codes, squares = weight.new_empty(size, rows, dtype=torch.int8), weight.new_zeros(rows)
+    codes, squares = weight.new_empty(size, rows, dtype=torch.uint8), weight.new_zeros(rows)
     errors = weight.T.index_select(0, factor.order)
     found, within = weight.new_empty(size // width, 2, rows), torch.arange(width, device=weight.device)
     for stop in range(size, 0, -width):

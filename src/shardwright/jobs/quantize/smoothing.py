@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.jobs.quantize import grid, matrix
+from shardwright.formats.numbers import Scaling
+from shardwright.jobs.quantize import grid
 from shardwright.jobs.quantize.feeds import Feed, Tensors
 from shardwright.jobs.quantize.settings import CALL, Group, Smoothing
 from shardwright.runtime.comm import collectives, control
@@ -22,12 +23,14 @@ WIDEST = 64  # no channel is scaled by more than this beside the typical one, so
 
 
 class Channels(NamedTuple):
+    """The sum of squares and the largest magnitude of each input channel, over all samples."""
+
     squares: Tensor
     peaks: Tensor
 
 
 def observe(model: nn.Module, feeds: list[Feed], run: Callable[[], None]) -> list[Channels]:
-    """Of each feed's inputs, while every rank runs its samples."""
+    """Measures the channels of each feed's input, while every rank runs its samples. All ranks call it."""
     found = [torch.zeros(2, len(feed.channels), device=feed.channels.device) for feed in feeds]
 
     def add(totals: Tensor, _: nn.Module, args: tuple[Any, ...]) -> None:
@@ -47,7 +50,7 @@ def observe(model: nn.Module, feeds: list[Feed], run: Callable[[], None]) -> lis
 
 
 def scales(step: Smoothing, feed: Feed, inputs: Channels, tensors: Tensors, groups: dict[str, Group]) -> Tensor:
-    """One for each of the producer's channels. `groups` has those of the readers' weights that are quantized."""
+    """Chooses a scale for each of the producer's channels. `groups` has the scheme of each quantized reader."""
     weights = {key: tensors[key].movedim(feed.readers[key], -1).flatten(0, -2) for key in groups}
 
     def pooled(x: Tensor, how: Any) -> Tensor:
@@ -78,10 +81,9 @@ def scales(step: Smoothing, feed: Feed, inputs: Channels, tensors: Tensors, grou
         for key, rows in samples.items():
             scaled, group = rows * tried[feed.channels], replace(groups[key], searched=False)
             size = group.weights.size if feed.readers[key] == -1 else None
-            found = grid.fit(
-                scaled, None, (1, size or rows.shape[1]), group, matrix.scaling_for([scaled], group, torch.float32)
-            )
-            errors = (found.values(found.nearest(scaled)) - scaled) / tried[feed.channels]
+            scaling = Scaling.of([scaled], group.weights, torch.float32)
+            found = grid.fit(scaled, None, (1, size or rows.shape[1]), group, scaling)
+            errors = (found.fake_quantize(scaled) - scaled) / tried[feed.channels]
             total += len(weights[key]) * errors.square_().mean(0) @ inputs.squares
         return total
 

@@ -25,7 +25,7 @@ COMPANIONS = re.compile(
 
 
 def decoded(stored: dict[str, Readable], scheme: Scheme) -> dict[str, Readable]:
-    """With one readable in place of the tensors of each quantized weight."""
+    """Replaces the codes and scales of each quantized weight by one readable of its values."""
     left, weights = dict(stored), dict[str, Readable]()
     for reader in READERS:
         try:
@@ -40,6 +40,7 @@ def decoded(stored: dict[str, Readable], scheme: Scheme) -> dict[str, Readable]:
 
 
 def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys.Match:
+    """Matches a checkpoint to a model, as `keys.match` does, after decoding its quantized weights."""
     if any(p.element_size() == 1 for p in model.parameters()):  # the user's own quantized layers take what is stored
         return keys.match(model, stored)
     weights = decoded(stored, scheme)
@@ -56,7 +57,7 @@ def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys
             if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
                 found.tensors[name] = source.turned()
         elif source is not None and parameter.is_floating_point():
-            for part in source.fusion.parts if isinstance(source, keys.Fused) else [source]:
+            for part in keys.parts_of(source):
                 if part.dtype.itemsize == 1 or (part.dtype == torch.int32 and len(part.shape) > 1):
                     raise _unknown(name, f"it is {part.dtype}, with no scales that we know")
     return found
