@@ -13,7 +13,7 @@ import shardwright as sw
 from benchmarks import harness, hybrids
 from shardwright.families import faster
 from shardwright.kernels import matmul
-from shardwright.kernels.attention import cpu
+from shardwright.kernels.attention.products import Products
 from shardwright.runtime.comm import control
 from shardwright.runtime.memory import usage
 
@@ -40,11 +40,11 @@ def their(own: faster.Function, *_: object, **__: object) -> faster.Function:
 
 # Each gain: whether a GPU has it too, the models that it is measured on, and what turns it off.
 GAINS = {
-    "fused norms and rotary embedding": ("yes", (DENSE, HYBRID), lambda: [patch.object(faster, "TYPES", ())]),
+    "the fused rotary embedding": ("yes", (DENSE, HYBRID), lambda: [patch.object(faster, "TYPES", ())]),
     "our delta rule": ("without fla", (HYBRID,), lambda: [patch.object(faster, "delta_rule", their)]),
     "the convolution with channels last": ("no", (HYBRID,), lambda: [patch.object(faster, "convolution", their)]),
-    "causal attention in halves": ("no", (DENSE, HYBRID), lambda: [patch.object(cpu, "HALF", LENGTH)]),
-    "oneDNN's products": ("no", (DENSE, HYBRID), lambda: [patch.object(matmul, "prefers_onednn", lambda: False)]),
+    "oneDNN's products": ("no", (DENSE, HYBRID), lambda: [patch.object(matmul, "suits", lambda *_: False)]),
+    "oneDNN's attention": ("no", (DENSE, HYBRID), lambda: [patch.object(Products, "suits", lambda *_: False)]),
     "the allocator's settings": ("no", (DENSE, HYBRID), lambda: [glibcs_own()]),
 }
 

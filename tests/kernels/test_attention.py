@@ -20,7 +20,6 @@ from shardwright.parallel.sequence.ring import attend
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import accelerators
 from tests.support.attention import allowed_pairs, alone, assert_exact
-from tests.support.equal import assert_close
 
 ON_CPU = choice.Demands(torch.device("cpu"), torch.float32, 16, causal=True, windowed=True)
 KINDS = [(Flash, torch.bfloat16, True), (Flash, torch.bfloat16, False), (Efficient, torch.float32, False)]
@@ -155,15 +154,3 @@ def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causa
     monkeypatch.setattr(products, "QUERIES", 8)
     monkeypatch.setattr(products, "KEYS", 16)
     assert choice.disagreement(products.Products(), replace(ON_CPU, causal=causal, windowed=False)) < 1e-5
-
-
-@pytest.mark.parametrize("length", [512, 1100])
-def test_a_causal_document_in_halves_equals_it_whole(length):
-    rows, generator = Rows([range(length), range(length, length + 9)]), torch.Generator().manual_seed(0)
-    q, grad, k, v = (torch.randn(length + 9, heads, 8, generator=generator) for heads in (4, 4, 2, 2))
-    blocks, softmax, found = Blocks(rows, rows, True, None), Softmax(0.5), []
-    for kernel in (Cpu(), Tiled()):
-        out, lse, state = kernel.forward(q, k, v, blocks, softmax)
-        found.append([out, lse, *kernel.backward(grad, (q, k, v), out, lse, blocks, softmax, state)])
-    for index, (ours, expected) in enumerate(zip(*found, strict=True)):
-        assert_close(ours, expected, f"result {index}")

@@ -16,7 +16,7 @@ from shardwright.families.hooks import swapped
 from shardwright.kernels.delta_rule import gated_delta_rule
 from shardwright.kernels.norm import rms_norm
 from shardwright.kernels.rotary import rotate
-from shardwright.runtime import devices, private
+from shardwright.runtime import private
 from shardwright.runtime.patching import wrap_forward
 
 Function = Callable[..., Any]
@@ -64,7 +64,7 @@ def _norm_like(module: Any) -> tuple[Function, int] | None:
 
 def _normed(module: Any, eps: float, offset: int, x: Tensor, gate: Tensor | None = None) -> Tensor:
     """Some families keep one less than the weight, which half precision could not add back."""
-    dtype = torch.float32 if offset or devices.kind(x.device) == "cpu" else x.dtype
+    dtype = torch.float32 if offset else x.dtype
     weight = module.weight.to(dtype)
     out = rms_norm(x.to(dtype), weight + offset if offset else weight, eps)
     return (out if gate is None else out * silu(gate)).to(x.dtype)

@@ -43,7 +43,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(a.contiguous(), b.T, bias) if a.is_meta else private.onednn_linear(a, b.T, bias)
 
 
-def over_rows(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+def weight_grad(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     """a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
     if not suits(a.T, b.T):
         if onto is None:
@@ -68,7 +68,7 @@ class _Linear(torch.autograd.Function):
         (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
         return (
             product(grad, weight) if needs[0] else None,
-            over_rows(rows, x.reshape(-1, x.shape[-1])) if needs[1] else None,
+            weight_grad(rows, x.reshape(-1, x.shape[-1])) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
 

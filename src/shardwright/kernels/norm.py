@@ -1,36 +1,24 @@
-"""RMSNorm in few passes, keeping only its input and one number a token."""
+"""RMSNorm by an accelerator's fused kernel, which keeps only its input and one number a token."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-
-from shardwright.runtime import devices, private
 
 
-class _RMSNorm(torch.autograd.Function):
-    """For the CPU, where torch has no fused one. Its backward is LayerNorm's round a mean of zero, less one term."""
+class _DryRun(torch.autograd.Function):
+    """Allocates what the fused kernel does. On meta tensors, torch would run its unfused version."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1]))
+        return torch.empty_like(x)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
-        wanted = [True, ctx.needs_input_grad[1], False]
-        dx, dweight, _ = private.layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
-        )
-        return dx.add_((grad @ weight)[..., None].mul_(scale).div_(len(weight))), dweight, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors[:2]))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Both are of one type; on the CPU, float32."""
-    if devices.is_accelerator(x.device):
-        return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
-    return _RMSNorm.apply(x, weight, eps)
+    """Normalizes x (..., C) and scales it by a weight (C,) of the same type."""
+    return _DryRun.apply(x, weight) if x.is_meta else torch.nn.functional.rms_norm(x, weight.shape, weight, eps)

@@ -16,6 +16,7 @@ from shardwright.parallel.options import Options
 from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.parallel.tensor import split as tensor
+from shardwright.runtime import devices
 from shardwright.weights.packed import Packing
 
 
@@ -43,7 +44,8 @@ def parallelize(
 
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)
-    faster.fuse_norms(spec.model)
+    if devices.kind(state.mesh.device) != "cpu":
+        faster.fuse_norms(spec.model)
     tiling.apply(state)
     compiling.apply(state)
     sequence.apply(state)

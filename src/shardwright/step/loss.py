@@ -62,7 +62,7 @@ class Scorer:
                 dhidden[part] = matmul.product(errors, weight) * factor
             if needs[1]:
                 scaled = (hidden[part] * factor).to(hidden.dtype)
-                dweight = matmul.over_rows(errors, scaled, dweight).to(dtype)
+                dweight = matmul.weight_grad(errors, scaled, dweight).to(dtype)
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)
             del errors, slope  # or they would live on beside the next chunk's
