@@ -2,6 +2,7 @@ import pytest
 import transformers
 
 from scripts import shrink
+from shardwright.families import towers
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
 from tests.support import tiny
@@ -43,3 +44,10 @@ def test_only_the_chosen_experts_are_active():
     assert list(layer.experts) == ["model.layers.0.mlp.experts"]
     assert list(layer.routers) == ["model.layers.0.mlp.gate"]
     assert layer.parameters - layer.active_parameters == (5 - 2) * 3 * 40 * 24
+
+
+def test_towers_are_stacks_before_the_decoder():
+    config = transformers.CONFIG_MAPPING["mistral3"].from_dict(next(shrink.configs("mistral3"))[1])
+    model = towers.set_aside(transformers.Mistral3ForConditionalGeneration(config))
+    parts = model.model.vision_tower.transformer.layers, [], model.model.language_model.layers
+    assert [list(stack.blocks.values()) for stack in ModelSpec.of(model).stacks] == list(map(list, parts))

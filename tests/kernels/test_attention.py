@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardwright.kernels.attention import choice, flex, products, tiled
 from shardwright.kernels.attention.cpu import Cpu
 from shardwright.kernels.attention.cuda import Efficient, Flash
-from shardwright.kernels.attention.geometry import Blocks, Rows
+from shardwright.kernels.attention.geometry import Blocks, Spans
 from shardwright.kernels.attention.tiled import Softmax, Tiled
 from shardwright.parallel.sequence.ring import attend
 from shardwright.parallel.sequence.zigzag import Zigzag
@@ -104,12 +104,12 @@ class MetaKernels(TorchDispatchMode):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("kind", "dtype", "windowed"), KINDS)
 def test_the_cuda_calls_fit_torchs_meta_kernels(kind, dtype, windowed, causal):
-    queries = Rows([range(70), range(70, 79)])
+    queries = Spans([range(70), range(70, 79)])
     blocks = Blocks(
-        queries, queries if causal or windowed else Rows([range(20), range(20, 25)]), causal, 3 if windowed else None
+        queries, queries if causal or windowed else Spans([range(20), range(20, 25)]), causal, 3 if windowed else None
     )
     q = torch.empty(79, 6, 64, dtype=dtype, device="meta")
-    k = v = torch.empty(blocks.keys.borders[-1], 2, 64, dtype=dtype, device="meta")
+    k = v = torch.empty(blocks.keys.offsets[-1], 2, 64, dtype=dtype, device="meta")
     out, lse, state = kind().forward(q, k, v, blocks, Softmax(0.1))
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, dtype, (79, 6), torch.float32)
     with MetaKernels():

@@ -63,7 +63,7 @@ def test_rows_share_nothing_while_they_drop_activations(folder_of):
 @given(
     st.lists(st.lists(st.tuples(st.integers(3, 4), st.integers(1, 9)), min_size=1, max_size=7), min_size=2, max_size=8)
 )
-def test_a_token_stands_in_only_for_one_with_the_same_past(runs):
+def test_a_token_is_computed_only_for_others_with_the_same_past(runs):
     documents = [[token for token, count in document for _ in range(count)] for document in runs]
     ids, positions = np.concatenate(documents), np.concatenate([np.arange(len(one)) for one in documents])
     batch = Batch((1, len(ids)), ids, positions, ids, np.arange(len(ids)), positions == 0, np.array([0, len(ids)]))
@@ -74,7 +74,7 @@ def test_a_token_stands_in_only_for_one_with_the_same_past(runs):
         past = [] if parent < 0 else pasts[segments[parent][-1]]
         for token in segment:
             pasts[token] = past = [*past, ids[token]]
-    assert [pasts[token] for token in tree.stand_ins] == [
+    assert [pasts[token] for token in tree.sources] == [
         one[:end] for one in documents for end in range(1, len(one) + 1)
     ]
 

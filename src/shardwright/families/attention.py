@@ -11,13 +11,12 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import packed
-from shardwright.families.heads import Heads
+from shardwright.families.attention_heads import Heads
+from shardwright.families.context import ATTENTION, current
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.runtime.partition import pick
 
-NAME = "shardwright"
 # On an attention module that holds all heads: the output columns that this rank needs, the count of all columns,
 # and what to put in the others.
 OWN_COLUMNS = "_shardwright_columns"
@@ -56,7 +55,7 @@ def chunked_mask(_: Any, config: Any, **__: Any) -> Mask:
 
 def with_true_positions(forward: Callable[..., Any], module: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
     """Llama 4 scales a query by its place in the row plus the cache's length, so a stand-in cache makes up the rest."""
-    positions = packed.scope().row.tokens(hidden_states[0]).positions
+    positions = current().tokens(hidden_states[0]).positions
     offsets = positions - torch.arange(len(positions), device=positions.device)
     cache = SimpleNamespace(get_seq_length=lambda *_: offsets, update=lambda k, v, *_, **__: (k, v))
     return forward(module, hidden_states, **kwargs | {"cache" if "cache" in kwargs else "past_key_values": cache})
@@ -90,12 +89,14 @@ def _attention(
         heads = Heads(own, q.shape[1] // k.shape[1])
         q, k, v = pick(q, 1, own), heads.even_out(pick(k, 1, heads.kv)), heads.even_out(pick(v, 1, heads.kv))
         s_aux = None if s_aux is None else pick(s_aux, 0, own)
-    out = packed.scope().row(q, k, v, s_aux, attention_mask, softmax)
-    packed.scope().calls["attention"] += 1
+    context = current()
+    assert context.row is not None
+    out = context.row(q, k, v, s_aux, attention_mask, softmax)
+    context.calls["attention"] += 1
     if own is not None:
         out = pad(out, (0, 0, own.start, query.shape[1] - own.stop), value=blank)
     return (out if width == value.shape[-1] else out[..., : value.shape[-1]].contiguous())[None], None
 
 
-AttentionInterface.register(NAME, torch.compiler.disable(_attention))
-AttentionMaskInterface.register(NAME, _mask)
+AttentionInterface.register(ATTENTION, torch.compiler.disable(_attention))
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, silu
 
-from shardwright.families import internals, packed
+from shardwright.families import internals
+from shardwright.families.context import current
 from shardwright.families.hooks import swapped
 from shardwright.kernels.delta_rule import gated_delta_rule
 from shardwright.kernels.norm import rms_norm
@@ -72,12 +73,7 @@ def _normed(module: Any, eps: float, offset: int, x: Tensor, gate: Tensor | None
 
 def _norm(module: Any, ours: Function, count: int, own: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A compiler does its own fusing, and generation keeps transformers' rounding."""
-    if (
-        torch.compiler.is_compiling()
-        or kwargs
-        or len(args) != count
-        or not (packed.is_packed() or torch.is_grad_enabled())
-    ):
+    if torch.compiler.is_compiling() or kwargs or len(args) != count or not (current().row or torch.is_grad_enabled()):
         return own(*args, **kwargs)
     weight = module.weight
     fits = all(type(x) is Tensor and x.dtype == weight.dtype and x.shape == args[0].shape for x in args)

@@ -1,48 +1,164 @@
-"""Runs a model up to its head, so that whole logits never exist, and learns what it does to them afterwards."""
+"""A model's head: the layer that turns hidden states into its output.
 
-from dataclasses import dataclass
-from typing import Any
+A kind of head says how it is found, what the tensor axis splits of it, what the probes expect of it, and its loss.
+To add a kind, subclass `Head` and list the class in `HEADS`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
 
 from shardwright.errors import ShardwrightError
-from shardwright.families.spec import ModelSpec
+from shardwright.families.hooks import Substitute, swapped
+from shardwright.families.peft import plain
+from shardwright.kernels import loss, matmul
+from shardwright.kernels.attention.tiled import wide
+from shardwright.kernels.criteria import Criterion, Labels
+from shardwright.kernels.loss import LogitTransform, Weights
 from shardwright.runtime import private
+from shardwright.runtime.comm import collectives, mappings
+from shardwright.runtime.comm.collectives import ALONE, Group
+from shardwright.runtime.partition import chunk
+
+if TYPE_CHECKING:
+    from shardwright.families.spec import ModelSpec
 
 
-@dataclass(frozen=True)
-class LogitTransform:
-    """What the model does to its logits after the head: x * scale, or cap * tanh(x * scale / cap)."""
+class Head(ABC):
+    """The head of one model, as one rank of the tensor axis `group` holds it."""
 
-    scale: float = 1.0
-    cap: float | None = None
+    outputs: int  # of the whole head
+    own: range  # the outputs that this rank computes
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.cap is not None:
-            return torch.tanh(x * (self.scale / self.cap)) * self.cap
-        return x if self.scale == 1 else x * self.scale
+    def __init__(self, spec: "ModelSpec", group: Group = ALONE) -> None:
+        self.spec, self.group = spec, group
+
+    @staticmethod
+    @abstractmethod
+    def find(model: Any) -> nn.Module | None:
+        """Returns the model's head, if it is of this kind."""
+
+    @staticmethod
+    @abstractmethod
+    def split_layers(spec: "ModelSpec") -> dict[str, nn.Module]:
+        """Returns its linear layers whose outputs the tensor axis splits as it splits the embedding's rows, by name."""
+
+    @staticmethod
+    @abstractmethod
+    def probe_labels(ids: Tensor) -> Tensor:
+        """Returns the `labels` that the probes give the model with these tokens (B, L)."""
+
+    @abstractmethod
+    def probe_losses(self, logits: Tensor, labels: Tensor) -> list[Tensor]:
+        """Returns the values that the model's own loss may have, if ours is to be exact."""
+
+    @abstractmethod
+    def input_of(self, **inputs: Any) -> Tensor:
+        """Runs the model's own forward up to the head, and returns the head's input (B, L, C)."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns this rank's part of the model's logits for hidden states (..., C)."""
+
+    @abstractmethod
+    def gathered(self, logits: Tensor) -> Tensor:
+        """Returns whole logits from each rank's part, without gradients."""
+
+    @abstractmethod
+    def label_scores(self, hidden: Tensor, labels: Tensor, weights: Weights | None = None) -> Tensor:
+        """Returns each label's log-likelihood given hidden states (T, C), or with `weights` the sum of their losses."""
 
 
-class _StandIn(nn.Module):
-    """Takes the head's input, and answers with known logits from the host, which cost the device nothing."""
+class VocabularyHead(Head):
+    """A language model's head. The tensor axis splits it by vocabulary, and its loss is chunked."""
 
-    def __init__(self, head: nn.Module, answer: Tensor) -> None:
-        super().__init__()
-        self.__dict__.update(real=head, answer=answer, inputs=[])
+    def __init__(self, spec: "ModelSpec", group: Group = ALONE) -> None:
+        super().__init__(spec, group)
+        self.outputs = plain(spec.head).out_features
+        self.own, self.trunk = chunk(self.outputs, group.size, group.index), Trunk(spec, self.outputs)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
+    @staticmethod
+    def find(model: Any) -> nn.Module | None:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        return head if head is not None and model.can_generate() else None
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        self.inputs.append(hidden)
-        return self.answer
+    @staticmethod
+    def split_layers(spec: "ModelSpec") -> dict[str, nn.Module]:
+        return {spec.head_name: spec.head}
+
+    @staticmethod
+    def probe_labels(ids: Tensor) -> Tensor:
+        return ids
+
+    def probe_losses(self, logits: Tensor, labels: Tensor) -> list[Tensor]:
+        # BART's kin expect labels that are already shifted. The loss is the same one.
+        pairs = (logits[:, :-1], labels[:, 1:]), (logits, labels)
+        return [cross_entropy(x.flatten(0, 1), y.flatten()) for x, y in pairs]
+
+    def input_of(self, **inputs: Any) -> Tensor:
+        return self.trunk(**inputs)
+
+    @property
+    def _transform(self) -> LogitTransform:
+        assert self.trunk.transform is not None
+        return self.trunk.transform
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._transform(self.spec.head(hidden.to(self.spec.head.weight.dtype)))
+
+    def gathered(self, logits: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return logits
+        widest = len(chunk(self.outputs, self.group.size, 0))
+        parts = collectives.all_gather(pad(logits, (0, widest - logits.shape[-1])), self.group)
+        return parts.movedim(0, -2).flatten(-2)[..., : self.outputs]
+
+    def label_scores(self, hidden: Tensor, labels: Tensor, weights: Weights | None = None) -> Tensor:
+        return self.score(hidden, Labels(labels, self.group, self.own), weights)
+
+    def chunks(self, hidden: Tensor, buffers: int) -> list[slice]:
+        """Cuts hidden states (T, C) into chunks of tokens, for work that needs so many buffers of logits."""
+        return loss.chunks(len(hidden), buffers * -(-self.outputs // self.group.size), hidden.device)
+
+    def score(self, hidden: Tensor, criterion: Criterion, weights: Weights | None = None) -> Tensor:
+        """Returns each token's score under a criterion, or with `weights` the sum of their losses."""
+        layer, scorer = self.spec.head, loss.Scorer(criterion, self._transform, self.chunks(hidden, criterion.buffers))
+        hidden = mappings.copy_to_tensor_parallel(hidden.to(layer.weight.dtype), self.group)
+        if _is_plain(layer):
+            return scorer.of_linear(hidden, layer.weight, layer.bias, weights)
+        return scorer.of_function(hidden, self.projection(), weights)
+
+    def projection(self) -> Callable[[Tensor], Tensor]:
+        """Returns a function from (T, C) to wide logits (T, V'), which keeps the weights that the head has now."""
+        layer, transform = self.spec.head, self._transform
+        slots = {(module, name): p for module in layer.modules() for name, p in module.named_parameters(recurse=False)}
+
+        def project(rows: Tensor) -> Tensor:
+            with swapped(slots):
+                rows = rows.to(layer.weight.dtype)
+                is_direct = _is_plain(layer) and not torch.is_grad_enabled()
+                logits = matmul.product(rows, layer.weight.T, layer.bias) if is_direct else layer(rows)
+            return transform(logits.to(wide(logits.dtype)))
+
+        return project
+
+
+HEADS: tuple[type[Head], ...] = (VocabularyHead,)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """A head with a hook or an adapter must be called."""
+    return type(layer) is nn.Linear and not private.has_hooks(layer) and "forward" not in vars(layer)
 
 
 class Trunk:
-    """The model's own forward, with the head cut out of it."""
+    """Runs a language model's own forward up to its head, and learns what it does to the logits afterwards."""
 
-    def __init__(self, spec: ModelSpec, vocabulary: int) -> None:
+    def __init__(self, spec: "ModelSpec", vocabulary: int) -> None:
         self._spec, self._vocabulary = spec, vocabulary
         self.transform: LogitTransform | None = None  # known after the first run
         self._was_hooked = False
@@ -54,20 +170,26 @@ class Trunk:
         hooked, was_hooked = private.has_forward_hooks(spec.model), self._was_hooked
         if fits := self.transform is None or hooked or was_hooked:
             known[:2] = torch.tensor([2.0**-20, 2.0**40])
-        stand_in = _StandIn(head, known.view(1, 1, -1).clone())
+        answer, taken = known.view(1, 1, -1).clone(), list[Tensor]()
+
+        def take(hidden: Tensor) -> Tensor:
+            """Answers with known logits from the host, which cost the device nothing."""
+            taken.append(hidden)
+            return answer
+
         if getattr(spec.config, "output_router_logits", False):
             inputs["output_router_logits"] = False  # its own router loss would be of this rank's tokens alone
-        spec.model.set_submodule(spec.head_name, stand_in)
+        spec.model.set_submodule(spec.head_name, Substitute(head, take))
         try:
             logits = spec.model(**inputs, use_cache=False, return_dict=True).logits
         finally:
             spec.model.set_submodule(spec.head_name, head)
-        if len(stand_in.inputs) != 1:
+        if len(taken) != 1:
             raise ShardwrightError(f"{spec.family} does not call its head exactly once, so we cannot compute its loss")
         if fits:
             self.transform = _fit(known, logits.detach().cpu().double().flatten(), spec.family, hooked)
             self._was_hooked = hooked
-        return stand_in.inputs[0]
+        return taken[0]
 
 
 def _fit(x: Tensor, y: Tensor, family: str, hooked: bool) -> LogitTransform:

@@ -16,6 +16,21 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Slots = dict[tuple[nn.Module, str], Tensor]  # tensors to stand in for parameters, by module and name
 
 
+class EarlyExit(Exception):
+    """Leaves a module's forward from inside it, with what was wanted of it as the arguments."""
+
+
+class Substitute(nn.Module):
+    """Takes a module's place in a model. It has that module's attributes, but calling it calls `forward`."""
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.__dict__.update(real=module, forward=forward)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
 def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """The hidden states among the arguments of a block, an attention or an MLP."""
     return args[0] if args else kwargs["hidden_states"]
@@ -32,6 +47,11 @@ def by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
 
 def first_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
+
+
+def as_output(hidden: Tensor, outputs: int | None) -> Any:
+    """Returns hidden states as a block would: alone, or first in a tuple of this length."""
+    return hidden if outputs is None else (hidden, *[None] * (outputs - 1))
 
 
 def change_input(module: nn.Module, change: Callable[[Tensor], Tensor], first: bool = False) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardwright.families.attention import OWN_COLUMNS
-from shardwright.families.heads import Heads
+from shardwright.families.attention_heads import Heads
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.peft import plain
 from shardwright.families.spec import ModelSpec

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.families.head import HEADS, Head
 
 # Patterns of class names. The first that matches gives a module's kind, and the probes test what follows from it.
 MIXERS = {
@@ -46,32 +47,61 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """A module that runs its blocks in turn: the text decoder, or a tower such as a vision encoder."""
+
+    name: str
+    blocks: dict[str, nn.Module]  # by name in the model. A projector has none
+
+    @classmethod
+    def of(cls, module: nn.Module, names: dict[nn.Module, str]) -> "Stack":
+        """Takes the module's largest list of blocks. `names` has each module's name in the model."""
+        lists = (m for m in module.modules() if isinstance(m, nn.ModuleList) and len(m))
+        flat = (m for m in lists if not isinstance(m[0], nn.ModuleList))
+        largest = max(flat, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=nn.ModuleList())
+        return cls(names.get(module, ""), {names[block]: block for block in largest})
+
+
+@dataclass(frozen=True)
 class ModelSpec:
+    """A model as its stacks of blocks, its embedding and its head."""
+
     model: Any
     config: Any  # of the text model
-    blocks: dict[str, nn.Module]
+    decoder: Stack
     embedding_name: str
     head_name: str
+    head_kind: type[Head]
 
     @classmethod
     def of(cls, model: Any) -> "ModelSpec":
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        if head is None or not model.can_generate() or model.config.is_encoder_decoder:
+        """Finds the parts of a transformers model, or refuses one that no layout takes."""
+        kind = next((kind for kind in HEADS if kind.find(model) is not None), None)
+        if kind is None or model.config.is_encoder_decoder:
             raise ShardwrightError(
                 f"{type(model).__name__} is not a causal language model of transformers; "
                 "layouts take those, and the vision-language models that are built on one"
             )
         names = {module: name for name, module in model.named_modules()}
         decoder = model.get_decoder()
-        stacks = _stacks(decoder) or _stacks(model)
-        if not stacks or model.get_input_embeddings() not in names:
+        stack = next((found for module in (decoder, model) if (found := Stack.of(module, names)).blocks), None)
+        if stack is None or model.get_input_embeddings() not in names:
             raise ShardwrightError(
                 f"{type(model).__name__} has no embedding and list of blocks, which every layout needs"
             )
-        stack = max(stacks, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
         config = getattr(decoder, "config", model.config).get_text_config()
-        blocks = {names[block]: block for block in stack}
-        return cls(model, config, blocks, names[model.get_input_embeddings()], names[head])
+        return cls(model, config, stack, names[model.get_input_embeddings()], names[kind.find(model)], kind)
+
+    @property
+    def blocks(self) -> dict[str, nn.Module]:
+        """The text decoder's blocks, by name."""
+        return self.decoder.blocks
+
+    @property
+    def stacks(self) -> list[Stack]:
+        """The towers and then the text decoder."""
+        names = {module: name for name, module in self.model.named_modules()}
+        return [*(Stack.of(self.model.get_submodule(name), names) for name in self.towers), self.decoder]
 
     @property
     def family(self) -> str:
@@ -189,8 +219,3 @@ def position_limit(config: Any) -> int | None:
         getattr(text, "rope_parameters", None) or getattr(text, "alibi", False) or hasattr(text, "mamba_d_state")
     )
     return limit if isinstance(limit, int) and limit > 0 and not unlimited else None
-
-
-def _stacks(module: nn.Module) -> list[nn.ModuleList]:
-    lists = [m for m in module.modules() if isinstance(m, nn.ModuleList) and len(m)]
-    return [m for m in lists if not isinstance(m[0], nn.ModuleList)]

@@ -38,7 +38,8 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling) -> None:
+    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, samples_apart: bool = False) -> None:
+        self._samples_apart = samples_apart
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         own, self._stops = copy.deepcopy(model.generation_config), stop_tokens(model.generation_config)
         names = (*RULES, *(CUTS if sampling.temperature else ()))
@@ -74,6 +75,7 @@ class Sampler:
             do_sample=bool(self._sampling.temperature),
             stopping_criteria=StoppingCriteriaList([ends]),
             streamer=write and _Streamer(self._tokenizer, self._stops, write),
+            samples_apart=self._samples_apart,
             **self._options,
         )
         return [row[:count] for row, count in zip(output[:, width:].tolist(), ends.counts(), strict=True)]

@@ -52,11 +52,10 @@ def generate_many(
     for place, ids in read:
         _verify_room(blueprint, f"the prompt at {place}", ids, sampling)
     prompts, model = [ids for _, ids in read], placing.load(blueprint)
-    state, order = state_of(model), sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    data, found = state.mesh.data, dict[int, list[int]]()
-    state.samples_apart = True
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    data, found = state_of(model).mesh.data, dict[int, list[int]]()
     torch.manual_seed(seeds.derive(sampling.seed, data.index))
-    sampler, most = Sampler(model, tokenizer, sampling), batch_size * data.size
+    sampler, most = Sampler(model, tokenizer, sampling, samples_apart=True), batch_size * data.size
     together, alone = ([i for i in order if sampler.may_share_a_batch(prompts[i]) == may] for may in (True, False))
     rounds = [alone[start : start + data.size] for start in range(0, len(alone), data.size)]
     rounds += [together[start : start + most] for start in range(0, len(together), most)]

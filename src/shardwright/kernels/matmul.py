@@ -29,7 +29,7 @@ def prefers_onednn() -> bool:
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
-    is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a rehearsal must count these copies too
+    is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a dry run must count these copies too
     plain = type(x) is Tensor and is_cpu and x.dtype == weight.dtype == torch.float32
     return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 

@@ -12,6 +12,7 @@ from shardwright.parallel import compiling, pipeline
 from shardwright.parallel.activation import checkpoint, tiling
 from shardwright.parallel.expert import split as expert
 from shardwright.parallel.fsdp import shard as fsdp
+from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.options import Options
 from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
@@ -34,12 +35,13 @@ def parallelize(
     spec: ModelSpec, options: Options, stages: list[range] | None = None, packings: Mapping[str, Packing] | None = None
 ) -> ParallelState:
     """Afterwards the model's parameters are still the old ones, until each of `state.params` is stored."""
-    state = ParallelState(spec, options)
+    mesh, regions = Mesh(options.layout, options.zero), tensor.regions(spec, options.layout)
+    state = ParallelState(spec, options, mesh, pipeline.stage(spec, mesh.pipeline, stages), regions)
 
     # Where each parameter goes. The first two read whole shapes, so they come before any parameter is dropped.
     expert.apply(state)
     tensor.apply(state)
-    pipeline.apply(state, stages)
+    pipeline.apply(state)
     fsdp.place(state, packings or {})
 
     # What runs around a block's forward, innermost first.

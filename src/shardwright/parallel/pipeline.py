@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
-from shardwright.families.hooks import change_input, first_of, hidden_of
+from shardwright.families.hooks import EarlyExit, change_input, first_of, hidden_of
 from shardwright.families.probe.blocks import Chain
 from shardwright.families.probe.verdicts import needed_for, probe_chain, probe_packing
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel.state import ParallelState
+from shardwright.parallel.state import ParallelState, Stage
+from shardwright.runtime.comm.collectives import Group
 from shardwright.runtime.partition import share
 from shardwright.runtime.patching import wrap_forward
 
@@ -53,17 +54,23 @@ def balance(spec: ModelSpec, stages: int) -> list[range]:
     return [range(a, b) for a, b in pairwise([*starts, count - last, count])]
 
 
-def apply(state: ParallelState, stages: list[range] | None = None) -> None:
-    spec, group = state.spec, state.mesh.pipeline
+def stage(spec: ModelSpec, group: Group, stages: list[range] | None = None) -> Stage:
+    """Returns this rank's stage. `stages` has the blocks of each, and by default they are balanced."""
     if group.size == 1:
-        return
+        return Stage(dict(spec.blocks))
     chain, stages = probe_chain(spec), stages or balance(spec, group.size)
     homes = dict(zip(spec.blocks, (stage for stage, blocks in enumerate(stages) for _ in blocks), strict=True))
-    state.stages_of = partial(_stages_of, homes, chain, spec.head_name, group.size - 1)
-    state.stage_width = spec.config.hidden_size * chain.streams
-    for name, home in homes.items():
-        if home != group.index:
-            wrap_forward(state.blocks.pop(name), lambda _, *args, **kwargs: chain.as_output(hidden_of(args, kwargs)))
+    own = {name: block for name, block in spec.blocks.items() if homes[name] == group.index}
+    stages_of = partial(_stages_of, homes, chain, spec.head_name, group.size - 1)
+    return Stage(own, stages_of, spec.config.hidden_size * chain.streams)
+
+
+def apply(state: ParallelState) -> None:
+    """Makes the blocks of other stages pass their input through."""
+    if others := [block for name, block in state.spec.blocks.items() if name not in state.blocks]:
+        chain = probe_chain(state.spec)
+        for block in others:
+            wrap_forward(block, lambda _, *args, **kwargs: chain.as_output(hidden_of(args, kwargs)))
 
 
 def _stages_of(homes: dict[str, int], chain: Chain, head_name: str, last: int, name: str) -> list[int]:
@@ -76,16 +83,12 @@ def _stages_of(homes: dict[str, int], chain: Chain, head_name: str, last: int, n
     return [0, last] if name in chain.before else [last]
 
 
-class _StageDone(Exception):
-    """Leaves the model's forward after a stage's last block, with the hidden states."""
-
-
 def run_stage(state: ParallelState, inputs: dict[str, Tensor], received: Tensor | None) -> Tensor:
     """From `received`, or the embedding, to this stage's last block's output, or on the last stage the head's input."""
     blocks, group = list(state.blocks.values()), state.mesh.pipeline
 
     def leave(_: nn.Module, args: Any, output: Any) -> None:
-        raise _StageDone(first_of(output))
+        raise EarlyExit(first_of(output))
 
     with ExitStack() as hooks:
         if received is not None:  # cloned, since a block may write to its input
@@ -93,6 +96,6 @@ def run_stage(state: ParallelState, inputs: dict[str, Tensor], received: Tensor 
         if group.index < group.size - 1:
             hooks.enter_context(blocks[-1].register_forward_hook(leave))
         try:
-            return state.trunk(**inputs)
-        except _StageDone as done:
+            return state.head.input_of(**inputs)
+        except EarlyExit as done:
             return done.args[0]

@@ -1,57 +1,75 @@
-"""What a laid-out model carries: its mesh, its parameters' placements, and the forward that is running."""
+"""The plan that a laid-out model carries: its mesh, its pipeline stage and its parameters' placements."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NoReturn
+from dataclasses import FrozenInstanceError, dataclass, field
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from torch import nn
 
 from shardwright.errors import ShardwrightError, some
+from shardwright.families.context import ForwardContext, Mode, Row, current
 from shardwright.families.experts import Experts
-from shardwright.families.head import Trunk
+from shardwright.families.mixers import gathered
+from shardwright.families.mixers.gathered import Documents
+from shardwright.families.mixers.standins import running
 from shardwright.families.probe.verdicts import probe_packing
-from shardwright.families.regions import Region, features
+from shardwright.families.regions import Region
 from shardwright.families.router import Routers
 from shardwright.families.spec import ModelSpec
-from shardwright.parallel.context import Documents, ForwardContext
 from shardwright.parallel.fsdp.unit import Prefetcher, Units
 from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.options import Options
 from shardwright.parallel.param import Param, Placement
-from shardwright.parallel.sequence.attention import PackedAttention
-from shardwright.runtime.partition import chunk
+from shardwright.parallel.sequence import rotary
 
 ATTRIBUTE = "_shardwright"
 
 
-class ParallelState:
-    """It starts as one stage with whole weights. `parallelize` hands it to each strategy, which fills in its part."""
+class Stage(NamedTuple):
+    """This rank's pipeline stage. Without pipeline parallelism it has all the blocks."""
 
-    def __init__(self, spec: ModelSpec, options: Options) -> None:
-        self.spec, self.options, self.packing = spec, options, probe_packing(spec, options.layout.splits_sequence)
-        self.mesh = mesh = Mesh(options.layout, options.zero)
+    blocks: dict[str, nn.Module]
+    stages_of: Callable[[str], list[int]] = lambda name: [0]  # the stages that hold a tensor
+    width: int = 0  # of the hidden states that pass between stages
+
+
+@dataclass
+class Activity:
+    """What the user has done with the model since it was laid out, for the guards that depend on it."""
+
+    checkpoints_blocks: bool  # `gradient_checkpointing_enable` may turn it on later
+    recent_calls: deque[str] = field(default_factory=lambda: deque(maxlen=2))  # that all ranks make together
+    optimizer_steps: int = 0
+
+
+class ParallelState:
+    """A model's layout on this rank. `parallelize` makes it, and has the strategies fill in its four containers.
+
+    It is frozen: no attribute can be set again. What belongs to one forward is in the `ForwardContext`.
+    """
+
+    def __init__(self, spec: ModelSpec, options: Options, mesh: Mesh, stage: Stage, regions: Sequence[Region]) -> None:
+        self.spec, self.options, self.mesh = spec, options, mesh
+        self.blocks, self.stages_of, self.stage_width = stage
+        self.regions = regions  # that the tensor axis splits
+        self.packing = probe_packing(spec, options.layout.splits_sequence)
+        self.head = spec.head_kind(spec, mesh.tensor)
+        self.routers, self.experts = Routers.of(spec), Experts.all_of(spec)
         self.active_parameters, self.embedded = spec.active_parameters, len(spec.embedding.weight)
-        self.vocabulary = features(spec.head)[1]
-        self.own_vocabulary = chunk(self.vocabulary, mesh.tensor.size, mesh.tensor.index)
-        self.trunk, self.routers = Trunk(spec, self.vocabulary), Routers.of(spec)
-        self.experts = Experts.all_of(spec)
-        self.blocks = dict(spec.blocks)  # of this pipeline stage
-        self.stages_of: Callable[[str], list[int]] = lambda name: [0]  # the stages that hold a tensor
-        self.stage_width = 0  # of the hidden states that pass between stages
-        self.regions: tuple[Region, ...] = ()  # that the tensor axis splits
-        self.shares_prefixes = False  # whether documents that begin alike can share those tokens
-        self.unscaled_length: int | None = None  # beyond which a document's length changes its rotary frequencies
+        self.unscaled_length = rotary.unscaled_length(spec.model)
+        self.activity = Activity(options.grad_checkpoint)
         self.placements: dict[nn.Parameter, Placement] = {}  # of those that some axis treats specially
         self.params: list[Param] = []
         self.units = Units([])
         self.around_forward: list[Callable[[ForwardContext], AbstractContextManager[Any]]] = []
-        self.context: ForwardContext | None = None
-        self.recent_calls: deque[str] = deque(maxlen=2)  # that all ranks make together
-        self.optimizer_steps = 0
-        self.is_generating = False  # ranks have agreed on their inputs already
-        self.samples_apart = False  # data ranks sample their own tokens, also where their prompts are the same
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            raise FrozenInstanceError(f"cannot assign to {name} of a model's layout")
+        super().__setattr__(name, value)
 
     def __reduce__(self) -> NoReturn:
         raise ShardwrightError(
@@ -64,22 +82,24 @@ class ParallelState:
         """Whether a rank needs others in order to run the model."""
         return self.mesh.replica.size < self.mesh.world.size
 
+    @property
+    def context(self) -> ForwardContext | None:
+        """The context of this model's running forward. None outside one, and in a checkpoint's recomputation."""
+        found = current()
+        return found if found.spec is self.spec and found.prefetcher else None
+
     @contextmanager
     def forward(
-        self,
-        attention: PackedAttention | None = None,
-        lengths: np.ndarray | None = None,
-        documents: Documents | None = None,
+        self, mode: Mode, row: Row | None = None, lengths: np.ndarray | None = None, documents: Documents | None = None
     ) -> Iterator[ForwardContext]:
-        """Inside, the model can be run. A head with weights of its own also needs `fsdp.unsharded`."""
-        self.context = context = ForwardContext(attention, lengths, Prefetcher(self.units), documents)
-        try:
-            with ExitStack() as stack:
-                for enter in self.around_forward:
-                    stack.enter_context(enter(context))
-                yield context
-        finally:
-            self.context = None
+        """Opens one forward of the model. A head with weights of its own also needs `fsdp.unsharded`."""
+        context = ForwardContext(mode, self.spec, row, lengths, prefetcher=Prefetcher(self.units))
+        with running(context), ExitStack() as stack:
+            for enter in self.around_forward:
+                stack.enter_context(enter(context))
+            if documents and self.packing.gathering:
+                context.records = gathered.record(self.spec, self.packing.gathering, *documents)
+            yield context
 
     def strangers(self) -> list[str]:
         """Parameters and blocks that the layout does not know. A module that took over a known parameter is adopted."""

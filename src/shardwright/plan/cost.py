@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from shardwright.config.layout import Layout
+from shardwright.kernels.loss import chunk_tokens
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.expert.dispatch import chance_of_visit
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.shape import Shape
 from shardwright.runtime.hardware import Hardware
-from shardwright.step.loss import chunk_tokens
 
 OPERATORS = 60  # that a layer's forward issues
 PASSES = 3  # over memory, for each byte that a layer keeps
 SCANNING = 24  # bytes that PyTorch's own scans keep for each column of a recurrent mixer's layers
 DECODING = 14  # bytes that are read and written to decode a packed weight
 HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
-# How many times a prediction the truth may be: of a rehearsal's peak, and of the cost model's activations.
+# How many times a prediction the truth may be: of a dry run's peak, and of the cost model's activations.
 REHEARSAL_MARGIN, MODEL_MARGIN = 1.05, 1.6
 Array = Any
 
@@ -145,16 +145,8 @@ class Costs:
         weights = (s.attention + s.mlp) / t + s.other_used / self.between + self.routed
         multiplying = 2 * tokens * weights * (2 + trains + self.again) / (rate * h.matmul_share)
         heads, kv_heads = (np.ceil(count / (self.ulysses * t)) for count in (s.heads, s.kv_heads))
-        attending = (
-            4
-            * self.rows
-            * s.pairs(self.job.length)
-            / self.ring
-            * heads
-            * s.head_width
-            * (3.5 + attends)
-            / (rate * h.attention_share)
-        )
+        attention_flops = 4 * self.rows * s.pairs(self.job.length) / self.ring * heads * s.head_width
+        attending = attention_flops * (3.5 + attends) / (rate * h.attention_share)
         # Each expert gets few tokens, so reading its weights counts too.
         streaming = (self.layer_bytes * PASSES + self.experts * e) * (3 + self.again) / h.memory_bandwidth
         streaming = streaming + 2 * DECODING * s.packed * self.used / h.memory_bandwidth

@@ -63,10 +63,8 @@ def in_job() -> Hardware:
     for dtype in dict.fromkeys((fast, torch.float32)):
         a = torch.ones(size, size, dtype=dtype, device=device)
         rates[dtype] = 2 * size**3 / _seconds(lambda a=a: matmul.product(a, a.T), device, 12)  # type: ignore[misc]
-    q, around = (
-        torch.ones(size, 4, 64, dtype=fast, device=device),
-        Ring(ALONE, Zigzag([size], 1), Pattern(), Softmax(0.1), None),
-    )
+    q = torch.ones(size, 4, 64, dtype=fast, device=device)
+    around = Ring(ALONE, Zigzag([size], 1), Pattern(), Softmax(0.1), None)
     attention = 2 * q.numel() * size / _seconds(lambda: attend(q, q, q, None, around), device)
     stream, host = torch.ones(8 * size * size, device=device), torch.ones(4 * size * 1024)
     hosts = sorted(set(control.gather("measuring", tuple(control.host_ranks("measuring")))))

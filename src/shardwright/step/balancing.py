@@ -19,7 +19,7 @@ def costs(spec: ModelSpec, batch: Batch) -> np.ndarray:
     for mixer in spec.attentions:
         seen = np.minimum(lengths, mixer.window or np.inf)
         work += mixer.heads * mixer.head_dim * seen * (2 * lengths - seen)
-    return np.bincount(np.searchsorted(batch.borders, firsts, "right") - 1, work, batch.shape[0])
+    return np.bincount(np.searchsorted(batch.offsets, firsts, "right") - 1, work, batch.shape[0])
 
 
 def order(work: np.ndarray, ranks: int, size: int) -> list[int] | None:

@@ -1,8 +1,8 @@
 """A batch as transformers takes it, checked and turned into documents with no padding. All of it is host work."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +11,23 @@ import torch
 
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import towers
+from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
 
 IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 # transformers' flattening collator adds these, which mark documents as the positions do.
-BORDERS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_OWN_COLUMNS = ("ids", "positions", "targets", "places", "starts")
+Media = Mapping[str, torch.Tensor]  # what a processor gives for one document besides its tokens
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The arrays have one entry for each real token, row after row."""
+    """A batch without its padding. Each array is a column (T, ...), with an entry for each token, row after row.
+
+    Micro-batches, ranks and shared prefixes refer to tokens by their index, so they treat all columns alike.
+    """
 
     shape: tuple[int, int]
     ids: np.ndarray
@@ -29,13 +35,20 @@ class Batch:
     targets: np.ndarray  # the label of the next token of the same document, or IGNORED
     places: np.ndarray  # in the flattened (B, L)
     starts: np.ndarray  # true where a document begins
-    borders: np.ndarray  # each row's first token, and the count of all
+    offsets: np.ndarray  # (B + 1,): each row's first token, and the count of all
+    # What an objective reads besides, such as advantages. As with `targets`, an entry is about the next token.
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    media: Mapping[int, Media] = field(default_factory=dict)  # of the documents that have any, as `documents` counts
 
     @classmethod
-    def read(cls, batch: Any, state: ParallelState) -> "Batch":
-        if isinstance(batch, cls):  # ours, such as the planner's, which it reads once for many rehearsals
+    def read(cls, batch: Any, state: ParallelState, columns: Sequence[str] = ()) -> "Batch":
+        """Checks a batch as transformers takes it, and drops its padding.
+
+        `columns` names further entries (B, L, ...) of it. Each value stands where its token's label does.
+        """
+        if isinstance(batch, cls):  # ours, such as the planner's, which it reads once for many dry runs
             return batch
-        arrays = _arrays(_text_of(batch, state) if isinstance(batch, Mapping) else batch)
+        arrays = _arrays(_text_of(batch, state) if isinstance(batch, Mapping) else batch, columns)
         ids = arrays["input_ids"]
         mask = arrays.get("attention_mask", np.ones_like(ids))
         if ((mask != 0) & (mask != 1)).any():
@@ -55,8 +68,9 @@ class Batch:
             positions = np.arange(len(places)) - np.flatnonzero(starts)[starts.cumsum() - 1]
         targets = np.roll(arrays.get("labels", ids).ravel()[places], -1)
         targets[np.roll(starts, -1)] = IGNORED
-        borders = np.searchsorted(rows, np.arange(len(ids) + 1))
-        found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts, borders)
+        offsets = np.searchsorted(rows, np.arange(len(ids) + 1))
+        more = {name: np.roll(arrays[name][mask != 0], -1, 0) for name in columns}
+        found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts, offsets, more)
         found.verify(state)
         return found
 
@@ -72,24 +86,36 @@ class Batch:
 
     @classmethod
     def joined(cls, batches: Sequence["Batch"]) -> "Batch":
-        """One's rows after another's."""
+        """Concatenates batches that have the same columns, one's rows after another's."""
         width, rows = max(b.shape[1] for b in batches), np.cumsum([0, *(b.shape[0] for b in batches)]).tolist()
-        columns = [
-            (b.ids, b.positions, b.targets, (b.places // b.shape[1] + row) * width + b.places % b.shape[1], b.starts)
-            for b, row in zip(batches, rows, strict=False)
-        ]
-        ids, positions, targets, places, starts = map(np.concatenate, zip(*columns, strict=True))
-        borders = np.append(0, np.concatenate([np.diff(b.borders) for b in batches]).cumsum())
-        return cls((rows[-1], width), ids, positions, targets, places, starts, borders)
+        places = [(b.places // b.shape[1] + rows[i]) * width + b.places % b.shape[1] for i, b in enumerate(batches)]
+        offsets = np.append(0, np.concatenate([np.diff(b.offsets) for b in batches]).cumsum())
+        firsts = np.cumsum([0, *(b.starts.sum() for b in batches)]).tolist()
+        media = {first + i: x for b, first in zip(batches, firsts, strict=False) for i, x in b.media.items()}
+        made = _mapped(lambda *parts: np.concatenate(parts), *batches)
+        return replace(made, shape=(rows[-1], width), places=np.concatenate(places), offsets=offsets, media=media)
 
     def reordered(self, rows: list[int]) -> "Batch":
-        """`places` still says where each token was given."""
-        taken = np.concatenate([np.arange(self.borders[row], self.borders[row + 1]) for row in rows])
-        ids, positions, targets, places, starts = (
-            x[taken] for x in (self.ids, self.positions, self.targets, self.places, self.starts)
-        )
-        borders = np.append(0, np.diff(self.borders)[rows].cumsum())
-        return Batch(self.shape, ids, positions, targets, places, starts, borders)
+        """Returns the batch with its rows in this order. `places` still says where each token was given."""
+        taken = np.concatenate([np.arange(self.offsets[row], self.offsets[row + 1]) for row in rows])
+        offsets = np.append(0, np.diff(self.offsets)[rows].cumsum())
+        return replace(_mapped(lambda column: column[taken], self), offsets=offsets)
+
+    @cached_property
+    def label_places(self) -> np.ndarray:
+        """Where each token's target stands in the flattened (B, L)."""
+        return np.roll(self.places, -1)
+
+    @cached_property
+    def media_keys(self) -> np.ndarray:
+        """For each token, a hash of its document's media, or 0 if that has none."""
+        if not self.media:
+            return np.zeros_like(self.ids)
+        keys = np.zeros(self.starts.sum(), np.int64)
+        for document, media in self.media.items():
+            named = {f"{name} {x.dtype} {x.shape}": x.cpu().flatten().view(torch.uint8) for name, x in media.items()}
+            keys[document] = int.from_bytes(_hash(named), signed=True)
+        return keys[self.documents]
 
     @cached_property
     def documents(self) -> np.ndarray:
@@ -98,7 +124,7 @@ class Batch:
 
     def verify(self, state: ParallelState) -> None:
         labels = self.targets[self.targets != IGNORED]
-        for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.vocabulary)):
+        for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.head.outputs)):
             if (outside := values[(values < 0) | (values >= limit)]).size:
                 raise ShardwrightError(
                     f"{name} holds {outside[0]}, outside the model's {limit} tokens; use this model's tokenizer, "
@@ -122,16 +148,29 @@ class Batch:
 
     @cached_property
     def digest(self) -> bytes:
-        hashed = hashlib.blake2b(repr(self.shape).encode(), digest_size=8)
-        for array in (self.ids, self.positions, self.targets, self.places):
-            hashed.update(np.ascontiguousarray(array).data)
-        return hashed.digest()
+        """A hash of the tokens, the columns and the media, by which ranks tell that they have the same batch."""
+        own = {f"{name} {self.shape}": getattr(self, name) for name in _OWN_COLUMNS}
+        return _hash(own | dict(self.columns) | ({"": self.media_keys} if self.media else {}))
 
     def tokens_of(self, rows: range) -> range:
-        return range(self.borders[rows.start], self.borders[rows.stop])
+        return range(self.offsets[rows.start], self.offsets[rows.stop])
 
     def lengths(self, tokens: range) -> list[int]:
         return np.diff(np.flatnonzero(self.starts[tokens.start : tokens.stop]), append=len(tokens)).tolist()
+
+
+def _mapped(change: Callable[..., np.ndarray], *batches: Batch) -> Batch:
+    """The first batch, with each column replaced by `change` of that column of all the batches."""
+    own: dict[str, Any] = {name: change(*(getattr(b, name) for b in batches)) for name in _OWN_COLUMNS}
+    columns = {name: change(*(b.columns[name] for b in batches)) for name in batches[0].columns}
+    return replace(batches[0], **own, columns=columns)
+
+
+def _hash(arrays: Mapping[str, Any]) -> bytes:
+    hashed = hashlib.blake2b(repr(sorted(arrays)).encode(), digest_size=8)
+    for name in sorted(arrays):
+        hashed.update(np.ascontiguousarray(arrays[name]).data)
+    return hashed.digest()
 
 
 def _document_starts(key: str, given: Any, places: np.ndarray, slots: int) -> np.ndarray:
@@ -153,17 +192,18 @@ def _text_of(batch: Mapping[str, Any], state: ParallelState) -> dict[str, Any]:
     return {key: x for key, x in batch.items() if key not in types or (x is not None and torch.as_tensor(x).any())}
 
 
-def _arrays(batch: Any) -> dict[str, np.ndarray]:
+def _arrays(batch: Any, columns: Sequence[str]) -> dict[str, np.ndarray]:
     if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
         raise ShardwrightError(
             "a batch is a dict with input_ids, and optionally labels, attention_mask and position_ids"
         )
-    if unknown := [key for key, value in batch.items() if key not in KEYS + BORDERS and value is not None]:
-        raise ShardwrightError(f"the batch has {unknown[0]!r}, which would be ignored; keep only {', '.join(KEYS)}")
+    keys = *KEYS, *columns
+    if unknown := [key for key, value in batch.items() if key not in keys + BOUNDARIES and value is not None]:
+        raise ShardwrightError(f"the batch has {unknown[0]!r}, which would be ignored; keep only {', '.join(keys)}")
     arrays: dict[str, np.ndarray] = {}
-    for key in (key for key in (*KEYS, "seq_idx") if batch.get(key) is not None):
+    for key in (key for key in (*keys, "seq_idx") if key in columns or batch.get(key) is not None):
         try:
-            value = torch.as_tensor(batch[key]).detach()
+            value = torch.as_tensor(batch.get(key)).detach()
         except (ValueError, TypeError, RuntimeError) as error:
             raise ShardwrightError(
                 f"{key} is not a table of numbers ({brief(error)}); pad its rows to one length"
@@ -171,10 +211,11 @@ def _arrays(batch: Any) -> dict[str, np.ndarray]:
         shape = arrays["input_ids"].shape if arrays else tuple(value.shape)
         if key in ("position_ids", "seq_idx") and value.shape in (shape[1:], (1, *shape[1:])):
             value = value.expand(shape)
-        if value.ndim != 2 or value.shape != shape or not value.numel():
+        if len(shape) != 2 or (value.shape[:2] if key in columns else value.shape) != shape or not value.numel():
             wanted = f"that of input_ids, {list(shape)}" if arrays else "(rows, length), and not empty"
             raise ShardwrightError(f"{key} has shape {list(value.shape)}; it must be {wanted}")
-        if value.is_floating_point() and (key != "attention_mask" or (value != value.round()).any()):
+        is_real = value.is_floating_point()
+        if is_real and key not in columns and (key != "attention_mask" or (value != value.round()).any()):
             raise ShardwrightError(f"{key} has type {value.dtype}; it must hold whole numbers")
-        arrays[key] = value.to("cpu", torch.int64).numpy()
+        arrays[key] = value.to("cpu", wide(value.dtype) if is_real and key in columns else torch.int64).numpy()
     return arrays

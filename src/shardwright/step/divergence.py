@@ -1,18 +1,19 @@
 """How far one model's predictions are from another's, a chunk of tokens at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwright.parallel.compat.direct import whole_vocabulary
+from shardwright.families.head import VocabularyHead
+from shardwright.kernels.criteria import Distribution, Labels, kl_divergence
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime.comm import control
-from shardwright.step import loss, shares
+from shardwright.runtime.comm import collectives, control
+from shardwright.step import shares
 from shardwright.step.schedule import Schedule
-from shardwright.step.shares import MicroBatch
+from shardwright.step.shares import MicroBatch, Work
 
 
 @dataclass(frozen=True)
@@ -29,43 +30,57 @@ class Sums:
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(more), strict=True)))
 
 
-@dataclass(frozen=True)
-class _Predictions:
-    state: ParallelState
-    hidden: Tensor
-    targets: Tensor
-    project: Callable[[Tensor], Tensor]
-
-    def logprobs(self, part: slice) -> Tensor:
-        return whole_vocabulary(self.state, self.project(self.hidden[part])).log_softmax(-1)
-
-
-def _predict(state: ParallelState, micro_batches: list[MicroBatch]) -> list[_Predictions]:
-    found: list[_Predictions] = []
-
-    def keep(micro: MicroBatch, hidden: Tensor) -> Tensor:
-        chosen, tokens = micro.labelled(hidden)
-        project = found[0].project if found else loss.projection(state)
-        found.append(_Predictions(state, chosen, micro.on_device(micro.batch.targets[tokens]), project))
-        return chosen
-
-    Schedule(state, keep).forward_only(micro_batches)
-    return found
+def vocabulary_of(state: ParallelState) -> VocabularyHead:
+    """Returns the head of a language model."""
+    assert isinstance(state.head, VocabularyHead)
+    return state.head
 
 
 @torch.no_grad()
-def compare(state: ParallelState, other: ParallelState, batch: Any) -> Sums:
-    """KL(other || model), for two models under one layout."""
-    sums, micro_batches = Sums(), shares.divide("scoring", state, batch, others=[other]).micro_batches
-    both = _predict(state, micro_batches), _predict(other, [micro.for_model(other) for micro in micro_batches])
-    for ours, theirs in zip(*both, strict=True):
-        for part in loss.chunks(len(ours.targets), 2 * state.vocabulary, state.mesh.device):
-            q, p, targets = ours.logprobs(part), theirs.logprobs(part), ours.targets[part, None]
-            values = (
-                -q.gather(1, targets),
-                -p.gather(1, targets),
-                (p.exp() * (p - q)).sum(1),
-                p.argmax(1) == q.argmax(1),
-            )
-            sums += Sums(len(targets), *(float(x.cpu().double().sum()) for x in values))
-    return sum(control.gather("scoring", Sums() if state.mesh.tensor.index else sums), Sums())
+def predictions(state: ParallelState, work: Work) -> Iterator[Distribution]:
+    """Runs a model on another's micro-batches, and returns its distributions at the labelled tokens of each in turn.
+
+    Only the head and its input are kept. Logits are made from those a chunk at a time, when they are asked for.
+    """
+    projections, device = list[Callable[[Tensor], Tensor]](), state.mesh.device
+    # So that the device's memory does not grow with the count of micro-batches.
+    home = device if len(work.micro_batches) == 1 else torch.device("cpu")
+
+    def keep(micro: MicroBatch, hidden: Tensor) -> Tensor:
+        projections[:] = [vocabulary_of(state).projection()]
+        return micro.labelled(hidden).to(home)
+
+    def distribution(hidden: Tensor) -> Distribution:
+        return Distribution(torch.no_grad()(lambda part: projections[0](hidden[part])), state.mesh.tensor)
+
+    kept = Schedule(state, keep).forward_only([micro.for_model(state) for micro in work.micro_batches])
+    return (distribution(kept.pop(0).to(device)) for _ in range(len(kept)))
+
+
+def _likeliest(logits: Tensor, head: VocabularyHead) -> Tensor:
+    """The argmax over the whole vocabulary. A token's number is exact as a float32."""
+    peaks, tokens = logits.max(1)
+    peaks, tokens = collectives.all_gather(torch.stack([peaks, tokens + head.own.start]), head.group).unbind(1)
+    return tokens.gather(0, peaks.argmax(0, keepdim=True))[0]
+
+
+@torch.no_grad()
+def compare(state: ParallelState, other: ParallelState, batch: Any, micro_batch_size: int | None = None) -> Sums:
+    """Returns KL(other || model), both cross-entropies and the top tokens' agreement, for models under one layout."""
+    work, head = shares.divide("scoring", state, batch, micro_batch_size, others=[other]), vocabulary_of(state)
+    theirs = predictions(other, work)
+
+    def measure(micro: MicroBatch, hidden: Tensor) -> Tensor:
+        hidden, project, teacher = micro.labelled(hidden), head.projection(), next(theirs).teacher
+        labels, found = Labels(micro.column(work.batch.targets), head.group, head.own), []
+        for part in head.chunks(hidden, Distribution.buffers):
+            q = project(hidden[part])
+            p = teacher(part).to(q.dtype)
+            agrees = _likeliest(q, head) == _likeliest(p, head)
+            losses = [-labels.compare(x.clone(), part, False)[0] for x in (q, p)]
+            found.append(torch.stack([*losses, kl_divergence(p, q, head.group)[0], agrees]))
+        return torch.cat(found, 1)
+
+    found = Schedule(state, measure).forward_only(work.micro_batches)
+    mine = (Sums(x.shape[1], *x.cpu().double().sum(1).tolist()) for x in found if head.group.index == 0)
+    return sum(control.gather("scoring", sum(mine, Sums())), Sums())

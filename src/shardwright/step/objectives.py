@@ -1,7 +1,7 @@
-"""What a step minimises. An objective is an argument of `training.forward_backward`."""
+"""Objectives: the loss that a step minimises, and the figures that are reported of it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,25 +26,81 @@ class Loss:
     finish: FinishFn = lambda _, part: part
 
 
+class Totals(dict[str, tuple[float, int]]):
+    """For each figure, a sum and the count that it is to be divided by."""
+
+    def __add__(self, more: "Totals") -> "Totals":
+        both = {name: (self.get(name, (0.0, 0)), more.get(name, (0.0, 0))) for name in self | more}
+        return Totals({name: (a[0] + b[0], a[1] + b[1]) for name, (a, b) in both.items()})
+
+    @classmethod
+    def of(cls, values: Mapping[str, np.ndarray]) -> "Totals":
+        """Sums the values of each figure that has any."""
+        return cls({name: (float(x.sum()), len(x)) for name, x in values.items() if len(x)})
+
+    def means(self) -> dict[str, float]:
+        """Returns each figure's mean."""
+        return {name: total / max(1, count) for name, (total, count) in self.items()}
+
+
 class Objective:
+    """A loss for `training.forward_backward`. All ranks call each of its methods."""
+
     name = "sw.forward_backward"  # ranks that disagree on it are refused
     models: Sequence[ParallelState] = ()  # that it runs besides the one that is trained
+    columns: Sequence[str] = ()  # that it reads from the batch, besides the labels
 
     def prepare(self, state: ParallelState, work: Work) -> Loss:
-        """Called on all ranks, once a step and before its first forward. It may run passes of its own."""
+        """Returns the loss of one step's micro-batches. It comes before the first forward, and may run its own."""
+        raise NotImplementedError
+
+    def figures(self) -> Totals:
+        """Returns the figures of the step that has run, besides its loss. Call it at most once a step."""
+        return Totals()
+
+    def evaluate(self, state: ParallelState, batch: Any, micro_batch_size: int | None) -> Totals:
+        """Returns the figures of a batch, "loss" among them, without gradients."""
         raise NotImplementedError
 
 
 @dataclass
 class CrossEntropy(Objective):
+    """The mean negative log-probability of the labels."""
+
     count: float | None = None  # that the sum is divided by. By default, of the labelled tokens of all ranks
 
     def prepare(self, state: ParallelState, work: Work) -> Loss:
         return Loss(partial(scoring.label_scores, state, weights=-1 / (self.count or max(1, work.labelled))))
 
+    def evaluate(self, state: ParallelState, batch: Any, micro_batch_size: int | None) -> Totals:
+        return Totals(loss=scoring.summed_loss(state, batch, micro_batch_size))
 
-def _valued(part: Tensor, value: Tensor | float) -> Tensor:
-    """With the gradient of the first, and the value of the second."""
+
+@dataclass
+class ByTokens(Objective):
+    """The mean over labelled tokens of a loss that each has by itself, such as a clipped policy gradient.
+
+    `losses_of(logprobs, **columns)` gets some tokens' entries, and returns their losses. It takes one pass in any
+    layout, and each chunk of logits is computed once.
+    """
+
+    losses_of: Callable[..., Tensor]
+    columns: Sequence[str] = ()
+
+    def prepare(self, state: ParallelState, work: Work) -> Loss:
+        def head(micro: MicroBatch, hidden: Tensor) -> Tensor:
+            columns = {name: micro.column(work.batch.columns[name]) for name in self.columns}
+
+            def losses(scores: Tensor, part: slice) -> Tensor:
+                return self.losses_of(scores, **{name: x[part] for name, x in columns.items()}) / max(1, work.labelled)
+
+            return scoring.label_scores(state, micro, hidden, losses)
+
+        return Loss(head)
+
+
+def straight_through(part: Tensor, value: Tensor | float) -> Tensor:
+    """Returns a tensor that has the gradient of `part`, and the value `value`."""
     return part - part.detach() + value
 
 
@@ -60,19 +116,20 @@ class OfLogprobs(Objective):
     name = "sw.forward_backward with loss_fn"
 
     def prepare(self, state: ParallelState, work: Work) -> Loss:
+        places = work.batch.label_places
         if len(work.micro_batches) == state.mesh.pipeline.size == 1:
 
             def finish(micro: MicroBatch, scores: Tensor) -> Tensor:
                 value, weights = self._differentiate(state, work, [scores.detach()])
-                return _valued((scores * weights[scoring.label_places(micro)]).sum(), value)
+                return straight_through((scores * weights[micro.column(places)]).sum(), value)
 
             return Loss(partial(scoring.label_scores, state), finish)
         with torch.no_grad():
             found = scoring.all_scores(state, work)
         value, weights = self._differentiate(state, work, found)
         return Loss(
-            lambda micro, hidden: scoring.label_scores(state, micro, hidden, weights[scoring.label_places(micro)]),
-            lambda micro, part: _valued(part, value if micro is work.micro_batches[0] else 0.0),
+            lambda micro, hidden: scoring.label_scores(state, micro, hidden, weights[micro.column(places)]),
+            lambda micro, part: straight_through(part, value if micro is work.micro_batches[0] else 0.0),
         )
 
     def _differentiate(self, state: ParallelState, work: Work, found: list[Tensor]) -> tuple[float, Tensor]:
@@ -106,12 +163,16 @@ class OfLogprobs(Objective):
 class ByRows(Objective):
     """The mean of a loss that each row has by itself, from the summed log-probability of each of its documents.
 
-    A row is never divided between micro-batches, so one pass does in any layout. `losses_of` takes the sums of all
-    the batch's documents, of which those of other micro-batches are zero, and returns (rows,).
+    A row is never divided between micro-batches, so it takes one pass in any layout.
     """
 
-    def __init__(self, losses_of: Callable[[Tensor], Tensor]) -> None:
-        self._losses_of = losses_of
+    def losses(self, sums: Tensor) -> Tensor:
+        """Returns the rows' losses (B,) from the sums of all documents, of which other micro-batches' are zero."""
+        raise NotImplementedError
+
+    def describe(self, sums: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the values that each figure is the mean of."""
+        raise NotImplementedError
 
     def prepare(self, state: ParallelState, work: Work) -> Loss:
         batch, mesh = work.batch, state.mesh
@@ -120,17 +181,20 @@ class ByRows(Objective):
         self._sums = torch.zeros(int(batch.starts.sum()), dtype=torch.float64, device=mesh.device)
 
         def finish(micro: MicroBatch, scores: Tensor) -> Tensor:
-            documents = micro.on_device(batch.documents[micro.slots(labelled=True)[1]])
+            documents = micro.column(batch.documents)
             mine = torch.zeros_like(self._sums).index_add(0, documents, scores.double())
             if mesh.tensor.index == 0:
                 self._sums += mine.detach()
             sums = mappings.reduce_from_tensor_parallel(mine, mesh.sequence)
             rows = np.unique(batch.places[micro.span.start : micro.span.stop] // batch.shape[1])
-            part = self._losses_of(sums)[micro.on_device(rows)].sum() / batch.shape[0]
-            return part if mesh.sequence.index == 0 else _valued(part, 0.0)
+            part = self.losses(sums)[micro.on_device(rows)].sum() / batch.shape[0]
+            return part if mesh.sequence.index == 0 else straight_through(part, 0.0)
 
         return Loss(partial(scoring.label_scores, state), finish)
 
-    def sums(self) -> Tensor:
-        """Each document's, in the step that has run. All ranks call it, once."""
-        return collectives.all_reduce(self._sums, self._world).wait()
+    def figures(self) -> Totals:
+        return Totals.of(self.describe(collectives.all_reduce(self._sums, self._world).wait().cpu().numpy()))
+
+    def evaluate(self, state: ParallelState, batch: Any, micro_batch_size: int | None) -> Totals:
+        sums = scoring.document_sums(state, batch, micro_batch_size)
+        return Totals.of({"loss": self.losses(torch.from_numpy(sums)).numpy()} | self.describe(sums))

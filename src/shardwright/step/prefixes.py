@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
+from shardwright.families.mixers.standins import only_attends
 from shardwright.parallel.state import ParallelState
 from shardwright.step.batch import Batch
 
@@ -26,7 +27,7 @@ class Tree:
     lengths: list[int]
     parents: list[int]  # -1 for a root
     tokens: np.ndarray  # those that are computed, segment after segment
-    stand_ins: np.ndarray  # for every token, the one that is computed in its place
+    sources: np.ndarray  # for every token, the one that is computed in its place
 
 
 def _is_noisy(module: nn.Module) -> bool:
@@ -37,12 +38,14 @@ def _is_noisy(module: nn.Module) -> bool:
 
 def is_exact(state: ParallelState) -> bool:
     """A recurrence would have to fork its state, and under dropout each row draws its own masks."""
-    return state.shares_prefixes and not any(map(_is_noisy, state.spec.model.modules()))
+    attends = only_attends(state.spec) and not (state.packing.obstacle or state.packing.gathering)
+    return attends and not any(map(_is_noisy, state.spec.model.modules()))
 
 
 def _documents(batch: Batch, spans: list[range]) -> list[np.ndarray]:
-    """Tokens are alike only at the same position."""
-    return [batch.ids[span.start : span.stop] << 32 | batch.positions[span.start : span.stop] for span in spans]
+    """A key for each token. Tokens are alike only at the same position, in documents with the same media."""
+    parts = (slice(span.start, span.stop) for span in spans)
+    return [(batch.ids[part] << 32 | batch.positions[part]) ^ batch.media_keys[part] for part in parts]
 
 
 def _common(documents: list[np.ndarray]) -> np.ndarray:
@@ -62,7 +65,7 @@ def any_alike(batch: Batch) -> bool:
     return len(set(heads)) < len(heads)
 
 
-def pay(batch: Batch) -> bool:
+def sharing_saves_enough(batch: Batch) -> bool:
     """Whether rows should stay beside those that begin alike. A short system prompt is not worth it."""
     return tree(batch, range(len(batch.ids))) is not None
 
@@ -78,24 +81,24 @@ def grouped(batch: Batch) -> Batch:
 
 def tree(batch: Batch, span: range) -> Tree | None:
     """Of the documents in `span`, if sharing pays."""
-    borders = np.cumsum([0, *batch.lengths(span)]).tolist()
-    documents = _documents(batch, [span[start:stop] for start, stop in pairwise(borders)])
+    offsets = np.cumsum([0, *batch.lengths(span)]).tolist()
+    documents = _documents(batch, [span[start:stop] for start, stop in pairwise(offsets)])
     if len(documents) < 2:
         return None
-    order, stand_ins = _sorted(documents), np.arange(len(span))
+    order, sources = _sorted(documents), np.arange(len(span))
     common = _common([documents[index] for index in order])
     segments: list[range] = []
     parents: list[int] = []
     waiting = [(0, len(order), 0, -1, 0)]  # sorted documents, and what is known of them
     while waiting:
         low, high, done, parent, depth = waiting.pop()
-        first, is_leaf = borders[order[low]], high - low == 1
+        first, is_leaf = offsets[order[low]], high - low == 1
         stop = len(documents[order[low]]) if is_leaf else int(common[low : high - 1].min())
         if stop > done and (is_leaf or (stop - done >= SHORTEST and depth < DEEPEST)):
             segments.append(range(first + done, first + stop))
             parents.append(parent)
             for other in order[low + 1 : high]:
-                stand_ins[borders[other] + done : borders[other] + stop] = np.arange(first + done, first + stop)
+                sources[offsets[other] + done : offsets[other] + stop] = np.arange(first + done, first + stop)
             done, parent, depth = stop, len(segments) - 1, depth + 1
         if not is_leaf:
             forks = [low, *(low + 1 + np.flatnonzero(common[low : high - 1] == stop)).tolist(), high]
@@ -103,4 +106,4 @@ def tree(batch: Batch, span: range) -> Tree | None:
     lengths = list(map(len, segments))
     if sum(lengths) > (1 - LEAST_SAVING) * len(span):
         return None
-    return Tree(lengths, parents, np.concatenate([np.arange(run.start, run.stop) for run in segments]), stand_ins)
+    return Tree(lengths, parents, np.concatenate([np.arange(run.start, run.stop) for run in segments]), sources)

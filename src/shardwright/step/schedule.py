@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.families.context import Mode
 from shardwright.parallel import pipeline
 from shardwright.parallel.fsdp.shard import HEAD, unsharded
 from shardwright.parallel.state import ParallelState
@@ -57,7 +58,7 @@ class Schedule:
         with (
             seeds.seeded(micro.seed, micro.device),
             recording as router_logits,
-            state.forward(micro.attention, micro.lengths(state.unscaled_length), documents) as context,
+            state.forward(Mode.TRAIN, micro.attention, micro.lengths(state.unscaled_length), documents) as context,
         ):
             output = pipeline.run_stage(state, micro.inputs(), received)
             if self.is_last:

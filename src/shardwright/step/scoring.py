@@ -9,27 +9,18 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.kernels.attention.tiled import wide
+from shardwright.kernels.loss import Weights
 from shardwright.parallel.compat import guards
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
-from shardwright.step import loss, shares
-from shardwright.step.criteria import Labels
+from shardwright.step import shares
 from shardwright.step.schedule import Schedule
 from shardwright.step.shares import MicroBatch, Work
 
 
-def label_scores(
-    state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: float | Tensor | None = None
-) -> Tensor:
-    """Each label's log-probability, or their sum times `weights`. The head runs on labelled tokens alone."""
-    rows, tokens = micro.labelled(hidden)
-    labels = Labels(micro.on_device(micro.batch.targets[tokens]), state.mesh.tensor, state.own_vocabulary)
-    return loss.score(state, rows, labels, weights)
-
-
-def label_places(micro: MicroBatch) -> Tensor:
-    """Where those scores belong in the flattened (rows, length). A target is the label of the next token."""
-    return micro.on_device(micro.batch.places[micro.slots(labelled=True)[1] + 1])
+def label_scores(state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: Weights | None = None) -> Tensor:
+    """Returns each label's log-probability, or with `weights` the sum of their losses. Other tokens cost nothing."""
+    return state.head.label_scores(micro.labelled(hidden), micro.column(micro.batch.targets), weights)
 
 
 def all_scores(state: ParallelState, work: Work) -> list[Tensor]:
@@ -42,7 +33,7 @@ def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
     (rows, length), mesh = work.batch.shape, state.mesh
     table = torch.zeros(rows * length, dtype=wide(state.options.dtype), device=mesh.device)
     for micro, scores in zip(work.micro_batches, found, strict=False):
-        table = table.index_copy(0, label_places(micro), scores)
+        table = table.index_copy(0, micro.column(work.batch.label_places), scores)
     holders = mesh.group("pp", "ring", "ulysses", *(() if work.local else ("ddp", "fsdp")))
     return mappings.reduce_from_tensor_parallel(table.view(rows, length), holders)
 
@@ -63,13 +54,12 @@ def token_logprobs(
 
 @torch.no_grad()
 def logits(state: ParallelState, batch: Any) -> Tensor:
-    work, own, head = shares.divide("sw.logits", state, batch), state.own_vocabulary, state.spec.head
-    table = torch.zeros(*work.batch.shape, state.vocabulary, dtype=state.options.dtype, device=state.mesh.device)
+    work, own = shares.divide("sw.logits", state, batch), state.head.own
+    table = torch.zeros(*work.batch.shape, state.head.outputs, dtype=state.options.dtype, device=state.mesh.device)
 
     def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
         slots, tokens = micro.slots(labelled=False)
-        assert state.trunk.transform is not None
-        values = state.trunk.transform(head(hidden[micro.on_device(slots)].to(head.weight.dtype)))
+        values = state.head.logits(hidden[micro.on_device(slots)])
         table.flatten(0, 1)[micro.on_device(work.batch.places[tokens]), own.start : own.stop] = values.to(table.dtype)
         return table
 
@@ -92,5 +82,5 @@ def document_sums(state: ParallelState, batch: Any, micro_batch_size: int | None
     mine = np.zeros(int(work.batch.starts.sum()))
     for micro, scores in zip(work.micro_batches, all_scores(state, work), strict=False):
         if state.mesh.tensor.index == 0:
-            np.add.at(mine, work.batch.documents[micro.slots(labelled=True)[1]], scores.cpu().double().numpy())
+            np.add.at(mine, work.batch.documents[micro.labelled_tokens], scores.cpu().double().numpy())
     return np.sum(control.gather("scoring", mine), 0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn.functional import embedding
 
 from shardwright.config import limits
 from shardwright.errors import ShardwrightError
-from shardwright.parallel.context import Documents
+from shardwright.families.mixers.gathered import Documents
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import ParallelState
@@ -24,7 +25,7 @@ from shardwright.runtime.partition import share
 from shardwright.step import balancing, prefixes
 from shardwright.step.batch import IGNORED, Batch
 
-FILLER = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
+PADDING = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class MicroBatch:
     """What this rank runs at once."""
 
     batch: Batch
-    tokens: np.ndarray  # (rows, length): each slot's token in the batch, or FILLER
+    tokens: np.ndarray  # (rows, length): each slot's token in the batch, or PADDING
     span: range  # the batch's tokens that this rank and its sequence's other ranks run
     attention: PackedAttention | None
     seed: int | None
@@ -42,18 +43,18 @@ class MicroBatch:
     def on_device(self, array: np.ndarray) -> Tensor:
         return transfer.upload(array, self.device)
 
-    def _of_slots(self, values: np.ndarray, filler: int) -> np.ndarray:
+    def _of_slots(self, values: np.ndarray, padding: int) -> np.ndarray:
         if not len(values):
-            return np.full_like(self.tokens, filler)
+            return np.full_like(self.tokens, padding)
         found = values.take(self.tokens)
-        found[self.tokens == FILLER] = filler
+        found[self.tokens == PADDING] = padding
         return found
 
     def inputs(self) -> dict[str, Tensor]:
-        if self.device.type == "meta" and self.attention is not None:  # a rehearsal, perhaps of millions of tokens
+        if self.device.type == "meta" and self.attention is not None:  # a dry run, perhaps of millions of tokens
             names = "input_ids", "attention_mask", "position_ids"
             return {name: self.on_device(self.tokens) for name in names}
-        real = self.tokens != FILLER
+        real = self.tokens != PADDING
         positions = self._of_slots(self.batch.positions, 0)
         # With a mask present, transformers does not wait for the device to look for packing in the positions.
         mask = real if self.attention is None and real.any() else np.ones_like(real)
@@ -71,9 +72,9 @@ class MicroBatch:
         return self._of_slots(np.repeat(ends.clip(min=least), np.diff(starts, append=len(batch.ids))), least)
 
     def documents(self) -> Documents:
-        """Each whole document as the model would get it alone. Filler alone is one document of one token."""
+        """Each whole document as the model would get it alone. Padding alone is one document of one token."""
         starts = np.cumsum([self.span.start, *self.batch.lengths(self.span)])
-        rows = [np.arange(start, stop)[None] for start, stop in pairwise(starts)] or [np.full((1, 1), FILLER)]
+        rows = [np.arange(start, stop)[None] for start, stop in pairwise(starts)] or [np.full((1, 1), PADDING)]
         inputs = [replace(self, tokens=row, attention=None).inputs() for row in rows]
         return inputs, torch.empty(self.tokens.shape[1], 0, device=self.device)
 
@@ -81,24 +82,35 @@ class MicroBatch:
         """The tokens that this rank computes, or those with a target: their flat slots, which may repeat, and they."""
         if self.tree is not None:
             held, where = self.tokens.ravel(), np.full(len(self.span), -1)
-            where[held[held != FILLER] - self.span.start] = np.flatnonzero(held != FILLER)
-            slots, tokens = where[self.tree.stand_ins], np.arange(self.span.start, self.span.stop)
+            where[held[held != PADDING] - self.span.start] = np.flatnonzero(held != PADDING)
+            slots, tokens = where[self.tree.sources], np.arange(self.span.start, self.span.stop)
             kept = (slots >= 0) & (self.batch.targets[tokens] != IGNORED) if labelled else slots >= 0
             return slots[kept], tokens[kept]
-        chosen = self._of_slots(self.batch.targets, IGNORED) != IGNORED if labelled else self.tokens != FILLER
+        chosen = self._of_slots(self.batch.targets, IGNORED) != IGNORED if labelled else self.tokens != PADDING
         return np.flatnonzero(chosen), self.tokens[chosen]
 
     def counts(self) -> Tensor:
         """How many of the batch's tokens each slot stands for."""
         return self.on_device(np.bincount(self.slots(labelled=False)[0], minlength=self.tokens.size))
 
-    def labelled(self, hidden: Tensor) -> tuple[Tensor, np.ndarray]:
-        """Of (slots, C), a row for each token with a target; and those tokens."""
-        slots, tokens = self.slots(labelled=True)
-        if self.tree is None:
-            return hidden.index_select(0, self.on_device(slots)), tokens
-        # Its backward adds up repeats in a fixed order, so the tensor axis's ranks round alike.
-        return embedding(self.on_device(slots), hidden), tokens
+    @cached_property
+    def _labelled(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.slots(labelled=True)
+
+    @property
+    def labelled_tokens(self) -> np.ndarray:
+        """The indices in the batch of the tokens that have a target, and whose hidden states this rank holds."""
+        return self._labelled[1]
+
+    def column(self, values: np.ndarray) -> Tensor:
+        """Returns the entries of any of the batch's columns for `labelled_tokens`, on the device."""
+        return self.on_device(values[self.labelled_tokens])
+
+    def labelled(self, hidden: Tensor) -> Tensor:
+        """Returns the rows of hidden states (T', C) for `labelled_tokens`."""
+        slots = self.on_device(self._labelled[0])
+        # An embedding's backward adds up repeats in a fixed order, so the tensor axis's ranks round alike.
+        return hidden.index_select(0, slots) if self.tree is None else embedding(slots, hidden)
 
     def for_model(self, state: ParallelState) -> "MicroBatch":
         """The same tokens on this rank, for another model under the same layout."""
@@ -127,20 +139,20 @@ class _Summary(NamedTuple):
 
 
 def _agree(
-    call: str, states: list[ParallelState], given: Any, micro_batch_size: int | None, local: bool
+    call: str, states: list[ParallelState], given: Any, size: int | None, local: bool, columns: Sequence[str]
 ) -> tuple[Batch, list[_Summary]]:
     state, *others = states
     training = state.spec.model.training
     read: list[Batch] = []
 
     def summarise() -> tuple[Any, ...]:
-        limits.verify(micro_batch_size=micro_batch_size)
+        limits.verify(micro_batch_size=size)
         state.verify_unchanged()
-        read.append(batch := Batch.read(given, state))
+        read.append(batch := Batch.read(given, state, columns))
         for other in others:
             other.verify_unchanged()
             batch.verify(other)
-        options = micro_batch_size, local, training, torch.is_grad_enabled()
+        options = size, local, training, torch.is_grad_enabled()
         trainable = any(weight.parameter.requires_grad for weight in state.params)
         sizes = batch.shape[0], batch.labelled
         seed = seeds.draw() if training else None
@@ -171,23 +183,25 @@ def divide(
     micro_batch_size: int | None = None,
     local: bool = False,
     others: Sequence[ParallelState] = (),
+    columns: Sequence[str] = (),
 ) -> Work:
-    """All ranks get equally many micro-batches, if need be of filler alone, so that their collectives pair up.
+    """Checks that the ranks agree on a batch, and cuts this rank's share of it into micro-batches.
 
-    `others` are models that will run the same micro-batches.
+    All ranks get equally many, if need be of padding alone, so that their collectives pair up. `others` are models
+    that will run the same micro-batches, and `columns` are as in `Batch.read`.
     """
     mesh = state.mesh
-    batch, summaries = _agree(call, [state, *others], given, micro_batch_size, local)
-    state.recent_calls.append(call.partition(" ")[0])
+    batch, summaries = _agree(call, [state, *others], given, micro_batch_size, local, columns)
+    state.activity.recent_calls.append(call.partition(" ")[0])
     batches = {theirs.owner: theirs for theirs in summaries}.values()
     step_seed = summaries[0].seed
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
-    # A rehearsal's rows are all alike, and stand for rows that are not.
+    # A dry run's rows are all alike, and stand for rows that are not.
     sharing = mesh.device.type != "meta" and prefixes.any_alike(batch) and all(map(prefixes.is_exact, [state, *others]))
     sharing = sharing and all(batch.max_position < (one.unscaled_length or math.inf) for one in (state, *others))
-    if sharing and prefixes.pay(batch):
+    if sharing and prefixes.sharing_saves_enough(batch):
         batch = prefixes.grouped(batch) if size < batch.shape[0] else batch
     elif not (local or state.packing.obstacle or mesh.device.type == "meta"):
         batch = balancing.balanced(state.spec, batch, mesh.data.size, size)
@@ -208,19 +222,15 @@ def divide(
 def _placed(
     state: ParallelState, batch: Batch, tokens: range, tree: prefixes.Tree | None
 ) -> tuple[np.ndarray, PackedAttention | None]:
-    return _padded(batch, tokens) if state.packing.obstacle else _packed(state, batch, tokens, tree)
-
-
-def _packed(
-    state: ParallelState, batch: Batch, tokens: range, tree: prefixes.Tree | None
-) -> tuple[np.ndarray, PackedAttention]:
     """One row of all the documents. This rank takes its zigzag part, and of that its Ulysses piece."""
+    if state.packing.obstacle:
+        return _padded(batch, tokens), None
     mesh = state.mesh
     lengths, parents = (tree.lengths, tree.parents) if tree else (batch.lengths(tokens), [])
     zigzag = Zigzag(lengths, mesh.ring.size, parents)
     multiple = mesh.ulysses.size * mesh.layout.between_blocks
     longest = max(1, *(zigzag.count(rank) for rank in range(mesh.ring.size)))
-    slots = np.full(-(-longest // multiple) * multiple, FILLER)
+    slots = np.full(-(-longest // multiple) * multiple, PADDING)
     mine = zigzag.tokens(mesh.ring.index)
     slots[: len(mine)] = (tree.tokens[mine] if tree else mine) + tokens.start
     holders = mesh.sequence, mesh.between_blocks
@@ -228,10 +238,10 @@ def _packed(
     return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], attention
 
 
-def _padded(batch: Batch, tokens: range) -> tuple[np.ndarray, None]:
+def _padded(batch: Batch, tokens: range) -> np.ndarray:
     """A row for each document, padded on the right, for a model that runs its own attention."""
     lengths = np.array(batch.lengths(tokens) or [0])
     real = np.arange(max(2, lengths.max())) < lengths[:, None]
-    slots = np.full(real.shape, FILLER)
+    slots = np.full(real.shape, PADDING)
     slots[real] = tokens
-    return slots, None
+    return slots

@@ -29,7 +29,7 @@ def forward_backward(
 ) -> Tensor:
     """Every rank's loss is its part of the whole batch's, so gradients are only ever summed."""
     objective = objective or CrossEntropy()
-    work = shares.divide(objective.name, state, batch, micro_batch_size, local, objective.models)
+    work = shares.divide(objective.name, state, batch, micro_batch_size, local, objective.models, objective.columns)
     if not torch.is_grad_enabled():
         raise ShardwrightError(
             "sw.forward_backward was called with gradients off; for a loss alone, use sw.token_logprobs"
@@ -116,9 +116,9 @@ def clip_grad_norm(state: ParallelState, max_norm: float) -> Tensor:
     if not max_norm > 0:
         raise ShardwrightError(f"max_norm is {max_norm}; give a number above zero, or float('inf') for the norm alone")
     # A loop that has settled into step, clip, step needs no message to tell that all ranks are here.
-    if list(state.recent_calls)[-2:] != ["sw.clip_grad_norm", "sw.forward_backward"]:
+    if list(state.activity.recent_calls)[-2:] != ["sw.clip_grad_norm", "sw.forward_backward"]:
         control.gather("sw.clip_grad_norm", None)
-    state.recent_calls.append("sw.clip_grad_norm")
+    state.activity.recent_calls.append("sw.clip_grad_norm")
     norm = gradient_norm(state)
     norm = norm.cpu() if state.options.cpu_offload else norm
     # On the CPU the norm is at hand, and usually says that there is nothing to do.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from shardwright.families.attention import Mask
-from shardwright.families.head import LogitTransform
+from shardwright.kernels.loss import LogitTransform
 from shardwright.parallel.fsdp.shard import make_units
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import state_of
@@ -38,7 +38,7 @@ def missing_reduction_on_one_norm(model):
     state = state_of(model)
     (weight,) = [w for w in state.params if w.name == "model.layers.1.post_attention_layernorm.weight"]
     weight.reduce = state.mesh.group()
-    state.units = make_units(state)
+    state.units[:] = make_units(state)
 
 
 def label_lost_at_a_border(model):
@@ -61,8 +61,8 @@ def dropped_window(model):
 def documents_see_each_other(model):
     state = state_of(model)
     forward = state.forward
-    state.forward = lambda attention, *rest: forward(
-        replace(attention, zigzag=Zigzag([sum(attention.zigzag.lengths)], 1)), *rest
+    state.forward = lambda mode, attention, *rest: forward(
+        mode, replace(attention, zigzag=Zigzag([sum(attention.zigzag.lengths)], 1)), *rest
     )
 
 
@@ -76,7 +76,7 @@ def tie_not_summed_across_stages(model):
 
 
 def dropped_soft_cap(model):
-    state_of(model).trunk.transform = LogitTransform()
+    state_of(model).head.trunk.transform = LogitTransform()
 
 
 def stale_weight_on_one_rank(model):
@@ -99,7 +99,7 @@ def ignored_labels_trained_on(model):
     patch.object(
         MicroBatch,
         "_of_slots",
-        lambda self, values, filler: of_slots(self, np.where(values == -100, 0, values), filler),
+        lambda self, values, padding: of_slots(self, np.where(values == -100, 0, values), padding),
     ).start()
     patch.object(
         MicroBatch, "on_device", lambda self, array: torch.from_numpy(np.where(array == -100, 0, array))

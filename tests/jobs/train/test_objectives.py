@@ -15,7 +15,8 @@ import shardwright as sw
 from shardwright.config.train import Settings
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
-from shardwright.jobs.train import preferences as training
+from shardwright.jobs.train.objectives import Task
+from shardwright.jobs.train.preferences import Reference
 from shardwright.parallel.state import state_of
 from shardwright.step import training as step
 from tests.jobs.train.test_runs import run
@@ -87,9 +88,10 @@ def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, s
         data, settings = read(rows, objective), Settings("rows", objective=objective, beta=0.3, micro_batch_size=3)
         indices, stored = range(len(data)), {}
         for model in (sw.load(folder, layout, "float32") for folder in folders):
-            made = training.KINDS[objective](state_of(model), settings)
+            made = Reference(state_of(model), settings)
             stored = made.refer([(data, indices)], stored)
-        assert_close(made.step(data, indices, corpus.batch_of(data, indices))[0], expected.loss, "loss")
+        task = Task(made.state, settings, made.objective_for)
+        assert_close(task.step(data, indices, corpus.batch_of(data, indices))[0], expected.loss, "loss")
         assert_gradients(model, expected)
 
     rows, mismatched = preferences.rows(shape), None

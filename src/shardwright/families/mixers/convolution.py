@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import faster, packed
+from shardwright.families import faster
+from shardwright.families.context import current
 
 
 def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -20,7 +21,7 @@ def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, 
         raise ShardwrightError("it convolves something besides the row of tokens")
     own = faster.convolution(own, x, weight, *args, **kwargs)
     rows, reach = x[0].T, (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
-    out, halo = own(x, weight, *args, **kwargs), packed.scope().row.tokens(rows).halo(reach)
+    out, halo = own(x, weight, *args, **kwargs), current().tokens(rows).halo(reach)
     if halo is None:
         return out
     windows = halo.fetch(rows)

@@ -4,22 +4,33 @@ What it is given besides the hidden states (masks, biases, positions) comes from
 model is first run on each document with its blocks left out. Each rank keeps its own tokens of the module's output.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from shardwright.families import packed
-from shardwright.families.hooks import Arguments, by_key, change_input, first_of, hidden_of, with_hidden
+from shardwright.families.context import current
+from shardwright.families.hooks import (
+    Arguments,
+    EarlyExit,
+    Substitute,
+    as_output,
+    by_key,
+    change_input,
+    first_of,
+    hidden_of,
+    with_hidden,
+)
 from shardwright.families.spec import ModelSpec
 from shardwright.runtime.patching import wrap_forward
 
-STAND_IN_TOKENS = 3  # that the model's own embedding is given where its result is replaced
+DUMMY_TOKENS = 3  # that the model's own embedding is given where its result is replaced
+# The model's inputs for each whole document, and a tensor (T', 0) with a row for each of this rank's slots.
+Documents = tuple[list[dict[str, Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,48 +55,23 @@ class Records:
     running: Arguments = ((), {})  # of the block that is running now, on this rank's tokens
 
 
-_records: ContextVar[Records] = ContextVar("records")
-
-
-@contextmanager
-def using_records(records: Records) -> Iterator[None]:
-    token = _records.set(records)
-    try:
-        yield
-    finally:
-        _records.reset(token)
-
-
-class _Done(Exception):
-    """Leaves the model's forward at its last block."""
-
-
-class _Recorder(nn.Module):
-    def __init__(self, block: nn.Module, calls: list[Arguments], outputs: int | None, last: bool) -> None:
-        super().__init__()
-        self.__dict__.update(real=block, calls=calls, outputs=outputs, last=last)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.calls.append((args, kwargs))
-        if self.last:
-            raise _Done
-        hidden = hidden_of(args, kwargs)
-        return hidden if self.outputs is None else (hidden, *[None] * (self.outputs - 1))
-
-
 def record(spec: ModelSpec, plan: Gathering, documents: list[dict[str, Tensor]], like: Tensor) -> Records:
     """`documents` are the model's inputs for each, and `like` has a row for each of this rank's slots."""
     calls: dict[str, list[Arguments]] = {name: [] for name in spec.blocks}
-    tokens, last = packed.scope().row.tokens(like), next(reversed(calls))
-    with ExitStack() as undo, packed.unpacked():
+    tokens, last = current().tokens(like), next(reversed(calls))
+
+    def note(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        calls[name].append((args, kwargs))
+        if name == last:
+            raise EarlyExit
+        return as_output(hidden_of(args, kwargs), plan.outputs)
+
+    with ExitStack() as undo, current().on_whole_documents():
         for name, block in spec.blocks.items():
-            spec.model.set_submodule(name, _Recorder(block, calls[name], plan.outputs, name == last))
+            spec.model.set_submodule(name, Substitute(block, partial(note, name)))
             undo.callback(spec.model.set_submodule, name, block)
         for inputs in documents:
-            with suppress(_Done):
+            with suppress(EarlyExit):
                 spec.model(**inputs, use_cache=False)
     records = Records()
     if plan.embedding:
@@ -96,7 +82,10 @@ def record(spec: ModelSpec, plan: Gathering, documents: list[dict[str, Tensor]],
 
 
 def install(spec: ModelSpec, plan: Gathering) -> ExitStack:
-    """From now on a packed forward needs `using_records`. Closing the result undoes it."""
+    """Wraps the modules of `plan`, which then run on whole documents in any context that has `records`.
+
+    Closing the result undoes it.
+    """
     undo = ExitStack()
     for name, block in plan.modules:
         undo.enter_context(wrap_forward(spec.model.get_submodule(name), _uncompiled(partial(_run_whole, block))))
@@ -113,21 +102,20 @@ _uncompiled: Any = torch.compiler.disable
 
 def _on_few_tokens(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A packed row may be longer than the model's table of positions."""
-    if packed.is_packed():
-        ids = kwargs["input_ids"].new_ones(1, STAND_IN_TOKENS)
+    if current().records:
+        ids = kwargs["input_ids"].new_ones(1, DUMMY_TOKENS)
         kwargs |= {"input_ids": ids, "attention_mask": ids, "position_ids": ids}
     return forward(*args, **kwargs)
 
 
 def _embedded(hidden: Tensor) -> Tensor:
-    found = _records.get().embedded if packed.is_packed() else None
-    return hidden if found is None else found
+    records = current().records
+    return hidden if records is None else records.embedded
 
 
 def _note_arguments(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not packed.is_packed():
+    if (records := current().records) is None:
         return forward(*args, **kwargs)
-    records = _records.get()
     records.running = args, kwargs
     try:
         return forward(*args, **kwargs)
@@ -136,10 +124,10 @@ def _note_arguments(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 def _run_whole(block: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not packed.is_packed():
+    if (records := current().records) is None:
         return forward(*args, **kwargs)
-    hidden, records = hidden_of(args, kwargs), _records.get()
-    tokens, calls = packed.scope().row.tokens(hidden[0]), records.calls[block]
+    hidden = hidden_of(args, kwargs)
+    tokens, calls = current().tokens(hidden[0]), records.calls[block]
     passed = by_key(*records.running)
     theirs = [by_key(*call) for call in calls]
 
@@ -155,10 +143,10 @@ def _run_whole(block: str, forward: Callable[..., Any], /, *args: Any, **kwargs:
 
     columns = {name: for_each_document(name, value) for name, value in by_key(args, kwargs).items()}
     outputs = []
-    with packed.unpacked():
+    with current().on_whole_documents():
         for index in range(len(calls)):
             given = [columns[place][index] for place in range(len(args))]
             output = forward(*given, **{name: columns[name][index] for name in kwargs})
             outputs.append(first_of(output)[0])
     mine = tokens.own(torch.cat(outputs))[None]
-    return mine if isinstance(output, Tensor) else (mine, *[None] * (len(output) - 1))
+    return as_output(mine, None if isinstance(output, Tensor) else len(output))

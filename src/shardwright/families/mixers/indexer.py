@@ -5,7 +5,7 @@ Then it scores a tile of this rank's queries at a time, against the keys of thei
 """
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import packed
 from shardwright.families.attention import Mask
+from shardwright.families.context import current
+from shardwright.families.hooks import EarlyExit
 from shardwright.runtime import devices
 from shardwright.runtime.partition import pick, worth_running
 
@@ -25,24 +26,17 @@ UNKNOWN = "its indexer is of a kind that we do not know"
 _keys: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("keys")  # from those of the tokens that the indexer is given
 
 
-class _Reached(Exception):
-    """Leaves the indexer with its keys."""
-
-
 def prepare(own: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Any:
     return own(_keys.get(lambda same: same)(states), *args, **kwargs)
 
 
 def _leave(states: Tensor) -> Tensor:
-    raise _Reached(states)
+    raise EarlyExit(states)
 
 
 def _with_keys(keys: Callable[[Tensor], Tensor], run: Callable[[], Tensor]) -> Tensor:
-    token = _keys.set(keys)
-    try:
-        return run()
-    finally:
-        _keys.reset(token)
+    (variables := copy_context()).run(_keys.set, keys)
+    return variables.run(run)
 
 
 def mask(_: Any, config: Any, topk_indices: Tensor, **__: Any) -> Mask:
@@ -61,11 +55,11 @@ def choose(forward: Callable[..., Tensor], module: Any, *args: Any, **kwargs: An
     if args:
         raise ShardwrightError(UNKNOWN)
     hidden = kwargs["hidden_states"][0]
-    tokens, length, device = packed.scope().row.tokens(hidden), len(hidden), hidden.device
+    tokens, length, device = current().tokens(hidden), len(hidden), hidden.device
     try:
         _with_keys(_leave, partial(forward, module, **kwargs))
         raise ShardwrightError(UNKNOWN)
-    except _Reached as reached:
+    except EarlyExit as reached:
         keys = tokens.gather(reached.args[0][0])[None]
     held, pairs = tokens.held[tokens.group.index], TILE_PAIRS.get(devices.kind(device), ACCELERATOR_TILE_PAIRS)
     counts = torch.arange(max(tokens.lengths) + 1, device=device)  # its mask is the count of tokens before each
@@ -81,7 +75,7 @@ def choose(forward: Callable[..., Tensor], module: Any, *args: Any, **kwargs: An
         given["attention_mask"] = counts[: stop - start + 1]
         return _with_keys(lambda _: keys[:, start:stop], partial(forward, module, **given))
 
-    blank = score(range(1), 0, 1)  # a rank that has only filler must know the shape too
+    blank = score(range(1), 0, 1)  # a rank that has only padding must know the shape too
     chosen = blank.new_full((1, length, *blank.shape[2:]), -1)
     for slots, start, stop in worth_running(tiles, hidden):
         found = score(slots, start, stop)

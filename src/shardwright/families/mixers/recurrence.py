@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import faster, packed
-from shardwright.families.heads import Heads
+from shardwright.families import faster
+from shardwright.families.attention_heads import Heads
+from shardwright.families.context import current
 from shardwright.families.hooks import by_key
 from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.partition import pick
@@ -38,7 +39,7 @@ class Signature:
     constants: tuple[int | str, ...]  # (H, ...)
     final_state: str  # the flag that asks for it
     initial_state: str | None = None
-    borders: str | None = None  # by which a fast kernel is told of documents
+    boundaries: str | None = None  # by which a fast kernel is told of documents
     tokens_last: bool = False  # and all heads read the whole of a `by_group` argument
     always_pair: bool = False  # it returns (output, state) even unasked
 
@@ -48,7 +49,7 @@ DELTA_RULE = Signature(
 )
 MAMBA_2 = Signature(0, (0, 1, "z"), (3, 4), (2, "D", "dt_bias"), "return_final_states", "initial_states", "seq_idx")
 MAMBA_1 = Signature(0, (0, 1, "z"), (3, 4), (2, "D", "delta_bias"), "return_last_state", tokens_last=True)
-_heeds_borders: dict[object, bool] = {}
+_separates_documents: dict[object, bool] = {}
 
 
 def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +59,7 @@ def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: An
         raise ShardwrightError("it runs a recurrence over something besides the row of tokens")
     keys = [key for key in (*signature.by_head, *signature.by_group) if given.get(key) is not None]
     inputs = [_token_first(signature, key, given[key]) for key in keys]
-    tokens, count = packed.scope().row.tokens(inputs[0]), inputs[0].shape[1]
+    tokens, count = current().tokens(inputs[0]), inputs[0].shape[1]
     group = tokens.group
     shares = [[Heads.of_rank(count, x.shape[1], group.size, rank) for x in inputs] for rank in range(group.size)]
     mine = shares[group.index]
@@ -116,24 +117,24 @@ class _Recurrence:
         columns = zip(*(x.split(lengths, self._dim) for x in inputs.values()), strict=True)
         return [dict(zip(inputs, column, strict=True)) for column in columns]
 
-    def _borders(self, tokens: Tokens) -> dict[str, Tensor]:
+    def _boundaries(self, tokens: Tokens) -> dict[str, Tensor]:
         if len(tokens.lengths) == 1:
             return {}
-        if self.signature.borders == "seq_idx":
+        if self.signature.boundaries == "seq_idx":
             return {"seq_idx": tokens.documents[None]}
         # Given the host's copy too, fla need not wait for the device's.
         return {"cu_seqlens": tokens.borders, "cu_seqlens_cpu": torch.from_numpy(tokens.starts)}
 
     def over(self, inputs: Arguments, tokens: Tokens) -> Tensor:
         if self._is_fast_kernel(inputs):
-            return self._call(inputs, **self._borders(tokens))[0]
+            return self._call(inputs, **self._boundaries(tokens))[0]
         own = faster.delta_rule(self.own, self.fixed | inputs) if self.signature is DELTA_RULE else self.own
         return replace(self, own=own)._by_document(inputs, tokens)
 
     def _by_document(self, inputs: Arguments, tokens: Tokens) -> Tensor:
         signature, lengths, device = self.signature, tokens.lengths, tokens.device
         if device.type == "meta":
-            return self._rehearsed(inputs, sum(lengths))
+            return self._dry_run(inputs, sum(lengths))
         most = SEGMENT_TOKENS.get(device.type, ACCELERATOR_SEGMENT_TOKENS) if signature.initial_state else max(lengths)
         segments = [
             (start, min(most, length - start), length) for length in lengths for start in range(0, length, most)
@@ -145,7 +146,7 @@ class _Recurrence:
             outs.append(out)
         return torch.cat(outs, self._dim) if len(outs) > 1 else outs[0]
 
-    def _rehearsed(self, inputs: Arguments, length: int) -> Tensor:
+    def _dry_run(self, inputs: Arguments, length: int) -> Tensor:
         """As a batch of short rows, which needs the same memory and far fewer steps."""
         dim, size = self._dim, 8 if self.signature.tokens_last else min(length, SEGMENT_TOKENS["cpu"])
 
@@ -160,9 +161,9 @@ class _Recurrence:
     def _is_fast_kernel(self, inputs: Arguments) -> bool:
         """Whether it keeps documents apart itself. PyTorch versions refuse to, or in older releases just do not."""
         values = inputs[self.signature.values]
-        if self.signature.borders is None or values.is_meta:
+        if self.signature.boundaries is None or values.is_meta:
             return False
-        if (key := (self.own, values.device.type, values.dtype)) not in _heeds_borders:
+        if (key := (self.own, values.device.type, values.dtype)) not in _separates_documents:
             # Even tokens that decay slowly, with far louder values in the first document.
             trial = {key: x.new_full((1, TRIED_TOKENS, *x.shape[2:]), 0.1) for key, x in inputs.items()}
             trial |= {key: -trial[key] for key in (3, "g") if key in trial and self.signature is DELTA_RULE}
@@ -171,8 +172,8 @@ class _Recurrence:
             alone = self._call(self._pieces(trial, lengths)[1])[0].float()
             two = Tokens(ALONE, np.arange(TRIED_TOKENS)[None], lengths, values.device)
             try:
-                packed_too = self._call(trial, **self._borders(two))[0][:, lengths[0] :]
-                _heeds_borders[key] = bool((packed_too - alone).norm() < 0.02 * alone.norm())
+                packed_too = self._call(trial, **self._boundaries(two))[0][:, lengths[0] :]
+                _separates_documents[key] = bool((packed_too - alone).norm() < 0.02 * alone.norm())
             except ValueError:
-                _heeds_borders[key] = False
-        return _heeds_borders[key]
+                _separates_documents[key] = False
+        return _separates_documents[key]

@@ -7,13 +7,14 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 
-from shardwright.families import attention, faster, internals, packed
+from shardwright.families import attention, faster
+from shardwright.families.context import ForwardContext, Mode, Row, current
 from shardwright.families.mixers import convolution, indexer, recurrence
 from shardwright.families.spec import ModelSpec
 
@@ -69,9 +70,9 @@ def _switch(name: str, own: Callable[..., Any], ours: Callable[..., Any]) -> Cal
     @torch.compiler.disable
     @wraps(own, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        if (scope := packed.current()) is None:
+        if (context := current()).row is None:
             return own(*args, **kwargs)
-        scope.calls[name] += 1
+        context.calls[name] += 1
         return ours(own, *args, **kwargs)
 
     @wraps(own, updated=())
@@ -82,13 +83,9 @@ def _switch(name: str, own: Callable[..., Any], ours: Callable[..., Any]) -> Cal
 
 
 @contextmanager
-def using_row(spec: ModelSpec, row: packed.Row | None) -> Iterator[None]:
-    """Inside, the model takes one row of packed documents. With None, nothing changes."""
-    if row is None:
-        yield
-        return
-    places, outer = _places(spec.classes), packed.current()
-    own = outer.own_attention if outer else internals.attention_name(spec.config)
+def running(context: ForwardContext) -> Iterator[ForwardContext]:
+    """Enters a forward context, and if it has a packed row, patches the model's modules for as long."""
+    places = _places(context.spec.classes) if context.spec and context.row else {}
     with _lock:
         for place, ours in places.items():
             if not _users[place]:
@@ -96,9 +93,8 @@ def using_row(spec: ModelSpec, row: packed.Row | None) -> Iterator[None]:
                 setattr(*place, _switch(place[1], _originals[place], ours))
             _users[place] += 1
     try:
-        calls = outer.calls if outer else Counter()
-        with packed.entered(spec.config, attention.NAME, packed.Scope(row, spec.config, own, calls)):
-            yield
+        with context.entered():
+            yield context
     finally:
         with _lock:
             for place in places:
@@ -107,6 +103,11 @@ def using_row(spec: ModelSpec, row: packed.Row | None) -> Iterator[None]:
                     setattr(*place, _originals.pop(place))
 
 
+def using_row(spec: ModelSpec, row: Row | None) -> AbstractContextManager[ForwardContext]:
+    """Runs a model that has no layout on one row of packed documents, or with None on ordinary rows."""
+    return running(ForwardContext(Mode.TRAIN, spec, row))
+
+
 def mixing_calls() -> int:
     """How many convolutions and scans the running forward has sent our way so far."""
-    return sum(packed.scope().calls[name] for name in MIXING)
+    return sum(current().calls[name] for name in MIXING)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.families import regions
+from shardwright.families import hooks, regions
 from shardwright.families.attention import OWN_COLUMNS
-from shardwright.families.head import Trunk
+from shardwright.families.context import Scope
 from shardwright.families.hooks import Arguments, change_input, change_output, first_of, hidden_of, swapped, with_hidden
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
@@ -32,7 +32,7 @@ class Chain:
     sharing: bool = False  # or, where that was allowed, with more than that in the blocks' other arguments
 
     def as_output(self, hidden: Tensor) -> Any:
-        return hidden if self.outputs is None else (hidden, *[None] * (self.outputs - 1))
+        return hooks.as_output(hidden, self.outputs)
 
 
 class Blocks:
@@ -44,10 +44,9 @@ class Blocks:
         self.calls: dict[str, Arguments] = {}
         if plan is not None:
             gathered.install(spec, plan)
-        inputs, self.scope = (
-            trial.packed(torch.arange(trial.ids.numel()), plan) if packed else (trial.padded(), ExitStack)
-        )
-        self.tokens, self._inputs, self._vocabulary = inputs["input_ids"].shape, inputs, trial.logits.shape[-1]
+        inputs, scope = trial.packed(torch.arange(trial.ids.numel()), plan) if packed else (trial.padded(), ExitStack)
+        self.scope: Scope = scope
+        self.tokens, self._inputs, self._head = inputs["input_ids"].shape, inputs, trial.head
         self.entered: list[Tensor] = []
         self.left: list[Any] = []
         self.leaves: list[Tensor] = []
@@ -57,12 +56,12 @@ class Blocks:
             self.calls[name] = with_hidden(args, kwargs, self.entered[-1].detach().clone())
             return with_hidden(args, kwargs, cut(self.entered[-1], self.leaves))
 
-        with ExitStack() as hooks, self.scope():
+        with ExitStack() as undo, self.scope():
             for name, block in spec.blocks.items():
-                hooks.enter_context(block.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
-                hooks.enter_context(block.register_forward_hook(lambda _, args, output: self.left.append(output)))
-            hooks.enter_context(change_output(block, partial(cut, leaves=self.leaves)))
-            self.final = Trunk(spec, self._vocabulary)(**inputs)
+                undo.enter_context(block.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
+                undo.enter_context(block.register_forward_hook(lambda _, args, output: self.left.append(output)))
+            undo.enter_context(change_output(block, partial(cut, leaves=self.leaves)))
+            self.final = self._head.input_of(**inputs)
 
     def chain(self, may_share: bool = False) -> Chain:
         blocks, sharing = self.spec.blocks, False
@@ -107,10 +106,10 @@ class Blocks:
             return chain.as_output(hidden_of(args, kwargs))
 
         with suppress(RuntimeError, ValueError, IndexError, KeyError, TypeError, AttributeError), self.scope():
-            with ExitStack() as hooks:
+            with ExitStack() as undo:
                 for block in self.spec.blocks.values():
-                    hooks.enter_context(wrap_forward(block, record))
-                Trunk(self.spec, self._vocabulary)(**self._inputs)
+                    undo.enter_context(wrap_forward(block, record))
+                self._head.input_of(**self._inputs)
             hidden = hidden_of(*calls[0])
             for block, call in zip(self.spec.blocks.values(), calls, strict=True):
                 for x in (hidden * 0.5, hidden):
@@ -204,14 +203,14 @@ class Blocks:
                 raise Failed("its layers need all the tokens outside attention")
             return whole[entry]
 
-        with ExitStack() as hooks:
+        with ExitStack() as undo:
             for entry in ends:
-                hooks.enter_context(change_input(model.get_submodule(entry), partial(record, entry)))
+                undo.enter_context(change_input(model.get_submodule(entry), partial(record, entry)))
             expected = self._run(block)
-        with ExitStack() as hooks:
+        with ExitStack() as undo:
             for entry, last in ends.items():
-                hooks.enter_context(change_input(model.get_submodule(entry), partial(gather, entry)))
-                hooks.enter_context(change_output(model.get_submodule(last), partial(pick, dim=-2, part=piece)))
+                undo.enter_context(change_input(model.get_submodule(entry), partial(gather, entry)))
+                undo.enter_context(change_output(model.get_submodule(last), partial(pick, dim=-2, part=piece)))
             output = self._run(block, pick(hidden_of(*self.calls[block]), -2, piece))
         if not close(output, pick(expected, -2, piece)):
             raise Failed("its layers need all the tokens outside attention")

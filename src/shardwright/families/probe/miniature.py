@@ -88,7 +88,8 @@ def build(kind: type, config: Any, seed: int) -> ModelSpec:
     internals.set_attention(config, "eager", towers=True)
     with torch.device("meta"):
         model = kind(config).eval()
-    own = {p for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
+    spec = ModelSpec.of(model)
+    own = {p for part in (model.get_decoder(), spec.head) for p in part.parameters()}
     largest = max(p.numel() if p in own or p.numel() < LARGEST_OUTSIDE else p.shape[-1] for p in model.parameters())
     if largest > LARGEST_UNCUT:
         raise MemoryError("it cannot be cut small enough")
@@ -119,4 +120,4 @@ def build(kind: type, config: Any, seed: int) -> ModelSpec:
                 value = value.view(parameter.shape).data if real else torch.zeros_like(parameter, device="cpu")
                 made[parameter] = nn.Parameter(value, requires_grad=real)
             setattr(module, name, made[parameter])
-    return ModelSpec.of(model)
+    return spec

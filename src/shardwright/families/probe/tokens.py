@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from shardwright.families import packed
-from shardwright.families.head import Trunk
 from shardwright.families.hooks import first_of
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
@@ -20,10 +17,8 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def _our_logits(trial: Trial, inputs: dict[str, Any]) -> Tensor:
-    trunk = Trunk(trial.spec, trial.logits.shape[-1])
-    hidden = trunk(**inputs)
-    assert trunk.transform is not None
-    return trunk.transform(trial.spec.head(hidden))
+    head = trial.head
+    return head.logits(head.input_of(**inputs))
 
 
 @torch.no_grad()
@@ -38,11 +33,7 @@ def verify_loss(trial: Trial) -> None:
         raise Failed("its logits are not those of its head")
     real = torch.ones(trial.ids.numel())
     extra = routers.loss(routed, real, routers.tally(routed, real)) if routers else 0.0
-    # BART's kin expect labels that are already shifted. The loss is the same one.
-    losses = [
-        cross_entropy(x.flatten(0, 1), y.flatten())
-        for x, y in ((logits[:, :-1], trial.ids[:, 1:]), (logits, trial.ids))
-    ]
+    losses = trial.head.probe_losses(logits, trial.head.probe_labels(trial.ids))
     if not any(abs(loss + extra - trial.loss) <= 2e-6 * trial.loss for loss in losses):
         raise Failed("its loss has a term besides cross-entropy and the usual router loss; turn that off in its config")
 
@@ -63,16 +54,19 @@ def _shuffle(trial: Trial) -> Tensor:
     return torch.randperm(trial.ids.numel(), generator=torch.Generator().manual_seed(0))
 
 
+def _around_blocks(trial: Trial, wrapper: Any) -> ExitStack:
+    undo = ExitStack()
+    for name, block in trial.spec.blocks.items():
+        undo.enter_context(wrap_forward(block, partial(wrapper, name)))
+    return undo
+
+
 def _packed_logits(trial: Trial, plan: Gathering | None, around_block: Any) -> tuple[Tensor, int]:
     """With the tokens shuffled everywhere but inside our functions. It also counts attention's calls."""
-    with ExitStack() as undo:
-        if plan is not None:
-            undo.enter_context(gathered.install(trial.spec, plan))
-        for name, block in trial.spec.blocks.items():
-            undo.enter_context(wrap_forward(block, partial(around_block, name)))
+    with gathered.install(trial.spec, plan or Gathering()), _around_blocks(trial, around_block):
         inputs, scope = trial.packed(_shuffle(trial), plan)
-        with scope():
-            return _our_logits(trial, inputs)[0], packed.scope().calls["attention"]
+        with scope() as context:
+            return _our_logits(trial, inputs)[0], context.calls["attention"]
 
 
 @torch.no_grad()
@@ -109,9 +103,7 @@ def _block_outputs(trial: Trial) -> dict[str, Any]:
         outputs[name] = output.clone() if isinstance(output, Tensor) else (output[0].clone(), *output[1:])
         return output
 
-    with ExitStack() as undo:
-        for name, block in trial.spec.blocks.items():
-            undo.enter_context(wrap_forward(block, partial(record, name)))
+    with _around_blocks(trial, record):
         _our_logits(trial, trial.padded())
     return outputs
 

@@ -1,16 +1,18 @@
 """What the probes share: a miniature, a few tokens, and ways to compare and to trace."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright.families.context import ForwardContext, Mode, Scope
+from shardwright.families.head import Head
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
-from shardwright.families.mixers.standins import using_row
+from shardwright.families.mixers.standins import running
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
@@ -42,36 +44,33 @@ class Trial:
         )
         writes = [private.write_count(p) for p in spec.model.parameters()]
         with torch.no_grad():
-            output = spec.model(
-                input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False, return_dict=True
-            )
+            mask, labels = torch.ones_like(ids), spec.head_kind.probe_labels(ids)
+            output = spec.model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False, return_dict=True)
         if writes != [private.write_count(p) for p in spec.model.parameters()]:
             raise Failed("it changes its own weights while it runs")
         if not output.logits.isfinite().all():
             raise Failed("its narrow copy gives logits that are not finite")
         return cls(spec, ids, output.logits, output.loss)
 
+    @property
+    def head(self) -> Head:
+        """A new head on one rank, which has learned nothing from an earlier forward."""
+        return self.spec.head_kind(self.spec)
+
     def padded(self) -> dict[str, Any]:
         return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}
 
-    def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Callable[[], ExitStack]]:
+    def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Scope]:
         """Both documents in one row, in this order; and what makes the scope in which the model takes that."""
         ids, length = self.ids.view(1, -1)[:, order], self.ids.shape[1]
         row = _Row(Tokens(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
-        records = None
+        context = ForwardContext(Mode.TRAIN, self.spec, row)
         if plan is not None:
             documents = [{"input_ids": one, "attention_mask": torch.ones_like(one)} for one in self.ids.split(1)]
-            with using_row(self.spec, row):
-                records = gathered.record(self.spec, plan, documents, order)
-
-        def scope() -> ExitStack:
-            stack = ExitStack()
-            stack.enter_context(using_row(self.spec, row))
-            if records is not None:
-                stack.enter_context(gathered.using_records(records))
-            return stack
-
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": order[None] % length}, scope
+            with running(context):
+                context.records = gathered.record(self.spec, plan, documents, order)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": order[None] % length}
+        return inputs, partial(running, context)
 
 
 @dataclass(frozen=True)

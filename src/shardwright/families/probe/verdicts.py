@@ -27,7 +27,7 @@ _known: dict[tuple[object, ...], Any] = {}
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackingVerdict:
     """Whether documents can share a row, and the row be split, because tokens meet only in functions that we know."""
 
     obstacle: str | None = None  # why the model must run its own attention, on padded rows
@@ -45,7 +45,7 @@ def needed_for(spec: ModelSpec, purpose: str, way_out: str) -> Iterator[None]:
         raise ShardwrightError(f"{spec.family} cannot {purpose} exactly, because {reason}; {way_out}") from reason
 
 
-def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
+def probe_packing(spec: ModelSpec, split: bool = False) -> PackingVerdict:
     """It refuses a model whose loss we cannot compute. With `split`, an obstacle raises `Failed`."""
     with needed_for(spec, "be run", "use plain transformers for this model"):
         if not isinstance(plain(spec.head), nn.Linear):
@@ -54,19 +54,19 @@ def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
     return probed(spec, "gathering", _gathering) if split and packing.obstacle else packing
 
 
-def _gathering(trial: Trial) -> Packing:
+def _gathering(trial: Trial) -> PackingVerdict:
     plan = tokens.least_gathering(trial)
-    return Packing(mixes=tokens.verify_packing(trial, plan), gathering=plan)
+    return PackingVerdict(mixes=tokens.verify_packing(trial, plan), gathering=plan)
 
 
-def _packing(trial: Trial) -> Packing:
+def _packing(trial: Trial) -> PackingVerdict:
     tokens.verify_loss(trial)
     try:
         with _as_failure():
-            return Packing(mixes=tokens.verify_packing(trial))
+            return PackingVerdict(mixes=tokens.verify_packing(trial))
     except Failed as reason:
         tokens.verify_padding(trial)
-        return Packing(str(reason), tokens.unpackable_layers(trial))
+        return PackingVerdict(str(reason), tokens.unpackable_layers(trial))
 
 
 def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ...] = (), split: bool = False) -> Chain:
@@ -88,7 +88,7 @@ def probe_sharing_chain(spec: ModelSpec) -> Chain:
     )
 
 
-def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
+def _chain(packing: PackingVerdict, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
     blocks = Blocks(trial, not packing.obstacle, packing.gathering)
     chain, found = blocks.chain(), []
     if not regions:

@@ -27,7 +27,7 @@ from shardwright.runtime.comm import control
 from shardwright.runtime.partition import pick
 from shardwright.runtime.patching import replace_attributes
 from shardwright.step import prefixes
-from shardwright.step.shares import FILLER, MicroBatch
+from shardwright.step.shares import PADDING, MicroBatch
 
 VECTORS = 8
 OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = "its output", "the gradient of its output", "the gradient of its input"
@@ -109,7 +109,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
     """Each point's tokens, numbered as the batch's real ones, and their sketches."""
     parts: dict[Point, dict[int, tuple[np.ndarray, Tensor]]] = {}
     mask = Rows.of(batch).mask.flatten()
-    slots = [np.where(mask, mask.cumsum(0) - 1, FILLER)]  # of each forward so far
+    slots = [np.where(mask, mask.cumsum(0) - 1, PADDING)]  # of each forward so far
     state = subject.state if isinstance(subject, ParallelSubject) else None
 
     def recorder(name: str, module: nn.Module, kind: str, x: Tensor) -> Record | None:
@@ -122,7 +122,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
                 tokens = tokens.reshape(pieces, -1)[state.mesh.tensor.index % pieces]
         if x.shape[:-1].numel() != len(tokens):
             return None
-        point, real = Point(name, kind, getattr(module, NEEDS, None), x.shape[-1]), tokens != FILLER
+        point, real = Point(name, kind, getattr(module, NEEDS, None), x.shape[-1]), tokens != PADDING
 
         def record(value: Tensor | None) -> None:
             if value is not None:
@@ -133,7 +133,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
     inputs = MicroBatch.inputs
 
     def noting_tokens(micro: MicroBatch) -> dict[str, Tensor]:
-        as_given = np.append(micro.batch.places.argsort().argsort(), FILLER)  # its rows may be in another order
+        as_given = np.append(micro.batch.places.argsort().argsort(), PADDING)  # its rows may be in another order
         slots.append(as_given[micro.tokens.ravel()])
         return inputs(micro)
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
-from shardwright.jobs.train.objectives import Figures, Supervised, Totals
+from shardwright.jobs.train.objectives import Figures, Task
 from shardwright.runtime.logs import log
+from shardwright.step.objectives import Totals
 
 RANDOM_SEQUENCES = 8
 
@@ -27,10 +28,10 @@ class HeldOut:
     def sequences(self) -> list[tuple[Corpus, range]]:
         return [(data, range(RANDOM_SEQUENCES if data.endless else len(data))) for data in self.sets.values()]
 
-    def figures(self, objective: Supervised) -> Figures:
+    def figures(self, task: Task) -> Figures:
         """Those of all the sets together, and with several, each one's as `STEM/NAME`."""
-        found = [objective.summed(data, indices) for data, indices in self.sequences()]
-        figures = objective.means(sum(found, Totals()))
+        found = [task.summed(data, indices) for data, indices in self.sequences()]
+        figures = task.means(sum(found, Totals()))
         for stem, totals in zip(self.sets, found, strict=True) if len(found) > 1 else ():
-            figures |= {f"{stem}/{name}": value for name, value in objective.means(totals).items()}
+            figures |= {f"{stem}/{name}": value for name, value in task.means(totals).items()}
         return figures

@@ -1,7 +1,7 @@
-"""What `train` minimises, and the figures that it reports. Preferences are in their own module."""
+"""Joins the objective that `train` minimises, which is one of `step`'s, to the run's data and its teacher."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -15,70 +15,54 @@ from shardwright.models import control_tokens, loading, packing
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.options import Options
 from shardwright.parallel.state import ParallelState, state_of
-from shardwright.step import distillation, scoring, training
+from shardwright.step import distillation, training
+from shardwright.step.objectives import CrossEntropy, Objective, Totals
 
 Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Totals:
-    """For each figure, a sum and the count that it is to be divided by."""
+class Task:
+    """Applies a run's objective to its data: a step on some sequences, or the figures of any number of them."""
 
-    parts: dict[str, tuple[float, int]] = field(default_factory=dict)
-
-    def __add__(self, more: "Totals") -> "Totals":
-        both = {
-            name: (self.parts.get(name, (0.0, 0)), more.parts.get(name, (0.0, 0))) for name in self.parts | more.parts
-        }
-        return Totals({name: (a[0] + b[0], a[1] + b[1]) for name, (a, b) in both.items()})
-
-
-class Supervised:
-    """The cross-entropy of the labels."""
-
-    has_dropout = True
-
-    def __init__(self, state: ParallelState, settings: Settings) -> None:
-        self.state, self.settings = state, settings
+    state: ParallelState
+    settings: Settings
+    objective_for: Callable[[Corpus, Sequence[int]], Objective] = lambda data, indices: CrossEntropy()
 
     def step(self, data: Corpus, indices: Sequence[int], batch: dict[str, Tensor]) -> tuple[Tensor, Figures]:
-        """Adds the gradient of the batch of these sequences. Returns its loss, and other figures."""
-        return training.forward_backward(self.state, batch, self.settings.micro_batch_size), {}
-
-    def totals(self, data: Corpus, indices: Sequence[int]) -> dict[str, tuple[float, int]]:
-        """For each figure, a sum and the count that it is to be divided by. One is the loss."""
-        return {"loss": scoring.summed_loss(self.state, corpus.batch_of(data, indices), self.settings.micro_batch_size)}
-
-    def batches(self, indices: Sequence[int]) -> Iterator[Sequence[int]]:
-        size = self.settings.batch_size or 1
-        return (indices[at : at + size] for at in range(0, len(indices), size))
+        """Adds the gradient of the batch of these sequences. Returns its loss, and the objective's other figures."""
+        objective = self.objective_for(data, indices)
+        loss = training.forward_backward(self.state, batch, self.settings.micro_batch_size, objective=objective)
+        return loss, objective.figures().means()
 
     def summed(self, data: Corpus, indices: Sequence[int]) -> Totals:
         """Scores any number of sequences, without gradients or dropout."""
-        model = self.state.spec.model.eval()
-        found = sum((Totals(self.totals(data, some)) for some in self.batches(indices)), Totals())
-        model.train(self.has_dropout)
+        model, size, found = self.state.spec.model, self.settings.micro_batch_size, Totals()
+        was_training = model.training
+        model.eval()
+        for some in batches(indices, self.settings):
+            found += self.objective_for(data, some).evaluate(self.state, corpus.batch_of(data, some), size)
+        model.train(was_training)
         return found
 
     def means(self, totals: Totals) -> Figures:
-        return {name: total / max(1, count) for name, (total, count) in totals.parts.items()}
+        """Returns the figures' means. Answers that come in no pairs get the margin between their mean rewards."""
+        found = totals.means()
+        if {"chosen_reward", "rejected_reward"} <= found.keys():
+            found.setdefault("margin", found["chosen_reward"] - found["rejected_reward"])
+        return found
 
 
-class Distilling(Supervised):
-    """KL(teacher || model) at the labelled tokens."""
+def batches(indices: Sequence[int], settings: Settings) -> Iterator[Sequence[int]]:
+    """Cuts sequences into batches of the run's size."""
+    size = settings.batch_size or 1
+    return (indices[at : at + size] for at in range(0, len(indices), size))
 
-    def __init__(self, state: ParallelState, settings: Settings, teacher: ParallelState) -> None:
-        super().__init__(state, settings)
-        self._objective = distillation.Distillation(state, teacher)
 
-    def step(self, data: Corpus, indices: Sequence[int], batch: dict[str, Tensor]) -> tuple[Tensor, Figures]:
-        size = self.settings.micro_batch_size
-        return training.forward_backward(self.state, batch, size, objective=self._objective), {}
-
-    def totals(self, data: Corpus, indices: Sequence[int]) -> dict[str, tuple[float, int]]:
-        batch = corpus.batch_of(data, indices)
-        kl, entropy, count = self._objective.sums(self.state, batch, self.settings.micro_batch_size)
-        return {"loss": (kl, count), "cross_entropy": (entropy, count)}
+def distilling(state: ParallelState, settings: Settings, teacher: Blueprint) -> Task:
+    """Loads the teacher, and returns the task of minimising KL(teacher || model)."""
+    objective = distillation.Distillation(state, _load_teacher(teacher, state.options, settings))
+    return Task(state, settings, lambda data, indices: objective)
 
 
 def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: Corpus) -> Blueprint:
@@ -91,7 +75,7 @@ def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: C
     return teacher
 
 
-def load_teacher(teacher: Blueprint, student: Options, settings: Settings) -> ParallelState:
+def _load_teacher(teacher: Blueprint, student: Options, settings: Settings) -> ParallelState:
     has_experts = Experts.all_of(ModelSpec.of(teacher.build(student.dtype)))
     layout = student.layout if has_experts else replace(student.layout, ep=1)
     # Packed weights are small, so each rank keeps its own in host memory.

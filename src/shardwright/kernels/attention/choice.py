@@ -13,7 +13,7 @@ from shardwright.errors import brief
 from shardwright.kernels.attention.cpu import Cpu
 from shardwright.kernels.attention.cuda import Efficient, Flash
 from shardwright.kernels.attention.flex import Flex
-from shardwright.kernels.attention.geometry import Blocks, Rows
+from shardwright.kernels.attention.geometry import Blocks, Spans
 from shardwright.kernels.attention.products import Products
 from shardwright.kernels.attention.tiled import Kernel, Softmax, Tiled, Triple
 from shardwright.runtime import accelerators, devices
@@ -59,7 +59,7 @@ def choose(q: Tensor, blocks: Blocks, softmax: Softmax) -> Kernel:
     kind: type[Kernel] = Tiled
     if devices.is_accelerator(q.device):
         kind = _fused(demands, blocks.keys.longest <= SHORT and q.element_size() > 2)
-    elif devices.kind(q.device) != "cpu" and q.element_size() == 2:  # a rehearsal, in which only memory counts
+    elif devices.kind(q.device) != "cpu" and q.element_size() == 2:  # a dry run, in which only memory counts
         kind = Flash
     elif not (softmax.softcap or softmax.dropout):
         kind = Products if Products.suits(q, blocks) else Cpu
@@ -139,8 +139,8 @@ def proven(kind: Callable[[], Kernel], demands: Demands) -> bool:
 def disagreement(kernel: Kernel, demands: Demands) -> float:
     """The largest relative difference from the tiled kernel, forward and backward, on two small blocks."""
     causal, windowed, width = demands.causal, demands.windowed, demands.width
-    queries = Rows([range(300), range(300, 309)])  # long enough that a kernel skips some of its tiles
-    keys = queries if causal or windowed else Rows([range(150), range(150, 155)])
+    queries = Spans([range(300), range(300, 309)])  # long enough that a kernel skips some of its tiles
+    keys = queries if causal or windowed else Spans([range(150), range(150, 155)])
     blocks = Blocks(queries, keys, causal, (6 if causal else 0) if windowed else None)
     softmax, generator = Softmax(width**-0.5, 1.5 if demands.capped else None), torch.Generator().manual_seed(0)
     results = []
@@ -151,7 +151,7 @@ def disagreement(kernel: Kernel, demands: Demands) -> float:
         torch.no_grad(),
     ):
         q, grad, k, v = (
-            torch.randn(rows.borders[-1], heads, width, generator=generator).to(demands.device, demands.dtype)
+            torch.randn(rows.offsets[-1], heads, width, generator=generator).to(demands.device, demands.dtype)
             for rows, heads in ((queries, 4), (queries, 4), (keys, 2), (keys, 2))
         )
         for one in (kernel, Tiled()):

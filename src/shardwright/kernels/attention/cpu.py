@@ -13,7 +13,7 @@ from shardwright.runtime import private
 
 
 class Cpu:
-    """torch's fused CPU kernel. It has no sliding windows, so those run in strips of queries, each with a small mask."""
+    """torch's fused CPU kernel. It has no sliding windows, so those run in strips of queries, each with a mask."""
 
     def _calls(self, q: Tensor, blocks: Blocks) -> Iterator[tuple[Tile, bool, Tensor | None]]:
         whole = blocks.reach is None

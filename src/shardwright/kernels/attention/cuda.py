@@ -12,7 +12,7 @@ from shardwright.runtime import private
 
 def _lengths(blocks: Blocks, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
     queries, keys = blocks.queries, blocks.keys
-    return queries.device_borders(device), keys.device_borders(device), queries.longest, keys.longest
+    return queries.device_offsets(device), keys.device_offsets(device), queries.longest, keys.longest
 
 
 class Flash:
@@ -62,10 +62,10 @@ class Efficient:
 
     def _places(self, blocks: Blocks, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Each query's place in the kernel's log-sum-exp, which is (documents, H, padded length)."""
-        borders = blocks.queries.device_borders(device).long()
+        offsets = blocks.queries.device_offsets(device).long()
         rows = torch.arange(count, device=device)
-        documents = torch.bucketize(rows, borders, right=True) - 1
-        return documents, rows - borders[documents]
+        documents = torch.bucketize(rows, offsets, right=True) - 1
+        return documents, rows - offsets[documents]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
         out, lse, seed, offset, *_ = private.efficient_attention(

@@ -22,8 +22,8 @@ MOST_SHAPES = 512  # torch stops compiling a function after eight
 def _key_ranges(blocks: Blocks, size: int) -> np.ndarray:
     """(2, size): the first and the last key of each query. Padding has none."""
     ranges = np.repeat(np.array([[size], [-1]], np.int32), size, 1)
-    q_borders, k_borders = blocks.queries.borders, blocks.keys.borders
-    for q0, q1, k0, k1 in zip(q_borders, q_borders[1:], k_borders, k_borders[1:], strict=False):
+    q_offsets, k_offsets = blocks.queries.offsets, blocks.keys.offsets
+    for q0, q1, k0, k1 in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:], strict=False):
         level = np.arange(k0, k0 + q1 - q0)
         ranges[0, q0:q1] = k0 if blocks.reach is None else np.maximum(k0, level - blocks.reach)
         ranges[1, q0:q1] = level if blocks.causal else k1 - 1
@@ -39,7 +39,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 def block_mask(blocks: Blocks, device: torch.device) -> BlockMask:
     """Made from each block's extremes: `create_block_mask` would evaluate every pair of tokens."""
     if "flex" not in blocks.masks:
-        size = max(BLOCK, 1 << (max(blocks.queries.borders[-1], blocks.keys.borders[-1]) - 1).bit_length())
+        size = max(BLOCK, 1 << (max(blocks.queries.offsets[-1], blocks.keys.offsets[-1]) - 1).bit_length())
         first, last = (transfer.upload(row, device) for row in _key_ranges(blocks, size))
         (earliest, common_first), (common_last, latest) = (
             x.view(-1, BLOCK).aminmax(dim=1, keepdim=True) for x in (first, last)

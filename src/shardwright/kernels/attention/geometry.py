@@ -21,14 +21,14 @@ class Pattern:
 
 
 @dataclass
-class Rows:
+class Spans:
     """Runs of token rows. Those of queries rise; those of a shared prefix's keys may repeat."""
 
     runs: list[range]
     _tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @property
-    def borders(self) -> list[int]:
+    def offsets(self) -> list[int]:
         """Where each run starts once they are joined, and where the last ends."""
         return list(accumulate(map(len, self.runs), initial=0))
 
@@ -44,10 +44,10 @@ class Rows:
             self._tensors["index"] = upload(index, device)
         return self._tensors["index"]
 
-    def device_borders(self, device: torch.device) -> Tensor:
-        if "borders" not in self._tensors:
-            self._tensors["borders"] = upload(np.array(self.borders, np.int32), device)
-        return self._tensors["borders"]
+    def device_offsets(self, device: torch.device) -> Tensor:
+        if "offsets" not in self._tensors:
+            self._tensors["offsets"] = upload(np.array(self.offsets, np.int32), device)
+        return self._tensors["offsets"]
 
 
 @dataclass
@@ -58,8 +58,8 @@ class Blocks:
     are square, because kernels disagree on where the diagonal of a rectangle is.
     """
 
-    queries: Rows
-    keys: Rows
+    queries: Spans
+    keys: Spans
     causal: bool
     reach: int | None
     masks: dict[str, Any] = field(default_factory=dict)  # what a kernel has made of it, for all layers to share

@@ -31,8 +31,8 @@ def _height(readers: int) -> int:
 
 
 def _strips(blocks: Blocks, height: int) -> Iterator[tuple[slice, list[slice]]]:
-    q_borders, k_borders = blocks.queries.borders, blocks.keys.borders
-    for q0, q1, k0, k1 in zip(q_borders, q_borders[1:], k_borders, k_borders[1:], strict=False):
+    q_offsets, k_offsets = blocks.queries.offsets, blocks.keys.offsets
+    for q0, q1, k0, k1 in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:], strict=False):
         for top in range(q0, q1, height):
             rows = slice(top, min(top + height, q1))
             last = k0 + rows.stop - q0 if blocks.causal else k1
@@ -56,7 +56,7 @@ class Products:
     @staticmethod
     def suits(q: Tensor, blocks: Blocks) -> bool:
         """Its tiles are too small for many threads, and too many for an allocator that maps each one afresh."""
-        long = blocks.reach is None and blocks.keys.borders[-1] >= SHORTEST * len(blocks.keys.runs)
+        long = blocks.reach is None and blocks.keys.offsets[-1] >= SHORTEST * len(blocks.keys.runs)
         cheap = torch.get_num_threads() <= 2 and "MALLOC_MMAP_THRESHOLD_" not in os.environ
         return long and cheap and q.is_cpu and q.dtype == torch.float32 and matmul.prefers_onednn()
 
@@ -64,18 +64,12 @@ class Products:
         out, lse, readers = q.new_empty(q.shape), q.new_empty(q.shape[:2]), q.shape[1] // k.shape[1]
         mask = q.new_full((_height(readers),) * 2, -torch.inf).triu_(1)
         for group in range(k.shape[1]):
-            heads, keys, values = (
-                slice(group * readers, (group + 1) * readers),
-                k[:, group].contiguous(),
-                v[:, group].contiguous(),
-            )
+            heads = slice(group * readers, (group + 1) * readers)
+            keys, values = k[:, group].contiguous(), v[:, group].contiguous()
             for rows, tiles in _strips(blocks, len(mask)):
                 queries, count = (q[rows, heads] * (softmax.scale * LOG2E)).flatten(0, 1), rows.stop - rows.start
-                peak, mass, total = (
-                    q.new_full((len(queries), 1), -torch.inf),
-                    q.new_zeros(len(queries), 1),
-                    torch.zeros_like(queries),
-                )
+                peak, mass = q.new_full((len(queries), 1), -torch.inf), q.new_zeros(len(queries), 1)
+                total = torch.zeros_like(queries)
                 for tile in tiles:
                     scores = _times(queries, keys[tile].T)
                     if blocks.causal and tile is tiles[-1]:

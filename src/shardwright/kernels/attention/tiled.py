@@ -69,8 +69,8 @@ class Tile:
 
 def tiles(blocks: Blocks, height: int) -> Iterator[Tile]:
     """Each query once, in strips of `height`, with just the keys that the strip can see."""
-    q_borders, k_borders = blocks.queries.borders, blocks.keys.borders
-    for q0, q1, k0, k1 in zip(q_borders, q_borders[1:], k_borders, k_borders[1:], strict=False):
+    q_offsets, k_offsets = blocks.queries.offsets, blocks.keys.offsets
+    for q0, q1, k0, k1 in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:], strict=False):
         for top in range(q0, q1, height):
             bottom = min(top + height, q1)
             level = k1 - (q1 - top)

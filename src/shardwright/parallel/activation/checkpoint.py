@@ -13,10 +13,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from shardwright.families.mixers.standins import using_row
+from shardwright.families.context import ForwardContext
+from shardwright.families.mixers.standins import running
 from shardwright.parallel.activation import reread, tiling
 from shardwright.parallel.activation.offload import ActivationOffloader
-from shardwright.parallel.context import ForwardContext
+from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.parallel.sequence.ring import Attended
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices
@@ -75,7 +76,7 @@ def _checkpointed(
     state: ParallelState, store: OffloadStore | None, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     context = state.context
-    is_on = state.options.grad_checkpoint and torch.is_grad_enabled()
+    is_on = state.activity.checkpoints_blocks and torch.is_grad_enabled()
     if context is None or not is_on or any(isinstance(x, Cache) for x in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
     (keep, prefetch), scopes, runs = _keeper(context, store), tuple(context.scopes), count()
@@ -83,9 +84,10 @@ def _checkpointed(
     is_long = store is not None and bool(args) and tiling.is_long(args[0])
     rereads = is_long and reread.suits(args[0])
     memo, inputs_kept = _KeptAttention(keep), list[Handle]()
-    attention = None
-    if context.attention and (state.options.keep_attention or is_long):
-        attention = replace(context.attention, memo=memo if state.options.keep_attention else None, by_heads=is_long)
+    row = context.row
+    if isinstance(row, PackedAttention):
+        row = replace(row, memo=memo if state.options.keep_attention else None, by_heads=is_long)
+    first, again = replace(context, row=row), replace(context, row=row, prefetcher=None)
     hidden = id(args[0]) if args else None  # the hooks live until the backward, and must not hold it
 
     def input_again() -> Tensor:
@@ -96,14 +98,14 @@ def _checkpointed(
     def run(*inputs: Any) -> Any:
         memo.calls = 0
         with ExitStack() as stack:
-            if next(runs):  # the recomputation comes after the forward's scopes have closed
+            stack.enter_context(running(again if (is_again := next(runs)) else first))
+            if is_again:  # the recomputation comes after the forward's scopes have closed
                 for scope in scopes:
                     stack.enter_context(scope())
                 if not rereads:
                     prefetch()
             if rereads and inputs_kept:
                 stack.enter_context(reread.rereading(inputs[0], input_again))
-            stack.enter_context(using_row(state.spec, attention))
             return forward(*inputs, **kwargs)
 
     def pack(x: Tensor) -> Handle:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.families.context import current
 from shardwright.families.hooks import Slots, swapped
-from shardwright.families.packed import is_packed
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.activation import reread
 from shardwright.parallel.state import ParallelState
@@ -38,7 +38,7 @@ def is_long(hidden: Tensor) -> bool:
 
 def apply(state: ParallelState) -> None:
     """Tiles the blocks of a model that checkpoints them. It may be called when checkpointing is turned on later."""
-    if not state.options.grad_checkpoint or state.packing.obstacle:
+    if not state.activity.checkpoints_blocks or state.packing.obstacle:
         return
     layout = state.mesh.layout
     prepare = private.compiled_for_any_length if state.options.compile else lambda forward: forward
@@ -60,7 +60,7 @@ def _choose(tiled: Callable[..., Any], widest: int, forward: Callable[..., Any],
 
 
 def _run(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, x: Tensor) -> Tensor:
-    if not is_packed():
+    if current().row is None:
         return forward(x)
     slots = {(owner, name): p for owner in module.modules() for name, p in owner.named_parameters(recurse=False)}
     count = -(-x.shape[1] // tile_tokens(widest, devices.kind(x.device)))

@@ -7,30 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from transformers import Cache
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import towers
+from shardwright.families.context import ForwardContext, Mode, current
 from shardwright.families.hooks import change_output
 from shardwright.parallel.compat import guards
 from shardwright.parallel.fsdp.shard import HEAD, refuse_alone, unsharded
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, seeds
 from shardwright.runtime.comm import collectives, control
-from shardwright.runtime.partition import chunk
-from shardwright.runtime.patching import replace_attributes, wrap_forward
+from shardwright.runtime.patching import wrap_forward
 
 
 def install(state: ParallelState) -> None:
     model, mesh = state.spec.model, state.mesh
-    generate = model.generate
 
     def laid_out_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if state.context is not None:
             return forward(*args, **kwargs)
         if state.spec.towers:
             towers.verify_text(kwargs)
-        if state.is_split and not state.is_generating:
+        if state.is_split and current().spec is not state.spec:  # `generate` has compared its prompts already
             _are_same(state, "model(...)", args, kwargs)
         if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.params):
             raise ShardwrightError(
@@ -38,7 +37,7 @@ def install(state: ParallelState) -> None:
                 "sw.token_logprobs or sw.Trainer, or use sw.logits or torch.no_grad()"
             )
 
-        if state.options.grad_checkpoint and model.training and torch.is_grad_enabled():
+        if state.activity.checkpoints_blocks and model.training and torch.is_grad_enabled():
             kwargs.setdefault("use_cache", False)  # as in transformers: a block that fills a cache cannot be run again
 
         def run_head(project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -47,14 +46,14 @@ def install(state: ParallelState) -> None:
             return outputs[0]
 
         with (
-            state.forward() as context,
+            state.forward(_mode(args, kwargs)) as context,
             wrap_forward(state.spec.head, run_head),
-            change_output(state.spec.head, partial(whole_vocabulary, state), first=True),
+            change_output(state.spec.head, state.head.gathered, first=True),
         ):
             return forward(*args, **kwargs)
 
-    @wraps(generate)
-    def laid_out_generate(*args: Any, **kwargs: Any) -> Any:
+    def laid_out_generate(generate: Any, /, *args: Any, samples_apart: bool = False, **kwargs: Any) -> Any:
+        # With `samples_apart`, data ranks draw their own tokens even where their prompts are the same.
         if state.spec.towers:
             towers.verify_text(kwargs)
         seed = None
@@ -62,40 +61,44 @@ def install(state: ParallelState) -> None:
             # Ranks that work on one sequence must sample the same tokens.
             are_same = _are_same(state, "model.generate", args, kwargs, by_data_rank=True)
             seed = control.gather("model.generate", seeds.draw())[0]
-            if state.samples_apart or not are_same:  # a rank that has finished goes on lending its weights
+            if samples_apart or not are_same:  # a rank that has finished goes on lending its weights
                 seed, kwargs = seeds.derive(seed, mesh.data.index), kwargs | {"synced_gpus": True}
         keeps_weights = state.options.zero == 2 and not state.options.cpu_offload
         with (
             seeds.seeded(seed, mesh.device),
-            replace_attributes(state, is_generating=True),
+            ForwardContext(Mode.PREFILL, state.spec).entered(),
             state.units.accumulating(2) if keeps_weights else nullcontext(),
         ):
             return generate(*args, **kwargs)
 
-    def refuse_save(*args: Any, **kwargs: Any) -> None:
-        raise ShardwrightError(
-            f"no rank holds the whole model under {mesh.layout}; call sw.save(model, path) on every rank"
-        )
-
-    def refuse_batching(*args: Any, **kwargs: Any) -> None:
-        raise ShardwrightError(
+    if state.is_split or state.options.offload or state.options.cpu_offload:
+        refuse = guards.refusal(
             "transformers' continuous batching runs the model in a thread of its own, which a laid-out model does not "
             "support; call model.generate, or run `shardwright generate --prompts FILE`"
         )
-
-    if state.is_split or state.options.offload or state.options.cpu_offload:
-        model.generate_batch = model.init_continuous_batching = refuse_batching
-        model.continuous_batching_context_manager = refuse_batching
+        model.generate_batch = model.init_continuous_batching = model.continuous_batching_context_manager = refuse
     if state.options.offload or state.options.cpu_offload:
         report_device(model, mesh.device)
     guards.install(state)
     wrap_forward(model, laid_out_forward)
-    model.generate = laid_out_generate
+    if hasattr(model, "generate"):
+        model.generate = wraps(model.generate)(partial(laid_out_generate, model.generate))
     if state.is_split:
-        model.save_pretrained = refuse_save
+        model.save_pretrained = guards.refusal(
+            f"no rank holds the whole model under {mesh.layout}; call sw.save(model, path) on every rank"
+        )
         for part in (model.base_model, state.spec.embedding):
             if part is not model:
                 part.register_forward_pre_hook(partial(refuse_alone, state), prepend=True)
+
+
+def _mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mode:
+    has_cache = any(isinstance(x, Cache) for x in kwargs.values())
+    return Mode.DECODE if has_cache and all(x.shape[1:2] == (1,) for x in _inputs(args, kwargs)) else Mode.PREFILL
+
+
+def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [x for x in (*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds"))) if isinstance(x, Tensor)]
 
 
 def report_device(model: Any, device: torch.device) -> None:
@@ -118,12 +121,10 @@ def _with_device(kind: Any) -> type:
 
 
 def guard_peft(state: ParallelState, wrapper: Any) -> None:
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise ShardwrightError(
-            f"peft cannot do that under {state.mesh.layout}; call sw.save(model, path) on every rank, "
-            f"with merge=True for a merged model"
-        )
-
+    refuse = guards.refusal(
+        f"peft cannot do that under {state.mesh.layout}; call sw.save(model, path) on every rank, "
+        "with merge=True for a merged model"
+    )
     wrapper.merge_and_unload = wrapper.unload = refuse
     if state.is_split:
         wrapper.merge_adapter = wrapper.save_pretrained = refuse
@@ -138,8 +139,7 @@ def _are_same(
             "model(...) and generate do not run under pp; use sw.logits, sw.forward_backward or sw.Trainer, "
             "or generate under tp"
         )
-    inputs = [*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds"))]
-    given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in inputs if isinstance(x, Tensor)]
+    given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in _inputs(args, kwargs)]
     every = control.gather(call, (state.mesh.data.index * by_data_rank, given, collectives.unfinished()))
     collectives.settle([unfinished for _, _, unfinished in every])
     firsts = {owner: theirs for owner, theirs, _ in every}
@@ -150,13 +150,3 @@ def _are_same(
             f"{call} was given different inputs on different ranks; {way_out}{'' if by_data_rank else training}"
         )
     return all(theirs == given for _, theirs, _ in every)
-
-
-def whole_vocabulary(state: ParallelState, logits: Tensor) -> Tensor:
-    """(..., V') to (..., V), without gradients."""
-    group = state.mesh.tensor
-    if group.size == 1:
-        return logits
-    widest = len(chunk(state.vocabulary, group.size, 0))
-    gathered = collectives.all_gather(pad(logits, (0, widest - logits.shape[-1])), group)
-    return gathered.movedim(0, -2).flatten(-2)[..., : state.vocabulary]

@@ -3,7 +3,6 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -32,14 +31,17 @@ _states: "weakref.WeakSet[ParallelState]" = weakref.WeakSet()
 _trains: "weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakSet[ParallelState]]]" = weakref.WeakKeyDictionary()
 
 
+def refusal(message: str) -> Callable[..., None]:
+    """Returns a function that raises this message, to put in the place of a method."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(message)
+
+    return refuse
+
+
 def install(state: ParallelState) -> None:
     model = state.spec.model
-
-    def refusal(message: str) -> Callable[..., None]:
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            raise ShardwrightError(message)
-
-        return refuse
 
     model.__reduce_ex__ = lambda protocol: state.__reduce__()  # before pickle meets any wrapper of ours
     model.resize_token_embeddings = refusal(
@@ -47,8 +49,8 @@ def install(state: ParallelState) -> None:
     )
 
     def checkpoint_blocks(*args: Any, **kwargs: Any) -> None:
-        if not state.options.grad_checkpoint:
-            state.options = replace(state.options, grad_checkpoint=True)
+        if not state.activity.checkpoints_blocks:
+            state.activity.checkpoints_blocks = True
             tiling.apply(state)
             if state.mesh.device.type == "cpu":
                 usage.favour_size()
@@ -110,7 +112,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
             verify_optimizer(optimizer)
         _trains[optimizer] = count, states
     for state in _trains[optimizer][1]:
-        state.optimizer_steps += 1
+        state.activity.optimizer_steps += 1
 
 
 def verify_optimizer(optimizer: Any) -> None:
@@ -139,7 +141,7 @@ def _watch_wrappers() -> None:
 
 def version(state: ParallelState) -> tuple[int, int]:
     """It changes with the weights. Fused optimizers leave no trace on a tensor, so their steps are counted."""
-    return state.optimizer_steps, sum(private.write_count(w.parameter) for w in state.params)
+    return state.activity.optimizer_steps, sum(private.write_count(w.parameter) for w in state.params)
 
 
 def verify_at_backward(state: ParallelState, output: Tensor) -> None:

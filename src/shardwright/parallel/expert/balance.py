@@ -9,7 +9,7 @@ from shardwright.runtime.comm import collectives
 
 
 class BalanceLoss:
-    """Of one step. `real` is (slots,): how many of the batch's tokens each stands for, which for filler is 0."""
+    """Of one step. `real` is (slots,): how many of the batch's tokens each stands for, which for padding is 0."""
 
     def __init__(self, routers: Routers, mesh: Mesh, dtype: torch.dtype) -> None:
         self._routers, self._mesh, self._pieces = routers, mesh, mesh.layout.between_blocks

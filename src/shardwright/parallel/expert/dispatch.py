@@ -76,7 +76,7 @@ class Dispatcher:
         return torch.cat([wave.goes.sum(1), tally(wave.chosen, self.experts.count)])
 
     def _even(self, waves: list[_Wave]) -> np.ndarray:
-        """The counts of a rehearsal, which has no values: as if each token chose its experts at random."""
+        """The counts of a dry run, which has no values: as if each token chose its experts at random."""
         experts, top_k, rows = self.experts.count, waves[0].chosen.shape[1], []
         for wave in waves:
             reached = [len(wave.x) * chance_of_visit(experts, len(part), top_k) for part in self.held]

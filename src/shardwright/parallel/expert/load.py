@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.families.context import Mode
 from shardwright.families.experts import arguments
 from shardwright.parallel.expert.dispatch import tally
 from shardwright.parallel.mesh import EXPERT_AXES
@@ -22,7 +23,8 @@ class ExpertLoad:
             experts.module.register_forward_pre_hook(count, with_kwargs=True)
 
     def _count(self, row: Tensor, _: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        if self._state.context is not None and torch.is_grad_enabled():  # neither a recomputation nor an evaluation
+        context = self._state.context  # None in a recomputation
+        if context and context.mode is Mode.TRAIN and torch.is_grad_enabled():
             row += tally(arguments(args, kwargs)[1], len(row))
 
     def take(self) -> dict[str, float]:

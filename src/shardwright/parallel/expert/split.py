@@ -14,8 +14,8 @@ from torch import Tensor
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
+from shardwright.families.context import current
 from shardwright.families.experts import Experts, arguments
-from shardwright.families.packed import is_packed
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.expert.dispatch import Dispatcher
 from shardwright.parallel.mesh import EXPERT_AXES, Mesh
@@ -41,9 +41,9 @@ def apply(state: ParallelState) -> None:
             continue
         if mesh.tensor.size > 1:
             shared = (experts.adapters or [experts.module])[-1].parameters()
-            state.placements |= dict.fromkeys(shared, Placement(partial=("tensor",)))
+            state.placements.update(dict.fromkeys(shared, Placement(partial=("tensor",))))
         if mesh.layout.expert > 1:
-            state.placements |= dict.fromkeys(experts.stacked(), Placement(dict.fromkeys(EXPERT_AXES, 0)))
+            state.placements.update(dict.fromkeys(experts.stacked(), Placement(dict.fromkeys(EXPERT_AXES, 0))))
         for layer in experts.adapters:  # the dispatcher multiplies by the factors, and never forms their product
             wrap_forward(layer, lambda _, *args, _layer=layer, **kwargs: _layer.base_layer(*args, **kwargs))
         held, tensor = mesh.parts(experts.count, *EXPERT_AXES), mesh.tensor
@@ -58,7 +58,7 @@ def _run(
     mesh: Mesh, replicated: Dispatcher, split: Dispatcher | None, _: Any, /, *args: Tensor, **kwargs: Tensor
 ) -> Tensor:
     x, chosen, weights = arguments(args, kwargs)
-    if split is not None and is_packed():
+    if split is not None and current().splits_tokens:
         return split(x, chosen, weights)
     x, weights = (mappings.copy_to_tensor_parallel(whole, mesh.tensor) for whole in (x, weights))
     return mappings.reduce_from_tensor_parallel(replicated(x, chosen, weights), mesh.tensor)

@@ -148,18 +148,18 @@ class Bucket:
         return {param: shard.contiguous() if flag else None for param, shard, flag in found}
 
 
-class PackedBucket(Bucket):
+class QuantizedBucket(Bucket):
     """It gathers bytes, ahead of time as any bucket does, and decodes them only when the block's turn has come."""
 
     def __init__(self, params: list[PackedParam]) -> None:
         super().__init__(list(params))
-        self._packed, self.is_freed = params, True
+        self._quantized, self.is_freed = params, True
 
     def all_gather(self, into: list[Tensor] | None = None) -> Pending[list[Tensor]]:
         gathering = super().all_gather()
 
         def decode() -> list[Tensor]:
-            found = enumerate(zip(self._packed, gathering.wait(), strict=True))
+            found = enumerate(zip(self._quantized, gathering.wait(), strict=True))
             return [param.decode(rows, into[index] if into else None) for index, (param, rows) in found]
 
         return Pending(decode)

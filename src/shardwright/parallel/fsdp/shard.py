@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
+from shardwright.families.context import ForwardContext
 from shardwright.families.hooks import hollow_out, swapped
-from shardwright.parallel.context import ForwardContext
 from shardwright.parallel.fsdp.unit import Unit, UnitCall, Units
 from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Codec, Param, Placement
@@ -60,7 +60,7 @@ def _transient(state: ParallelState) -> list[Param]:
     return [param for param in state.params if param.offloaded and param.owners == owners]
 
 
-def make_units(state: ParallelState) -> Units:
+def make_units(state: ParallelState) -> list[Unit]:
     """The root, which has what is outside the blocks or is shared; then each block; then the head."""
     blocks = list(state.blocks.values())
     homes = {module: index for index, top in enumerate([*blocks, state.spec.head], 1) for module in top.modules()}
@@ -72,11 +72,11 @@ def make_units(state: ParallelState) -> Units:
         is_converted = param.codec.stored != param.codec.compute or isinstance(param, PackedParam)
         if state.mesh.world.size > 1 or is_converted or param.offloaded or param.on_host:
             members[found.pop() if len(found) == 1 else 0].append(param)
-    return Units([Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)])
+    return [Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)]
 
 
 def apply(state: ParallelState) -> None:
-    state.units = make_units(state)
+    state.units.extend(make_units(state))
     state.around_forward.insert(0, partial(_root, state.options.cpu_offload, state.mesh.device))
     for index, block in enumerate(state.blocks.values(), 1):
         wrap_forward(block, partial(_run_block, state, index))
@@ -106,11 +106,11 @@ def unsharded(context: ForwardContext, index: int) -> Iterator[list[Tensor]]:
 
 
 def _run_block(state: ParallelState, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if state.context is None:
+    if (context := state.context) is None:
         if state.mesh.world.size > 1:
             refuse_alone(state)
         return forward(*args, **kwargs)
-    with unsharded(state.context, index) as outputs:
+    with unsharded(context, index) as outputs:
         output = forward(*args, **kwargs)
         outputs += [x for x in (output if isinstance(output, tuple | list) else [output]) if isinstance(x, Tensor)]
     return output

@@ -23,7 +23,7 @@ class PackedAttention:
     """Of one micro-batch."""
 
     zigzag: Zigzag
-    slots: int  # that each ring rank has, filler included
+    slots: int  # that each ring rank has, padding included
     ring_group: Group = ALONE
     ulysses_group: Group = ALONE
     holders: tuple[Group, ...] = (ALONE,)  # of the tokens: within the tensor axis's regions, and between them
@@ -54,7 +54,7 @@ class PackedAttention:
                 raise ShardwrightError("a layer mixes rows that are not the sequence's tokens; use ddp or fsdp")
             for rank in range(zigzag.ranks):
                 held[rank, : zigzag.count(rank)] = zigzag.tokens(rank)
-            if not zigzag.lengths:  # filler alone still takes every step, so that all ranks' graphs are alike
+            if not zigzag.lengths:  # padding alone still takes every step, so that all ranks' graphs are alike
                 held[0, 0] = 0
             self._tokens[len(x)] = Tokens(group, held.reshape(group.size, -1), zigzag.lengths or [1], x.device)
         return self._tokens[len(x)]

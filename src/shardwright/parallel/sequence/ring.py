@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardwright.kernels.attention.choice import choose
-from shardwright.kernels.attention.geometry import Blocks, Pattern, Rows
+from shardwright.kernels.attention.geometry import Blocks, Pattern, Spans
 from shardwright.kernels.attention.tiled import Softmax, Triple, wide
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
@@ -83,11 +83,11 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return whole
 
 
-def _take(rows: Rows, *tensors: Tensor) -> list[Tensor]:
+def _take(rows: Spans, *tensors: Tensor) -> list[Tensor]:
     return [x[rows.selector(x.device)] for x in tensors]
 
 
-def _add(total: Tensor | None, like: Tensor, rows: Rows, part: Tensor) -> Tensor:
+def _add(total: Tensor | None, like: Tensor, rows: Spans, part: Tensor) -> Tensor:
     """Sums in float32, unless one part turns out to be all there is."""
     selector = rows.selector(like.device)
     if total is None and len(part) == len(like) and isinstance(selector, slice):
@@ -101,7 +101,7 @@ def _add(total: Tensor | None, like: Tensor, rows: Rows, part: Tensor) -> Tensor
 
 
 def _nothing_seen(q: Tensor) -> tuple[Tensor, Tensor]:
-    # Not -inf: rows of filler stay like this, and must not turn into NaN.
+    # Not -inf: rows of padding stay like this, and must not turn into NaN.
     dtype = wide(q.dtype)
     return q.new_zeros(q.shape, dtype=dtype), q.new_full(q.shape[:2], torch.finfo(dtype).min, dtype=dtype)
 

@@ -4,19 +4,15 @@ LongRoPE and dynamic NTK scaling choose their frequencies by the largest positio
 several documents, so the module is called once for each length that matters, and each token takes its own result.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwright.families.packed import is_packed
-from shardwright.parallel.context import ForwardContext
+from shardwright.families.context import current
 from shardwright.runtime.memory import transfer
-from shardwright.runtime.patching import wrap_forward
 
 
 def length_dependent(model: nn.Module) -> list[Any]:
@@ -38,30 +34,22 @@ def unscaled_length(model: nn.Module) -> int | None:
     return min(filter(None, lengths), default=None)
 
 
-@contextmanager
-def by_document(modules: list[nn.Module], context: ForwardContext) -> Iterator[None]:
-    with ExitStack() as wrappers:
-        for module in modules:
-            wrappers.enter_context(wrap_forward(module, partial(_run, context)))
-        yield
+def by_document(forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs a rotary embedding so that each token gets the frequencies of its own document's length."""
 
-
-def _run(
-    context: ForwardContext, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
-) -> Any:
     def alone(positions: Tensor) -> Any:
         forward(x, torch.zeros_like(positions[..., :1]), *args, **kwargs)  # or it keeps a longer call's frequencies
         return forward(x, positions, *args, **kwargs)
 
-    if context.lengths is None or (context.attention is not None and not is_packed()):  # these are whole documents
+    if (lengths := current().lengths) is None:  # these are whole documents
         return alone(position_ids)
     parts: list[Tensor] = []
-    for length in np.unique(context.lengths).tolist():
+    for length in np.unique(lengths).tolist():
         last = torch.full_like(position_ids[..., :1], length - 1)
         output = alone(torch.cat([position_ids.clamp(max=length - 1), last], -1))
         own = [part[:, :-1] for part in ([output] if isinstance(output, Tensor) else output)]
         if parts:
-            mask = transfer.upload(context.lengths == length, x.device)[..., None]
+            mask = transfer.upload(lengths == length, x.device)[..., None]
             own = [torch.where(mask, new, old) for new, old in zip(own, parts, strict=True)]
         parts = own
     return parts[0] if isinstance(output, Tensor) else tuple(parts)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardwright.families.heads import Heads
+from shardwright.families.attention_heads import Heads
 from shardwright.runtime.comm.collectives import Group
 from shardwright.runtime.comm.mappings import exchange
 from shardwright.runtime.partition import pick

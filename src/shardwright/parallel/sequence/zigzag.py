@@ -11,7 +11,7 @@ from itertools import accumulate, chain, product
 
 import numpy as np
 
-from shardwright.kernels.attention.geometry import Blocks, Rows
+from shardwright.kernels.attention.geometry import Blocks, Spans
 
 Meeting = tuple[range, range, bool, int | None]  # queries, keys, whether it is causal, and its reach
 
@@ -72,7 +72,7 @@ class Zigzag:
             )
             for slot, (queries, keys, causal, reach) in chain(*own, self._with_ancestors(rank, source, window)):
                 if queries and keys:
-                    call = calls.setdefault((slot, causal, reach), Blocks(Rows([]), Rows([]), causal, reach))
+                    call = calls.setdefault((slot, causal, reach), Blocks(Spans([]), Spans([]), causal, reach))
                     call.queries.runs.append(queries)
                     call.keys.runs.append(keys)
             self._blocks[key] = list(calls.values())

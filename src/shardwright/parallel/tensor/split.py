@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
+from shardwright.families.context import current
 from shardwright.families.hooks import change_input, change_output
 from shardwright.families.internals import Conv1D
-from shardwright.families.packed import is_packed
 from shardwright.families.peft import factors, plain
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_chain
@@ -40,6 +40,7 @@ from shardwright.runtime.partition import chunk, pick
 from shardwright.runtime.patching import wrap_forward
 
 NEEDS = "_shardwright_needs"  # on a column layer: the columns of its whole output that it gives on this rank
+Move = Callable[[Tensor, Group], Tensor]
 Placements = dict[nn.Parameter, Placement]
 PARTIAL = Placement(partial=("tensor",))  # whole on each rank, which finds a part of its gradient
 GATHERED = Placement({"tensor": 0}, gathered=("tensor",))
@@ -49,11 +50,18 @@ def _split(dim: int) -> Placement:
     return Placement({"tensor": dim})
 
 
-def _regions(spec: ModelSpec, layout: Layout) -> tuple[Region, ...]:
+def _head_widths(spec: ModelSpec) -> dict[str, int]:
+    return {name: features(layer)[1] for name, layer in spec.head_kind.split_layers(spec).items()}
+
+
+def regions(spec: ModelSpec, layout: Layout) -> tuple[Region, ...]:
+    """Returns the pairs of column and row layers that the tensor axis splits."""
+    if layout.tensor == 1:
+        return ()
     gathering = ("attention", "mlp") if layout.tpsp > 1 else ("attention",) if layout.odysseus > 1 else ()
     with splitting_layers(spec, layout):
-        embedding = spec.embedding
-        if not isinstance(embedding, nn.Embedding) or embedding.num_embeddings != features(spec.head)[1]:
+        embedding, widths = spec.embedding, _head_widths(spec).values()
+        if not isinstance(embedding, nn.Embedding) or any(width != embedding.num_embeddings for width in widths):
             raise Failed("its embedding and its head do not share one vocabulary")
         return probe_chain(spec, True, gathering, layout.splits_sequence).regions
 
@@ -61,8 +69,8 @@ def _regions(spec: ModelSpec, layout: Layout) -> tuple[Region, ...]:
 def verify(spec: ModelSpec, layout: Layout) -> None:
     if (ranks := layout.tensor) == 1:
         return
-    widths = {spec.head_name: features(spec.head)[1]}
-    for region in _regions(spec, layout):
+    widths = _head_widths(spec)
+    for region in regions(spec, layout):
         module = spec.model.get_submodule(region.name)
         widths |= {f"{region.name}.{name}": features(getattr(module, name))[1] for name in region.columns}
         widths[f"{region.name}.{region.row}"] = features(getattr(module, region.row))[0]
@@ -76,12 +84,11 @@ def apply(state: ParallelState) -> None:
     spec, group, layout, placements = state.spec, state.mesh.tensor, state.mesh.layout, state.placements
     if group.size == 1:
         return
-    state.regions = _regions(spec, layout)
     if layout.between_blocks > 1:
         blocks = list(spec.blocks.values())
         placements |= {p: PARTIAL for block in blocks for p in block.parameters() if p not in placements}
-        change_input(blocks[0], _if_packed(mappings.scatter_to_sequence_parallel, group))
-        change_output(blocks[-1], _if_packed(mappings.gather_from_sequence_parallel, group))
+        change_input(blocks[0], _if_split(mappings.scatter_to_sequence_parallel, group))
+        change_output(blocks[-1], _if_split(mappings.gather_from_sequence_parallel, group))
     for region in state.regions:
         module = spec.model.get_submodule(region.name)
         if layout.odysseus == 1 or region.attention:
@@ -103,11 +110,9 @@ def apply(state: ParallelState) -> None:
         )
 
 
-def _if_packed(
-    move: Callable[[Tensor, Group], Tensor], group: Group, otherwise: Callable[[Tensor, Group], Tensor] | None = None
-) -> Callable[[Tensor], Tensor]:
-    """Tokens are split only in our own steps. In `generate`, every tensor layout runs as plain `tp`."""
-    return torch.compiler.disable(lambda x: move(x, group) if is_packed() else otherwise(x, group) if otherwise else x)
+def _if_split(move: Move, group: Group, otherwise: Move = lambda x, _: x) -> Callable[[Tensor], Tensor]:
+    """Tokens are split only in training mode. In prefill and decode, every tensor layout runs as plain `tp`."""
+    return torch.compiler.disable(lambda x: (move if current().splits_tokens else otherwise)(x, group))
 
 
 def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool) -> Placements:
@@ -124,8 +129,8 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
     enter: Callable[[Tensor], Tensor] = partial(mappings.copy_to_tensor_parallel, group=group)
     leave: Callable[[Tensor], Tensor] = partial(mappings.reduce_from_tensor_parallel, group=group)
     if splits_tokens:
-        enter = _if_packed(mappings.all_gather_sequence, group, mappings.copy_to_tensor_parallel)
-        leave = _if_packed(mappings.reduce_scatter_sequence, group, mappings.reduce_from_tensor_parallel)
+        enter = _if_split(mappings.all_gather_sequence, group, mappings.copy_to_tensor_parallel)
+        leave = _if_split(mappings.reduce_scatter_sequence, group, mappings.reduce_from_tensor_parallel)
     change_input(model.get_submodule(region.entry), enter)
     for name in region.columns:
         column = getattr(module, name)
@@ -167,9 +172,9 @@ def _split_inputs(linear: nn.Module, group: Group) -> Placements:
 
 
 def _split_vocabulary(spec: ModelSpec, group: Group, first_stage: bool) -> Placements:
-    embedding, head = spec.embedding, spec.head
+    embedding, layers = spec.embedding, spec.head_kind.split_layers(spec).values()
     mine = chunk(embedding.num_embeddings, group.size, group.index)
-    placements = _split_outputs(head, 0)
+    placements = {p: placement for layer in layers for p, placement in _split_outputs(layer, 0).items()}
     padding = embedding.padding_idx
     embedding.padding_idx = padding - mine.start if padding is not None and padding in mine else None
 

@@ -1,6 +1,6 @@
-"""What a chunk of logits is held against: a label for each token, or a teacher's distribution.
+"""Cross-entropy and KL divergence of a chunk of logits, with their gradients, over a vocabulary that ranks may split.
 
-Logits are (tokens, V'), this rank's part of the vocabulary, and may be overwritten.
+Logits are (T, V'), this rank's part of the vocabulary, and are overwritten.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.runtime.comm import collectives
-from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.comm.collectives import ALONE, Group
 
 
 class Criterion(Protocol):
@@ -62,10 +62,18 @@ class Distribution:
     buffers = 3
 
     def compare(self, logits: Tensor, part: slice, with_errors: bool) -> tuple[Tensor, Tensor | None]:
-        q, p = logits, self.teacher(part).to(logits.dtype)
-        peaks = collectives.all_gather(torch.stack([x.amax(1, keepdim=True) for x in (q, p)]), self.group).amax(0)
-        gaps = p.sub_(peaks[1]) - q.sub_(peaks[0])
-        sums = torch.stack([x.sum(1, keepdim=True) for x in (q.exp_(), p.exp_(), gaps.mul_(p))])
-        q_mass, p_mass, gap = collectives.all_reduce(sums, self.group).wait()
-        errors = q.div_(q_mass).addcdiv_(p, p_mass, value=-1) if with_errors else None
-        return ((p_mass / q_mass).log() - gap / p_mass)[:, 0], errors
+        divergences, errors = kl_divergence(self.teacher(part).to(logits.dtype), logits, self.group, with_errors)
+        return -divergences, errors
+
+
+def kl_divergence(p: Tensor, q: Tensor, group: Group = ALONE, with_grad: bool = False) -> tuple[Tensor, Tensor | None]:
+    """Returns each token's KL(softmax(p) || softmax(q)), and on request its gradient with respect to q.
+
+    Both are logits (T, V') in float32 or wider, and are overwritten. `group` splits the vocabulary.
+    """
+    peaks = collectives.all_gather(torch.stack([x.amax(1, keepdim=True) for x in (q, p)]), group).amax(0)
+    gaps = p.sub_(peaks[1]) - q.sub_(peaks[0])
+    sums = torch.stack([x.sum(1, keepdim=True) for x in (q.exp_(), p.exp_(), gaps.mul_(p))])
+    q_mass, p_mass, gap = collectives.all_reduce(sums, group).wait()
+    grad = q.div_(q_mass).addcdiv_(p, p_mass, value=-1) if with_grad else None
+    return (gap / p_mass - (p_mass / q_mass).log())[:, 0], grad

@@ -1,26 +1,26 @@
-"""Tokens' scores from their hidden states, a chunk of tokens at a time, so that whole logits never exist."""
+"""The chunked loss: a head and a criterion, run a chunk of tokens at a time so that whole logits never exist."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from shardwright.families.head import LogitTransform
-from shardwright.families.hooks import swapped
 from shardwright.kernels import matmul
 from shardwright.kernels.attention.tiled import wide
-from shardwright.parallel.state import ParallelState
-from shardwright.runtime import devices, private
-from shardwright.runtime.comm import mappings
+from shardwright.kernels.criteria import Criterion
+from shardwright.runtime import devices
 from shardwright.runtime.partition import worth_running
-from shardwright.step.criteria import Criterion
 
 # (most logits, most tokens) in a chunk. Each chunk rereads the head and its gradient, so chunks must not be small.
 CHUNK_LIMITS = {"cpu": (1 << 24, 1024)}
 ACCELERATOR_CHUNK_LIMITS = (1 << 28, 8192)
+# A function from the scores of the tokens `part` to a value for each.
+PerToken = Callable[[Tensor, slice], Tensor]
+# What makes a token's loss of its score: a factor, a factor for each token, or any function of that token alone.
+Weights = float | Tensor | PerToken
 
 
 def chunk_tokens(vocabulary: int, kind: str) -> int:
@@ -35,15 +35,46 @@ def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
 
 
 @dataclass(frozen=True)
+class LogitTransform:
+    """What the model does to its logits after the head: x * scale, or cap * tanh(x * scale / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(x * (self.scale / self.cap)) * self.cap
+        return x if self.scale == 1 else x * self.scale
+
+
+@dataclass(frozen=True)
 class Scorer:
+    """Scores hidden states (T, C) by a criterion on their logits, in the chunks `parts`."""
+
     criterion: Criterion
     transform: LogitTransform
     parts: list[slice]
 
+    def of_linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, weights: Weights | None) -> Tensor:
+        """Returns each token's score, or with `weights` the sum of their losses, for a head that is these tensors."""
+        if weights is not None and torch.is_grad_enabled():
+            return _Total.apply(hidden, weight, bias, self, weights)
+        scores = _Scores.apply(hidden, weight, bias, self)
+        return scores if weights is None else total(scores, weights)
+
+    def of_function(self, hidden: Tensor, logits_of: Callable[[Tensor], Tensor], weights: Weights | None) -> Tensor:
+        """Returns the same for any head. Autograd follows each chunk, and computes it again in the backward."""
+
+        def one(rows: Tensor, part: slice) -> Tensor:
+            return _Compared.apply(logits_of(rows), self.criterion, part)
+
+        scores = torch.cat([checkpoint(one, hidden[part], part, use_reentrant=False) for part in self.parts])
+        return scores if weights is None else total(scores, weights)
+
     def run(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, upstream: Tensor | None, needs: tuple[bool, ...]
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, upstream: PerToken | None, needs: tuple[bool, ...]
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """The scores, and given their gradient `upstream`, the gradients that `needs` asks for."""
+        """Returns the scores, and if `upstream` gives the scores' gradient, the gradients that `needs` asks for."""
         dtype = wide(hidden.dtype)
         scores = hidden.new_empty(len(hidden), dtype=dtype)
         dhidden = torch.empty_like(hidden) if needs[0] else None
@@ -57,7 +88,7 @@ class Scorer:
             if upstream is None or errors is None:
                 continue
             errors = (errors if slope is None else errors.mul_(slope)).to(hidden.dtype)
-            factor = upstream[part, None] * -self.transform.scale  # applied on the narrow side of each product
+            factor = upstream(scores[part], part)[:, None] * -self.transform.scale  # for each product's narrow side
             if dhidden is not None:
                 dhidden[part] = matmul.product(errors, weight) * factor
             if needs[1]:
@@ -80,17 +111,24 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.scorer.run(*ctx.saved_tensors, grad, ctx.needs_input_grad)[1], None
+        return *ctx.scorer.run(*ctx.saved_tensors, lambda _, part: grad[part], ctx.needs_input_grad)[1], None
 
 
 class _Total(torch.autograd.Function):
-    """The scores' gradient is known beforehand, so the forward finds all gradients while it has the logits."""
+    """A token's loss depends on its own score alone, so the forward finds all gradients while it has the logits."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scorer: Scorer, weights: Any) -> Tensor:
-        upstream = hidden.new_ones(len(hidden), dtype=wide(hidden.dtype)) * weights
+        factors = None if callable(weights) else hidden.new_ones(len(hidden), dtype=wide(hidden.dtype)) * weights
+
+        def upstream(scores: Tensor, part: slice) -> Tensor:
+            if factors is not None:
+                return factors[part]
+            with torch.enable_grad():
+                return torch.autograd.grad(weights(leaf := scores.detach().requires_grad_(), part).sum(), leaf)[0]
+
         scores, ctx.grads = scorer.run(hidden, weight, bias, upstream, ctx.needs_input_grad)
-        return (scores * upstream).sum()
+        return total(scores, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -112,43 +150,6 @@ class _Compared(torch.autograd.Function):
         return ctx.saved_tensors[0] * -grad[:, None], None, None
 
 
-def score(state: ParallelState, hidden: Tensor, criterion: Criterion, weights: float | Tensor | None = None) -> Tensor:
-    """Each token's score given hidden (tokens, C); or with `weights`, their weighted sum."""
-    head, group, transform = state.spec.head, state.mesh.tensor, state.trunk.transform
-    assert transform is not None
-    parts = chunks(len(hidden), criterion.buffers * -(-state.vocabulary // group.size), hidden.device)
-    scorer = Scorer(criterion, transform, parts)
-    hidden = mappings.copy_to_tensor_parallel(hidden.to(head.weight.dtype), group)
-    if not _is_plain(head):
-        logits_of = projection(state)
-
-        def one(rows: Tensor, part: slice) -> Tensor:
-            return _Compared.apply(logits_of(rows), criterion, part)
-
-        scores = torch.cat([checkpoint(one, hidden[part], part, use_reentrant=False) for part in parts])
-    elif weights is not None and torch.is_grad_enabled():
-        return _Total.apply(hidden, head.weight, head.bias, scorer, weights)
-    else:
-        scores = _Scores.apply(hidden, head.weight, head.bias, scorer)
-    return scores if weights is None else (scores * weights).sum()
-
-
-def _is_plain(head: nn.Module) -> bool:
-    """A head with a hook or an adapter must be called."""
-    return type(head) is nn.Linear and not private.has_hooks(head) and "forward" not in vars(head)
-
-
-def projection(state: ParallelState) -> Callable[[Tensor], Tensor]:
-    """From (tokens, C) to logits (tokens, V'). It keeps the weights that the head has now, which are unsharded."""
-    head, transform = state.spec.head, state.trunk.transform
-    slots = {(module, name): p for module in head.modules() for name, p in module.named_parameters(recurse=False)}
-
-    def project(rows: Tensor) -> Tensor:
-        assert transform is not None
-        with swapped(slots):
-            rows = rows.to(head.weight.dtype)
-            is_direct = _is_plain(head) and not torch.is_grad_enabled()
-            logits = matmul.product(rows, head.weight.T, head.bias) if is_direct else head(rows)
-        return transform(logits.to(wide(logits.dtype)))
-
-    return project
+def total(scores: Tensor, weights: Weights) -> Tensor:
+    """Returns the sum of the tokens' losses."""
+    return (weights(scores, slice(None)) if callable(weights) else scores * weights).sum()

@@ -1,0 +1,106 @@
+"""The forward context: what our attention, patches and hooks know about the forward that is running.
+
+It is held in a context variable, because the model's own code stands between the caller and those functions. So each
+thread has its own, and to any other thread the model runs as transformers wrote it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from shardwright.families import internals
+from shardwright.families.spec import ModelSpec
+from shardwright.kernels.attention.geometry import Pattern
+from shardwright.kernels.attention.tiled import Softmax
+from shardwright.runtime.tokens import Tokens
+
+ATTENTION = "shardwright"  # our name in transformers' registry of attention functions
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+class Mode(Enum):
+    """What a forward is for."""
+
+    TRAIN = "train"  # whole documents with no KV cache, as in a training step; also when it is run without gradients
+    PREFILL = "prefill"  # prompts, through `model(...)` or `generate`, which may fill a KV cache
+    DECODE = "decode"  # one more token of each sequence, against a KV cache
+
+
+class Row(Protocol):
+    """One row of packed documents, of which other ranks may hold parts."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, softmax: Softmax
+    ) -> Tensor:
+        """Computes attention within each document. q and the output are (T', H, D), and k and v (T', G, D)."""
+
+    def tokens(self, x: Tensor) -> Tokens:
+        """Returns which tokens the rows of x (T', ...) are, on this rank and on the others."""
+
+
+@dataclass
+class ForwardContext:
+    """All that one forward needs besides the model's own arguments."""
+
+    mode: Mode
+    spec: ModelSpec | None = None
+    row: Row | None = None  # None where the model runs its own attention, on padded rows
+    lengths: np.ndarray | None = None  # of each slot's document, where the rotary frequencies depend on that
+    # Each of these three belongs to a module that imports this one.
+    records: Any = None  # `gathered.Records`, where some layers run on the gathered sequence
+    prefetcher: Any = None  # `fsdp.unit.Prefetcher`, while a laid-out model gathers its weights
+    offloader: Any = None  # `activation.offload.ActivationOffloader`
+    own_attention: str = ""  # the implementation that the config names outside
+    calls: Counter[str] = field(default_factory=Counter)  # of attention, and of each patched function
+    scopes: list[Scope] = field(default_factory=list)
+
+    @property
+    def splits_tokens(self) -> bool:
+        """Whether a layout may divide the tokens among its ranks. Otherwise each rank runs whole rows."""
+        return self.mode is Mode.TRAIN and self.row is not None
+
+    def tokens(self, x: Tensor) -> Tokens:
+        """Returns which tokens of the packed row the rows of x (T', ...) are."""
+        assert self.row is not None
+        return self.row.tokens(x)
+
+    @contextmanager
+    def scope(self, enter: Scope) -> Iterator[None]:
+        """Enters a temporary change to the model, and lists it, so that a recomputation can enter it again."""
+        self.scopes.append(enter)
+        try:
+            with enter():
+                yield
+        finally:
+            self.scopes.pop()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Makes this the current context, and selects our attention if it has a row and the model's own if not."""
+        assert self.spec is not None
+        before, token = internals.attention_name(self.spec.config), _current.set(self)
+        self.own_attention = self.own_attention or before
+        if switches := (wanted := self.own_attention if self.row is None else ATTENTION) != before:
+            internals.set_attention(self.spec.config, wanted)
+        try:
+            yield
+        finally:
+            if switches:
+                internals.set_attention(self.spec.config, before)
+            _current.reset(token)
+
+    def on_whole_documents(self) -> AbstractContextManager[None]:
+        """Lets the model's code run as it is for a while, within a forward of a packed row."""
+        return replace(self, row=None, lengths=None, records=None).entered()
+
+
+_OUTSIDE = ForwardContext(Mode.PREFILL)  # what a call that is none of ours sees
+_current = ContextVar("forward", default=_OUTSIDE)
+current: Callable[[], ForwardContext] = _current.get
