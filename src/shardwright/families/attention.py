@@ -24,7 +24,7 @@ OWN_COLUMNS = "_shardwright_columns"
 
 @dataclass(frozen=True)
 class Mask(Pattern):
-    """Stands in for the length-by-length mask. Some families state their window here and nowhere else."""
+    """Takes the place of the (L, L) attention mask. Some families state their window here and nowhere else."""
 
     known: bool = True  # models also make masks that none of their layers uses
 
@@ -35,6 +35,7 @@ class Mask(Pattern):
         raise TypeError("a part of a Mask was asked for")
 
     def to(self, *_: Any, **__: Any) -> "Mask":
+        """Returns itself, for a model that moves its mask to a device."""
         return self
 
 
@@ -50,11 +51,15 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, *
 
 
 def chunked_mask(_: Any, config: Any, **__: Any) -> Mask:
+    """Returns the `Mask` of chunked attention, in which a token sees only its own chunk of positions."""
     return Mask(chunk=config.attention_chunk_size)
 
 
 def with_true_positions(forward: Callable[..., Any], module: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
-    """Llama 4 scales a query by its place in the row plus the cache's length, so a stand-in cache makes up the rest."""
+    """Runs Llama 4's attention with each token's position in its own document.
+
+    It scales a query by its place in the row plus the cache's length, so a fake cache makes up the difference.
+    """
     positions = current().tokens(hidden_states[0]).positions
     offsets = positions - torch.arange(len(positions), device=positions.device)
     cache = SimpleNamespace(get_seq_length=lambda *_: offsets, update=lambda k, v, *_, **__: (k, v))

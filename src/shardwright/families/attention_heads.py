@@ -9,17 +9,19 @@ from shardwright.runtime.partition import share
 
 @dataclass(frozen=True)
 class Heads:
-    """Some query heads, and the KV heads that they read. A KV head on a border belongs to both neighbours."""
+    """Some query heads, and the KV heads that they read. Two ranks may both need one KV head."""
 
     queries: range
     group: int  # query heads that read one KV head
 
     @classmethod
     def of_rank(cls, heads: int, kv_heads: int, ranks: int, index: int) -> "Heads":
+        """Returns the heads of rank `index`, when the query heads are divided as evenly as they can be."""
         return cls(share(heads, ranks, index), heads // kv_heads)
 
     @property
     def kv(self) -> range:
+        """The KV heads that these queries read."""
         first = self.queries.start // self.group
         return range(first, -(-self.queries.stop // self.group) if self.queries else first)
 
@@ -31,10 +33,11 @@ class Heads:
 
     @property
     def kv_after_repeat(self) -> list[int]:
+        """The KV heads that `even_out` gives."""
         return list(self.kv) if self.is_even else [q // self.group for q in self.queries]
 
     def even_out(self, x: Tensor) -> Tensor:
-        """(T, len(kv), D), with a KV head for each query head if the groups are uneven."""
+        """Repeats the KV heads of x (T, G', D) so that each query head has its own, if the groups are uneven."""
         if self.is_even:
             return x
         return cat([x.narrow(1, kv - self.kv.start, 1) for kv in self.kv_after_repeat], 1)

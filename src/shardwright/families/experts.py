@@ -14,7 +14,10 @@ from shardwright.runtime.partition import pick
 
 @dataclass(frozen=True)
 class Experts:
-    """Their module is called with tokens (T, C), and for each the chosen experts (T, K) and their weights (T, K)."""
+    """One layer's experts, with their matrices stacked.
+
+    Their module is called with tokens (T, C), and for each the chosen experts (T, K) and their weights (T, K).
+    """
 
     name: str
     module: Any
@@ -23,7 +26,7 @@ class Experts:
 
     @classmethod
     def all_of(cls, spec: ModelSpec) -> list["Experts"]:
-        """Those that go through the interface. It reads their count, so it comes before they are spread."""
+        """Returns the model's experts that go through transformers' interface. Call it before they are spread."""
         found = []
         for name, module in (pair for layer in spec.layers.values() for pair in layer.experts.items()):
             down = getattr(module, "down_proj", None)
@@ -36,15 +39,16 @@ class Experts:
 
     @property
     def matrices(self) -> tuple[str, str]:
+        """The names of the stacked matrices: the inner one, then the outer."""
         return "gate_up_proj" if self.module.has_gate else "up_proj", "down_proj"
 
     def stacked(self) -> list[nn.Parameter]:
-        """The parameters whose first dim is the expert."""
+        """Returns the parameters whose first dim is the expert."""
         biases = [f"{name}_bias" for name in self.matrices] if self.module.has_bias else []
         return [getattr(self.module, name) for name in (*self.matrices, *biases)]
 
     def run(self, x: Tensor, chosen: Tensor, weights: Tensor, groups: Groups, own: range) -> Tensor:
-        """Rows x, sorted by their expert `chosen`, through it and times `weights`. The module holds experts `own`."""
+        """Runs rows x, sorted by their expert `chosen`, through it, times `weights`. The module holds experts `own`."""
         module, (up, down), weights = self.module, self.matrices, weights[:, None]
         inner = internals.expert_activation(module)(self._linear(up, x, chosen, groups, own))
         norm = internals.post_expert_norm(module)
@@ -71,7 +75,7 @@ class Experts:
 
 
 def arguments(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens, choices and weights of a call. The interface's own implementations take them by these names."""
+    """Returns the tokens, choices and weights of a call of the experts, whether given by position or by name."""
     x, chosen, weights = (
         *args,
         *(kwargs[name] for name in ("hidden_states", "top_k_index", "top_k_weights")[len(args) :]),

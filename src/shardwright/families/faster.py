@@ -43,6 +43,7 @@ def _agree(own: Function, ours: Function, *args: Any, **kwargs: Any) -> bool:
 
 
 def fuse_norms(model: nn.Module) -> None:
+    """Has each RMSNorm run an accelerator's fused kernel, if that gives the module's own result."""
     for module in model.modules():
         if "RMSNorm" in type(module).__name__ and (ours := _norm_like(module)):
             wrap_forward(module, partial(_norm, module, *ours))
@@ -91,12 +92,11 @@ def _rotates_by_halves(own: Function, width: int, turned: int) -> bool:
 
 
 def rotary(own: Function, *args: Any, **kwargs: Any) -> Any:
+    """Applies a rotary embedding by our kernel if that equals the family's function `own`, and otherwise by `own`."""
     if kwargs or [getattr(x, "ndim", None) for x in args] != [4, 4, 3, 3]:
         return own(*args, **kwargs)
     q, k, cos, sin = args
-    is_plain = (
-        q.dtype in TYPES and all(x.dtype == q.dtype for x in args) and not (cos.requires_grad or sin.requires_grad)
-    )
+    is_plain = all(x.dtype == q.dtype in TYPES for x in args) and not (cos.requires_grad or sin.requires_grad)
     fits = cos.shape == sin.shape and cos.shape[-1] % 2 == 0 and cos.shape[-1] <= q.shape[-1] == k.shape[-1]
     return (_rotated if is_plain and fits and _rotates_by_halves(own, q.shape[-1], cos.shape[-1]) else own)(*args)
 
@@ -116,7 +116,10 @@ def _convolves_plainly(own: Function, activation: str | None) -> bool:
 
 
 def convolution(own: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Function:
-    """For these arguments. On an accelerator the family's own may be a fused kernel."""
+    """Returns our short convolution if it equals `own` for these arguments on the CPU, and otherwise `own`.
+
+    On an accelerator the family's own may be a fused kernel.
+    """
     is_plain = len(args) <= 1 and kwargs.get("dilation", 1) == 1 and "seq_idx" not in kwargs and x.shape[-1] > 0
     suits = is_plain and x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.ndim == 2
     return _convolved if suits and _convolves_plainly(own, kwargs.get("activation")) else own
@@ -143,7 +146,7 @@ def _is_delta_rule(own: Function, options: tuple[tuple[str, Any], ...]) -> bool:
 
 
 def delta_rule(own: Function, arguments: dict[int | str, Any]) -> Function:
-    """For a PyTorch version with these arguments, by position or by name."""
+    """Returns our gated delta rule if it equals the PyTorch version `own` for these arguments, and otherwise `own`."""
     g = arguments.get("g")
     if g is None or g.ndim != 3 or 3 in arguments or arguments[0].dtype == torch.float64:
         return own

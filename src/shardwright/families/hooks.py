@@ -13,7 +13,7 @@ from shardwright.runtime import private
 
 CACHES = ("cache", "past_key_values", "past_key_value")  # an attention's argument, by release
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Slots = dict[tuple[nn.Module, str], Tensor]  # tensors to stand in for parameters, by module and name
+Slots = dict[tuple[nn.Module, str], Tensor]  # tensors that take the place of parameters, by module and name
 
 
 class EarlyExit(Exception):
@@ -32,20 +32,22 @@ class Substitute(nn.Module):
 
 
 def hidden_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """The hidden states among the arguments of a block, an attention or an MLP."""
+    """Returns the hidden states among the arguments of a block, an attention or an MLP."""
     return args[0] if args else kwargs["hidden_states"]
 
 
 def with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], hidden: Tensor) -> Arguments:
+    """Returns the arguments with these hidden states in the place of theirs."""
     return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
 
 def by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-    """All the arguments, each by its position or by its name."""
+    """Returns all the arguments in one dict, each by its position or by its name."""
     return dict[Any, Any](enumerate(args)) | kwargs
 
 
 def first_of(output: Any) -> Tensor:
+    """Returns the hidden states of a module's output, which may be a tuple."""
     return output if isinstance(output, Tensor) else output[0]
 
 
@@ -64,6 +66,8 @@ def change_input(module: nn.Module, change: Callable[[Tensor], Tensor], first: b
 
 
 def change_output(module: nn.Module, change: Callable[[Tensor], Tensor], first: bool = False) -> Any:
+    """Passes the module's hidden states through `change` on the way out. Returns the hook's handle."""
+
     def hook(_: nn.Module, args: Any, output: Any) -> Any:
         changed = change(first_of(output))
         return changed if isinstance(output, Tensor) else type(output)([changed, *output[1:]])

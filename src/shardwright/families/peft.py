@@ -17,50 +17,52 @@ _ADDED = re.compile(r"\.(lora_\w+|modules_to_save)\.([^.]+)")
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model in a peft model."""
+    """Returns the transformers model in a peft model, or the model itself."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def configs(model: Any) -> dict[str, Any]:
+    """Returns the config of each of the model's adapters, by name."""
     return dict(getattr(model, "peft_config", None) or {})
 
 
 def plain(layer: nn.Module) -> Any:
-    """The layer itself, out of its adapter."""
+    """Returns a layer without the adapter that wraps it."""
     return getattr(layer, "base_layer", None) or getattr(layer, "original_module", layer)
 
 
 def plain_name(name: str) -> str:
-    """The name that a tensor had before adapters; for an adapter's own, that of the weight that it adapts."""
+    """Returns the name that a tensor had before adapters; for an adapter's own, that of the weight that it adapts."""
     added = _ADDED.search(name)
     return f"{name[: added.start()]}.weight" if added else _WRAPPED.sub("", name)
 
 
 def replaced_name(name: str) -> str | None:
-    """The base model's name of a tensor that is its own, or peft's copy of one. None for a LoRA factor."""
+    """Returns the base model's name of its own tensor, or of peft's copy of one. None for a LoRA factor."""
     added = _ADDED.search(name)
     return None if added and added[1] != "modules_to_save" else _WRAPPED.sub("", _ADDED.sub("", name))
 
 
 def ties(model: nn.Module) -> dict[str, str]:
-    """For each further name of an adapter's tied parameter, its first name."""
+    """Returns the first name of an adapter's tied parameter, by each of its further names."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[parameter] for name, parameter in every if name != first[parameter] and adapter_of(name)}
 
 
 def adapter_of(name: str) -> str | None:
+    """Returns the name of the adapter that a tensor belongs to, or None for the base model's."""
     added = _ADDED.search(name)
     return added[2] if added else None
 
 
 def stored_name(name: str) -> str:
-    """An adapter's tensor's key in adapter_model.safetensors."""
+    """Returns the key of an adapter's tensor in adapter_model.safetensors."""
     return "base_model.model." + _ADDED.sub(lambda found: "" if found[1] == "modules_to_save" else f".{found[1]}", name)
 
 
 def factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear]]:
-    """A and B of each adapter of a linear layer, whose output gains B(A(x))."""
+    """Returns A and B of each LoRA adapter of a linear layer, whose output gains B(A(x))."""
     return [(a, layer.lora_B[name]) for name, a in getattr(layer, "lora_A", {}).items()]
 
 
@@ -70,7 +72,7 @@ def _active(layer: Any) -> list[str]:
 
 
 def expert_factors(layer: Any, experts: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each adapter, (E, rows, r) and (E, r, columns), whose product is added to the stacked matrices."""
+    """Yields each adapter's factors (E, rows, r) and (E, r, columns), whose product is added to stacked experts."""
     for adapter in _active(layer):
         a = layer.lora_A[adapter].weight.unflatten(0, (experts, -1)) * layer.scaling[adapter]
         b = layer.lora_B[adapter].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
@@ -78,7 +80,10 @@ def expert_factors(layer: Any, experts: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def adapt_fused_in_place(model: nn.Module) -> None:
-    """peft adapts fused experts by a parametrization, which takes only a Parameter, and a gathered weight is none."""
+    """Makes peft's LoRA on fused experts work with gathered weights.
+
+    peft adapts fused experts by a parametrization, which takes only a Parameter, and a gathered weight is none.
+    """
 
     def run(layer: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         weight = layer.get_param()
@@ -93,6 +98,7 @@ def adapt_fused_in_place(model: nn.Module) -> None:
 
 
 def verify_config(config: Any) -> None:
+    """Refuses an adapter that is not LoRA on whole layers."""
     kind = str(getattr(config.peft_type, "value", config.peft_type))
     unknown = ("layer_replication", "trainable_token_indices", "alora_invocation_tokens")
     lacking = [option for option in unknown if getattr(config, option, None)] if kind == "LORA" else [kind]
@@ -101,7 +107,10 @@ def verify_config(config: Any) -> None:
 
 
 def verify_trainable(model: Any) -> None:
-    """peft ties two layers' factors by giving them one memory, transposed, which no shard of them can keep."""
+    """Refuses to train LoRA factors that are tied between the embedding and the head.
+
+    peft ties two layers' factors by giving them one memory, transposed, which no shard of them can keep.
+    """
     if any(getattr(config, "target_modules_to_tie", None) for config in configs(model).values()):
         raise ShardwrightError(
             "we cannot train LoRA factors that ensure_weight_tying shares between the embedding and the head; put the "
@@ -110,6 +119,7 @@ def verify_trainable(model: Any) -> None:
 
 
 def verify(model: Any, tensor_axis: bool) -> None:
+    """Refuses adapters that we cannot run, or with `tensor_axis`, that tensor parallelism cannot split."""
     for config in configs(model).values():
         verify_config(config)
     if not (tensor_axis and configs(model)):

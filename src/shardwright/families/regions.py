@@ -25,13 +25,15 @@ PARTS = {"k_proj": "k", "v_proj": "k", "qkv_proj": "qkk", "c_attn": "qkk", "gate
 
 
 def features(linear: nn.Module) -> tuple[int, int]:
-    """(inputs, outputs)."""
+    """Returns a linear layer's counts of inputs and outputs."""
     layer = plain(linear)
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
 @dataclass(frozen=True)
 class Region:
+    """Column-parallel layers and the row-parallel layer that follows them: an attention or an MLP."""
+
     name: str  # of the module that holds the layers
     columns: tuple[str, ...]
     row: str
@@ -45,11 +47,12 @@ class Region:
     all_heads: bool = False
 
     def ways(self) -> list["Region"]:
-        """The ways to split it, cheapest first."""
+        """Returns the ways to split it, cheapest first."""
         return [self, replace(self, whole=True), replace(self, whole=True, all_heads=True)]
 
 
 def find(spec: ModelSpec, block_name: str) -> list[Region]:
+    """Returns a block's regions by their layers' names. A probe must still show that each can be split."""
     plan = getattr(spec.config, "base_model_tp_plan", None) or {}
     plan, block = {key.rpartition(".")[2]: style for key, style in plan.items()}, spec.blocks[block_name]
     listed = tuple(f"{name}." for name, m in spec.layers[block_name].experts.items() if isinstance(m, nn.ModuleList))
@@ -142,6 +145,6 @@ class Part:
         return needs
 
     def per_head(self) -> list[str]:
-        """The module's own parameters that have one value a head, such as attention sinks."""
+        """Returns the names of the module's own parameters that have one value a head, such as attention sinks."""
         own = self.module.named_parameters(recurse=False)
         return [name for name, parameter in own if self.heads and parameter.shape == (self.head_count,)]

@@ -18,6 +18,8 @@ from shardwright.families.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Routers:
+    """A model's routers, and the settings of their load-balancing loss."""
+
     outputs: dict[nn.Module, int]  # each router, and which of its outputs holds the logits
     experts: int
     top_k: int
@@ -25,7 +27,7 @@ class Routers:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Routers | None":
-        """None unless the config turns the loss on, as in transformers."""
+        """Finds the routers, or returns None unless the config turns the loss on, as in transformers."""
         model, config = spec.model, spec.config
         if not (getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0)):
             return None
@@ -42,6 +44,7 @@ class Routers:
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
+        """Collects the logits (T', E) of each router that runs, into the list that it gives."""
         logits: list[Tensor] = []
 
         @torch.compiler.disable  # or each length of the list would get a graph of its own
@@ -54,7 +57,7 @@ class Routers:
             yield logits
 
     def tally(self, logits: list[Tensor], real: Tensor) -> Tensor:
-        """Tokens sent to each expert, then the count of tokens. `real` says how often each one counts."""
+        """Counts the tokens sent to each expert, and then all tokens. `real` says how often each one counts."""
         tally = real.new_zeros(self.experts + 1)
         for layer in logits:
             chosen = layer.detach().softmax(-1).topk(self.top_k).indices
@@ -63,6 +66,6 @@ class Routers:
         return tally
 
     def loss(self, logits: list[Tensor], real: Tensor, tally: Tensor) -> Tensor:
-        """These tokens' part of the loss, given the whole batch's tally."""
+        """Returns these tokens' part of the loss, given the whole batch's tally."""
         mass = sum((real @ layer.softmax(-1).to(real.dtype) for layer in logits), torch.zeros_like(tally[:-1]))
         return self.weight * self.experts * (mass * tally[:-1]).sum() / tally[-1].clamp(min=1).square()

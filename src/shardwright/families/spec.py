@@ -1,4 +1,4 @@
-"""One description of a causal language model, which the strategies, the planner, LoRA and the quantizer all ask."""
+"""One description of a model, which the strategies, the planner, LoRA and the quantizer all ask."""
 
 import re
 from collections.abc import Iterator
@@ -105,14 +105,17 @@ class ModelSpec:
 
     @property
     def family(self) -> str:
+        """The config's `model_type`."""
         return str(self.model.config.model_type)
 
     @property
     def embedding(self) -> Any:
+        """The input embedding."""
         return self.model.get_submodule(self.embedding_name)
 
     @property
     def head(self) -> Any:
+        """The head's module. A `Head` of the class `head_kind` knows how to run it."""
         return self.model.get_submodule(self.head_name)
 
     @property
@@ -122,19 +125,22 @@ class ModelSpec:
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
-        """By block. Sizes are read at the first use, which must come before the model is split."""
+        """What each block is made of. Sizes are read at the first use, which must come before the model is split."""
         return {name: self._layer(index, name) for index, name in enumerate(self.blocks)}
 
     @cached_property
     def classes(self) -> frozenset[type]:
+        """The classes of all the model's modules."""
         return frozenset(map(type, self.model.modules()))
 
     @cached_property
     def active_parameters(self) -> int:
+        """How many weights multiply each token, the head's included."""
         return sum(layer.active_parameters for layer in self.layers.values()) + self.head.weight.numel()
 
     @property
     def attentions(self) -> list[Mixer]:
+        """The attention modules of all blocks, in order."""
         return [mixer for layer in self.layers.values() for mixer in layer.mixers if mixer.kind == "attention"]
 
     @property
@@ -144,6 +150,7 @@ class ModelSpec:
 
     @property
     def position_limit(self) -> int | None:
+        """How many positions the model has, or None if it has no limit."""
         return position_limit(self.config)
 
     def _layer(self, index: int, name: str) -> Layer:
@@ -207,12 +214,12 @@ def _is_experts(path: str, module: nn.Module) -> bool:
 
 
 def is_stacked(module: nn.Module) -> bool:
-    """Whether it holds the matrices of all of a layer's experts, as (experts, rows, columns)."""
+    """Returns whether a module holds the matrices of all of a layer's experts, as (E, rows, columns)."""
     return _is_experts("", module) and any(p.ndim == 3 for p in module.parameters(recurse=False))
 
 
 def position_limit(config: Any) -> int | None:
-    """How many positions a model with a table of them has. Rotary and ALiBi models have no limit."""
+    """Returns how many positions a model with a table of them has. Rotary and ALiBi models have no limit."""
     text = config.get_text_config()
     limit = getattr(text, "max_position_embeddings", None)
     unlimited = (

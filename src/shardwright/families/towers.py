@@ -25,7 +25,7 @@ _known: dict[tuple[object, ...], list[str]] = {}
 
 
 def auto_class(config: Any) -> Any:
-    """What builds the class that this config was published with. AutoModelForCausalLM would leave its towers out."""
+    """Returns the auto class that builds this config's published class. AutoModelForCausalLM would drop its towers."""
     kind, causal, code = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(config, "auto_map", None) or {}
     if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not (
         kind in causal and causal[kind].__name__ in (config.architectures or ())
@@ -37,7 +37,7 @@ def auto_class(config: Any) -> Any:
 
 
 def find(model: Any) -> list[str]:
-    """The outermost modules with parameters that a narrow copy neither calls nor reads on text."""
+    """Returns the model's towers: the outermost modules with parameters that text neither calls nor reads."""
     config = model.config
     if config.get_text_config() is config and not any(re.search("vision|audio", name) for name in config.sub_configs):
         return []
@@ -71,6 +71,7 @@ def _unused(trial: Trial) -> list[str]:
 
 
 def set_aside(model: Any) -> Any:
+    """Drops the tensors of the model's towers, and makes a call of one raise. Returns the model."""
     setattr(model, TOWERS, names := find(model))
     for name in names:
         for module in model.get_submodule(name).modules():
@@ -87,6 +88,7 @@ def _refuse(name: str, *_: Any) -> None:
 
 
 def verify_text(inputs: Mapping[str, Any]) -> None:
+    """Refuses inputs that have images, video or sound."""
     if media := next((key for key, value in inputs.items() if MEDIA.search(str(key)) and value is not None), None):
         raise ShardwrightError(
             f"the batch has {media}, and we run only the text of a model, with no images or sound; leave those out"
@@ -94,10 +96,10 @@ def verify_text(inputs: Mapping[str, Any]) -> None:
 
 
 def holds(names: list[str], key: str) -> bool:
-    """Whether a stored key is in one of these towers, which a file may have under another prefix than the model."""
+    """Returns whether a stored key is in one of these towers, which a file may have under another prefix."""
     return any(f".{name.rpartition('.')[2]}." in f".{key}." for name in names)
 
 
 def text_only_name(name: str) -> str:
-    """A tensor's name in the class without towers, which is what the first release loaded."""
+    """Returns a tensor's name in the class without towers, as the oldest checkpoints have it."""
     return re.sub(r"\b(language|text)_model\.", "", name, count=1)

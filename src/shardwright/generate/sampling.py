@@ -28,6 +28,8 @@ PADDING_MATTERS = ("no_repeat_ngram_size", "min_length", "bad_words_ids", "seque
 
 @dataclass(frozen=True)
 class Sampling:
+    """How answers are drawn. A temperature of 0 is greedy, and `raw` skips the chat template."""
+
     max_new_tokens: int
     temperature: float
     seed: int
@@ -38,6 +40,8 @@ class Sampling:
 
 
 class Sampler:
+    """Answers prompts with a laid-out model. With `samples_apart`, each data rank draws its own tokens."""
+
     def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, samples_apart: bool = False) -> None:
         self._samples_apart = samples_apart
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
@@ -57,12 +61,12 @@ class Sampler:
         self._unscaled = rotary.unscaled_length(model)
 
     def may_share_a_batch(self, prompt: list[int]) -> bool:
-        """Whether its answer stays the same beside any other prompts that may."""
+        """Returns whether a prompt's answer stays the same in a batch with any other prompts that may."""
         fits = self._unscaled is None or len(prompt) + self._sampling.max_new_tokens <= self._unscaled
         return fits and not any(self._options.get(name) for name in PADDING_MATTERS)
 
     def answer(self, prompts: list[list[int]], write: Callable[[str], None] | None = None) -> list[list[int]]:
-        """Each answer through its stop. `write` gets the text of a single answer as it comes."""
+        """Returns the tokens of each answer, through its stop. `write` gets the text of a single answer as it comes."""
         width, device = max(map(len, prompts)), job.join().device
         ends = _Ends(self._stops, self._at_string)
         output = self._model.generate(
@@ -81,7 +85,10 @@ class Sampler:
         return [row[:count] for row, count in zip(output[:, width:].tolist(), ends.counts(), strict=True)]
 
     def text(self, answer: list[int]) -> str:
-        """Special tokens stay, since they may mark a call or reasoning. Only the stop goes."""
+        """Decodes an answer.
+
+        Special tokens stay, since they may mark a call or reasoning. Only the stop goes.
+        """
         return self._tokenizer.decode(answer[:-1] if answer[-1:] and answer[-1] in self._stops else answer)
 
 

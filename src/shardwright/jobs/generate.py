@@ -24,6 +24,8 @@ from shardwright.runtime.progress import Progress, silent
 
 @dataclass(frozen=True)
 class Report:
+    """The answers, and how many tokens they have in all."""
+
     text: str
     tokens: int
     texts: list[str]  # one for each prompt, of which `text` is the first
@@ -32,6 +34,7 @@ class Report:
 def generate(
     request: Request, placing: Placing, prompt: str, sampling: Sampling, write: Callable[[str], None]
 ) -> Report:
+    """Answers one prompt, and gives the text to `write` as it comes."""
     blueprint, tokenizer, placing = _read(request, placing)
     try:
         ids = Prompter(tokenizer, sampling.raw).ids(prompt)
@@ -46,7 +49,10 @@ def generate(
 def generate_many(
     request: Request, placing: Placing, name: str, sampling: Sampling, batch_size: int, progress: Progress = silent
 ) -> Report:
-    """Prompts of like length share a batch, and each data rank takes its own batches."""
+    """Answers each prompt of the file `name`.
+
+    Prompts of like length share a batch, and each data rank takes its own batches.
+    """
     blueprint, tokenizer, placing = _read(request, placing)
     read = control.from_first("generate", lambda: Prompter(tokenizer, sampling.raw).read(name))
     for place, ids in read:

@@ -1,1 +1,1 @@
-"""Attention back ends and matrix products, for one device."""
+"""Attention back ends, matrix products and the chunked loss. Shapes are written as in `parallel`."""

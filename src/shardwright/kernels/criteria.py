@@ -15,17 +15,19 @@ from shardwright.runtime.comm.collectives import ALONE, Group
 
 
 class Criterion(Protocol):
+    """What a chunk of logits is scored against."""
+
     @property
     def buffers(self) -> int:
         """How many times as much memory a token needs as it would for a label."""
 
     def compare(self, logits: Tensor, part: slice, with_errors: bool) -> tuple[Tensor, Tensor | None]:
-        """The scores of the tokens `part`, and the gradient of their negative with respect to the logits."""
+        """Returns the scores of the tokens `part`, and on request the gradient of their negative by the logits."""
 
 
 @dataclass(frozen=True)
 class Labels:
-    """The score is the label's log-probability."""
+    """Scores each token by its label's log-probability."""
 
     targets: Tensor
     group: Group  # splits the vocabulary
@@ -55,7 +57,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Distribution:
-    """The score is -KL(teacher || model), over the whole vocabulary."""
+    """Scores each token by -KL(teacher || model), over the whole vocabulary."""
 
     teacher: Callable[[slice], Tensor]  # its logits
     group: Group

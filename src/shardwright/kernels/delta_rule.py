@@ -1,10 +1,10 @@
 """The gated delta rule (Yang et al., 2024) in chunks, from plain products, for where fla's kernels are not.
 
-A head's state S is (K, V). For a chunk of C tokens whose decays have summed to c, with D_ij = exp(c_i - c_j):
+A head's state S is (D, Dv). For a chunk of n tokens whose decays have summed to c, with F_ij = exp(c_i - c_j):
 
-    u = (I + beta (k k^T * D))^-1 beta (v - exp(c) k S)      below the diagonal
-    out = exp(c) q S + (q k^T * D) u                         on it and below
-    S <- exp(c_C) S + (exp(c_C - c) k)^T u
+    u = (I + beta (k k^T * F))^-1 beta (v - exp(c) k S)      below the diagonal
+    out = exp(c) q S + (q k^T * F) u                         on it and below
+    S <- exp(c_n) S + (exp(c_n - c) k)^T u
 
 Only u and S are found chunk after chunk. Heads that share their keys share k k^T and q k^T.
 """
@@ -24,7 +24,7 @@ FORGOTTEN = -30.0  # a smaller decay is zero, which keeps slow denormal numbers 
 
 
 class _Scan(torch.autograd.Function):
-    """Tensors are (chunks, heads, ...), with beta and the decays in them. `state` is (heads, K, V)."""
+    """Tensors are (chunks, heads, ...), with beta and the decays in them. `state` is (heads, D, Dv)."""
 
     @staticmethod
     def forward(
@@ -67,12 +67,15 @@ def _decay(logs: Tensor, constant: Tensor | None = None) -> Tensor:
 def gated_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, normalize: bool
 ) -> tuple[Tensor, Tensor]:
-    """In float32, from q and k (B, T, G, K), v (B, T, H, V), g and beta (B, T, H), and a state (B, H, K, V)."""
+    """Returns the gated delta rule's output (B, L, H, Dv) and last state, computed in float32.
+
+    It takes q and k (B, L, G, D), v (B, L, H, Dv), g and beta (B, L, H), and a state (B, H, D, Dv).
+    """
     (rows, length, groups, width), heads, dtype = k.shape, v.shape[2], q.dtype
     size = CHUNK.get(devices.kind(q.device), ACCELERATOR_CHUNK)
 
     def chunks(x: Tensor) -> Tensor:
-        """(chunks, B, G, H / G or 1, C, F)."""
+        """(chunks, B, G, H / G or 1, n, ...)."""
         x = pad(x, (0, 0, 0, 0, 0, -length % size)) if length % size else x
         x = x.unflatten(2, (groups, -1)).unflatten(1, (-1, size)).permute(1, 0, 3, 4, 2, 5)
         return x.float().contiguous()

@@ -21,7 +21,7 @@ class Groups:
     ends: Tensor  # their running sum, as int32 on the device
 
     def product(self, x: Tensor, weights: Tensor) -> Tensor:
-        """(rows, outputs), from x (rows, inputs) and weights (groups, inputs, outputs)."""
+        """Multiplies each run of x (rows, inputs) by its matrix of weights (groups, inputs, outputs)."""
         if not (_has_kernel(x.device) and len(x) and x.element_size() <= 4):
             return _Loop.apply(x, weights, self.sizes)
         inputs, outputs = (-size % (ALIGNMENT // x.element_size()) for size in weights.shape[1:])
@@ -74,7 +74,10 @@ class _Loop(torch.autograd.Function):
 
 
 class Copies:
-    """Copy i is of row `sources[i]`, among `rows`. Sums need no atomic additions, so they repeat bit for bit."""
+    """Copies rows out and sums them back, with no atomic additions, so that sums repeat bit for bit.
+
+    Copy i is of row `sources[i]`, among `rows`.
+    """
 
     def __init__(self, sources: Tensor, rows: int) -> None:
         by_row, order = sources.sort(stable=True)
@@ -82,11 +85,11 @@ class Copies:
         self._indices = sources, order, starts
 
     def spread(self, x: Tensor) -> Tensor:
-        """(rows, C) to (copies, C)."""
+        """Makes the copies (copies, C) of x (rows, C)."""
         return _Adjoint.apply(x, _spread, _add_up, *self._indices)
 
     def add_up(self, x: Tensor) -> Tensor:
-        """(copies, C) to (rows, C)."""
+        """Sums x (copies, C) into its rows (rows, C)."""
         return _Adjoint.apply(x, _add_up, _spread, *self._indices)
 
 

@@ -24,12 +24,13 @@ Weights = float | Tensor | PerToken
 
 
 def chunk_tokens(vocabulary: int, kind: str) -> int:
+    """Returns the most tokens in a chunk of logits, on this kind of device."""
     logits, most = CHUNK_LIMITS.get(kind, ACCELERATOR_CHUNK_LIMITS)
     return max(64, min(most, logits // vocabulary))
 
 
 def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
-    """At least one, so that a rank with no labels still takes part in the backward."""
+    """Cuts tokens into even chunks: at least one, so that a rank with no labels still takes part in the backward."""
     count = max(1, -(-tokens // chunk_tokens(vocabulary, devices.kind(device))))
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 

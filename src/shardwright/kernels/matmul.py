@@ -21,7 +21,7 @@ STRIP = 2000  # columns that are transposed at once: few enough for the cache, a
 
 @cache
 def prefers_onednn() -> bool:
-    """By the kind of processor and not by a timing, so that replicas round alike."""
+    """Returns whether oneDNN is the faster library. It asks the processor's kind, so that replicas round alike."""
     with suppress(OSError):
         amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
         return amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -29,13 +29,14 @@ def prefers_onednn() -> bool:
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether x @ weight.T should go through oneDNN."""
     is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a dry run must count these copies too
     plain = type(x) is Tensor and is_cpu and x.dtype == weight.dtype == torch.float32
     return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias, outside autograd."""
+    """Returns a @ b + bias, outside autograd."""
     if not suits(a, b.T):
         return nn.functional.linear(a, b.T, bias)
     # It copies an `a` that is not contiguous, and is very slow with a `b` that has gaps.
@@ -44,7 +45,7 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def weight_grad(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    """a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
+    """Returns a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
     if not suits(a.T, b.T):
         if onto is None:
             return a.T @ b

@@ -10,6 +10,7 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def apply(state: ParallelState) -> None:
+    """Compiles each block of this stage, if the options ask for that."""
     if not state.options.compile:
         return
     for block in state.blocks.values():

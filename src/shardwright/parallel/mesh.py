@@ -25,7 +25,7 @@ EXPERT_AXES = ("expert_replicate", "expert_shard", "tensor")
 
 
 class Mesh:
-    """The groups that this rank belongs to. Making one is a collective call."""
+    """The process groups that this rank belongs to under a layout. Making one is a collective call."""
 
     def __init__(self, layout: Layout, zero: int) -> None:
         self.layout, self.zero, self.device = layout, zero, job.join().device
@@ -55,7 +55,7 @@ class Mesh:
         return self._ranks.reshape([self._sizes[axis] for axis in order])
 
     def group(self, *axes: str, purpose: str = "") -> Group:
-        """The ranks that differ from this one along `axes` only. All are of `ORDER`, or all of `WEIGHT_ORDER`."""
+        """Returns the ranks that differ from this one along `axes` only, all of `ORDER` or all of `WEIGHT_ORDER`."""
         if (axes, purpose) not in self._groups:
             order = ORDER if set(axes) <= set(ORDER) else WEIGHT_ORDER
             dims = sorted(map(order.index, axes))
@@ -64,10 +64,11 @@ class Mesh:
         return self._groups[axes, purpose]
 
     def size(self, *axes: str) -> int:
+        """Returns the product of these axes' sizes."""
         return math.prod(self._sizes[axis] for axis in axes)
 
     def index(self, *axes: str) -> int:
-        """This rank's in the group of these weight axes."""
+        """Returns this rank's index in the group of these weight axes."""
         index, place = 0, np.unravel_index(self.world.index, self._grid(WEIGHT_ORDER).shape)
         for axis, coordinate in zip(WEIGHT_ORDER, place, strict=True):
             if axis in axes:
@@ -75,7 +76,7 @@ class Mesh:
         return index
 
     def parts(self, length: int, *axes: str) -> list[range]:
-        """What each rank in the group of these weight axes has of a dim that they all cut."""
+        """Returns the range that each rank in the group of these weight axes has of a dim that they all cut."""
         if (length, axes) not in self._parts:
             outer, parts = sorted(axes, key=WEIGHT_ORDER.index), []
             for place in product(*(range(self._sizes[axis]) for axis in outer)):
@@ -88,7 +89,7 @@ class Mesh:
         return self._parts[length, axes]
 
     def stages(self, indices: Sequence[int]) -> Group:
-        """This rank and its twins on the pipeline stages `indices`; this rank alone if it is on another."""
+        """Returns the group of this rank's twins on the pipeline stages `indices`; on another, this rank alone."""
         lines = self._ranks.reshape(self.layout.pp, -1).T
         alone = np.delete(lines, indices, axis=1).reshape(-1, 1)
         return new_group(lines[:, list(indices)].tolist() + alone.tolist())

@@ -1,4 +1,4 @@
-"""A frozen parameter that is stored, sharded and gathered as rows of bytes, and decoded for one block's turn."""
+"""A frozen, quantized parameter that is stored, sharded and gathered as bytes, and decoded while its block runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ from shardwright.weights.pieces import Piece
 
 
 class PackedParam(Param):
-    """`box` is of the values. The shapes and the `shard_dim` are of the bytes, whose last dim is a row."""
+    """A quantized parameter, as this rank holds it.
+
+    `box` is of the values. The shapes and the `shard_dim` are of the bytes, whose last dim is a row.
+    """
 
     def __init__(
         self, name: str, owners: Owners, placement: Placement, packing: Packing, compute: torch.dtype, mesh: Mesh
@@ -46,7 +49,7 @@ class PackedParam(Param):
         return self._rows
 
     def blank_piece(self) -> Piece:
-        """This rank's rows, still with all their columns. Fill it, and pass its tensor to `keep`."""
+        """Allocates this rank's rows, still with all their columns. Fill it, and pass its tensor to `keep`."""
         shape, box = (
             self._in_bytes(self.shape, self._whole.width),
             self._in_bytes(self.box, slice(0, self._whole.width)),
@@ -54,20 +57,21 @@ class PackedParam(Param):
         return Piece(self.name, torch.Size(shape), box, self.empty(files.box_shape(box)))
 
     def keep(self, rows: Tensor) -> None:
+        """Stores this rank's columns of these rows."""
         if self.packing.encoding.columns < self._whole.columns:
             whole, rows = rows.flatten(0, -2), self.empty(self.local_shape)
             rows.flatten(0, -2).copy_(self._whole.narrow(whole, self._columns))
         self.store(rows)
 
     def store(self, local: Tensor) -> None:
-        """The module gets a parameter with no memory, which decodes this rank's part when it is read."""
+        """Keeps the bytes, and gives the module a parameter with no memory, which decodes them when it is read."""
         self._rows, values = local, Packed(files.InMemory(local), self.packing)
         self.parameter = nn.Parameter(LazyTensor(_Values(values, self._compute, values.shape)), requires_grad=False)
         for module, name in self.owners:
             setattr(module, name, self.parameter)
 
     def decode(self, rows: Tensor, freed: Tensor | None) -> Tensor:
-        """The weight as the module uses it. `freed` is an earlier result, whose storage is filled again."""
+        """Decodes gathered bytes to the weight that the module uses. `freed` is an earlier result, to fill again."""
         shape = torch.Size([*rows.shape[:-1], self.packing.encoding.columns])
         if freed is None:
             out = rows.new_empty(shape, dtype=self._compute)

@@ -22,7 +22,7 @@ from shardwright.weights.packed import Packing
 
 
 def verify_layout(spec: ModelSpec, layout: Layout) -> None:
-    """All the refusals of a layout. It changes nothing, and needs neither weights nor ranks."""
+    """Refuses a layout that would not be exact for this model. It changes nothing, and needs no weights or ranks."""
     peft.verify(spec.model, layout.tensor > 1)
     if layout.ranks > 1 and any(getattr(spec.config, name, None) for name in ("layerdrop", "decoder_layerdrop")):
         raise ShardwrightError("layerdrop would make ranks skip different layers; set it to 0 in the config")
@@ -34,7 +34,10 @@ def verify_layout(spec: ModelSpec, layout: Layout) -> None:
 def parallelize(
     spec: ModelSpec, options: Options, stages: list[range] | None = None, packings: Mapping[str, Packing] | None = None
 ) -> ParallelState:
-    """Afterwards the model's parameters are still the old ones, until each of `state.params` is stored."""
+    """Applies each strategy to the model in place, and returns the plan.
+
+    Afterwards the model's parameters are still the old ones, until each of `state.params` is stored.
+    """
     mesh, regions = Mesh(options.layout, options.zero), tensor.regions(spec, options.layout)
     state = ParallelState(spec, options, mesh, pipeline.stage(spec, mesh.pipeline, stages), regions)
 

@@ -35,11 +35,12 @@ class Codec:
     reduced: torch.dtype | None = None  # of its gradient between ranks, if that is not the stored one
 
     def decode(self, shards: Sequence[Tensor]) -> list[Tensor]:
+        """Casts stored shards to the compute type."""
         return cast(shards, self.compute)
 
 
 def cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Tensors of one type, contiguous and in `dtype`, by one kernel."""
+    """Returns tensors of one type, contiguous and in `dtype`, by one kernel."""
     tensors = [x.contiguous() for x in tensors]
     if not tensors or tensors[0].dtype == dtype:
         return tensors
@@ -49,7 +50,10 @@ def cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 
 def shard_dim(shape: Sequence[int], ranks: int) -> int:
-    """The first dim that divides with little padding, or else the one with least: 8 experts spread over 64 ranks."""
+    """Returns the dim that FSDP shards: the first that divides with little padding, or else the one with least.
+
+    So 8 stacked experts can be spread over 64 ranks.
+    """
     padding = [max(MOST_PADDING, -size % ranks / max(1, size)) for size in shape]
     return padding.index(min(padding)) if padding else 0
 
@@ -108,14 +112,16 @@ class Param:
 
     @property
     def home(self) -> torch.device:
+        """The device on which this rank stores it."""
         return torch.device("cpu") if self.on_host and self.mesh.device.type != "meta" else self.mesh.device
 
     def empty(self, shape: Sequence[int]) -> Tensor:
+        """Allocates a tensor of the stored type on its `home`."""
         pinned = self.on_host and devices.is_accelerator(self.mesh.device)
         return torch.empty(shape, dtype=self.codec.stored, device=self.home, pin_memory=pinned)
 
     def distributed(self, local: Tensor) -> Tensor:
-        """`local` as a DTensor, if this layout's parameters and gradients are."""
+        """Returns `local` as a DTensor, if this layout's parameters and gradients are."""
         mesh = self.mesh.device_mesh
         if mesh is None or self.offloaded:
             return local
@@ -127,12 +133,13 @@ class Param:
         return private.distributed_like(local, self._like)
 
     def store(self, local: Tensor) -> None:
+        """Makes `local` this rank's shard, and gives the new parameter to the modules that own it."""
         self.parameter = nn.Parameter(self.distributed(local), self.parameter.requires_grad)
         for module, name in self.owners:
             setattr(module, name, self.parameter)
 
     def row_order(self) -> Tensor | None:
-        """Where each row is among the gathered slots, if two axes shard it and so the slots are not in order."""
+        """Returns each row's index among the gathered slots, or None unless two axes shard it and mix their order."""
         axes = *self._shard_axes, *self.placement.gathered
         if sum(self.mesh.size(axis) > 1 for axis in axes) < 2:
             return None

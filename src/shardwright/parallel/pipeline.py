@@ -27,11 +27,13 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def splitting_layers(spec: ModelSpec, layout: Layout) -> Any:
+    """Returns a context that turns a failed probe into the refusal of a layout that splits layers."""
     way_out = "use ddp or fsdp" if probe_packing(spec).obstacle else "use fsdp, ulysses or ring"
     return needed_for(spec, f"have its layers split by {layout}", way_out)
 
 
 def verify(spec: ModelSpec, layout: Layout) -> None:
+    """Refuses pipeline parallelism unless the blocks form a chain, with at least one for each stage."""
     if layout.pp > 1:
         with splitting_layers(spec, layout):
             probe_chain(spec)
@@ -39,7 +41,7 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 
 
 def balance(spec: ModelSpec, stages: int) -> list[range]:
-    """Blocks for each stage, so that the slowest does the least. Work is counted in weights that multiply a token."""
+    """Returns the blocks of each stage, so that the slowest does the least. Work is counted in weights."""
     count = len(spec.blocks)
     if count < stages:
         raise ShardwrightError(f"pp={stages} needs a layer for each stage, and the model has {count}; use fewer stages")
@@ -84,7 +86,7 @@ def _stages_of(homes: dict[str, int], chain: Chain, head_name: str, last: int, n
 
 
 def run_stage(state: ParallelState, inputs: dict[str, Tensor], received: Tensor | None) -> Tensor:
-    """From `received`, or the embedding, to this stage's last block's output, or on the last stage the head's input."""
+    """Runs this stage on `received`, or from the embedding. Returns its last block's output, or the head's input."""
     blocks, group = list(state.blocks.values()), state.mesh.pipeline
 
     def leave(_: nn.Module, args: Any, output: Any) -> None:

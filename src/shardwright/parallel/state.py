@@ -102,7 +102,10 @@ class ParallelState:
             yield context
 
     def strangers(self) -> list[str]:
-        """Parameters and blocks that the layout does not know. A module that took over a known parameter is adopted."""
+        """Returns the names of parameters and blocks that the layout does not know.
+
+        A module that took over a known parameter becomes its owner.
+        """
         model, known = self.spec.model, {param.parameter: param for param in self.params}
         found = [name for name, block in self.spec.blocks.items() if model.get_submodule(name) is not block]
         for path, module in model.named_modules():
@@ -117,6 +120,7 @@ class ParallelState:
         return found
 
     def verify_unchanged(self) -> None:
+        """Refuses a model whose parameters were added, replaced or unfrozen in a way that the layout cannot train."""
         if new := self.strangers():
             raise ShardwrightError(
                 f"parameters were added or replaced after the layout was applied ({some(new, 3)}), and their gradients "
@@ -133,6 +137,7 @@ class ParallelState:
 
 
 def state_of(model: Any) -> ParallelState:
+    """Returns the layout of a model, or refuses one that has none."""
     state = getattr(model, ATTRIBUTE, None)
     if state is None:
         raise ShardwrightError("this model has no layout; get it from sw.load, or pass it to sw.parallelize first")

@@ -27,6 +27,8 @@ Array = Any
 
 
 class Costs:
+    """Predicts a step's memory under each layout and choice of options. `speed` predicts its time."""
+
     def __init__(
         self, shape: Shape, job: Job, hardware: Hardware, layouts: Sequence[Layout], choices: Sequence[Choice]
     ) -> None:
@@ -137,7 +139,7 @@ class Costs:
         return size / np.where(inside, h.bandwidth_within, outer) / h.link_share + latency
 
     def speed(self) -> tuple[Array, Array]:
-        """Seconds and bytes sent, for a step."""
+        """Returns a step's seconds, and the bytes that a rank sends in it."""
         s, h, e, tokens, t, trains = self.shape, self.hardware, self.e, self.tokens, self.t, self.trains
         rate, attends = h.rate(e), self.again * (1 - self.keeps)
         # On a CPU the cores that compute also move the data, so nothing hides behind anything.

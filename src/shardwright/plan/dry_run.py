@@ -37,6 +37,8 @@ forget = _blank_batch.cache_clear
 
 @dataclass(frozen=True)
 class Figures:
+    """A rank's peak memory by kind, and the bytes that it sends in a step."""
+
     memory: dict[str, int]
     bytes_sent: int
 
@@ -52,6 +54,7 @@ class Depths:
 
     @classmethod
     def of(cls, spec: ModelSpec, share: range, stage: int, on_host: bool = False) -> "Depths":
+        """Chooses the runs for a stage that holds the layers `share`."""
         every: list[tuple[Any, ...]] = [
             (layer.parameters, *(mixer.kind for mixer in layer.mixers)) for layer in spec.layers.values()
         ]
@@ -72,7 +75,10 @@ class Depths:
 
 
 def rehearse(subject: Subject, spec: ModelSpec, asked: Job, layout: Layout, choice: Choice, device: str) -> Figures:
-    """Of the stage that needs most. The first has the most micro-batches in flight, the last the head."""
+    """Dry-runs a step, and returns the figures of the pipeline stage that needs most.
+
+    The first stage has the most micro-batches in flight, and the last has the head.
+    """
     shares = pipeline.balance(spec, layout.pp) if layout.pp > 1 else [range(len(spec.blocks))]
     layers = list(spec.layers.values())
     largest = max(range(layout.pp), key=lambda stage: (sum(layers[i].parameters for i in shares[stage]), stage == 1))

@@ -56,7 +56,7 @@ def _link(partition: list[list[int]], device: torch.device) -> tuple[float, floa
 
 
 def in_job() -> Hardware:
-    """All ranks call it, and get the same."""
+    """Measures the running job's FLOPs, memory and links. All ranks call it, and get the same."""
     device = job.join().device
     size, fast = 1024 if device.type == "cpu" else 8192, devices.fast_dtype(device)
     rates = {}
@@ -95,7 +95,7 @@ def in_job() -> Hardware:
 
 
 def this_machine(ranks: int | None, device: str | None) -> Hardware:
-    """On the CPU, `ranks` share the cores and the memory."""
+    """Measures this machine, on ranks that it starts if need be. On the CPU, `ranks` share the cores and memory."""
     if job_size() is not None:
         return in_job()
     if devices.device_type(device) != "cpu":
@@ -111,6 +111,7 @@ def this_machine(ranks: int | None, device: str | None) -> Hardware:
 
 @announced("measuring this machine")
 def resolve(hardware: Any, rank_memory: int | str | None, ranks: int | None, device: str | None) -> Hardware:
+    """Returns the hardware to plan for: a preset, a file or a dict, or with None this machine, measured."""
     limit = None if rank_memory is None else quantity(rank_memory, "the memory")
     found = this_machine(ranks, device) if hardware is None else read(hardware)
     return found if limit is None else replace(found, memory=limit)

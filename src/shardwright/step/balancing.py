@@ -12,7 +12,7 @@ LEAST_SAVING = 0.02  # for which rows leave their order
 
 
 def costs(spec: ModelSpec, batch: Batch) -> np.ndarray:
-    """Each row's multiplications in a forward: by weights, and of queries by keys and of their scores by values."""
+    """Estimates each row's multiplications in a forward: by weights, of queries by keys, and of scores by values."""
     firsts = np.flatnonzero(batch.starts)
     lengths = np.diff(firsts, append=len(batch.starts)).astype(np.float64)
     work = lengths * spec.active_parameters
@@ -23,7 +23,10 @@ def costs(spec: ModelSpec, batch: Batch) -> np.ndarray:
 
 
 def order(work: np.ndarray, ranks: int, size: int) -> list[int] | None:
-    """The dearest row first, each to the cheapest micro-batch that has room. None if that is no better."""
+    """Returns an order of the rows that evens out the micro-batches' work, or None if that gains too little.
+
+    The dearest row goes first, each to the cheapest micro-batch that has room.
+    """
     shares = [share(len(work), ranks, rank) for rank in range(ranks)]
     places = [rows[start : start + size] for start in range(0, max(map(len, shares)), size) for rows in shares]
     dealt, loads = np.zeros(len(work), np.int64), [(0.0, index, rows) for index, rows in enumerate(places) if rows]
@@ -40,6 +43,9 @@ def order(work: np.ndarray, ranks: int, size: int) -> list[int] | None:
 
 
 def balanced(spec: ModelSpec, batch: Batch, ranks: int, size: int) -> Batch:
-    """Each rank and micro-batch keeps its count of rows, and so its bound on memory."""
+    """Reorders a batch's rows so that data ranks get equal work.
+
+    Each rank and micro-batch keeps its count of rows, and so its bound on memory.
+    """
     rows = order(costs(spec, batch), ranks, size) if 1 < ranks < batch.shape[0] else None
     return batch if rows is None else batch.reordered(rows)

@@ -76,7 +76,7 @@ class Batch:
 
     @classmethod
     def blank(cls, rows: int, length: int) -> "Batch":
-        """Full rows of one token."""
+        """Returns a batch of full rows of token 0, for dry runs."""
         places, zeros = np.arange(rows * length), np.zeros(rows * length, np.int64)
         positions = places % length
         targets = np.where(positions == length - 1, IGNORED, 0)
@@ -119,10 +119,11 @@ class Batch:
 
     @cached_property
     def documents(self) -> np.ndarray:
-        """Each token's, counted in the order in which they were given."""
+        """For each token, the index of its document, counted in the order in which they were given."""
         return self.places[self.starts].argsort().argsort()[self.starts.cumsum() - 1]
 
     def verify(self, state: ParallelState) -> None:
+        """Refuses tokens, labels and positions that the model does not have."""
         labels = self.targets[self.targets != IGNORED]
         for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.head.outputs)):
             if (outside := values[(values < 0) | (values >= limit)]).size:
@@ -140,10 +141,12 @@ class Batch:
 
     @cached_property
     def max_position(self) -> int:
+        """The largest position of any token."""
         return int(self.positions.max(initial=0))
 
     @cached_property
     def labelled(self) -> int:
+        """How many tokens have a target."""
         return int((self.targets != IGNORED).sum())
 
     @cached_property
@@ -153,9 +156,11 @@ class Batch:
         return _hash(own | dict(self.columns) | ({"": self.media_keys} if self.media else {}))
 
     def tokens_of(self, rows: range) -> range:
+        """Returns the indices of these rows' tokens."""
         return range(self.offsets[rows.start], self.offsets[rows.stop])
 
     def lengths(self, tokens: range) -> list[int]:
+        """Returns the lengths of the documents that make up these tokens."""
         return np.diff(np.flatnonzero(self.starts[tokens.start : tokens.stop]), append=len(tokens)).tolist()
 
 

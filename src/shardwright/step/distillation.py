@@ -1,4 +1,4 @@
-"""KL(teacher || model) over the whole vocabulary. Of the teacher, only its head and that head's input are kept."""
+"""Distillation: KL(teacher || model) over the whole vocabulary, at the labelled tokens."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from shardwright.step.shares import Work
 
 
 def verify_vocabulary(teacher: int, model: int) -> None:
+    """Refuses a teacher whose vocabulary has another size than the model's."""
     if teacher != model:
         raise ShardwrightError(
             f"the teacher has {teacher:,} tokens and the model {model:,}, so their distributions cannot be compared; "
@@ -19,6 +20,8 @@ def verify_vocabulary(teacher: int, model: int) -> None:
 
 
 class Distillation(Objective):
+    """The mean KL(teacher || model) of the labelled tokens. The teacher runs first, without gradients."""
+
     name = "sw.forward_backward with teacher"
 
     def __init__(self, state: ParallelState, teacher: ParallelState) -> None:

@@ -18,7 +18,7 @@ from shardwright.step.shares import MicroBatch, Work
 
 @dataclass(frozen=True)
 class Sums:
-    """Over labelled tokens."""
+    """A count of labelled tokens, and the sums over them of what `compare` measures."""
 
     tokens: float = 0
     loss: float = 0.0

@@ -20,7 +20,7 @@ from shardwright.step.shares import MicroBatch, Work
 
 @dataclass(frozen=True)
 class Loss:
-    """Together they give a micro-batch's part of the whole batch's loss. Parts are only ever summed."""
+    """Two functions that in turn give a micro-batch's part of the whole batch's loss. Parts are only ever summed."""
 
     head: HeadFn
     finish: FinishFn = lambda _, part: part

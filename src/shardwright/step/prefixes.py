@@ -22,7 +22,10 @@ _NOISE = re.compile("drop|jitter|noise")
 
 @dataclass(frozen=True)
 class Tree:
-    """The segments come depth first, so each one's descendants follow it. Tokens are counted from the span's start."""
+    """The documents of a micro-batch as a prefix tree of segments.
+
+    The segments come depth first, so each one's descendants follow it. Tokens are counted from the span's start.
+    """
 
     lengths: list[int]
     parents: list[int]  # -1 for a root
@@ -37,7 +40,10 @@ def _is_noisy(module: nn.Module) -> bool:
 
 
 def is_exact(state: ParallelState) -> bool:
-    """A recurrence would have to fork its state, and under dropout each row draws its own masks."""
+    """Returns whether sharing prefixes gives this model's own numbers.
+
+    A recurrence would have to fork its state, and under dropout each row draws its own masks.
+    """
     attends = only_attends(state.spec) and not (state.packing.obstacle or state.packing.gathering)
     return attends and not any(map(_is_noisy, state.spec.model.modules()))
 
@@ -59,19 +65,19 @@ def _sorted(documents: list[np.ndarray]) -> list[int]:
 
 
 def any_alike(batch: Batch) -> bool:
-    """A quick test, which most batches fail."""
+    """Returns whether any two documents have the same first tokens. It is a quick test, which most batches fail."""
     starts = np.flatnonzero(batch.starts)
     heads = [batch.ids[start : start + SHORTEST].tobytes() for start in starts]
     return len(set(heads)) < len(heads)
 
 
 def sharing_saves_enough(batch: Batch) -> bool:
-    """Whether rows should stay beside those that begin alike. A short system prompt is not worth it."""
+    """Returns whether to keep rows beside those that begin alike. A short system prompt is not worth it."""
     return tree(batch, range(len(batch.ids))) is not None
 
 
 def grouped(batch: Batch) -> Batch:
-    """With rows that begin alike next to each other, so that they go to one rank and one micro-batch."""
+    """Reorders rows so that those that begin alike are neighbours, and go to one rank and one micro-batch."""
     rows = (batch.tokens_of(range(row, row + 1)) for row in range(batch.shape[0]))
     firsts = _documents(batch, [row[: batch.lengths(row)[0]] if row else row for row in rows])
     order = _sorted(firsts)
@@ -80,7 +86,7 @@ def grouped(batch: Batch) -> Batch:
 
 
 def tree(batch: Batch, span: range) -> Tree | None:
-    """Of the documents in `span`, if sharing pays."""
+    """Returns the prefix tree of the documents in `span`, or None if sharing would save too little."""
     offsets = np.cumsum([0, *batch.lengths(span)]).tolist()
     documents = _documents(batch, [span[start:stop] for start, stop in pairwise(offsets)])
     if len(documents) < 2:

@@ -22,7 +22,7 @@ from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives
 from shardwright.step.shares import MicroBatch
 
-# Runs on the last stage with the head's weights unsharded, on the head's input (slots, C).
+# Runs on the last stage with the head's weights unsharded, on the head's input (T', C).
 HeadFn = Callable[[MicroBatch, Tensor], Tensor]
 # Runs on the last stage once the model's forward has closed, on what `HeadFn` made.
 FinishFn = Callable[[MicroBatch, Tensor], Tensor]
@@ -38,15 +38,13 @@ class _InFlight:
 
 
 class Schedule:
+    """Runs this rank's pipeline stage on micro-batches, and exchanges hidden states with its neighbours."""
+
     def __init__(
-        self,
-        state: ParallelState,
-        head_fn: HeadFn,
-        router_fn: RouterFn | None = None,
-        finish_fn: FinishFn | None = None,
+        self, state: ParallelState, head_fn: HeadFn, router_fn: RouterFn | None = None, finish: FinishFn | None = None
     ) -> None:
         self.state, self.group = state, state.mesh.pipeline
-        self.head_fn, self.router_fn, self.finish_fn = head_fn, router_fn, finish_fn
+        self.head_fn, self.router_fn, self.finish_fn = head_fn, router_fn, finish
         self.is_last = self.group.index == self.group.size - 1
         precise = getattr(state.spec.config, "residual_in_fp32", False)
         self.dtype = torch.promote_types(state.options.dtype, torch.float32) if precise else state.options.dtype
@@ -83,13 +81,15 @@ class Schedule:
         if not 0 <= peer < self.group.size:
             return None
         sends = [] if sent is None else [(peer, sent.detach())]
-        receives = (
-            [] if coming is None else [(peer, torch.empty(self._shape(coming), dtype=self.dtype, device=coming.device))]
-        )
+        empty = None if coming is None else torch.empty(self._shape(coming), dtype=self.dtype, device=coming.device)
+        receives = [] if empty is None else [(peer, empty)]
         return next(iter(collectives.send_receive(sends, receives, self.group).wait()), None)
 
     def forward_only(self, micro_batches: list[MicroBatch]) -> list[Tensor]:
-        """What `head_fn` made of each micro-batch, on the last stage."""
+        """Runs each micro-batch's forward.
+
+        Returns what `head_fn` made of each, on the last stage, and elsewhere nothing.
+        """
         results = []
         for micro in micro_batches:
             output = self._forward(micro, self._send_recv(-1, None, micro)).output
@@ -99,6 +99,7 @@ class Schedule:
         return results
 
     def forward_backward(self, micro_batches: list[MicroBatch]) -> None:
+        """Runs all forwards and backwards in the 1F1B order, which adds the gradients to `.grad`."""
         count = len(micro_batches)
         warmup = min(self.group.size - 1 - self.group.index, count)  # forwards that this stage runs ahead
         flying: deque[_InFlight] = deque()
@@ -107,9 +108,8 @@ class Schedule:
             for tick in range(count + warmup):
                 sent = None
                 if tick < count:
-                    flying.append(
-                        self._forward(micro_batches[tick], None if received is None else received.requires_grad_())
-                    )
+                    received = None if received is None else received.requires_grad_()
+                    flying.append(self._forward(micro_batches[tick], received))
                     sent = flying[-1].output
                 grad = self._send_recv(+1, sent, micro_batches[tick - warmup] if tick >= warmup else None)
                 if tick >= warmup:

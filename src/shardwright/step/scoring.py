@@ -24,12 +24,12 @@ def label_scores(state: ParallelState, micro: MicroBatch, hidden: Tensor, weight
 
 
 def all_scores(state: ParallelState, work: Work) -> list[Tensor]:
-    """`label_scores` of each micro-batch, on the last stage."""
+    """Runs the micro-batches, and returns the `label_scores` of each on the last stage."""
     return Schedule(state, partial(label_scores, state)).forward_only(work.micro_batches)
 
 
 def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
-    """From `all_scores` to (rows, length), on every rank."""
+    """Puts the results of `all_scores` in one table (B, L), on every rank."""
     (rows, length), mesh = work.batch.shape, state.mesh
     table = torch.zeros(rows * length, dtype=wide(state.options.dtype), device=mesh.device)
     for micro, scores in zip(work.micro_batches, found, strict=False):
@@ -41,6 +41,7 @@ def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
 def token_logprobs(
     state: ParallelState, batch: Any, local: bool = False, micro_batch_size: int | None = None
 ) -> Tensor:
+    """Returns each label's log-probability in that label's place, and 0 elsewhere: (B, L), on every rank."""
     work, mesh = shares.divide("sw.token_logprobs", state, batch, micro_batch_size, local), state.mesh
     if mesh.pipeline.size > 1 and torch.is_grad_enabled() and work.trainable:
         raise ShardwrightError(
@@ -54,6 +55,7 @@ def token_logprobs(
 
 @torch.no_grad()
 def logits(state: ParallelState, batch: Any) -> Tensor:
+    """Returns the whole logits (B, L, V) on every rank, with 0 at padding."""
     work, own = shares.divide("sw.logits", state, batch), state.head.own
     table = torch.zeros(*work.batch.shape, state.head.outputs, dtype=state.options.dtype, device=state.mesh.device)
 
@@ -69,7 +71,7 @@ def logits(state: ParallelState, batch: Any) -> Tensor:
 
 @torch.no_grad()
 def summed_loss(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> tuple[float, int]:
-    """The cross-entropy summed over the batch's labels, and their count."""
+    """Returns the cross-entropy summed over the batch's labels, and their count."""
     work, mesh = shares.divide("scoring", state, batch, micro_batch_size), state.mesh
     mine = -sum(float(scores.cpu().double().sum()) for scores in all_scores(state, work) if mesh.tensor.index == 0)
     return sum(control.gather("scoring", mine)), work.labelled
@@ -77,7 +79,7 @@ def summed_loss(state: ParallelState, batch: Any, micro_batch_size: int | None =
 
 @torch.no_grad()
 def document_sums(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> np.ndarray:
-    """The log-probability of each document's labels, in float64."""
+    """Returns the log-probability of each document's labels, in float64."""
     work = shares.divide("scoring", state, batch, micro_batch_size)
     mine = np.zeros(int(work.batch.starts.sum()))
     for micro, scores in zip(work.micro_batches, all_scores(state, work), strict=False):

@@ -30,10 +30,10 @@ PADDING = -1  # a slot that only makes shapes agree: it attends to nothing, and 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What this rank runs at once."""
+    """The tokens that this rank runs in one forward. A slot is a place in its input, which holds a token or padding."""
 
     batch: Batch
-    tokens: np.ndarray  # (rows, length): each slot's token in the batch, or PADDING
+    tokens: np.ndarray  # (B', L'): each slot's token in the batch, or PADDING
     span: range  # the batch's tokens that this rank and its sequence's other ranks run
     attention: PackedAttention | None
     seed: int | None
@@ -41,6 +41,7 @@ class MicroBatch:
     tree: prefixes.Tree | None = None  # where documents share their first tokens
 
     def on_device(self, array: np.ndarray) -> Tensor:
+        """Copies a host array to the device, without waiting for it."""
         return transfer.upload(array, self.device)
 
     def _of_slots(self, values: np.ndarray, padding: int) -> np.ndarray:
@@ -51,6 +52,7 @@ class MicroBatch:
         return found
 
     def inputs(self) -> dict[str, Tensor]:
+        """Returns the model's `input_ids`, `attention_mask` and, where it needs them, `position_ids`."""
         if self.device.type == "meta" and self.attention is not None:  # a dry run, perhaps of millions of tokens
             names = "input_ids", "attention_mask", "position_ids"
             return {name: self.on_device(self.tokens) for name in names}
@@ -64,7 +66,10 @@ class MicroBatch:
         return {name: self.on_device(array) for name, array in arrays.items()}
 
     def lengths(self, least: int | None) -> np.ndarray | None:
-        """The last position of each slot's document, plus one, and at least `least`. None if that is None."""
+        """Returns the length of each slot's document, by its last position, and at least `least`.
+
+        None if that is None.
+        """
         if least is None:
             return None
         batch, starts = self.batch, np.flatnonzero(self.batch.starts)
@@ -72,14 +77,18 @@ class MicroBatch:
         return self._of_slots(np.repeat(ends.clip(min=least), np.diff(starts, append=len(batch.ids))), least)
 
     def documents(self) -> Documents:
-        """Each whole document as the model would get it alone. Padding alone is one document of one token."""
+        """Returns the model's inputs for each whole document alone. Padding alone is one document of one token."""
         starts = np.cumsum([self.span.start, *self.batch.lengths(self.span)])
         rows = [np.arange(start, stop)[None] for start, stop in pairwise(starts)] or [np.full((1, 1), PADDING)]
         inputs = [replace(self, tokens=row, attention=None).inputs() for row in rows]
         return inputs, torch.empty(self.tokens.shape[1], 0, device=self.device)
 
     def slots(self, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that this rank computes, or those with a target: their flat slots, which may repeat, and they."""
+        """Returns the flat slots and the batch indices of the tokens that this rank computes, or of those with a
+        target.
+
+        A slot repeats where documents share a prefix.
+        """
         if self.tree is not None:
             held, where = self.tokens.ravel(), np.full(len(self.span), -1)
             where[held[held != PADDING] - self.span.start] = np.flatnonzero(held != PADDING)
@@ -90,7 +99,7 @@ class MicroBatch:
         return np.flatnonzero(chosen), self.tokens[chosen]
 
     def counts(self) -> Tensor:
-        """How many of the batch's tokens each slot stands for."""
+        """Returns how many of the batch's tokens each slot computes: 0 for padding, and several in a shared prefix."""
         return self.on_device(np.bincount(self.slots(labelled=False)[0], minlength=self.tokens.size))
 
     @cached_property
@@ -113,13 +122,15 @@ class MicroBatch:
         return hidden.index_select(0, slots) if self.tree is None else embedding(slots, hidden)
 
     def for_model(self, state: ParallelState) -> "MicroBatch":
-        """The same tokens on this rank, for another model under the same layout."""
+        """Returns the same tokens on this rank, arranged for another model under the same layout."""
         slots, attention = _placed(state, self.batch, self.span, self.tree)
         return replace(self, tokens=slots, attention=attention)
 
 
 @dataclass(frozen=True)
 class Work:
+    """This rank's share of one batch, as micro-batches."""
+
     batch: Batch
     micro_batches: list[MicroBatch]
     labelled: int  # over all data ranks

@@ -27,7 +27,10 @@ def forward_backward(
     local: bool = False,
     objective: Objective | None = None,
 ) -> Tensor:
-    """Every rank's loss is its part of the whole batch's, so gradients are only ever summed."""
+    """Returns a batch's loss under an objective, by default the cross-entropy, and adds its gradient to `.grad`.
+
+    Every rank's loss is its part of the whole batch's, so gradients are only ever summed.
+    """
     objective = objective or CrossEntropy()
     work = shares.divide(objective.name, state, batch, micro_batch_size, local, objective.models, objective.columns)
     if not torch.is_grad_enabled():
@@ -101,6 +104,7 @@ def _summed_across_stages(state: ParallelState) -> Iterator[None]:
 
 
 def gradient_norm(state: ParallelState) -> Tensor:
+    """Returns the norm of the whole model's gradient, counting each shard once over all ranks."""
     device = state.mesh.device
     grads = [private.local(w.parameter.grad) for w in state.params if w.is_first_copy and w.parameter.grad is not None]
     square = torch.zeros((), dtype=wide(state.options.dtype), device=device)
@@ -113,6 +117,7 @@ def gradient_norm(state: ParallelState) -> Tensor:
 
 
 def clip_grad_norm(state: ParallelState, max_norm: float) -> Tensor:
+    """Scales the gradient down to a norm of at most `max_norm`, and returns the norm that it had."""
     if not max_norm > 0:
         raise ShardwrightError(f"max_norm is {max_norm}; give a number above zero, or float('inf') for the norm alone")
     # A loop that has settled into step, clip, step needs no message to tell that all ranks are here.

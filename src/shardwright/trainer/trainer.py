@@ -51,7 +51,10 @@ class Trainer(Checkpointing):
         self._wants_logits, self._has_warned = True, False
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Every rank runs the loop of one process, so there a step has the batches of all the data ranks."""
+        """Trains as transformers' `Trainer.train` does.
+
+        Every rank runs the loop of one process, so there a step has the batches of all the data ranks.
+        """
         saving.verify_room(self.model, paths.given(self.args.output_dir))
         batches = self.args.gradient_accumulation_steps * state_of(self.model).mesh.data.size
         with replace_attributes(self.args, gradient_accumulation_steps=batches):
@@ -66,6 +69,7 @@ class Trainer(Checkpointing):
         return process.shortened(sampler, len(sampler) // rows * rows)
 
     def create_accelerator_and_postprocess(self) -> None:
+        """Makes the accelerator act as one process, since the layout does all the communication."""
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = process.OneProcess
         self.gather_function = self.accelerator.gather_for_metrics
@@ -74,6 +78,7 @@ class Trainer(Checkpointing):
         """The layout has placed it."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        """Makes transformers' optimizer, or our 8-bit AdamW in place of one, and refuses one unfit for shards."""
         state, given = state_of(self.model), self.args
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None and given.optim in EIGHT_BIT:
             self.optimizer: Any = optimizers.make(state, "adamw8bit", given.learning_rate, given.weight_decay)
@@ -103,7 +108,10 @@ class Trainer(Checkpointing):
         return batch
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """A step's batches wait for its last, and then run as one, so that every rank and stage has work."""
+        """Takes one batch, and at a step's last, runs the forward and backward of them all.
+
+        A step's batches wait for its last, and then run as one, so that every rank and stage has work.
+        """
         if type(self).compute_loss is not Trainer.compute_loss:
             return super().training_step(model, inputs, num_items_in_batch)
         state = state_of(model.train())
@@ -127,7 +135,7 @@ class Trainer(Checkpointing):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """For the evaluation, and for a subclass to build on. It has no routers' loss."""
+        """Returns the cross-entropy, for the evaluation and for a subclass to build on. It has no routers' loss."""
         state, batch = state_of(model), self._read(inputs)
         if state.routers is not None and torch.is_grad_enabled():
             raise ShardwrightError(
@@ -140,6 +148,7 @@ class Trainer(Checkpointing):
         return loss, CausalLMOutput(loss=loss, logits=scoring.logits(state, batch) if self._wants_logits else None)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        """Evaluates one batch, and makes whole logits only if they are wanted."""
         self._wants_logits = not prediction_loss_only or type(self).compute_loss is not Trainer.compute_loss
         try:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)

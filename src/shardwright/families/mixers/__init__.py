@@ -1,1 +1,1 @@
-"""What stands in for the functions, besides attention, in which a stock model's tokens meet."""
+"""Our versions of the functions, besides attention, in which a stock model's tokens meet."""

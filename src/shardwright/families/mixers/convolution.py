@@ -16,7 +16,7 @@ from shardwright.families.context import current
 
 
 def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """x and the result are (1, C, T')."""
+    """Runs the family's causal convolution `own` within each packed document. x and the result are (1, C, T')."""
     if len(x) != 1:
         raise ShardwrightError("it convolves something besides the row of tokens")
     own = faster.convolution(own, x, weight, *args, **kwargs)

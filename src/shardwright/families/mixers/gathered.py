@@ -50,13 +50,18 @@ class Gathering:
 
 @dataclass
 class Records:
+    """What the model's own code gave its blocks for each whole document of a micro-batch."""
+
     embedded: Tensor | None = None  # this rank's input of the first block
     calls: dict[str, list[Arguments]] = field(default_factory=dict)  # of each block, for each document
     running: Arguments = ((), {})  # of the block that is running now, on this rank's tokens
 
 
 def record(spec: ModelSpec, plan: Gathering, documents: list[dict[str, Tensor]], like: Tensor) -> Records:
-    """`documents` are the model's inputs for each, and `like` has a row for each of this rank's slots."""
+    """Runs the model on each document with its blocks left out, and records what they would be given.
+
+    `documents` are the model's inputs for each, and `like` has a row for each of this rank's slots.
+    """
     calls: dict[str, list[Arguments]] = {name: [] for name in spec.blocks}
     tokens, last = current().tokens(like), next(reversed(calls))
 

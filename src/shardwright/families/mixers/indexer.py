@@ -27,6 +27,7 @@ _keys: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("keys")  # from those
 
 
 def prepare(own: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Calls the family's function that prepares an indexer's keys, with the keys that `choose` has set."""
     return own(_keys.get(lambda same: same)(states), *args, **kwargs)
 
 
@@ -40,6 +41,7 @@ def _with_keys(keys: Callable[[Tensor], Tensor], run: Callable[[], Tensor]) -> T
 
 
 def mask(_: Any, config: Any, topk_indices: Tensor, **__: Any) -> Mask:
+    """Returns the indexer's choice as a `Mask`, in place of a dense mask."""
     return Mask(keys=topk_indices[0], known=topk_indices.ndim == 3)
 
 
@@ -51,7 +53,7 @@ def _cut(value: Any, slots: range, length: int) -> Any:
 
 @torch.no_grad()
 def choose(forward: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """(1, T', K): tokens of the joined documents, or -1. A choice has no gradient."""
+    """Returns the keys (1, T', K) that each query attends to, as tokens of the joined documents or -1."""
     if args:
         raise ShardwrightError(UNKNOWN)
     hidden = kwargs["hidden_states"][0]

@@ -53,6 +53,7 @@ _separates_documents: dict[object, bool] = {}
 
 
 def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs the family's recurrence `own` on each packed document, with its heads divided among the ranks."""
     given = by_key(args, kwargs)
     values = given[signature.values]
     if len(values) != 1 or given.get(signature.initial_state or "") is not None:

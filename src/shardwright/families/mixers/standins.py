@@ -1,6 +1,6 @@
-"""Finds the functions that mix tokens in a model's own modules, and puts ours in their place while a row is packed.
+"""Patches the functions that mix tokens in a model's own modules, while it runs on a row of packed documents.
 
-Each stand-in is called with the function that it replaces, then with that one's arguments. The probes test the result.
+Each patch is called with the function that it replaces, then with that one's arguments. The probes test the result.
 """
 
 import sys
@@ -61,7 +61,7 @@ def _places(classes: frozenset[type]) -> dict[Place, Callable[..., Any]]:
 
 
 def only_attends(spec: ModelSpec) -> bool:
-    """Whether all that we stand in for is attention, whole or in a window."""
+    """Returns whether the model's tokens meet only in attention, whole or in a sliding window."""
     return all(name in FASTER for _, name in _places(spec.classes))
 
 
@@ -109,5 +109,5 @@ def using_row(spec: ModelSpec, row: Row | None) -> AbstractContextManager[Forwar
 
 
 def mixing_calls() -> int:
-    """How many convolutions and scans the running forward has sent our way so far."""
+    """Returns how many convolutions and scans the running forward has sent our way so far."""
     return sum(current().calls[name] for name in MIXING)

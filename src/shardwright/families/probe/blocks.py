@@ -32,11 +32,12 @@ class Chain:
     sharing: bool = False  # or, where that was allowed, with more than that in the blocks' other arguments
 
     def as_output(self, hidden: Tensor) -> Any:
+        """Returns hidden states in the form in which a block of this model returns them."""
         return hooks.as_output(hidden, self.outputs)
 
 
 class Blocks:
-    """Records one forward, with the autograd graph cut at the borders of each block, and replays parts of it."""
+    """Records one forward, with the autograd graph cut before and after each block, and replays parts of it."""
 
     def __init__(self, trial: Trial, packed: bool, plan: Gathering | None = None) -> None:
         self.spec = spec = trial.spec
@@ -64,6 +65,7 @@ class Blocks:
             self.final = self._head.input_of(**inputs)
 
     def chain(self, may_share: bool = False) -> Chain:
+        """Returns how the blocks follow each other, or raises `Failed` if more than hidden states pass between them."""
         blocks, sharing = self.spec.blocks, False
         if list(self.calls) != list(blocks) or len(self.entered) != len(blocks):
             raise Failed("it does not run each of its layers once, in order")
@@ -126,7 +128,7 @@ class Blocks:
             return first_of(self.spec.blocks[name](*args, **kwargs))
 
     def regions(self, block: str, apart: list[str]) -> list[Region]:
-        """Those outside the modules `apart` that can be split, each in the cheapest way that is exact."""
+        """Returns a block's regions outside the modules `apart` that can be split, each in its cheapest exact way."""
         within = tuple(f"{name}." for name in apart)
         candidates = (region for region in regions.find(self.spec, block) if not f"{region.name}.".startswith(within))
         found = (self._settle(block, region) for region in candidates)

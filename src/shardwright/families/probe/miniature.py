@@ -71,6 +71,7 @@ def _cut_counts(config: Any, text: Any) -> None:
 
 
 def candidates(model: Any) -> Iterator[tuple[type, Any]]:
+    """Yields the model's class with copies of its config, from the one that is cut most to the one cut least."""
     tried = set()
     for level in (3, 2, 1, 0):
         config = copy.deepcopy(model.config)
@@ -84,7 +85,10 @@ def candidates(model: Any) -> Iterator[tuple[type, Any]]:
 
 
 def build(kind: type, config: Any, seed: int) -> ModelSpec:
-    """All the parameters are views of one random buffer, so the deepest model costs what its largest matrix does."""
+    """Builds a model with random weights on the CPU.
+
+    All the parameters are views of one random buffer, so the deepest model costs what its largest matrix does.
+    """
     internals.set_attention(config, "eager", towers=True)
     with torch.device("meta"):
         model = kind(config).eval()

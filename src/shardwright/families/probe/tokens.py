@@ -23,7 +23,7 @@ def _our_logits(trial: Trial, inputs: dict[str, Any]) -> Tensor:
 
 @torch.no_grad()
 def verify_loss(trial: Trial) -> None:
-    """Our head and loss must give the model's own."""
+    """Raises `Failed` unless our head and loss give the model's own logits and loss."""
     inputs = trial.padded()
     with ExitStack() as stack:
         routers = Routers.of(trial.spec)
@@ -40,7 +40,7 @@ def verify_loss(trial: Trial) -> None:
 
 @torch.no_grad()
 def verify_padding(trial: Trial) -> None:
-    """A row that is padded on the right must equal itself alone."""
+    """Raises `Failed` unless a row that is padded on the right equals itself alone."""
     ids, model, short = trial.ids, trial.spec.model, trial.ids.shape[1] // 2 + 1
     mask = torch.ones_like(ids)
     mask[0, short:] = 0
@@ -71,9 +71,10 @@ def _packed_logits(trial: Trial, plan: Gathering | None, around_block: Any) -> t
 
 @torch.no_grad()
 def verify_packing(trial: Trial, plan: Gathering | None = None) -> dict[str, int]:
-    """With two documents shuffled into one row, anything else that mixes or counts tokens shows.
+    """Raises `Failed` unless two documents that are shuffled into one row give their own logits.
 
-    It returns how many convolutions and scans each block sends our way.
+    So anything shows that mixes or counts tokens outside our functions. It returns how many convolutions and scans each
+    block sends our way.
     """
     mixes = {}
 
@@ -110,7 +111,7 @@ def _block_outputs(trial: Trial) -> dict[str, Any]:
 
 @torch.no_grad()
 def unpackable_layers(trial: Trial, plan: Gathering | None = None) -> frozenset[str]:
-    """The same test for each block, whose output is then set right for the next. One that never runs is at fault."""
+    """Returns the blocks that fail the test of `verify_packing`, each given a right input, or that never run."""
     sound = set[str]()
 
     def compare(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +130,7 @@ def unpackable_layers(trial: Trial, plan: Gathering | None = None) -> frozenset[
 
 @torch.no_grad()
 def least_gathering(trial: Trial) -> Gathering:
-    """For each block, the least that must run on whole documents: some mixers, all of them, or the block."""
+    """Returns the least that must run on whole documents: in each block some mixers, all of them, or the block."""
     layers, output = trial.spec.layers, next(iter(_block_outputs(trial).values()))
     outputs = None if isinstance(output, Tensor) else len(output)
 

@@ -30,6 +30,8 @@ class Failed(Exception):
 
 @dataclass(frozen=True)
 class Trial:
+    """A miniature model, two random documents, and what its own forward makes of them."""
+
     spec: ModelSpec
     ids: Tensor  # two documents of one length
     logits: Tensor  # by the model's own eager forward
@@ -37,6 +39,7 @@ class Trial:
 
     @classmethod
     def of(cls, spec: ModelSpec, seed: int) -> "Trial":
+        """Runs the miniature on random tokens."""
         length = min(LENGTH, spec.position_limit or LENGTH)
         vocabulary = min(features(spec.head)[1], len(spec.embedding.weight))
         ids = torch.randint(
@@ -58,10 +61,11 @@ class Trial:
         return self.spec.head_kind(self.spec)
 
     def padded(self) -> dict[str, Any]:
+        """Returns the model's inputs with a row for each document."""
         return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}
 
     def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Scope]:
-        """Both documents in one row, in this order; and what makes the scope in which the model takes that."""
+        """Returns inputs with both documents in one row, in this order, and what enters the context to run them in."""
         ids, length = self.ids.view(1, -1)[:, order], self.ids.shape[1]
         row = _Row(Tokens(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
         context = ForwardContext(Mode.TRAIN, self.spec, row)
@@ -104,12 +108,15 @@ class _Row:
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
-    """Rounding stays a hundred times below this bound, and a fault in one layer of a hundred stays above it."""
+    """Returns whether two results are equal up to rounding.
+
+    Rounding stays a hundred times below this bound, and a fault in one layer of a hundred stays above it.
+    """
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 2e-4 * theirs.norm())
 
 
 def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """The leaves of the autograd graph that these tensors depend on."""
+    """Returns the leaves of the autograd graph that these tensors depend on."""
     tensors = list(tensors)
     leaves = {x for x in tensors if x.requires_grad and x.grad_fn is None}
     seen: set[Any] = set()
@@ -125,6 +132,6 @@ def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
 
 
 def cut(x: Tensor, leaves: list[Tensor]) -> Tensor:
-    """`x` with a new leaf for its whole history. The leaf is added to `leaves`."""
+    """Returns `x` with a new leaf in place of its whole history, and adds the leaf to `leaves`."""
     leaves.append(x.detach().requires_grad_())
     return leaves[-1].clone()

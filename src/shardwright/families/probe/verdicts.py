@@ -46,7 +46,10 @@ def needed_for(spec: ModelSpec, purpose: str, way_out: str) -> Iterator[None]:
 
 
 def probe_packing(spec: ModelSpec, split: bool = False) -> PackingVerdict:
-    """It refuses a model whose loss we cannot compute. With `split`, an obstacle raises `Failed`."""
+    """Finds whether the model's documents can be packed into one row.
+
+    It refuses a model whose loss we cannot compute. With `split`, an obstacle raises `Failed`.
+    """
     with needed_for(spec, "be run", "use plain transformers for this model"):
         if not isinstance(plain(spec.head), nn.Linear):
             raise Failed("its head is not a linear layer")
@@ -79,13 +82,10 @@ def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ..
 
 
 def probe_sharing_chain(spec: ModelSpec) -> Chain:
-    """As `probe_chain`, but blocks may share what their arguments hold, as Gemma 4's do their keys and values."""
+    """Does what `probe_chain` does, but lets blocks share their arguments, as Gemma 4's do their keys and values."""
     packing = probe_packing(spec)
-    return probed(
-        spec,
-        ("sharing chain", packing.gathering),
-        lambda trial: Blocks(trial, not packing.obstacle, packing.gathering).chain(may_share=True),
-    )
+    way = not packing.obstacle, packing.gathering
+    return probed(spec, ("sharing chain", packing.gathering), lambda trial: Blocks(trial, *way).chain(may_share=True))
 
 
 def _chain(packing: PackingVerdict, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
@@ -107,7 +107,10 @@ def _chain(packing: PackingVerdict, regions: bool, gathering: tuple[str, ...], t
 
 
 def probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
-    """Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights."""
+    """Runs a probe on a miniature of the model, once for each class, config and question.
+
+    Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights.
+    """
     # A miniature is in float32, whatever the model's type.
     key = type(spec.model), re.sub(r'"dtype": .*', "", spec.model.config.to_json_string(use_diff=False)), question
     if key not in _known:

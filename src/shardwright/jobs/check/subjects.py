@@ -20,22 +20,29 @@ from shardwright.weights.pieces import Piece
 
 
 class Subject(Protocol):
+    """The model under test, as the check runs it."""
+
     model: nn.Module  # whose modules have the reference's names
 
-    def forward(self, batch: Batch) -> None: ...
+    def forward(self, batch: Batch) -> None:
+        """Runs a forward without gradients, to be timed."""
 
-    def forward_backward(self, batch: Batch) -> Tensor: ...
+    def forward_backward(self, batch: Batch) -> Tensor:
+        """Returns the batch's loss, and adds its gradient."""
 
     def logits(self, batch: Batch) -> Tensor:
-        """Of the real tokens, in the batch's order."""
+        """Returns the logits (T, V) of the real tokens, in the batch's order."""
 
-    def gradient_norm(self) -> float: ...
+    def gradient_norm(self) -> float:
+        """Returns the norm of the whole gradient."""
 
     def pieces(self, gradients: bool) -> list[Piece]:
-        """This rank's part of each weight, or of each gradient that there is."""
+        """Returns this rank's part of each weight, or of each gradient that there is."""
 
 
 class ParallelSubject:
+    """A laid-out model, run by our step."""
+
     def __init__(self, state: ParallelState) -> None:
         self.state, self.model = state, state.spec.model
 
@@ -57,6 +64,8 @@ class ParallelSubject:
 
 
 class PlainSubject:
+    """Any model, run by its own forward or by a wrapper's."""
+
     def __init__(self, model: nn.Module, wrapper: Callable[..., Any]) -> None:
         self.model, self._wrapper, self._device = model, wrapper, job.join().device
 
@@ -84,11 +93,12 @@ class PlainSubject:
 
 
 def plain_name(name: str) -> str:
-    """Without what torch's own wrappers put into it."""
+    """Returns a module's or a parameter's name without what torch's own wrappers put into it."""
     return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
 def transformed(model: Any, state: ParallelState | None, transform: Callable[[Any], Any] | None) -> Subject:
+    """Applies the user's `transform` to a model, and returns the subject that will run the result."""
     attention = internals.attention_name(model.config)
     result = transform(model) if transform else None
     result = model if result is None else result

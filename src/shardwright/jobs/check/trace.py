@@ -36,6 +36,8 @@ Columns = tuple[range, ...] | None  # those of the whole tensor that a rank has;
 
 @dataclass(frozen=True)
 class Point:
+    """A tensor that is traced: a module's output, or the gradient of its output or input."""
+
     module: str
     kind: str
     columns: Columns
@@ -84,7 +86,7 @@ def _hooked(model: nn.Module, recorder: Callable[[str, nn.Module, str, Tensor], 
 
 
 def _is_comparable(state: ParallelState, name: str, module: nn.Module, kind: str) -> bool:
-    """False where this rank holds a stand-in for another stage, or a partial sum that has no twin on one device."""
+    """False where this rank skips another stage's module, or a partial sum that has no twin on one device."""
     if state.context is None or not torch.is_grad_enabled():  # a recomputation, or the routers' tally
         return False
     blocks = state.spec.blocks
@@ -177,7 +179,7 @@ def _trace_reference(model: Any, rows: Rows, points: set[Point], device: torch.d
 
 
 def locate(subject: Subject, batch: Batch, truth: Reference, failures: list[Comparison], limit: float) -> Departure:
-    """All ranks call it."""
+    """Runs the batch on both sides with hooks, and returns the first module that differs. All ranks call it."""
     traces = control.gather("sw.check", _trace_subject(subject, batch), patient=True)
     head = next(name for name, m in subject.model.named_modules() if m is subject.model.get_output_embeddings())  # type: ignore[operator]
     return control.from_first(
@@ -242,6 +244,7 @@ def _at_points(
 
 
 def of_comparison(failure: Comparison) -> Departure:
+    """Returns a failed comparison of a parameter's gradient as a departure at its module."""
     module, _, leaf = failure.what.rpartition(".")
     what = f"the gradient of its {leaf}" if module else failure.what
     note = f": {failure.note}" if failure.note else ""

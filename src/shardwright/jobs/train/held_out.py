@@ -13,6 +13,8 @@ RANDOM_SEQUENCES = 8
 
 
 class HeldOut:
+    """A run's held-out sets. It warns of documents that are in the training data too."""
+
     def __init__(self, sets: dict[str, Corpus], trained: Corpus) -> None:
         """`sets` are by the names that the user gave. Each is then known by its stem, unless two have the same."""
         stems = Counter(Path(name).stem for name in sets)
@@ -26,10 +28,11 @@ class HeldOut:
                 )
 
     def sequences(self) -> list[tuple[Corpus, range]]:
+        """Returns each set with the indices of its sequences that are scored."""
         return [(data, range(RANDOM_SEQUENCES if data.endless else len(data))) for data in self.sets.values()]
 
     def figures(self, task: Task) -> Figures:
-        """Those of all the sets together, and with several, each one's as `STEM/NAME`."""
+        """Returns the figures of all the sets together, and with several, each one's as `STEM/NAME`."""
         found = [task.summed(data, indices) for data, indices in self.sequences()]
         figures = task.means(sum(found, Totals()))
         for stem, totals in zip(self.sets, found, strict=True) if len(found) > 1 else ():

@@ -10,6 +10,8 @@ WARM_UP_STEPS = 2
 
 
 class Meter:
+    """Measures a run's tokens a second, model FLOPs utilization and peak memory, leaving out its warm-up."""
+
     def __init__(self, state: ParallelState, counts_flops: bool = True) -> None:
         self._state, self._counts_flops = state, counts_flops
         self._attention_width = sum(a.heads * a.head_dim for a in state.spec.attentions)
@@ -18,6 +20,7 @@ class Meter:
         self.peak_memory = 0
 
     def add(self, batch: dict[str, Tensor], seconds: float, peak_memory: int) -> None:
+        """Counts one step."""
         tokens = int(batch["attention_mask"].sum())
         pairs = int(batch["position_ids"].sum()) + tokens  # of a query and a key that it sees
         flops = 6 * tokens * self._state.active_parameters + 12 * pairs * self._attention_width
@@ -29,11 +32,12 @@ class Meter:
 
     @property
     def tokens_per_second(self) -> float:
+        """Over all ranks, without padding."""
         return self._tokens / self._seconds if self._seconds else 0.0
 
     @property
     def share_of_peak(self) -> float | None:
-        """Useful FLOPs over the devices' published rate. Recomputation is not counted."""
+        """The model FLOPs utilization: useful FLOPs over the devices' published rate. Recomputation is not counted."""
         peak = self._counts_flops and devices.peak_flops(self._state.mesh.device, self._state.options.dtype)
         return self._flops / self._seconds / peak / self._state.mesh.world.size if peak and self._seconds else None
 

@@ -52,6 +52,7 @@ used: dict[Demands, str] = {}  # the name of the kernel that each kind of call l
 
 
 def choose(q: Tensor, blocks: Blocks, softmax: Softmax) -> Kernel:
+    """Returns the fastest kernel that is exact for this call."""
     if blocks.chosen is not None:  # no fused kernel takes a mask without its being whole
         return Tiled()
     limits = blocks.causal, blocks.reach is not None, bool(softmax.softcap), bool(softmax.dropout)
@@ -123,7 +124,10 @@ class _Padded:
 
 @cache
 def proven(kind: Callable[[], Kernel], demands: Demands) -> bool:
-    """Conventions of these kernels vary by GPU and release, so each is tried before it is trusted."""
+    """Returns whether a fused kernel runs here and agrees with the tiled one.
+
+    Conventions of these kernels vary by GPU and release, so each is tried before it is trusted.
+    """
     try:
         error = disagreement(_Padded(kind()), demands)
         problem = None if error < (1e-4 if demands.dtype == torch.float32 else 3e-2) else f"it is off by {error:.1e}"
@@ -137,7 +141,7 @@ def proven(kind: Callable[[], Kernel], demands: Demands) -> bool:
 
 
 def disagreement(kernel: Kernel, demands: Demands) -> float:
-    """The largest relative difference from the tiled kernel, forward and backward, on two small blocks."""
+    """Returns a kernel's largest relative difference from the tiled one, forward and backward, on two small blocks."""
     causal, windowed, width = demands.causal, demands.windowed, demands.width
     queries = Spans([range(300), range(300, 309)])  # long enough that a kernel skips some of its tiles
     keys = queries if causal or windowed else Spans([range(150), range(150, 155)])

@@ -16,7 +16,7 @@ def _lengths(blocks: Blocks, device: torch.device) -> tuple[Tensor, Tensor, int,
 
 
 class Flash:
-    """Half precision only. It takes windows, dropout and grouped heads as they are."""
+    """Flash attention, in half precision only. It takes windows, dropout and grouped heads as they are."""
 
     def _options(self, blocks: Blocks, softmax: Softmax) -> dict[str, Any]:
         if blocks.reach is None:
@@ -54,7 +54,7 @@ class Flash:
 
 
 class Efficient:
-    """For float32, and for GPUs too old for flash. It takes no windows, and wants a KV head for each query head."""
+    """Memory-efficient attention, for float32 and old GPUs. It takes no windows, and repeats grouped KV heads."""
 
     def _inputs(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         repeats = q.shape[1] // k.shape[1]

@@ -37,7 +37,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def block_mask(blocks: Blocks, device: torch.device) -> BlockMask:
-    """Made from each block's extremes: `create_block_mask` would evaluate every pair of tokens."""
+    """Returns FlexAttention's mask, made from each block's extremes. `create_block_mask` would try every pair."""
     if "flex" not in blocks.masks:
         size = max(BLOCK, 1 << (max(blocks.queries.offsets[-1], blocks.keys.offsets[-1]) - 1).bit_length())
         first, last = (transfer.upload(row, device) for row in _key_ranges(blocks, size))
@@ -58,7 +58,10 @@ def block_mask(blocks: Blocks, device: torch.device) -> BlockMask:
 
 
 class Flex:
-    """It takes no dropout. Its backward runs the forward again, since the public call takes no outside log-sum-exp."""
+    """FlexAttention behind the kernels' interface.
+
+    It takes no dropout. Its backward runs the forward again, since the public call takes no outside log-sum-exp.
+    """
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
         mask, cap = block_mask(blocks, q.device), softmax.softcap

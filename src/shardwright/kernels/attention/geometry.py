@@ -34,9 +34,11 @@ class Spans:
 
     @property
     def longest(self) -> int:
+        """The length of the longest run."""
         return max(map(len, self.runs))
 
     def selector(self, device: torch.device) -> slice | Tensor:
+        """Returns an index that takes these rows of a tensor: a slice if the runs adjoin."""
         if all(a.stop == b.start for a, b in pairwise(self.runs)):
             return slice(self.runs[0].start, self.runs[-1].stop)
         if "index" not in self._tensors:
@@ -45,6 +47,7 @@ class Spans:
         return self._tensors["index"]
 
     def device_offsets(self, device: torch.device) -> Tensor:
+        """Returns `offsets` on the device, as the `cu_seqlens` of a variable-length kernel."""
         if "offsets" not in self._tensors:
             self._tensors["offsets"] = upload(np.array(self.offsets, np.int32), device)
         return self._tensors["offsets"]

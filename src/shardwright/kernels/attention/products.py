@@ -51,11 +51,14 @@ def _with(x: Tensor, column: Tensor | float) -> Tensor:
 
 
 class Products:
-    """Float32 only, with no window, soft cap or dropout."""
+    """Attention from oneDNN's matrix products, in float32 only, and with no window, soft cap or dropout."""
 
     @staticmethod
     def suits(q: Tensor, blocks: Blocks) -> bool:
-        """Its tiles are too small for many threads, and too many for an allocator that maps each one afresh."""
+        """Returns whether it takes this call, and is faster at it than torch's fused kernel.
+
+        Its tiles are too small for many threads, and too many for an allocator that maps each one afresh.
+        """
         long = blocks.reach is None and blocks.keys.offsets[-1] >= SHORTEST * len(blocks.keys.runs)
         cheap = torch.get_num_threads() <= 2 and "MALLOC_MMAP_THRESHOLD_" not in os.environ
         return long and cheap and q.is_cpu and q.dtype == torch.float32 and matmul.prefers_onednn()

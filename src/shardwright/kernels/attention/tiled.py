@@ -21,34 +21,41 @@ WINDOW_TILE_ROWS = 256
 
 @dataclass(frozen=True)
 class Softmax:
+    """What attention does to its scores: a scale, a soft cap and dropout."""
+
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
 
 
 class Kernel(Protocol):
+    """An attention back end."""
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
-        """Output (T, H, D), log-sum-exp (T, H), and whatever the backward needs to repeat the dropout."""
+        """Returns the output (T, H, D), the log-sum-exp (T, H), and what the backward needs to repeat the dropout."""
 
     def backward(
         self, grad: Tensor, qkv: Triple, out: Tensor, lse: Tensor, blocks: Blocks, softmax: Softmax, state: Any
     ) -> Triple:
-        """Gradients of q, k and v."""
+        """Returns the gradients of q, k and v."""
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
+    """Returns the type to accumulate in: float32, or `dtype` if that is wider."""
     return torch.promote_types(dtype, torch.float32)
 
 
 @dataclass(frozen=True)
 class Tile:
+    """A strip of queries, and the keys that it can see."""
+
     queries: slice
     keys: slice
     lead: int  # the first query stands level with this key
     blocks: Blocks
 
     def hidden(self, device: torch.device) -> Tensor | None:
-        """(queries, keys), true where the key is masked."""
+        """Returns a mask (queries, keys) that is true where a key is hidden, or None if none is."""
         if self.blocks.chosen is not None:
             return self._unchosen(*self.blocks.chosen)
         if not self.blocks.causal and self.blocks.reach is None:
@@ -68,7 +75,7 @@ class Tile:
 
 
 def tiles(blocks: Blocks, height: int) -> Iterator[Tile]:
-    """Each query once, in strips of `height`, with just the keys that the strip can see."""
+    """Yields each query once, in strips of `height`, with just the keys that the strip can see."""
     q_offsets, k_offsets = blocks.queries.offsets, blocks.keys.offsets
     for q0, q1, k0, k1 in zip(q_offsets, q_offsets[1:], k_offsets, k_offsets[1:], strict=False):
         for top in range(q0, q1, height):
@@ -80,7 +87,7 @@ def tiles(blocks: Blocks, height: int) -> Iterator[Tile]:
 
 
 class Tiled:
-    """Plain tensor operations, a strip of queries at a time. It takes any device, type, soft cap and dropout."""
+    """Attention from plain operations, a strip of queries at a time. It takes any device, type, cap and dropout."""
 
     def _strips(
         self, q: Tensor, k: Tensor, blocks: Blocks, softmax: Softmax

@@ -28,6 +28,7 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def apply(state: ParallelState) -> None:
+    """Wraps each block of this stage in activation checkpointing, which acts only while it is turned on."""
     options, device = state.options, state.mesh.device
     if (options.cpu_offload or options.activation_offload == "cpu") and device.type == "cpu":
         log.info("the device is the CPU, so offloading to it saves nothing")

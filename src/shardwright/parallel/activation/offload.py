@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,13 +10,6 @@ from shardwright.runtime import devices
 from shardwright.runtime.comm.collectives import Pending
 from shardwright.runtime.memory import transfer
 from shardwright.runtime.memory.store import Handle, OffloadStore
-
-
-class _Copy(Protocol):
-    def release(self) -> None:
-        """Lets go of the tensor on the device, once it has left."""
-
-    def fetch(self) -> Pending[list[Tensor]]: ...
 
 
 class _Pinned:
@@ -56,6 +48,9 @@ class _Stored:
         return transfer.in_background(lambda: [kept()], self._device)
 
 
+_Copy = _Pinned | _Stored  # `release` lets go of the tensor on the device, once it has left
+
+
 class _Offloaded:
     def __init__(self, copy: _Copy) -> None:
         self._copy = copy
@@ -71,7 +66,7 @@ class _Offloaded:
 
 
 class ActivationOffloader:
-    """Of one forward."""
+    """Offloads the checkpointed tensors of one forward, block by block."""
 
     def __init__(self, store: OffloadStore) -> None:
         self._store, self._block = store, list[_Offloaded]()
@@ -83,6 +78,7 @@ class ActivationOffloader:
         return lambda: [tensor.fetch() for tensor in before]
 
     def put(self, tensor: Tensor) -> Handle:
+        """Starts moving a tensor off the device, and returns the function that brings it back."""
         if self._last is not None:
             self._last.release()  # or a slow link would let the waiting tensors fill the device
         pins = self._store.place == "cpu" and devices.is_accelerator(tensor.device)

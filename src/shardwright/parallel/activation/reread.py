@@ -40,13 +40,16 @@ _sources = ContextVar[_Sources | None]("sources", default=None)
 
 
 def suits(x: Tensor) -> bool:
-    """Whether its views will mean the same in the copy that comes back."""
+    """Returns whether views of `x` will mean the same in the copy of it that comes back from offload."""
     return x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
 
 
 @contextmanager
 def rereading(x: Tensor, again: Handle) -> Iterator[None]:
-    """Inside a checkpoint, which goes on taking all else that is saved."""
+    """Makes autograd save `x` and its views as calls of `again`, which fetches it once more.
+
+    Use it inside a checkpoint, which goes on taking all else that is saved.
+    """
     sources, (pack, unpack) = _Sources(), private.current_saved_tensors_hooks()
     sources.add(x, again)
     token = _sources.set(sources)
@@ -59,7 +62,10 @@ def rereading(x: Tensor, again: Handle) -> Iterator[None]:
 
 
 def derived(x: Tensor, result: Tensor, function: Callable[[Tensor], Tensor]) -> None:
-    """If `x` is read again, so is `result`, a new contiguous tensor that `function` makes of it at little cost."""
+    """Declares that `result`, a new contiguous tensor, is cheap to make of `x` by `function`.
+
+    If `x` is read again, then `result` is made again too, and not saved.
+    """
     sources, dtype = _sources.get(), result.dtype
     if sources and (again := sources.find(x)):
         sources.add(result, torch.no_grad()(lambda: function(again()).to(dtype)))

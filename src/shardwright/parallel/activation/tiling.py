@@ -27,12 +27,13 @@ ACCELERATOR_TILE_LIMITS = (1 << 26, 2048)
 
 
 def tile_tokens(widest: int, kind: str) -> int:
+    """Returns how many tokens a tile has, given a block's widest dimension and the kind of device."""
     values, fewest = TILE_LIMITS.get(kind, ACCELERATOR_TILE_LIMITS)
     return max(fewest, values // widest)
 
 
 def is_long(hidden: Tensor) -> bool:
-    """Whether the hidden states alone are larger than two tiles."""
+    """Returns whether the hidden states alone are larger than two tiles."""
     return hidden.numel() > 2 * TILE_LIMITS.get(devices.kind(hidden.device), ACCELERATOR_TILE_LIMITS)[0]
 
 

@@ -22,6 +22,7 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def install(state: ParallelState) -> None:
+    """Wraps the model's own `forward` and `generate` so that they work under its layout, and refuses what cannot."""
     model, mesh = state.spec.model, state.mesh
 
     def laid_out_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +122,7 @@ def _with_device(kind: Any) -> type:
 
 
 def guard_peft(state: ParallelState, wrapper: Any) -> None:
+    """Makes the methods of a peft model raise that would merge or save only this rank's shards."""
     refuse = guards.refusal(
         f"peft cannot do that under {state.mesh.layout}; call sw.save(model, path) on every rank, "
         "with merge=True for a merged model"

@@ -41,6 +41,7 @@ def refusal(message: str) -> Callable[..., None]:
 
 
 def install(state: ParallelState) -> None:
+    """Installs all the guards for one model."""
     model = state.spec.model
 
     model.__reduce_ex__ = lambda protocol: state.__reduce__()  # before pickle meets any wrapper of ours
@@ -68,7 +69,7 @@ def install(state: ParallelState) -> None:
 
 
 def trl_advice(name: str) -> str:
-    """What to use in place of one of TRL's trainers or configs, given its class's name."""
+    """Returns what to use in place of one of TRL's trainers or configs, given its class's name."""
     objective = {"SFT": "sft", "DPO": "dpo", "KTO": "kto", "GKD": "distill", "Distillation": "distill"}
     if (kind := objective.get(name.removesuffix("Trainer").removesuffix("Config"))) is None:
         return (
@@ -116,7 +117,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
 
 
 def verify_optimizer(optimizer: Any) -> None:
-    """For a model whose weights are split."""
+    """Refuses an optimizer that cannot step weights that are split over ranks."""
     for kind in type(optimizer).__mro__:
         if cause := UNFIT_OPTIMIZERS.get(kind.__module__.partition(".")[0]) or UNFIT_OPTIMIZERS.get(kind.__name__):
             raise ShardwrightError(
@@ -140,12 +141,15 @@ def _watch_wrappers() -> None:
 
 
 def version(state: ParallelState) -> tuple[int, int]:
-    """It changes with the weights. Fused optimizers leave no trace on a tensor, so their steps are counted."""
+    """Returns a value that changes whenever the weights do. Fused optimizers leave no trace, so steps are counted."""
     return state.activity.optimizer_steps, sum(private.write_count(w.parameter) for w in state.params)
 
 
 def verify_at_backward(state: ParallelState, output: Tensor) -> None:
-    """The backward gathers the weights again, and so must find them as they were."""
+    """Makes the backward of `output` raise if the weights have changed since its forward.
+
+    The backward gathers the weights again, and so must find them as they were.
+    """
     before = version(state)
 
     def verify(_: Tensor) -> None:

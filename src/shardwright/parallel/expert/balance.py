@@ -9,7 +9,7 @@ from shardwright.runtime.comm import collectives
 
 
 class BalanceLoss:
-    """Of one step. `real` is (slots,): how many of the batch's tokens each stands for, which for padding is 0."""
+    """The load-balancing loss of one step. `real` (T',) is how many of the batch's tokens each slot computes."""
 
     def __init__(self, routers: Routers, mesh: Mesh, dtype: torch.dtype) -> None:
         self._routers, self._mesh, self._pieces = routers, mesh, mesh.layout.between_blocks
@@ -20,11 +20,14 @@ class BalanceLoss:
         return real.view(self._pieces, -1)[self._mesh.tensor.index % self._pieces].to(self._counts.dtype)
 
     def count(self, logits: list[Tensor], real: Tensor) -> None:
+        """Adds one micro-batch's choices of experts to the counts."""
         if self.is_counted_here:
             self._counts += self._routers.tally(logits, self._own(real))
 
     def all_reduce(self) -> None:
+        """Sums the counts over all ranks. Call it once, before `loss`."""
         collectives.all_reduce(self._counts, self._mesh.world).wait()
 
     def loss(self, logits: list[Tensor], real: Tensor) -> Tensor:
+        """Returns this rank's part of the loss, from one micro-batch's router logits."""
         return self._routers.loss(logits, self._own(real), self._counts)

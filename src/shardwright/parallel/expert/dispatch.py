@@ -30,7 +30,10 @@ class _Wave:
 
 
 class Dispatcher:
-    """`held[i]` are the experts of the group's rank i. A choice of any other expert adds nothing."""
+    """Runs one layer's experts across a group of ranks, with an all-to-all each way.
+
+    `held[i]` are the experts of the group's rank i. A choice of any other expert adds nothing.
+    """
 
     def __init__(self, experts: Experts, held: list[range], group: Group, device: torch.device) -> None:
         self.experts, self.held, self.group, self.own = experts, held, group, held[group.index]
@@ -109,13 +112,13 @@ class Dispatcher:
 
 
 def tally(chosen: Tensor, experts: int) -> Tensor:
-    """How often each expert is chosen. `bincount` would make the host wait."""
+    """Counts how often each expert is chosen. `bincount` would make the host wait."""
     flat = chosen.flatten().long().clamp(max=experts)
     return flat.new_zeros(experts + 1).index_add_(0, flat, torch.ones_like(flat))[:-1]
 
 
 def chance_of_visit(experts: float, held: float, top_k: int) -> float:
-    """That a token which chooses at random has at least one of its experts among those that a rank holds."""
+    """Returns the chance that a token which chooses at random has at least one expert among the `held` of a rank."""
     missed = 1.0
     for drawn in range(top_k):
         missed = missed * np.maximum(0, experts - held - drawn) / max(1, experts - drawn)

@@ -15,6 +15,8 @@ from shardwright.runtime.comm import collectives
 
 
 class ExpertLoad:
+    """Counts the tokens that each expert gets, by hooks that stay on the model."""
+
     def __init__(self, state: ParallelState) -> None:
         self._state, most = state, max(experts.count for experts in state.experts)
         self._counts = torch.zeros(len(state.experts), most, dtype=torch.long, device=state.mesh.device)
@@ -28,7 +30,10 @@ class ExpertLoad:
             row += tally(arguments(args, kwargs)[1], len(row))
 
     def take(self) -> dict[str, float]:
-        """Since the last call, which all ranks make. An imbalance is the busiest's load over the mean, by layer."""
+        """Returns the figures since the last call, which all ranks make.
+
+        An imbalance is the busiest one's load over the mean load, averaged over layers.
+        """
         mesh = self._state.mesh
         counts = collectives.all_reduce(self._counts, mesh.world).wait().cpu().double()
         self._counts.zero_()

@@ -26,6 +26,7 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def verify(spec: ModelSpec, layout: Layout) -> None:
+    """Refuses expert parallelism for a model that has no experts which we can spread."""
     if layout.ep > 1 and not Experts.all_of(spec):
         mixture = any(layer.experts for layer in spec.layers.values())
         reason = "its experts do not go through transformers' experts interface" if mixture else "it has no experts"
@@ -33,7 +34,10 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 
 
 def apply(state: ParallelState) -> None:
-    """Experts that are neither spread nor adapted are left to the implementation that the config names."""
+    """Spreads each layer's experts over the ranks, and sends their calls through a `Dispatcher`.
+
+    Experts that are neither spread nor adapted are left to the implementation that the config names.
+    """
     mesh = state.mesh
     peft.adapt_fused_in_place(state.spec.model)
     for experts in state.experts:

@@ -1,4 +1,4 @@
-"""Moves several parameters, or their gradients, in one collective, packed and unpacked by one kernel each.
+"""Moves several parameters, or their gradients, in one collective, copied in and out by one kernel each.
 
 A message is (ranks, width). Each rank's row has a slot for each parameter, of the parameter's `slot_shape`.
 """
@@ -36,7 +36,7 @@ class Bucket:
         self.gather, self.reduce, self.codec, self.device = first.gather, first.reduce, first.codec, first.mesh.device
         self.is_copied = self.gather.size > 1 or first.on_host
         self.is_freed = self.is_copied  # its weights are in storage that can be freed and refilled
-        self.packs_gradients = self.is_copied or self.reduce.size > 1
+        self.reduces_gradients = self.is_copied or self.reduce.size > 1
         self._orders = {p: p.row_order() for p in params}
         self._width = sum(p.slot_shape.numel() for p in params)
         self.accumulated: Tensor | None = None  # gradients of earlier micro-batches, not yet summed over replicas
@@ -45,7 +45,7 @@ class Bucket:
         return torch.empty(self.gather.size, width, dtype=dtype, device=self.device)
 
     def all_gather(self, into: list[Tensor] | None = None) -> Pending[list[Tensor]]:
-        """The weights as the modules use them. `into` refills earlier results whose storage was freed."""
+        """Starts gathering the weights in the compute type. `into` refills earlier results whose storage was freed."""
         compute = self.codec.compute
         if self.params[0].offloaded:
             # By its owner, since a quantizer may have put another parameter there.
@@ -57,17 +57,17 @@ class Bucket:
         if self.params[0].on_host:
             uploading = transfer.SideCopy(self.device, "upload", rows)
             with uploading.issuing():
-                arriving = [self._pack_and_gather(rows), uploading]
+                arriving = [self._copy_and_gather(rows), uploading]
         else:
-            arriving = [self._pack_and_gather(rows)]
-        return Pending(lambda: self._unpack(rows, into), arriving)
+            arriving = [self._copy_and_gather(rows)]
+        return Pending(lambda: self._copy_out(rows, into), arriving)
 
-    def _pack_and_gather(self, rows: Tensor) -> Pending[Tensor]:
+    def _copy_and_gather(self, rows: Tensor) -> Pending[Tensor]:
         shards = [p.local.to(self.device, non_blocking=True) for p in self.params]
         private.copy_all(_shards(rows[self.gather.index], self.params), shards)
         return collectives.all_gather_rows(rows, self.gather)
 
-    def _unpack(self, rows: Tensor, into: list[Tensor] | None) -> list[Tensor]:
+    def _copy_out(self, rows: Tensor, into: list[Tensor] | None) -> list[Tensor]:
         homes = [self._storage(p, into[i] if into else None) for i, p in enumerate(self.params)]
         in_order = [self._orders[p] is None and not p.shard_dim for p in self.params]
         landed = [home if direct else torch.empty_like(home) for home, direct in zip(homes, in_order, strict=True)]
@@ -96,7 +96,10 @@ class Bucket:
         return freed.new_empty(0).set_(freed.untyped_storage(), 0, (self.gather.size, size), (size, 1))
 
     def reduce_scatter(self, grads: dict[Param, Tensor | None]) -> Pending[Tensor]:
-        """A flag for each parameter follows the slots, to tell a gradient of zero from one that no rank has."""
+        """Starts summing the gradients, so that each rank gets those of its shards.
+
+        A flag for each parameter follows the slots, to tell a gradient of zero from one that no rank has.
+        """
         width = sum(p.slot_shape.numel() for p in grads) + len(grads)
         sent = self.codec.reduced if self.codec.reduced and self.gather.size > 1 else self.codec.stored
         padding = _padding(width, self.codec.reduced or sent)
@@ -141,7 +144,10 @@ class Bucket:
         return Pending(arrive)
 
     def split(self, summed: Tensor, absent: dict[Param, bool]) -> dict[Param, Tensor | None]:
-        """Each parameter's gradient. Only one that was `absent` on this rank makes the host wait, to read its flag."""
+        """Cuts a summed message into each parameter's gradient.
+
+        Each parameter's gradient. Only one that was `absent` on this rank makes the host wait, to read its flag.
+        """
         params, start = list(absent), sum(p.slot_shape.numel() for p in absent)
         flags = summed[start : start + len(params)].tolist() if any(absent.values()) else [1] * len(params)
         found = zip(params, _shards(summed, params), flags, strict=True)
@@ -149,7 +155,7 @@ class Bucket:
 
 
 class QuantizedBucket(Bucket):
-    """It gathers bytes, ahead of time as any bucket does, and decodes them only when the block's turn has come."""
+    """A bucket of quantized weights. It gathers their bytes ahead of time, and decodes them when the block runs."""
 
     def __init__(self, params: list[PackedParam]) -> None:
         super().__init__(list(params))

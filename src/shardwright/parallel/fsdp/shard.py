@@ -61,7 +61,10 @@ def _transient(state: ParallelState) -> list[Param]:
 
 
 def make_units(state: ParallelState) -> list[Unit]:
-    """The root, which has what is outside the blocks or is shared; then each block; then the head."""
+    """Groups the parameters into FSDP units: the root, then each block, then the head.
+
+    The root has what is outside the blocks or is shared.
+    """
     blocks = list(state.blocks.values())
     homes = {module: index for index, top in enumerate([*blocks, state.spec.head], 1) for module in top.modules()}
     uses = Counter(module for block in blocks for module in block.modules())
@@ -76,6 +79,7 @@ def make_units(state: ParallelState) -> list[Unit]:
 
 
 def apply(state: ParallelState) -> None:
+    """Makes the FSDP units, and has each block all-gather its weights when it runs."""
     state.units.extend(make_units(state))
     state.around_forward.insert(0, partial(_root, state.options.cpu_offload, state.mesh.device))
     for index, block in enumerate(state.blocks.values(), 1):
@@ -97,7 +101,7 @@ def _root(on_host: bool, device: torch.device, context: ForwardContext) -> Itera
 
 @contextmanager
 def unsharded(context: ForwardContext, index: int) -> Iterator[list[Tensor]]:
-    """Inside, a unit has its whole weights. Add its outputs to the list: their gradients unshard it again."""
+    """Gives a unit its whole weights for a while. Add its outputs to the list: their gradients unshard it again."""
     call, weights = context.prefetcher.unshard(index)
     outputs: list[Tensor] = []
     with context.scope(partial(swapped, weights)):
@@ -122,6 +126,7 @@ def _run_fetched(unit: Unit, forward: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def refuse_alone(state: ParallelState, *_: nn.Module | tuple[Any, ...]) -> None:
+    """Refuses a call of a part of the model from outside the model's forward."""
     if state.context is None:
         raise ShardwrightError(
             "a part of a laid-out model cannot be called alone; use sw.logits or sw.forward_backward"

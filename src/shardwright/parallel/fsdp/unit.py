@@ -45,6 +45,7 @@ class Units(list[Unit]):
 
     @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
+        """Keeps gathered weights and partial gradients between the micro-batches of a step, and drops them after it."""
         self.keep_unsharded = micro_batches > 1
         try:
             yield
@@ -82,7 +83,7 @@ class _Reduction:
         found = dict(zip(self.trained, grads, strict=True))
         for bucket in self.unit.buckets:
             mine = {p: found[p] for p in bucket.params if p in found}
-            if not bucket.packs_gradients:
+            if not bucket.reduces_gradients:
                 present = {p: g for p, g in mine.items() if g is not None}
                 self.ready.update(zip(present, cast(list(present.values()), bucket.codec.stored), strict=True))
             elif mine:
@@ -127,6 +128,7 @@ class UnitCall:
         (self._token,) = _Backward.apply(lambda: [torch.empty(0, device=device)], backward, *inputs)
 
     def prefetch(self) -> None:
+        """Starts the all-gather, if it has not begun."""
         if self._started:
             return
         self._started = True
@@ -136,10 +138,12 @@ class UnitCall:
             self._gathering = [bucket.all_gather() for bucket in self.unit.buckets]
 
     def wait(self) -> list[list[Tensor]]:
+        """Waits for the all-gather, and returns each bucket's weights."""
         gathering, self._gathering = self._gathering, []
         return [pending.wait() for pending in gathering]
 
     def unshard(self) -> Slots:
+        """Returns the whole weights for the unit's modules. Their gradients will be reduce-scattered."""
         self.prefetch()
         gathered = self.wait() or self.unit.kept or []
         if self.unit.reshards:
@@ -161,11 +165,13 @@ class UnitCall:
         return [pair for pair in zip(self.unit.buckets, self._resharded, strict=False) if pair[0].is_freed]
 
     def reshard(self) -> None:
+        """Frees the gathered weights' memory, under ZeRO-3."""
         for _, tensors in self._freeable():
             for tensor in tensors:
                 tensor.untyped_storage().resize_(0)
 
     def prefetch_for_backward(self) -> None:
+        """Starts gathering the freed weights again, into the same tensors."""
         if self._resharded:
             self._gathering = [bucket.all_gather(into=tensors) for bucket, tensors in self._freeable()]
             self._resharded = []  # from here on, the autograd graph decides how long they live
@@ -180,6 +186,7 @@ class Prefetcher:
         self._last: UnitCall | None = None
 
     def unshard(self, index: int, prefetch: bool = True) -> tuple[UnitCall, Slots]:
+        """Gathers one unit's weights, and starts gathering the next one's."""
         index %= len(self._units)
         call = self._ahead.pop(index, None)
         if call is not None and call.grad_enabled != torch.is_grad_enabled():  # some blocks run without gradients
@@ -196,6 +203,7 @@ class Prefetcher:
         return call, weights
 
     def reshard(self, call: UnitCall, outputs: list[Tensor]) -> None:
+        """Frees a unit's weights, and has the gradients of its `outputs` gather them again."""
         outputs = [x for x in outputs if x.requires_grad]
         if not outputs:
             return

@@ -20,7 +20,7 @@ from shardwright.runtime.tokens import Tokens
 
 @dataclass(frozen=True)
 class PackedAttention:
-    """Of one micro-batch."""
+    """Ring and Ulysses attention for one packed micro-batch. It is the `Row` of a training forward."""
 
     zigzag: Zigzag
     slots: int  # that each ring rank has, padding included
@@ -34,6 +34,7 @@ class PackedAttention:
 
     @classmethod
     def on_one_rank(cls, lengths: Sequence[int]) -> "PackedAttention":
+        """Returns attention over documents of these lengths, all on this rank."""
         return cls(Zigzag(lengths, 1), sum(lengths))
 
     def __call__(

@@ -29,6 +29,8 @@ HEAD_GROUPS = 4  # at most, so that a kernel call still fills a GPU
 
 @dataclass(frozen=True)
 class Ring:
+    """The settings of one call of ring attention, and its exchanges."""
+
     group: Group
     zigzag: Zigzag
     pattern: Pattern
@@ -38,12 +40,13 @@ class Ring:
     by_heads: bool = False
 
     def head_groups(self, q: Tensor, k: Tensor) -> list[tuple[slice, slice]]:
-        """The query heads and the KV heads of each round. They are alike, so that no kernel is compiled twice."""
+        """Returns the query heads and the KV heads of each round. They are alike, so no kernel is compiled twice."""
         heads, kv = q.shape[1], k.shape[1]
         count = max(n for n in range(1, HEAD_GROUPS + 1) if kv % n == 0) if self.by_heads else 1
         return [(_nth(heads // count, index), _nth(kv // count, index)) for index in range(count)]
 
     def pass_on(self, tensors: list[Tensor]) -> Pending[list[Tensor]]:
+        """Starts sending tensors to the next rank, and receiving the previous rank's."""
         after, before = ((self.group.index + step) % self.group.size for step in (1, -1))
         return send_receive(
             [(after, x) for x in tensors], [(before, x.new_empty(x.shape)) for x in tensors], self.group
@@ -63,7 +66,7 @@ class Ring:
         return replace(blocks, chosen=(*_take(blocks.queries, keys), blocks.masks["rows"]))  # type: ignore[arg-type]
 
     def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, list[Blocks]]]:
-        """Each rank's K and V in turn, starting with our own, and the work to do on them."""
+        """Yields each rank's K and V in turn, starting with our own, and the work to do on them."""
         size, index = self.group.size, self.group.index
         for step in range(size):
             coming = self.pass_on([k, v]) if step < size - 1 else None
@@ -188,7 +191,7 @@ def _plus(mine: list[Tensor], arriving: Pending[list[Tensor]] | None) -> list[Te
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) -> Tensor:
-    """(T', H, D) from q (T', H, D) and k, v (T', G, D). Rows past this rank's real tokens come out zero."""
+    """Computes ring attention (T', H, D) from q (T', H, D) and k, v (T', G, D). Padding's output is zero."""
     # The fused kernels read garbage from a last dim that is not dense.
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     return _Attention.apply(q, k, v, sinks, ring)

@@ -16,6 +16,7 @@ from shardwright.runtime.memory import transfer
 
 
 def length_dependent(model: nn.Module) -> list[Any]:
+    """Returns the model's rotary embeddings whose frequencies depend on the sequence's length."""
     return [
         module
         for module in model.modules()
@@ -25,7 +26,7 @@ def length_dependent(model: nn.Module) -> list[Any]:
 
 
 def unscaled_length(model: nn.Module) -> int | None:
-    """The length up to which all documents get the same frequencies. None if they always do."""
+    """Returns the length up to which all documents get the same frequencies, or None if they always do."""
     lengths = []
     for config in (module.config for module in length_dependent(model)):
         given: Any = config.rope_parameters

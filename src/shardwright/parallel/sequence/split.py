@@ -1,4 +1,4 @@
-"""Gives the model our attention, scans and convolutions during a step, which cuts the sequence before the embedding."""
+"""Sequence (context) parallelism: prepares a model to run on a part of a packed row, cut before the embedding."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,11 +18,13 @@ from shardwright.runtime.patching import wrap_forward
 
 
 def verify(spec: ModelSpec, layout: Layout) -> None:
+    """Refuses a layout that splits the sequence of a model for which that would not be exact."""
     with needed_for(spec, f"have its sequence split by {layout}", "use ddp or fsdp"):
         probe_packing(spec, layout.splits_sequence)
 
 
 def apply(state: ParallelState) -> None:
+    """Wraps the rotary embeddings and the layers that need to know where a token is in its document."""
     spec, packing = state.spec, state.packing
     for module in rotary.length_dependent(spec.model):
         wrap_forward(module, rotary.by_document)

@@ -17,6 +17,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, group: Group, inner: Attend) -> Tensor:
+    """Runs the attention `inner` on all the group's tokens and this rank's heads, between two all-to-alls."""
     if group.size == 1:
         return inner(q, k, v, sinks)
     tokens, heads, width = q.shape

@@ -18,11 +18,15 @@ Meeting = tuple[range, range, bool, int | None]  # queries, keys, whether it is 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Consecutive tokens of one document that one rank holds."""
+
     rows: range  # among the rank's tokens
     start: int  # in its document
 
 
 class Zigzag:
+    """The division of packed documents among the ranks of a ring."""
+
     def __init__(self, lengths: Sequence[int], ranks: int, parents: Sequence[int] = ()) -> None:
         """With `parents`, a segment's tokens come after those of its parent, unless that is -1."""
         self.lengths, self.ranks, self.parents = lengths, ranks, parents
@@ -49,10 +53,11 @@ class Zigzag:
             yield pair[0], pair[1]
 
     def count(self, rank: int) -> int:
+        """Returns how many tokens a rank holds."""
         return self._chunks[rank][-1][1].rows.stop if self.lengths else 0
 
     def tokens(self, rank: int) -> np.ndarray:
-        """Where this rank's tokens are in the joined documents."""
+        """Returns the indices of a rank's tokens in the joined documents."""
         runs = [
             np.arange(offset + chunk.start, offset + chunk.start + len(chunk.rows))
             for offset, pair in zip(accumulate(self.lengths, initial=0), self._chunks[rank], strict=False)
@@ -61,7 +66,7 @@ class Zigzag:
         return np.concatenate(runs) if runs else np.zeros(0, np.int64)
 
     def blocks(self, rank: int, source: int, window: int | None, chunk: int | None = None) -> list[Blocks]:
-        """The work of `rank`'s queries on `source`'s keys, under a `Pattern`. What is wholly masked is left out."""
+        """Returns the kernel calls of `rank`'s queries on `source`'s keys. What is wholly masked is left out."""
         longest = max(map(sum, zip(self._offsets, self.lengths, strict=True)), default=0)
         window, chunk = (None if limit is None or limit >= longest else limit for limit in (window, chunk))
         if (key := (rank, source, window, chunk)) not in self._blocks:

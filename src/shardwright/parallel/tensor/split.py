@@ -67,6 +67,7 @@ def regions(spec: ModelSpec, layout: Layout) -> tuple[Region, ...]:
 
 
 def verify(spec: ModelSpec, layout: Layout) -> None:
+    """Refuses a tensor axis for a model whose layers it cannot split, or that is too narrow for it."""
     if (ranks := layout.tensor) == 1:
         return
     widths = _head_widths(spec)

@@ -15,7 +15,10 @@ SMALLEST_8_BIT = 4096  # values in a parameter, as in bitsandbytes
 
 
 def make(state: ParallelState, name: str, lr: float, weight_decay: float) -> torch.optim.Optimizer:
-    """All ranks call it. The second group, of norms and biases, is the one that is not decayed."""
+    """Makes the optimizer of this name for a laid-out model.
+
+    All ranks call it. The second group, of norms and biases, is the one that is not decayed.
+    """
     limits.verify(learning_rate=lr, weight_decay=weight_decay)
     if name not in limits.OPTIMIZERS:
         raise ShardwrightError(f"the optimizer is {name!r}; use one of {', '.join(limits.OPTIMIZERS)}")

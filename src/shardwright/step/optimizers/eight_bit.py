@@ -20,6 +20,8 @@ MOMENTS = {"exp_avg": True, "exp_avg_sq": False}  # and whether each has a sign
 
 
 class AdamW8bit(Mixed):
+    """AdamW that keeps the moments of the `special` parameters in 8 bits."""
+
     def __init__(
         self, mesh: Mesh, groups: list[dict[str, Any]], special: list[Param], lr: float, weight_decay: float
     ) -> None:
@@ -64,7 +66,7 @@ class AdamW8bit(Mixed):
                 )
 
     def portable(self, parameter: nn.Parameter) -> dict[str, Any]:
-        """Its state with the moments decoded, in host memory. bfloat16 is finer than the codes."""
+        """Returns a parameter's state in host memory, with its moments decoded. bfloat16 is finer than the codes."""
         state = self.state.get(parameter, {})
         if parameter not in self.encoded or not state:
             return state
@@ -79,7 +81,7 @@ class AdamW8bit(Mixed):
         return found
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It takes decoded moments too. torch's own would turn the codes into floats."""
+        """Loads a state whose moments are codes or are decoded. torch's own would turn the codes into floats."""
         given = dict(state_dict["state"])
         indices = state_dict["param_groups"][-1]["params"]
         ours = {p: given.pop(index) for p, index in zip(self.encoded, indices, strict=True) if index in given}

@@ -10,6 +10,8 @@ from shardwright.parallel.param import Param
 
 
 class Mixed(torch.optim.Optimizer):
+    """An optimizer that steps the `special` parameters by `update`, and the others by fused AdamW."""
+
     def __init__(
         self, mesh: Mesh, groups: list[dict[str, Any]], special: list[Param], lr: float, weight_decay: float
     ) -> None:
@@ -20,6 +22,7 @@ class Mixed(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates all parameters once."""
         with torch.enable_grad():
             loss = closure() if closure else None
         # Loading a state replaces both.

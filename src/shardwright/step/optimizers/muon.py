@@ -41,6 +41,8 @@ class _Matrix:
 
 
 class Muon(Mixed):
+    """Muon for the `special` matrices, and AdamW for the other parameters."""
+
     def __init__(
         self, mesh: Mesh, groups: list[dict[str, Any]], special: list[Param], lr: float, weight_decay: float
     ) -> None:
