@@ -75,7 +75,7 @@ def test_a_long_block_holds_nine_hidden_vectors_a_token(on_ranks, folder_of):
         model = sw.load(folder, "ring=2", "float32", activation_offload="disk")
 
         def vectors():
-            with small_tiles(64):
+            with small_tiles(64), patch.object(matmul, "prefers_onednn", lambda: False):  # as on any processor
                 low, high = (tensor_peak(partial(sw.forward_backward, model, tiny.plain(1, n))) for n in (1024, 2048))
             return (high - low) / (512 * 128 * 4)
 

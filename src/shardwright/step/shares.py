@@ -84,8 +84,7 @@ class MicroBatch:
         return inputs, torch.empty(self.tokens.shape[1], 0, device=self.device)
 
     def slots(self, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the flat slots and the batch indices of the tokens that this rank computes, or of those with a
-        target.
+        """Returns the flat slots and batch indices of the tokens that this rank computes, or of those with a target.
 
         A slot repeats where documents share a prefix.
         """
