@@ -1,3 +1,4 @@
+import gc
 import time
 from itertools import accumulate
 from unittest.mock import patch
@@ -17,6 +18,7 @@ def _wait_and_yield(watched, wait=collectives._Watched.wait):
 
 def peak_above_start(work):
     """Of the tensors that it makes, by torch's own allocator."""
+    gc.collect()  # or an earlier test's model may be freed meanwhile, which would lower the peak
     with (
         patch.object(collectives._Watched, "wait", _wait_and_yield),
         torch.profiler.profile(profile_memory=True) as profile,

@@ -30,6 +30,7 @@ from shardwright.jobs.quantize.settings import CALL, LayerReport, Report, Settin
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.subject import Source, Subject
 from shardwright.jobs.quantize.targets import Targets, choose, stored
+from shardwright.kernels import criteria, loss
 from shardwright.models import activations
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime import devices, paths
@@ -39,7 +40,6 @@ from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.output import owning, verify_apart
 from shardwright.runtime.progress import Progress, announced, silent, size_text
-from shardwright.step import loss
 from shardwright.weights import files, keys, pieces
 from shardwright.weights.pieces import Piece
 from shardwright.weights.quantized import matching
@@ -315,10 +315,8 @@ def _divergence(stack: Stack, source: Source, flows: list[Flow]) -> float:
         assert stack.trunk.transform is not None
         with swapped(weights):
             for part in loss.chunks(len(sides[0]), 4 * features(head)[1], sides[0].device):
-                p, q = (
-                    stack.trunk.transform(head(x[part].to(head.weight.dtype)).float()).log_softmax(-1) for x in sides
-                )
-                total += float((p.exp() * (p - q)).sum())
+                p, q = (stack.trunk.transform(head(x[part].to(head.weight.dtype)).float()) for x in sides)
+                total += float(criteria.kl_divergence(p, q)[0].sum())
         count += len(sides[0])
     totals, counts = zip(*control.gather(CALL, (total, count), patient=True), strict=True)
     return sum(totals) / max(1, sum(counts))

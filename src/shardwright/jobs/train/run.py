@@ -190,14 +190,14 @@ class _Run:
             with suppress(ShardwrightError):  # rows of token ids need no tokenizer
                 log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
 
-    def _objective(self, teacher: Blueprint | None, same_type: bool) -> objectives.Supervised:
+    def _objective(self, teacher: Blueprint | None, same_type: bool) -> objectives.Task:
         """It is made before a checkpoint is read, while the model is still the reference."""
         state, settings = self.state, self.settings
         if teacher:
-            return objectives.Distilling(state, settings, objectives.load_teacher(teacher, state.options, settings))
+            return objectives.distilling(state, settings, teacher)
         if not settings.prefers:
-            return objectives.Supervised(state, settings)
-        made = preferences.KINDS[settings.objective](state, settings)
+            return objectives.Task(state, settings)
+        made = preferences.Reference(state, settings)
         # A mixture's sources go through their epochs at different rates.
         stop = self.end if isinstance(self.data, corpus.Mixture) else min(self.end, len(self.data))
         needed: list[tuple[corpus.Corpus, Sequence[int]]] = [
@@ -206,7 +206,7 @@ class _Run:
         if self.held_out is not None:
             needed += self.held_out.sequences()
         self.train_state.reference = made.refer(needed, self.train_state.reference, same_type)
-        return made
+        return objectives.Task(state, settings, made.objective_for)
 
     def run(self, progress: Progress) -> Report:
         train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
