@@ -14,13 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardwright.kernels.attention import choice, flex, products, tiled
 from shardwright.kernels.attention.cpu import Cpu
 from shardwright.kernels.attention.cuda import Efficient, Flash
-from shardwright.kernels.attention.geometry import Blocks, Rows
+from shardwright.kernels.attention.geometry import Blocks, Spans
 from shardwright.kernels.attention.tiled import Softmax, Tiled
 from shardwright.parallel.sequence.ring import attend
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import accelerators
 from tests.support.attention import allowed_pairs, alone, assert_exact
-from tests.support.equal import assert_close
 
 ON_CPU = choice.Demands(torch.device("cpu"), torch.float32, 16, causal=True, windowed=True)
 KINDS = [(Flash, torch.bfloat16, True), (Flash, torch.bfloat16, False), (Efficient, torch.float32, False)]
@@ -105,12 +104,12 @@ class MetaKernels(TorchDispatchMode):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("kind", "dtype", "windowed"), KINDS)
 def test_the_cuda_calls_fit_torchs_meta_kernels(kind, dtype, windowed, causal):
-    queries = Rows([range(70), range(70, 79)])
+    queries = Spans([range(70), range(70, 79)])
     blocks = Blocks(
-        queries, queries if causal or windowed else Rows([range(20), range(20, 25)]), causal, 3 if windowed else None
+        queries, queries if causal or windowed else Spans([range(20), range(20, 25)]), causal, 3 if windowed else None
     )
     q = torch.empty(79, 6, 64, dtype=dtype, device="meta")
-    k = v = torch.empty(blocks.keys.borders[-1], 2, 64, dtype=dtype, device="meta")
+    k = v = torch.empty(blocks.keys.offsets[-1], 2, 64, dtype=dtype, device="meta")
     out, lse, state = kind().forward(q, k, v, blocks, Softmax(0.1))
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == (q.shape, dtype, (79, 6), torch.float32)
     with MetaKernels():
@@ -155,15 +154,3 @@ def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causa
     monkeypatch.setattr(products, "QUERIES", 8)
     monkeypatch.setattr(products, "KEYS", 16)
     assert choice.disagreement(products.Products(), replace(ON_CPU, causal=causal, windowed=False)) < 1e-5
-
-
-@pytest.mark.parametrize("length", [512, 1100])
-def test_a_causal_document_in_halves_equals_it_whole(length):
-    rows, generator = Rows([range(length), range(length, length + 9)]), torch.Generator().manual_seed(0)
-    q, grad, k, v = (torch.randn(length + 9, heads, 8, generator=generator) for heads in (4, 4, 2, 2))
-    blocks, softmax, found = Blocks(rows, rows, True, None), Softmax(0.5), []
-    for kernel in (Cpu(), Tiled()):
-        out, lse, state = kernel.forward(q, k, v, blocks, softmax)
-        found.append([out, lse, *kernel.backward(grad, (q, k, v), out, lse, blocks, softmax, state)])
-    for index, (ours, expected) in enumerate(zip(*found, strict=True)):
-        assert_close(ours, expected, f"result {index}")

@@ -24,6 +24,8 @@ from shardwright.runtime.progress import Progress, silent
 
 @dataclass(frozen=True)
 class Report:
+    """The answers, and how many tokens they have in all."""
+
     text: str
     tokens: int
     texts: list[str]  # one for each prompt, of which `text` is the first
@@ -32,6 +34,7 @@ class Report:
 def generate(
     request: Request, placing: Placing, prompt: str, sampling: Sampling, write: Callable[[str], None]
 ) -> Report:
+    """Answers one prompt, and gives the text to `write` as it comes."""
     blueprint, tokenizer, placing = _read(request, placing)
     try:
         ids = Prompter(tokenizer, sampling.raw).ids(prompt)
@@ -46,17 +49,19 @@ def generate(
 def generate_many(
     request: Request, placing: Placing, name: str, sampling: Sampling, batch_size: int, progress: Progress = silent
 ) -> Report:
-    """Prompts of like length share a batch, and each data rank takes its own batches."""
+    """Answers each prompt of the file `name`.
+
+    Prompts of like length share a batch, and each data rank takes its own batches.
+    """
     blueprint, tokenizer, placing = _read(request, placing)
     read = control.from_first("generate", lambda: Prompter(tokenizer, sampling.raw).read(name))
     for place, ids in read:
         _verify_room(blueprint, f"the prompt at {place}", ids, sampling)
     prompts, model = [ids for _, ids in read], placing.load(blueprint)
-    state, order = state_of(model), sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    data, found = state.mesh.data, dict[int, list[int]]()
-    state.samples_apart = True
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    data, found = state_of(model).mesh.data, dict[int, list[int]]()
     torch.manual_seed(seeds.derive(sampling.seed, data.index))
-    sampler, most = Sampler(model, tokenizer, sampling), batch_size * data.size
+    sampler, most = Sampler(model, tokenizer, sampling, samples_apart=True), batch_size * data.size
     together, alone = ([i for i in order if sampler.may_share_a_batch(prompts[i]) == may] for may in (True, False))
     rounds = [alone[start : start + data.size] for start in range(0, len(alone), data.size)]
     rounds += [together[start : start + most] for start in range(0, len(together), most)]

@@ -21,7 +21,7 @@ STRIP = 2000  # columns that are transposed at once: few enough for the cache, a
 
 @cache
 def prefers_onednn() -> bool:
-    """By the kind of processor and not by a timing, so that replicas round alike."""
+    """Returns whether oneDNN is the faster library. It asks the processor's kind, so that replicas round alike."""
     with suppress(OSError):
         amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
         return amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -29,13 +29,14 @@ def prefers_onednn() -> bool:
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
-    is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a rehearsal must count these copies too
+    """Returns whether x @ weight.T should go through oneDNN."""
+    is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a dry run must count these copies too
     plain = type(x) is Tensor and is_cpu and x.dtype == weight.dtype == torch.float32
     return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b + bias, outside autograd."""
+    """Returns a @ b + bias, outside autograd."""
     if not suits(a, b.T):
         return nn.functional.linear(a, b.T, bias)
     # It copies an `a` that is not contiguous, and is very slow with a `b` that has gaps.
@@ -43,8 +44,8 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(a.contiguous(), b.T, bias) if a.is_meta else private.onednn_linear(a, b.T, bias)
 
 
-def over_rows(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
-    """a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
+def weight_grad(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
+    """Returns a.T @ b, as a weight's gradient is, added to `onto` if there is one."""
     if not suits(a.T, b.T):
         if onto is None:
             return a.T @ b
@@ -68,7 +69,7 @@ class _Linear(torch.autograd.Function):
         (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.reshape(-1, grad.shape[-1])
         return (
             product(grad, weight) if needs[0] else None,
-            over_rows(rows, x.reshape(-1, x.shape[-1])) if needs[1] else None,
+            weight_grad(rows, x.reshape(-1, x.shape[-1])) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
 

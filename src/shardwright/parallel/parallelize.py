@@ -12,15 +12,17 @@ from shardwright.parallel import compiling, pipeline
 from shardwright.parallel.activation import checkpoint, tiling
 from shardwright.parallel.expert import split as expert
 from shardwright.parallel.fsdp import shard as fsdp
+from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.options import Options
 from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.parallel.tensor import split as tensor
+from shardwright.runtime import devices
 from shardwright.weights.packed import Packing
 
 
 def verify_layout(spec: ModelSpec, layout: Layout) -> None:
-    """All the refusals of a layout. It changes nothing, and needs neither weights nor ranks."""
+    """Refuses a layout that would not be exact for this model. It changes nothing, and needs no weights or ranks."""
     peft.verify(spec.model, layout.tensor > 1)
     if layout.ranks > 1 and any(getattr(spec.config, name, None) for name in ("layerdrop", "decoder_layerdrop")):
         raise ShardwrightError("layerdrop would make ranks skip different layers; set it to 0 in the config")
@@ -32,18 +34,23 @@ def verify_layout(spec: ModelSpec, layout: Layout) -> None:
 def parallelize(
     spec: ModelSpec, options: Options, stages: list[range] | None = None, packings: Mapping[str, Packing] | None = None
 ) -> ParallelState:
-    """Afterwards the model's parameters are still the old ones, until each of `state.params` is stored."""
-    state = ParallelState(spec, options)
+    """Applies each strategy to the model in place, and returns the plan.
+
+    Afterwards the model's parameters are still the old ones, until each of `state.params` is stored.
+    """
+    mesh, regions = Mesh(options.layout, options.zero), tensor.regions(spec, options.layout)
+    state = ParallelState(spec, options, mesh, pipeline.stage(spec, mesh.pipeline, stages), regions)
 
     # Where each parameter goes. The first two read whole shapes, so they come before any parameter is dropped.
     expert.apply(state)
     tensor.apply(state)
-    pipeline.apply(state, stages)
+    pipeline.apply(state)
     fsdp.place(state, packings or {})
 
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)
-    faster.fuse_norms(spec.model)
+    if devices.kind(state.mesh.device) != "cpu":
+        faster.fuse_norms(spec.model)
     tiling.apply(state)
     compiling.apply(state)
     sequence.apply(state)

@@ -9,24 +9,26 @@ from typing import Any
 import numpy as np
 
 from shardwright.config.layout import Layout
+from shardwright.kernels.loss import chunk_tokens
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.expert.dispatch import chance_of_visit
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.shape import Shape
 from shardwright.runtime.hardware import Hardware
-from shardwright.step.loss import chunk_tokens
 
 OPERATORS = 60  # that a layer's forward issues
 PASSES = 3  # over memory, for each byte that a layer keeps
 SCANNING = 24  # bytes that PyTorch's own scans keep for each column of a recurrent mixer's layers
 DECODING = 14  # bytes that are read and written to decode a packed weight
 HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
-# How many times a prediction the truth may be: of a rehearsal's peak, and of the cost model's activations.
+# How many times a prediction the truth may be: of a dry run's peak, and of the cost model's activations.
 REHEARSAL_MARGIN, MODEL_MARGIN = 1.05, 1.6
 Array = Any
 
 
 class Costs:
+    """Predicts a step's memory under each layout and choice of options. `speed` predicts its time."""
+
     def __init__(
         self, shape: Shape, job: Job, hardware: Hardware, layouts: Sequence[Layout], choices: Sequence[Choice]
     ) -> None:
@@ -137,7 +139,7 @@ class Costs:
         return size / np.where(inside, h.bandwidth_within, outer) / h.link_share + latency
 
     def speed(self) -> tuple[Array, Array]:
-        """Seconds and bytes sent, for a step."""
+        """Returns a step's seconds, and the bytes that a rank sends in it."""
         s, h, e, tokens, t, trains = self.shape, self.hardware, self.e, self.tokens, self.t, self.trains
         rate, attends = h.rate(e), self.again * (1 - self.keeps)
         # On a CPU the cores that compute also move the data, so nothing hides behind anything.
@@ -145,16 +147,8 @@ class Costs:
         weights = (s.attention + s.mlp) / t + s.other_used / self.between + self.routed
         multiplying = 2 * tokens * weights * (2 + trains + self.again) / (rate * h.matmul_share)
         heads, kv_heads = (np.ceil(count / (self.ulysses * t)) for count in (s.heads, s.kv_heads))
-        attending = (
-            4
-            * self.rows
-            * s.pairs(self.job.length)
-            / self.ring
-            * heads
-            * s.head_width
-            * (3.5 + attends)
-            / (rate * h.attention_share)
-        )
+        attention_flops = 4 * self.rows * s.pairs(self.job.length) / self.ring * heads * s.head_width
+        attending = attention_flops * (3.5 + attends) / (rate * h.attention_share)
         # Each expert gets few tokens, so reading its weights counts too.
         streaming = (self.layer_bytes * PASSES + self.experts * e) * (3 + self.again) / h.memory_bandwidth
         streaming = streaming + 2 * DECODING * s.packed * self.used / h.memory_bandwidth

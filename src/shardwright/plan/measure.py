@@ -56,17 +56,15 @@ def _link(partition: list[list[int]], device: torch.device) -> tuple[float, floa
 
 
 def in_job() -> Hardware:
-    """All ranks call it, and get the same."""
+    """Measures the running job's FLOPs, memory and links. All ranks call it, and get the same."""
     device = job.join().device
     size, fast = 1024 if device.type == "cpu" else 8192, devices.fast_dtype(device)
     rates = {}
     for dtype in dict.fromkeys((fast, torch.float32)):
         a = torch.ones(size, size, dtype=dtype, device=device)
         rates[dtype] = 2 * size**3 / _seconds(lambda a=a: matmul.product(a, a.T), device, 12)  # type: ignore[misc]
-    q, around = (
-        torch.ones(size, 4, 64, dtype=fast, device=device),
-        Ring(ALONE, Zigzag([size], 1), Pattern(), Softmax(0.1), None),
-    )
+    q = torch.ones(size, 4, 64, dtype=fast, device=device)
+    around = Ring(ALONE, Zigzag([size], 1), Pattern(), Softmax(0.1), None)
     attention = 2 * q.numel() * size / _seconds(lambda: attend(q, q, q, None, around), device)
     stream, host = torch.ones(8 * size * size, device=device), torch.ones(4 * size * 1024)
     hosts = sorted(set(control.gather("measuring", tuple(control.host_ranks("measuring")))))
@@ -97,7 +95,7 @@ def in_job() -> Hardware:
 
 
 def this_machine(ranks: int | None, device: str | None) -> Hardware:
-    """On the CPU, `ranks` share the cores and the memory."""
+    """Measures this machine, on ranks that it starts if need be. On the CPU, `ranks` share the cores and memory."""
     if job_size() is not None:
         return in_job()
     if devices.device_type(device) != "cpu":
@@ -113,6 +111,7 @@ def this_machine(ranks: int | None, device: str | None) -> Hardware:
 
 @announced("measuring this machine")
 def resolve(hardware: Any, rank_memory: int | str | None, ranks: int | None, device: str | None) -> Hardware:
+    """Returns the hardware to plan for: a preset, a file or a dict, or with None this machine, measured."""
     limit = None if rank_memory is None else quantity(rank_memory, "the memory")
     found = this_machine(ranks, device) if hardware is None else read(hardware)
     return found if limit is None else replace(found, memory=limit)

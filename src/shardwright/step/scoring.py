@@ -9,40 +9,31 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.kernels.attention.tiled import wide
+from shardwright.kernels.loss import Weights
 from shardwright.parallel.compat import guards
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
-from shardwright.step import loss, shares
-from shardwright.step.criteria import Labels
+from shardwright.step import shares
 from shardwright.step.schedule import Schedule
 from shardwright.step.shares import MicroBatch, Work
 
 
-def label_scores(
-    state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: float | Tensor | None = None
-) -> Tensor:
-    """Each label's log-probability, or their sum times `weights`. The head runs on labelled tokens alone."""
-    rows, tokens = micro.labelled(hidden)
-    labels = Labels(micro.on_device(micro.batch.targets[tokens]), state.mesh.tensor, state.own_vocabulary)
-    return loss.score(state, rows, labels, weights)
-
-
-def label_places(micro: MicroBatch) -> Tensor:
-    """Where those scores belong in the flattened (rows, length). A target is the label of the next token."""
-    return micro.on_device(micro.batch.places[micro.slots(labelled=True)[1] + 1])
+def label_scores(state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: Weights | None = None) -> Tensor:
+    """Returns each label's log-probability, or with `weights` the sum of their losses. Other tokens cost nothing."""
+    return state.head.label_scores(micro.labelled(hidden), micro.column(micro.batch.targets), weights)
 
 
 def all_scores(state: ParallelState, work: Work) -> list[Tensor]:
-    """`label_scores` of each micro-batch, on the last stage."""
+    """Runs the micro-batches, and returns the `label_scores` of each on the last stage."""
     return Schedule(state, partial(label_scores, state)).forward_only(work.micro_batches)
 
 
 def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
-    """From `all_scores` to (rows, length), on every rank."""
+    """Puts the results of `all_scores` in one table (B, L), on every rank."""
     (rows, length), mesh = work.batch.shape, state.mesh
     table = torch.zeros(rows * length, dtype=wide(state.options.dtype), device=mesh.device)
     for micro, scores in zip(work.micro_batches, found, strict=False):
-        table = table.index_copy(0, label_places(micro), scores)
+        table = table.index_copy(0, micro.column(work.batch.label_places), scores)
     holders = mesh.group("pp", "ring", "ulysses", *(() if work.local else ("ddp", "fsdp")))
     return mappings.reduce_from_tensor_parallel(table.view(rows, length), holders)
 
@@ -50,6 +41,7 @@ def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
 def token_logprobs(
     state: ParallelState, batch: Any, local: bool = False, micro_batch_size: int | None = None
 ) -> Tensor:
+    """Returns each label's log-probability in that label's place, and 0 elsewhere: (B, L), on every rank."""
     work, mesh = shares.divide("sw.token_logprobs", state, batch, micro_batch_size, local), state.mesh
     if mesh.pipeline.size > 1 and torch.is_grad_enabled() and work.trainable:
         raise ShardwrightError(
@@ -63,13 +55,13 @@ def token_logprobs(
 
 @torch.no_grad()
 def logits(state: ParallelState, batch: Any) -> Tensor:
-    work, own, head = shares.divide("sw.logits", state, batch), state.own_vocabulary, state.spec.head
-    table = torch.zeros(*work.batch.shape, state.vocabulary, dtype=state.options.dtype, device=state.mesh.device)
+    """Returns the whole logits (B, L, V) on every rank, with 0 at padding."""
+    work, own = shares.divide("sw.logits", state, batch), state.head.own
+    table = torch.zeros(*work.batch.shape, state.head.outputs, dtype=state.options.dtype, device=state.mesh.device)
 
     def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
         slots, tokens = micro.slots(labelled=False)
-        assert state.trunk.transform is not None
-        values = state.trunk.transform(head(hidden[micro.on_device(slots)].to(head.weight.dtype)))
+        values = state.head.logits(hidden[micro.on_device(slots)])
         table.flatten(0, 1)[micro.on_device(work.batch.places[tokens]), own.start : own.stop] = values.to(table.dtype)
         return table
 
@@ -79,7 +71,7 @@ def logits(state: ParallelState, batch: Any) -> Tensor:
 
 @torch.no_grad()
 def summed_loss(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> tuple[float, int]:
-    """The cross-entropy summed over the batch's labels, and their count."""
+    """Returns the cross-entropy summed over the batch's labels, and their count."""
     work, mesh = shares.divide("scoring", state, batch, micro_batch_size), state.mesh
     mine = -sum(float(scores.cpu().double().sum()) for scores in all_scores(state, work) if mesh.tensor.index == 0)
     return sum(control.gather("scoring", mine)), work.labelled
@@ -87,10 +79,10 @@ def summed_loss(state: ParallelState, batch: Any, micro_batch_size: int | None =
 
 @torch.no_grad()
 def document_sums(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> np.ndarray:
-    """The log-probability of each document's labels, in float64."""
+    """Returns the log-probability of each document's labels, in float64."""
     work = shares.divide("scoring", state, batch, micro_batch_size)
     mine = np.zeros(int(work.batch.starts.sum()))
     for micro, scores in zip(work.micro_batches, all_scores(state, work), strict=False):
         if state.mesh.tensor.index == 0:
-            np.add.at(mine, work.batch.documents[micro.slots(labelled=True)[1]], scores.cpu().double().numpy())
+            np.add.at(mine, work.batch.documents[micro.labelled_tokens], scores.cpu().double().numpy())
     return np.sum(control.gather("scoring", mine), 0)

@@ -71,6 +71,7 @@ def _cut_counts(config: Any, text: Any) -> None:
 
 
 def candidates(model: Any) -> Iterator[tuple[type, Any]]:
+    """Yields the model's class with copies of its config, from the one that is cut most to the one cut least."""
     tried = set()
     for level in (3, 2, 1, 0):
         config = copy.deepcopy(model.config)
@@ -84,11 +85,15 @@ def candidates(model: Any) -> Iterator[tuple[type, Any]]:
 
 
 def build(kind: type, config: Any, seed: int) -> ModelSpec:
-    """All the parameters are views of one random buffer, so the deepest model costs what its largest matrix does."""
+    """Builds a model with random weights on the CPU.
+
+    All the parameters are views of one random buffer, so the deepest model costs what its largest matrix does.
+    """
     internals.set_attention(config, "eager", towers=True)
     with torch.device("meta"):
         model = kind(config).eval()
-    own = {p for part in (model.get_decoder(), model.get_output_embeddings()) for p in part.parameters()}
+    spec = ModelSpec.of(model)
+    own = {p for part in (model.get_decoder(), spec.head) for p in part.parameters()}
     largest = max(p.numel() if p in own or p.numel() < LARGEST_OUTSIDE else p.shape[-1] for p in model.parameters())
     if largest > LARGEST_UNCUT:
         raise MemoryError("it cannot be cut small enough")
@@ -119,4 +124,4 @@ def build(kind: type, config: Any, seed: int) -> ModelSpec:
                 value = value.view(parameter.shape).data if real else torch.zeros_like(parameter, device="cpu")
                 made[parameter] = nn.Parameter(value, requires_grad=real)
             setattr(module, name, made[parameter])
-    return ModelSpec.of(model)
+    return spec

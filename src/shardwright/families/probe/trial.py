@@ -1,16 +1,18 @@
 """What the probes share: a miniature, a few tokens, and ways to compare and to trace."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright.families.context import ForwardContext, Mode, Scope
+from shardwright.families.head import Head
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
-from shardwright.families.mixers.standins import using_row
+from shardwright.families.mixers.standins import running
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
@@ -28,6 +30,8 @@ class Failed(Exception):
 
 @dataclass(frozen=True)
 class Trial:
+    """A miniature model, two random documents, and what its own forward makes of them."""
+
     spec: ModelSpec
     ids: Tensor  # two documents of one length
     logits: Tensor  # by the model's own eager forward
@@ -35,6 +39,7 @@ class Trial:
 
     @classmethod
     def of(cls, spec: ModelSpec, seed: int) -> "Trial":
+        """Runs the miniature on random tokens."""
         length = min(LENGTH, spec.position_limit or LENGTH)
         vocabulary = min(features(spec.head)[1], len(spec.embedding.weight))
         ids = torch.randint(
@@ -42,36 +47,34 @@ class Trial:
         )
         writes = [private.write_count(p) for p in spec.model.parameters()]
         with torch.no_grad():
-            output = spec.model(
-                input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False, return_dict=True
-            )
+            mask, labels = torch.ones_like(ids), spec.head_kind.probe_labels(ids)
+            output = spec.model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False, return_dict=True)
         if writes != [private.write_count(p) for p in spec.model.parameters()]:
             raise Failed("it changes its own weights while it runs")
         if not output.logits.isfinite().all():
             raise Failed("its narrow copy gives logits that are not finite")
         return cls(spec, ids, output.logits, output.loss)
 
+    @property
+    def head(self) -> Head:
+        """A new head on one rank, which has learned nothing from an earlier forward."""
+        return self.spec.head_kind(self.spec)
+
     def padded(self) -> dict[str, Any]:
+        """Returns the model's inputs with a row for each document."""
         return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}
 
-    def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Callable[[], ExitStack]]:
-        """Both documents in one row, in this order; and what makes the scope in which the model takes that."""
+    def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Scope]:
+        """Returns inputs with both documents in one row, in this order, and what enters the context to run them in."""
         ids, length = self.ids.view(1, -1)[:, order], self.ids.shape[1]
         row = _Row(Tokens(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
-        records = None
+        context = ForwardContext(Mode.TRAIN, self.spec, row)
         if plan is not None:
             documents = [{"input_ids": one, "attention_mask": torch.ones_like(one)} for one in self.ids.split(1)]
-            with using_row(self.spec, row):
-                records = gathered.record(self.spec, plan, documents, order)
-
-        def scope() -> ExitStack:
-            stack = ExitStack()
-            stack.enter_context(using_row(self.spec, row))
-            if records is not None:
-                stack.enter_context(gathered.using_records(records))
-            return stack
-
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": order[None] % length}, scope
+            with running(context):
+                context.records = gathered.record(self.spec, plan, documents, order)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": order[None] % length}
+        return inputs, partial(running, context)
 
 
 @dataclass(frozen=True)
@@ -105,12 +108,15 @@ class _Row:
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
-    """Rounding stays a hundred times below this bound, and a fault in one layer of a hundred stays above it."""
+    """Returns whether two results are equal up to rounding.
+
+    Rounding stays a hundred times below this bound, and a fault in one layer of a hundred stays above it.
+    """
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 2e-4 * theirs.norm())
 
 
 def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """The leaves of the autograd graph that these tensors depend on."""
+    """Returns the leaves of the autograd graph that these tensors depend on."""
     tensors = list(tensors)
     leaves = {x for x in tensors if x.requires_grad and x.grad_fn is None}
     seen: set[Any] = set()
@@ -126,6 +132,6 @@ def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
 
 
 def cut(x: Tensor, leaves: list[Tensor]) -> Tensor:
-    """`x` with a new leaf for its whole history. The leaf is added to `leaves`."""
+    """Returns `x` with a new leaf in place of its whole history, and adds the leaf to `leaves`."""
     leaves.append(x.detach().requires_grad_())
     return leaves[-1].clone()

@@ -27,7 +27,7 @@ _known: dict[tuple[object, ...], Any] = {}
 
 
 @dataclass(frozen=True)
-class Packing:
+class PackingVerdict:
     """Whether documents can share a row, and the row be split, because tokens meet only in functions that we know."""
 
     obstacle: str | None = None  # why the model must run its own attention, on padded rows
@@ -45,8 +45,11 @@ def needed_for(spec: ModelSpec, purpose: str, way_out: str) -> Iterator[None]:
         raise ShardwrightError(f"{spec.family} cannot {purpose} exactly, because {reason}; {way_out}") from reason
 
 
-def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
-    """It refuses a model whose loss we cannot compute. With `split`, an obstacle raises `Failed`."""
+def probe_packing(spec: ModelSpec, split: bool = False) -> PackingVerdict:
+    """Finds whether the model's documents can be packed into one row.
+
+    It refuses a model whose loss we cannot compute. With `split`, an obstacle raises `Failed`.
+    """
     with needed_for(spec, "be run", "use plain transformers for this model"):
         if not isinstance(plain(spec.head), nn.Linear):
             raise Failed("its head is not a linear layer")
@@ -54,19 +57,19 @@ def probe_packing(spec: ModelSpec, split: bool = False) -> Packing:
     return probed(spec, "gathering", _gathering) if split and packing.obstacle else packing
 
 
-def _gathering(trial: Trial) -> Packing:
+def _gathering(trial: Trial) -> PackingVerdict:
     plan = tokens.least_gathering(trial)
-    return Packing(mixes=tokens.verify_packing(trial, plan), gathering=plan)
+    return PackingVerdict(mixes=tokens.verify_packing(trial, plan), gathering=plan)
 
 
-def _packing(trial: Trial) -> Packing:
+def _packing(trial: Trial) -> PackingVerdict:
     tokens.verify_loss(trial)
     try:
         with _as_failure():
-            return Packing(mixes=tokens.verify_packing(trial))
+            return PackingVerdict(mixes=tokens.verify_packing(trial))
     except Failed as reason:
         tokens.verify_padding(trial)
-        return Packing(str(reason), tokens.unpackable_layers(trial))
+        return PackingVerdict(str(reason), tokens.unpackable_layers(trial))
 
 
 def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ...] = (), split: bool = False) -> Chain:
@@ -79,16 +82,13 @@ def probe_chain(spec: ModelSpec, regions: bool = False, gathering: tuple[str, ..
 
 
 def probe_sharing_chain(spec: ModelSpec) -> Chain:
-    """As `probe_chain`, but blocks may share what their arguments hold, as Gemma 4's do their keys and values."""
+    """Does what `probe_chain` does, but lets blocks share their arguments, as Gemma 4's do their keys and values."""
     packing = probe_packing(spec)
-    return probed(
-        spec,
-        ("sharing chain", packing.gathering),
-        lambda trial: Blocks(trial, not packing.obstacle, packing.gathering).chain(may_share=True),
-    )
+    way = not packing.obstacle, packing.gathering
+    return probed(spec, ("sharing chain", packing.gathering), lambda trial: Blocks(trial, *way).chain(may_share=True))
 
 
-def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
+def _chain(packing: PackingVerdict, regions: bool, gathering: tuple[str, ...], trial: Trial) -> Chain:
     blocks = Blocks(trial, not packing.obstacle, packing.gathering)
     chain, found = blocks.chain(), []
     if not regions:
@@ -107,7 +107,10 @@ def _chain(packing: Packing, regions: bool, gathering: tuple[str, ...], trial: T
 
 
 def probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
-    """Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights."""
+    """Runs a probe on a miniature of the model, once for each class, config and question.
+
+    Rounding can tip a router's choice of expert, so a failure counts only if it repeats with other weights.
+    """
     # A miniature is in float32, whatever the model's type.
     key = type(spec.model), re.sub(r'"dtype": .*', "", spec.model.config.to_json_string(use_diff=False)), question
     if key not in _known:

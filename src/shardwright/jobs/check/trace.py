@@ -27,7 +27,7 @@ from shardwright.runtime.comm import control
 from shardwright.runtime.partition import pick
 from shardwright.runtime.patching import replace_attributes
 from shardwright.step import prefixes
-from shardwright.step.shares import FILLER, MicroBatch
+from shardwright.step.shares import PADDING, MicroBatch
 
 VECTORS = 8
 OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = "its output", "the gradient of its output", "the gradient of its input"
@@ -36,6 +36,8 @@ Columns = tuple[range, ...] | None  # those of the whole tensor that a rank has;
 
 @dataclass(frozen=True)
 class Point:
+    """A tensor that is traced: a module's output, or the gradient of its output or input."""
+
     module: str
     kind: str
     columns: Columns
@@ -84,7 +86,7 @@ def _hooked(model: nn.Module, recorder: Callable[[str, nn.Module, str, Tensor], 
 
 
 def _is_comparable(state: ParallelState, name: str, module: nn.Module, kind: str) -> bool:
-    """False where this rank holds a stand-in for another stage, or a partial sum that has no twin on one device."""
+    """False where this rank skips another stage's module, or a partial sum that has no twin on one device."""
     if state.context is None or not torch.is_grad_enabled():  # a recomputation, or the routers' tally
         return False
     blocks = state.spec.blocks
@@ -109,7 +111,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
     """Each point's tokens, numbered as the batch's real ones, and their sketches."""
     parts: dict[Point, dict[int, tuple[np.ndarray, Tensor]]] = {}
     mask = Rows.of(batch).mask.flatten()
-    slots = [np.where(mask, mask.cumsum(0) - 1, FILLER)]  # of each forward so far
+    slots = [np.where(mask, mask.cumsum(0) - 1, PADDING)]  # of each forward so far
     state = subject.state if isinstance(subject, ParallelSubject) else None
 
     def recorder(name: str, module: nn.Module, kind: str, x: Tensor) -> Record | None:
@@ -122,7 +124,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
                 tokens = tokens.reshape(pieces, -1)[state.mesh.tensor.index % pieces]
         if x.shape[:-1].numel() != len(tokens):
             return None
-        point, real = Point(name, kind, getattr(module, NEEDS, None), x.shape[-1]), tokens != FILLER
+        point, real = Point(name, kind, getattr(module, NEEDS, None), x.shape[-1]), tokens != PADDING
 
         def record(value: Tensor | None) -> None:
             if value is not None:
@@ -133,7 +135,7 @@ def _trace_subject(subject: Subject, batch: Batch) -> dict[Point, tuple[np.ndarr
     inputs = MicroBatch.inputs
 
     def noting_tokens(micro: MicroBatch) -> dict[str, Tensor]:
-        as_given = np.append(micro.batch.places.argsort().argsort(), FILLER)  # its rows may be in another order
+        as_given = np.append(micro.batch.places.argsort().argsort(), PADDING)  # its rows may be in another order
         slots.append(as_given[micro.tokens.ravel()])
         return inputs(micro)
 
@@ -177,7 +179,7 @@ def _trace_reference(model: Any, rows: Rows, points: set[Point], device: torch.d
 
 
 def locate(subject: Subject, batch: Batch, truth: Reference, failures: list[Comparison], limit: float) -> Departure:
-    """All ranks call it."""
+    """Runs the batch on both sides with hooks, and returns the first module that differs. All ranks call it."""
     traces = control.gather("sw.check", _trace_subject(subject, batch), patient=True)
     head = next(name for name, m in subject.model.named_modules() if m is subject.model.get_output_embeddings())  # type: ignore[operator]
     return control.from_first(
@@ -242,6 +244,7 @@ def _at_points(
 
 
 def of_comparison(failure: Comparison) -> Departure:
+    """Returns a failed comparison of a parameter's gradient as a departure at its module."""
     module, _, leaf = failure.what.rpartition(".")
     what = f"the gradient of its {leaf}" if module else failure.what
     note = f": {failure.note}" if failure.note else ""

@@ -5,13 +5,16 @@ from pathlib import Path
 
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
-from shardwright.jobs.train.objectives import Figures, Supervised, Totals
+from shardwright.jobs.train.objectives import Figures, Task
 from shardwright.runtime.logs import log
+from shardwright.step.objectives import Totals
 
 RANDOM_SEQUENCES = 8
 
 
 class HeldOut:
+    """A run's held-out sets. It warns of documents that are in the training data too."""
+
     def __init__(self, sets: dict[str, Corpus], trained: Corpus) -> None:
         """`sets` are by the names that the user gave. Each is then known by its stem, unless two have the same."""
         stems = Counter(Path(name).stem for name in sets)
@@ -25,12 +28,13 @@ class HeldOut:
                 )
 
     def sequences(self) -> list[tuple[Corpus, range]]:
+        """Returns each set with the indices of its sequences that are scored."""
         return [(data, range(RANDOM_SEQUENCES if data.endless else len(data))) for data in self.sets.values()]
 
-    def figures(self, objective: Supervised) -> Figures:
-        """Those of all the sets together, and with several, each one's as `STEM/NAME`."""
-        found = [objective.summed(data, indices) for data, indices in self.sequences()]
-        figures = objective.means(sum(found, Totals()))
+    def figures(self, task: Task) -> Figures:
+        """Returns the figures of all the sets together, and with several, each one's as `STEM/NAME`."""
+        found = [task.summed(data, indices) for data, indices in self.sequences()]
+        figures = task.means(sum(found, Totals()))
         for stem, totals in zip(self.sets, found, strict=True) if len(found) > 1 else ():
-            figures |= {f"{stem}/{name}": value for name, value in objective.means(totals).items()}
+            figures |= {f"{stem}/{name}": value for name, value in task.means(totals).items()}
         return figures

@@ -12,11 +12,11 @@ from shardwright.runtime import private
 
 def _lengths(blocks: Blocks, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
     queries, keys = blocks.queries, blocks.keys
-    return queries.device_borders(device), keys.device_borders(device), queries.longest, keys.longest
+    return queries.device_offsets(device), keys.device_offsets(device), queries.longest, keys.longest
 
 
 class Flash:
-    """Half precision only. It takes windows, dropout and grouped heads as they are."""
+    """Flash attention, in half precision only. It takes windows, dropout and grouped heads as they are."""
 
     def _options(self, blocks: Blocks, softmax: Softmax) -> dict[str, Any]:
         if blocks.reach is None:
@@ -54,7 +54,7 @@ class Flash:
 
 
 class Efficient:
-    """For float32, and for GPUs too old for flash. It takes no windows, and wants a KV head for each query head."""
+    """Memory-efficient attention, for float32 and old GPUs. It takes no windows, and repeats grouped KV heads."""
 
     def _inputs(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         repeats = q.shape[1] // k.shape[1]
@@ -62,10 +62,10 @@ class Efficient:
 
     def _places(self, blocks: Blocks, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Each query's place in the kernel's log-sum-exp, which is (documents, H, padded length)."""
-        borders = blocks.queries.device_borders(device).long()
+        offsets = blocks.queries.device_offsets(device).long()
         rows = torch.arange(count, device=device)
-        documents = torch.bucketize(rows, borders, right=True) - 1
-        return documents, rows - borders[documents]
+        documents = torch.bucketize(rows, offsets, right=True) - 1
+        return documents, rows - offsets[documents]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
         out, lse, seed, offset, *_ = private.efficient_attention(

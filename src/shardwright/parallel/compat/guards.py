@@ -3,7 +3,6 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -32,14 +31,18 @@ _states: "weakref.WeakSet[ParallelState]" = weakref.WeakSet()
 _trains: "weakref.WeakKeyDictionary[Any, tuple[int, weakref.WeakSet[ParallelState]]]" = weakref.WeakKeyDictionary()
 
 
+def refusal(message: str) -> Callable[..., None]:
+    """Returns a function that raises this message, to put in the place of a method."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ShardwrightError(message)
+
+    return refuse
+
+
 def install(state: ParallelState) -> None:
+    """Installs all the guards for one model."""
     model = state.spec.model
-
-    def refusal(message: str) -> Callable[..., None]:
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            raise ShardwrightError(message)
-
-        return refuse
 
     model.__reduce_ex__ = lambda protocol: state.__reduce__()  # before pickle meets any wrapper of ours
     model.resize_token_embeddings = refusal(
@@ -47,8 +50,8 @@ def install(state: ParallelState) -> None:
     )
 
     def checkpoint_blocks(*args: Any, **kwargs: Any) -> None:
-        if not state.options.grad_checkpoint:
-            state.options = replace(state.options, grad_checkpoint=True)
+        if not state.activity.checkpoints_blocks:
+            state.activity.checkpoints_blocks = True
             tiling.apply(state)
             if state.mesh.device.type == "cpu":
                 usage.favour_size()
@@ -66,7 +69,7 @@ def install(state: ParallelState) -> None:
 
 
 def trl_advice(name: str) -> str:
-    """What to use in place of one of TRL's trainers or configs, given its class's name."""
+    """Returns what to use in place of one of TRL's trainers or configs, given its class's name."""
     objective = {"SFT": "sft", "DPO": "dpo", "KTO": "kto", "GKD": "distill", "Distillation": "distill"}
     if (kind := objective.get(name.removesuffix("Trainer").removesuffix("Config"))) is None:
         return (
@@ -110,11 +113,11 @@ def _before_step(optimizer: Any, *_: Any) -> None:
             verify_optimizer(optimizer)
         _trains[optimizer] = count, states
     for state in _trains[optimizer][1]:
-        state.optimizer_steps += 1
+        state.activity.optimizer_steps += 1
 
 
 def verify_optimizer(optimizer: Any) -> None:
-    """For a model whose weights are split."""
+    """Refuses an optimizer that cannot step weights that are split over ranks."""
     for kind in type(optimizer).__mro__:
         if cause := UNFIT_OPTIMIZERS.get(kind.__module__.partition(".")[0]) or UNFIT_OPTIMIZERS.get(kind.__name__):
             raise ShardwrightError(
@@ -138,12 +141,15 @@ def _watch_wrappers() -> None:
 
 
 def version(state: ParallelState) -> tuple[int, int]:
-    """It changes with the weights. Fused optimizers leave no trace on a tensor, so their steps are counted."""
-    return state.optimizer_steps, sum(private.write_count(w.parameter) for w in state.params)
+    """Returns a value that changes whenever the weights do. Fused optimizers leave no trace, so steps are counted."""
+    return state.activity.optimizer_steps, sum(private.write_count(w.parameter) for w in state.params)
 
 
 def verify_at_backward(state: ParallelState, output: Tensor) -> None:
-    """The backward gathers the weights again, and so must find them as they were."""
+    """Makes the backward of `output` raise if the weights have changed since its forward.
+
+    The backward gathers the weights again, and so must find them as they were.
+    """
     before = version(state)
 
     def verify(_: Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.families.context import Mode
 from shardwright.families.experts import arguments
 from shardwright.parallel.expert.dispatch import tally
 from shardwright.parallel.mesh import EXPERT_AXES
@@ -14,6 +15,8 @@ from shardwright.runtime.comm import collectives
 
 
 class ExpertLoad:
+    """Counts the tokens that each expert gets, by hooks that stay on the model."""
+
     def __init__(self, state: ParallelState) -> None:
         self._state, most = state, max(experts.count for experts in state.experts)
         self._counts = torch.zeros(len(state.experts), most, dtype=torch.long, device=state.mesh.device)
@@ -22,11 +25,15 @@ class ExpertLoad:
             experts.module.register_forward_pre_hook(count, with_kwargs=True)
 
     def _count(self, row: Tensor, _: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        if self._state.context is not None and torch.is_grad_enabled():  # neither a recomputation nor an evaluation
+        context = self._state.context  # None in a recomputation
+        if context and context.mode is Mode.TRAIN and torch.is_grad_enabled():
             row += tally(arguments(args, kwargs)[1], len(row))
 
     def take(self) -> dict[str, float]:
-        """Since the last call, which all ranks make. An imbalance is the busiest's load over the mean, by layer."""
+        """Returns the figures since the last call, which all ranks make.
+
+        An imbalance is the busiest one's load over the mean load, averaged over layers.
+        """
         mesh = self._state.mesh
         counts = collectives.all_reduce(self._counts, mesh.world).wait().cpu().double()
         self._counts.zero_()

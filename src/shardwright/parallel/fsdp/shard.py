@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals, peft
+from shardwright.families.context import ForwardContext
 from shardwright.families.hooks import hollow_out, swapped
-from shardwright.parallel.context import ForwardContext
 from shardwright.parallel.fsdp.unit import Unit, UnitCall, Units
 from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Codec, Param, Placement
@@ -60,8 +60,11 @@ def _transient(state: ParallelState) -> list[Param]:
     return [param for param in state.params if param.offloaded and param.owners == owners]
 
 
-def make_units(state: ParallelState) -> Units:
-    """The root, which has what is outside the blocks or is shared; then each block; then the head."""
+def make_units(state: ParallelState) -> list[Unit]:
+    """Groups the parameters into FSDP units: the root, then each block, then the head.
+
+    The root has what is outside the blocks or is shared.
+    """
     blocks = list(state.blocks.values())
     homes = {module: index for index, top in enumerate([*blocks, state.spec.head], 1) for module in top.modules()}
     uses = Counter(module for block in blocks for module in block.modules())
@@ -72,11 +75,12 @@ def make_units(state: ParallelState) -> Units:
         is_converted = param.codec.stored != param.codec.compute or isinstance(param, PackedParam)
         if state.mesh.world.size > 1 or is_converted or param.offloaded or param.on_host:
             members[found.pop() if len(found) == 1 else 0].append(param)
-    return Units([Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)])
+    return [Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)]
 
 
 def apply(state: ParallelState) -> None:
-    state.units = make_units(state)
+    """Makes the FSDP units, and has each block all-gather its weights when it runs."""
+    state.units.extend(make_units(state))
     state.around_forward.insert(0, partial(_root, state.options.cpu_offload, state.mesh.device))
     for index, block in enumerate(state.blocks.values(), 1):
         wrap_forward(block, partial(_run_block, state, index))
@@ -97,7 +101,7 @@ def _root(on_host: bool, device: torch.device, context: ForwardContext) -> Itera
 
 @contextmanager
 def unsharded(context: ForwardContext, index: int) -> Iterator[list[Tensor]]:
-    """Inside, a unit has its whole weights. Add its outputs to the list: their gradients unshard it again."""
+    """Gives a unit its whole weights for a while. Add its outputs to the list: their gradients unshard it again."""
     call, weights = context.prefetcher.unshard(index)
     outputs: list[Tensor] = []
     with context.scope(partial(swapped, weights)):
@@ -106,11 +110,11 @@ def unsharded(context: ForwardContext, index: int) -> Iterator[list[Tensor]]:
 
 
 def _run_block(state: ParallelState, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if state.context is None:
+    if (context := state.context) is None:
         if state.mesh.world.size > 1:
             refuse_alone(state)
         return forward(*args, **kwargs)
-    with unsharded(state.context, index) as outputs:
+    with unsharded(context, index) as outputs:
         output = forward(*args, **kwargs)
         outputs += [x for x in (output if isinstance(output, tuple | list) else [output]) if isinstance(x, Tensor)]
     return output
@@ -122,6 +126,7 @@ def _run_fetched(unit: Unit, forward: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def refuse_alone(state: ParallelState, *_: nn.Module | tuple[Any, ...]) -> None:
+    """Refuses a call of a part of the model from outside the model's forward."""
     if state.context is None:
         raise ShardwrightError(
             "a part of a laid-out model cannot be called alone; use sw.logits or sw.forward_backward"
