@@ -9,11 +9,12 @@ from transformers import GptOssConfig, LlamaConfig, Qwen3MoeConfig
 import shardwright as sw
 from benchmarks import harness
 from shardwright.config import layout as layouts
+from shardwright.config.shared import MemoryOptions
 from shardwright.models.blueprint import Blueprint
 from shardwright.plan import measure
-from shardwright.plan.choices import Choice, Job
+from shardwright.plan.choices import Job
+from shardwright.plan.model import PlannedModel
 from shardwright.plan.run import Planner
-from shardwright.plan.subject import Subject
 from shardwright.runtime import hardware
 from shardwright.runtime.comm import control, job
 from tests.support.allocations import measured
@@ -61,7 +62,7 @@ def compared(folder: str, rows: int, length: int, repeats: int) -> list[tuple[st
         {"input_ids": torch.arange(rows * length).view(rows, -1) % 4000},
     )
     mine = {
-        one: Planner(Subject(blueprint), machine, str(one)).candidates(asked, 1)[0]
+        one: Planner(PlannedModel(blueprint), machine, str(one)).candidates(asked, 1)[0]
         for one in every[job.rank() :: job.size()]
     }
     guesses, found = {k: v for theirs in control.gather("planning", mine, patient=True) for k, v in theirs.items()}, []
@@ -70,7 +71,7 @@ def compared(folder: str, rows: int, length: int, repeats: int) -> list[tuple[st
             folder,
             str(one),
             "float32",
-            **{key: getattr(guess, key) for key in Choice.__annotations__ if "micro" not in key},
+            **{key: getattr(guess, key) for key in MemoryOptions.declared()},
         )
         peak, sent = map(
             max, zip(*control.gather("planning", measured(model, batch, guess.micro_batch_size)), strict=True)
@@ -118,7 +119,7 @@ def section(bench: harness.Bench) -> str:
         config.save_pretrained(bench.folder / name)
 
     def seconds(model: str, preset: str, layout: str, length: int, batch: int, **fixed: object) -> float:
-        planner = Planner(Subject(Blueprint.read(bench.folder / model)), hardware.read(preset), layout)
+        planner = Planner(PlannedModel(Blueprint.read(bench.folder / model)), hardware.read(preset), layout)
         return planner.candidates(Job(8, length, batch, "bfloat16", fixed={"zero": 3} | fixed), 1, confirmed=0)[
             0
         ].seconds_per_step

@@ -20,9 +20,6 @@ from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from scripts import shrink, sweep
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
-from shardwright.jobs.train.run import train
 from tests.support import cli, oracle, quantized, tiny
 from tests.support.equal import assert_close
 from tests.support.pool import Pools
@@ -55,8 +52,7 @@ def stored(file, scratch):
 
 
 def trained(folder, out, **options):
-    settings = Settings("random", str(out), length=16, batch_size=2, steps=2, learning_rate=1e-2, **options)
-    return train(Request(str(folder)), settings).losses
+    return sw.train(folder, "random", out=out, length=16, batch_size=2, steps=2, learning_rate=1e-2, **options).losses
 
 
 def through_every_job(file, pools, scratch):
@@ -97,9 +93,7 @@ def planned(file, *options):
     with torch.device("meta"):
         count = getattr(transformers, config.architectures[0])(config).num_parameters()
     assert report["parameters"] == count, f"{report['parameters']} parameters, and transformers has {count}"
-    facts = (
-        f"{best['layout']}, {best['peak_memory_bytes'] / 1e9:.1f} GB, {'' if best['confirmed'] else 'not '}rehearsed"
-    )
+    facts = f"{best['layout']}, {best['peak_memory_bytes'] / 1e9:.1f} GB, {'' if best['confirmed'] else 'not '}dry-run"
     return f"{seconds:.0f} s, {count:,} parameters, {facts}"
 
 

@@ -124,7 +124,7 @@ def main(chats, folder, place=None):
     both = zip(distributions("aligned", samples), distributions("aligned-w4", samples), strict=True)
     divergence = float(torch.cat([(p.exp() * (p - q)).sum(1) for p, q in both]).mean())
 
-    before, after = (tuned["eval_losses"][step] for step in ("0", str(tuned["step"])))
+    before, after = (tuned["eval_figures"][step]["loss"] for step in ("0", str(tuned["step"])))
     margin, last = (
         aligned["eval_figures"][str(aligned["step"])]["margin"],
         torch.tensor(scored["perplexity"]).log().item(),

@@ -16,6 +16,8 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Tiny models gain nothing from threads, whose spinning would starve the ranks of other tests.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Ranks outnumber the cores. gloo's socket thread would preempt the thread that holds its lock, and then spin on it.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_addoption(parser):

@@ -17,11 +17,11 @@ from shardwright.config import layout
 from shardwright.data import sources
 from shardwright.data.rows import Encoder, Reading
 from shardwright.errors import ShardwrightError
-from shardwright.jobs.quantize import recipe
 from shardwright.maps.format import ShardingMap, grid_of
 from shardwright.plan import measure
 from shardwright.weights import files, hub
 from tests.support import templates
+from tests.support.options import recipe_of
 from tests.support.templates import call, result, say, tool
 
 STORED = Path(__file__).parent / "stored"
@@ -129,10 +129,10 @@ PARSERS = {
     "model.index.json": (b'{"weight_map": {"a": "model.index.json"}}', hub.shards_of),
     "layout": (b"fsdp=2,ring,tp=2", lambda file: layout.parse(text_of(file), 8)),
     "mesh": (b"[[0,1],[2,3]]", lambda file: grid_of(text_of(file))),
-    "recipe.yaml": (RECIPE.encode(), lambda file: recipe.resolve(file, None, None, None, ())),
+    "recipe.yaml": (RECIPE.encode(), lambda file: recipe_of(recipe=file)),
     "recipe.json": (
         json.dumps(yaml.safe_load(RECIPE)).encode(),
-        lambda file: recipe.resolve(file, None, None, None, ()),
+        lambda file: recipe_of(recipe=file),
     ),
     "map.json": ((STORED / "map-1.json").read_bytes(), ShardingMap.load),
     "hardware.yaml": (

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         save,
         save_state,
         token_logprobs,
+        train,
     )
     from shardwright.trainer import Trainer
 
@@ -53,13 +54,13 @@ __all__ = [
     "save",
     "save_state",
     "token_logprobs",
+    "train",
 ]
 
 
 # The first import of a subpackage binds its name here, which would hide the call of the same name. So it happens now.
-for _name in ("plan",):
-    import_module(f"shardwright.{_name}")
-    del globals()[_name]
+import_module("shardwright.plan")
+del globals()["plan"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,24 +1,30 @@
 """The public calls. Each is made on all ranks, and works in a single plain process too."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import MISSING, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from shardwright.config.check import CheckOptions
+from shardwright.config.data import named_or_in_memory
+from shardwright.config.declaration import Options
 from shardwright.config.layout import is_auto
-from shardwright.config.request import Tuning
+from shardwright.config.plan import PlanOptions, SearchOptions
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.config.shared import ParallelOptions
+from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
-from shardwright.jobs.check.report import Report
-from shardwright.jobs.quantize import settings as quantizing
-from shardwright.maps.format import ShardingMap, grid_of
-from shardwright.models import foreign, loading, offloading, packing, saving
+from shardwright.maps.format import ShardingMap
+from shardwright.models import foreign, loading, offloading, quantized, saving
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import state_of
-from shardwright.plan import choices
+from shardwright.plan.automatic import choose_for_whole_batches
 from shardwright.runtime import devices, paths
 from shardwright.runtime.comm import control, job
 from shardwright.step import optimizers, scoring, training
@@ -26,22 +32,39 @@ from shardwright.step.distillation import Distillation
 from shardwright.step.objectives import Objective, OfLogprobs
 from shardwright.weights.offload import Budget
 
+if TYPE_CHECKING:
+    from shardwright.jobs.check.report import Report as CheckReport
+    from shardwright.jobs.quantize.report import Report as QuantizeReport
+    from shardwright.jobs.train.run import Report as TrainReport
+    from shardwright.plan.choices import Report as PlanReport
+
 M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
 DType = str | torch.dtype | None
-_CHOICES = ("zero", "grad_checkpoint", "keep_attention", "activation_offload", "cpu_offload")
 
 
+def _keywords(group: type[Options]) -> Callable[[F], F]:
+    """Shows a group's options in place of a call's `**options`, for `help` and for editors."""
+
+    def show(call: F) -> F:
+        signature = inspect.signature(call)
+        *named, rest = signature.parameters.values()
+        for name, one in group.declared().items():
+            if name not in signature.parameters:
+                default = rest.empty if one.default is MISSING else one.default
+                named.append(inspect.Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=one.annotation))
+        vars(call)["__signature__"] = signature.replace(parameters=named)
+        return call
+
+    return show
+
+
+@_keywords(ParallelOptions)
 def load(
     model: str | PathLike[str],
     layout: str = "fsdp",
     dtype: DType = None,
     *,
-    zero: int | None = None,
-    grad_checkpoint: bool = False,
-    keep_attention: bool = False,
-    activation_offload: str | None = None,
-    cpu_offload: bool = False,
-    compile: bool = False,
     length: int | None = None,
     batch_size: int | None = None,
     revision: str | None = None,
@@ -54,7 +77,7 @@ def load(
     max_memory: Budget = None,
     adapter: Any = None,
     packed: bool | str | None = None,
-    reduce_dtype: DType = None,
+    **options: Any,
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
 
@@ -67,94 +90,46 @@ def load(
     `packed` the base is frozen and stays quantized in memory: True keeps a checkpoint's own format, "nf4" makes one.
     """
     job.join()
-    is_folder, kind = isinstance(adapter, str | PathLike), packing.parse(packed)
+    asked, is_folder, kind = ParallelOptions.of(options), isinstance(adapter, str | PathLike), quantized.parse(packed)
     if kind and offload not in (None, "disk"):
         raise ShardwrightError(f"offload={offload!r} holds weights decoded; with packed, use cpu_offload=True instead")
     blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast, adapter if is_folder else None)
     new = None if adapter is None or is_folder else lambda _: adapter
     if new and blueprint.adapter:
         raise ShardwrightError(f"{model} is an adapter already; name its base, or leave adapter= out")
-    given: dict[str, Any] = dict(
-        zip(_CHOICES, (zero, grad_checkpoint, keep_attention, activation_offload, cpu_offload), strict=True)
-    )
     if is_auto(layout):
         trains = trainable and not offload and bool(new or blueprint.adapter or not kind)
-        layout, given = _automatic(blueprint, dtype, length, batch_size, given, trains, bool(offload), new, kind)
-    options = loading.options(layout, dtype, **given, compile=compile, offload=offload, reduce_dtype=reduce_dtype)
-    return loading.load(blueprint, options, random_init, trainable, max_memory, new, packed=kind)
+        fixed = replace(asked, cpu_offload=asked.cpu_offload or bool(offload))
+        layout, chosen = choose_for_whole_batches(blueprint, dtype, length, batch_size, fixed, not trains, new, kind)
+        asked = replace(asked, **chosen)
+    resolved = loading.options(layout, dtype, offload=offload, **ParallelOptions.pick(asked))
+    return loading.load(blueprint, resolved, random_init, trainable, max_memory, new, packed=kind)
 
 
+@_keywords(ParallelOptions)
 def parallelize(
     model: M,
     layout: str = "fsdp",
     dtype: DType = None,
     *,
-    zero: int | None = None,
-    grad_checkpoint: bool = False,
-    keep_attention: bool = False,
-    activation_offload: str | None = None,
-    cpu_offload: bool = False,
-    compile: bool = False,
     length: int | None = None,
     batch_size: int | None = None,
-    reduce_dtype: DType = None,
+    **options: Any,
 ) -> M:
-    """Lays out a model or a peft model in place, with rank 0's weights and its mode. Make the optimizer afterwards.
+    """Shards a model or a peft model in place, broadcasting its weights from rank 0. Make the optimizer afterwards.
 
     `dtype` is the compute type, by default the model's own. `zero` is 3 by default. `keep_attention` and
     `activation_offload` ("cpu" or "disk") turn on `grad_checkpoint`. `length` and `batch_size` say what the layout
     "auto" is to be planned for. With `reduce_dtype="bfloat16"`, gradients are summed over ranks in half the bytes.
     """
-    own = getattr(model, "dtype", torch.float32)
-    checkpointing = grad_checkpoint or any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
-    given: dict[str, Any] = dict(
-        zip(_CHOICES, (zero, checkpointing, keep_attention, activation_offload, cpu_offload), strict=True)
-    )
+    asked, own = ParallelOptions.of(options), getattr(model, "dtype", torch.float32)
+    if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
+        asked = replace(asked, grad_checkpoint=True)
     if is_auto(layout):
-        layout, given = _automatic(Blueprint.of_model(model), dtype or own, length, batch_size, given, True, False)
-    loading.parallelize(model, loading.options(layout, dtype, own, **given, compile=compile, reduce_dtype=reduce_dtype))
+        layout, chosen = choose_for_whole_batches(Blueprint.of_model(model), dtype or own, length, batch_size, asked)
+        asked = replace(asked, **chosen)
+    loading.parallelize(model, loading.options(layout, dtype, own, **ParallelOptions.pick(asked)))
     return model
-
-
-def _blueprint(model: Any, revision: str | None, trust_remote_code: bool) -> Blueprint:
-    if isinstance(model, nn.Module):
-        return Blueprint.of_model(model)
-    return Blueprint.read(model, revision, trust_remote_code)
-
-
-def _automatic(
-    blueprint: Blueprint,
-    dtype: DType,
-    length: int | None,
-    batch_size: int | None,
-    given: dict[str, Any],
-    trains: bool,
-    offloads: bool,
-    adapter: Callable[[Any], Any] | None = None,
-    packed: str | None = None,
-) -> tuple[str, dict[str, Any]]:
-    """The user's loop sets the micro-batches, so the plan is for a rank's whole share at once."""
-    from shardwright.plan.automatic import choose
-
-    fixed = given | {"micro_batch_size": batch_size or job.size(), "cpu_offload": given.get("cpu_offload") or offloads}
-    chosen = choose(blueprint, dtype, length, batch_size, fixed, not trains, adapter, packed)
-    return chosen["layout"], {key: chosen[key] for key in _CHOICES} if trains else given
-
-
-def automatic_layout(
-    model: Any,
-    dtype: DType,
-    length: int | None,
-    revision: str | None,
-    trust_remote_code: bool,
-    trains: bool = True,
-    offloads: bool = False,
-) -> str:
-    """For the jobs that take a layout alone."""
-    if model is None:
-        raise ShardwrightError("the layout auto is chosen for a model; name one")
-    blueprint = _blueprint(model, revision, trust_remote_code)
-    return _automatic(blueprint, dtype, length, None, {}, trains, offloads)[0]
 
 
 def forward_backward(
@@ -277,131 +252,63 @@ def distribute(module: M, sharding_map: Any, mesh: Any = None) -> M:
     return module
 
 
-def autoshard(
-    module: nn.Module,
-    inputs: Any,
-    mesh: Any,
-    *,
-    hardware: Any = None,
-    memory: int | str | None = None,
-    time_limit: float = 30,
-    device: str | None = None,
-) -> ShardingMap:
-    """The map with the least predicted time for a forward and a backward on `inputs`. It needs no ranks or weights.
+@_keywords(SearchOptions)
+def autoshard(module: nn.Module, inputs: Any, mesh: Any, **options: Any) -> ShardingMap:
+    """Finds the sharding map with the least predicted time for a forward and a backward on `inputs`.
 
-    `hardware` is a preset, a file or a dict; by default this machine, measured. `memory` is a rank's. The map's
-    `prediction` has its time, memory, traffic and optimality gap.
+    It needs no ranks or weights. `hardware` is a preset, a file or a dict; by default this machine, measured.
+    `memory` is a rank's. The map's `prediction` has its time, memory, traffic and optimality gap.
     """
-    from shardwright.maps.search import search
-    from shardwright.plan import measure
+    from shardwright.jobs.autoshard import best_map
 
-    found = measure.resolve(hardware, memory, grid_of(mesh).size, device)
-    return search.autoshard(module, inputs, mesh, found, time_limit)
+    return best_map(module, inputs, mesh, SearchOptions.of(options))
 
 
+@_keywords(TrainOptions)
+def train(model: str | PathLike[str], data: Any, **options: Any) -> "TrainReport":
+    """Runs `shardwright train` on the ranks of this job, with its flags as keywords, and returns its report.
+
+    A flag that may be repeated takes a list. `data` and `eval_data` may also be a `datasets.Dataset`, or a list of
+    rows that are dicts.
+    """
+    from shardwright.jobs.train import run
+
+    for name, given in {"data": data, "eval_data": options.get("eval_data")}.items():
+        is_repeated = isinstance(given, list | tuple) and all(isinstance(one, str | PathLike) for one in given)
+        options[name] = given if is_repeated else named_or_in_memory(given)
+    return run.train(TrainOptions.of(options | {"model": model}))
+
+
+@_keywords(CheckOptions)
 def check(
-    model: str | PathLike[str] | nn.Module | None = None,
-    layout: str | Sequence[str] | None = None,
-    *,
-    mode: str = "all",
-    length: int | None = None,
-    dtype: DType = "float32",
-    transform: Callable[[Any], Any] | None = None,
-    data: Any = None,
-    layers: int | None = None,
-    bench_iters: int = 7,
-    seed: int = 0,
-    zero: int = 3,
-    grad_checkpoint: bool = False,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    sharding_map: Any = None,
-    mesh: Any = None,
-    inputs: Any = None,
-) -> Report:
+    model: str | PathLike[str] | nn.Module | None = None, layout: str | Sequence[str] | None = None, **options: Any
+) -> "CheckReport":
     """Runs a model under a layout beside plain transformers. Every rank gets the report, which has `.passed`.
 
     `transform(model)` returns the laid-out model with the user's own change. With no layout it gets a plain model,
     and what it returns is run by its own forward. With `sharding_map`, any module is checked on `inputs`.
     """
     from shardwright.jobs import selftest
-    from shardwright.jobs.check import run
 
-    layouts = [layout] if isinstance(layout, str) else list(layout or ())
-    layouts = [
-        automatic_layout(model, dtype, length, revision, trust_remote_code) if is_auto(name) else name
-        for name in layouts
-    ]
-    values = mode, length, dtype, transform, data, layers, bench_iters, seed, zero, grad_checkpoint
-    return selftest.check(
-        model, run.Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh, inputs)
-    )
+    data = named_or_in_memory(options.get("data"))
+    return selftest.check(CheckOptions.of(options | {"model": model, "layout": layout, "data": data}))
 
 
-def plan(
-    model: str | PathLike[str] | nn.Module,
-    *,
-    ranks: int | None = None,
-    hardware: Any = None,
-    memory: int | str | None = None,
-    length: int | str | None = None,
-    batch_size: int | None = None,
-    layout: str | None = None,
-    top: int = 10,
-    plot: str | PathLike[str] | None = None,
-    dtype: DType = None,
-    device: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    lora: int | None = None,
-    lora_targets: str | None = None,
-    qlora: bool = False,
-) -> choices.Report:
+@_keywords(PlanOptions)
+def plan(model: str | PathLike[str] | nn.Module, **options: Any) -> "PlanReport":
     """Predicts what fits and what is fastest, as the command does. It needs no ranks and no weights."""
-    from shardwright.plan import request
+    from shardwright.jobs.plan import plan
 
-    with job.alone():
-        blueprint = _blueprint(model, revision, trust_remote_code)
-    sizes, tuning = (ranks, hardware, memory, length, batch_size), Tuning(lora, lora_targets, qlora)
-    return request.plan(blueprint, *sizes, layout, top, plot, dtype, device, tuning)
+    return plan(PlanOptions.of(options | {"model": model}))
 
 
-def quantize(
-    model: str | PathLike[str] | nn.Module,
-    data: Any = None,
-    *,
-    out: str | PathLike[str],
-    samples: int = quantizing.Settings.samples,
-    length: int | None = None,
-    scheme: str | None = None,
-    group_size: int | str | None = None,
-    method: str | None = None,
-    recipe: str | PathLike[str] | None = None,
-    ignore: str | Sequence[str] = (),
-    held_out: int = 0,
-    shuffle: bool = True,
-    seed: int = 0,
-    column: str | None = None,
-    offload: str | None = None,
-    max_memory: int | str | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    tokenizer: Any = None,
-    dtype: DType = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    kv_cache: str | None = None,
-) -> quantizing.Report:
+@_keywords(QuantizeOptions)
+def quantize(model: str | PathLike[str] | nn.Module, data: Any = None, **options: Any) -> "QuantizeReport":
     """Writes a quantized copy of a model to `out`, as the command does. Every rank passes the whole data set.
 
     A model that is already loaded, as by `offloaded`, is read and not changed. `data` may be a `datasets.Dataset` or
     a list of rows. `tokenizer` is for a model whose folder has none.
     """
     from shardwright.jobs.quantize import run
-    from shardwright.jobs.quantize.recipe import resolve
 
-    names = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
-    resolved = resolve(None if recipe is None else Path(recipe), method, scheme, group_size, names, kv_cache)
-    values = samples, length, shuffle, seed, column, held_out, offload or "auto", max_memory, resume, overwrite
-    settings = quantizing.Settings(str(out), resolved, names, *values)
-    return run.quantize(model, data, settings, dtype, revision, trust_remote_code, tokenizer)
+    return run.quantize(QuantizeOptions.of(options | {"model": model, "data": named_or_in_memory(data)}))

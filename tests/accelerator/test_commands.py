@@ -11,11 +11,9 @@ import tokenizers
 import torch
 import transformers
 
+import shardwright as sw
 from shardwright.cli.main import app
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
 from shardwright.data import corpus
-from shardwright.jobs.train.run import train
 from tests.jobs.quantize import test_formats as formats
 from tests.support import cli, oracle, templates, tiny
 from tests.support.equal import assert_close
@@ -95,7 +93,7 @@ def test_eval_and_generate(command, folder_of, rows, tmp_path, options):
         "generate", tmp_path, "--prompt", "w5 w6 w7", "--max-new-tokens", 5, "--dtype", "float32", *options
     )
     expected = plain.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=5, do_sample=False)[0, 3:]
-    assert report["text"].split() == [f"w{i}" for i in expected.tolist()]
+    assert report["texts"][0].split() == [f"w{i}" for i in expected.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +138,7 @@ def test_a_base_model_learns_new_tokens_as_on_the_cpu_and_keeps_its_best(command
     chat = [templates.say("user", "Tide?"), templates.say("assistant", "<plan>High.")]
     (data := tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat}))
     options = {"chat_template": str(template), "length": 40, "batch_size": 2, "steps": 3, "eval_data": str(data)}
-    expected = train(Request(str(tmp_path), "float32"), Settings(str(data), add_tokens=["<plan>"], **options))
+    expected = sw.train(tmp_path, data, dtype="float32", add_tokens=["<plan>"], **options)
     flags = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value)]
     flags += ["--add-tokens", "<plan>", "--keep-best", "--layout", "tp=2", "--dtype", "float32"]
     report = command("train", tmp_path, "--data", data, *flags, "--out", tmp_path / "out")

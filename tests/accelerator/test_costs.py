@@ -5,8 +5,7 @@ import torch
 
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
+from shardwright.config.train import TrainOptions
 from shardwright.jobs.train.run import train
 from shardwright.runtime.comm import job
 from tests.support import tiny
@@ -108,8 +107,8 @@ def test_a_step_exchanges_host_objects_once(on_accelerator, folder_of, tmp_path)
             sw.forward_backward(model, tiny.plain())
             sw.clip_grad_norm(model, 1.0)
             in_loop.append(host_exchanges())
-        settings = Settings("random", str(tmp_path), length=16, steps=4)
-        train(Request(folder), settings, lambda *_: in_train.append(host_exchanges()))
+        settings = TrainOptions(model=folder, data="random", out=tmp_path, length=16, steps=4)
+        train(settings, lambda *_: in_train.append(host_exchanges()))
         return torch.tensor(in_loop).diff().tolist(), torch.tensor(in_train[1:]).diff().tolist()
 
     assert on_accelerator(2, main, folder_of()) == [([1, 1], [1, 1, 1])] * 2

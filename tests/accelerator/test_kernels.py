@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from shardwright.config.recipe import Group
 from shardwright.formats.numbers import Scaling
 from shardwright.jobs.quantize import grid, solver
-from shardwright.jobs.quantize.settings import Group
 from shardwright.kernels.attention import choice
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence.ring import attend

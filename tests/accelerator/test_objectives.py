@@ -63,7 +63,8 @@ def test_preferences_have_the_losses_that_they_have_on_the_cpu(on_accelerator, f
 
 def test_the_trainer_is_equal_and_resumes(on_accelerator, folder_of, tmp_path):
     def main(folder, resume):
-        return script(sw.Trainer, sw.load(folder, "fsdp", "float32"), tmp_path / "ours", resume)[0]
+        model = sw.load(folder, "fsdp", "float32")  # its two data ranks take the place of accumulation
+        return script(sw.Trainer, model, tmp_path / "ours", resume, gradient_accumulation_steps=1)[0]
 
     expected = script(transformers.Trainer, oracle.load(folder_of()), tmp_path / "stock", use_cpu=True)[0]
     for resume in (None, str(tmp_path / "ours/checkpoint-4")):

@@ -2,11 +2,8 @@
 
 import pytest
 
-from shardwright.config.request import Request
-from shardwright.generate.sampling import Sampling
-from shardwright.jobs.generate import generate_many
-from shardwright.models.inference import Placing
 from tests.support import rotary, saved, templates, tiny
+from tests.support.options import generate
 
 
 def test_a_small_update_is_saved_with_the_bytes_that_the_cpu_saves(on_accelerator, tmp_path):
@@ -29,7 +26,7 @@ def test_answers_end_at_stop_strings_as_on_the_cpu(on_accelerator, tmp_path):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
     (tmp_path / "prompts.txt").write_text("Why?\nName a whale.\nHi\n")
-    given = Request(str(tmp_path)), Placing("fsdp", "float32", None, None), str(tmp_path / "prompts.txt")
-    expected = generate_many(*given, Sampling(12, 0, 0, False), 2)
-    assert on_accelerator(2, generate_many, *given, Sampling(12, 0, 0, False), 2)[0] == expected
+    options = {"dtype": "float32", "prompts": tmp_path / "prompts.txt", "max_new_tokens": 12, "batch_size": 2}
+    expected = generate(tmp_path, **options)
+    assert on_accelerator(2, generate, tmp_path, **options)[0] == expected
     assert expected.tokens < 36

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import shardwright as sw
 from shardwright.checkpoint import folder as state_folder
-from shardwright.jobs.export import export
 from shardwright.weights import shards
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, ranks_of, whole
+from tests.support.options import export
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -114,7 +114,7 @@ def test_export_gives_the_files_that_save_does(on_ranks, tmp_path, family):
 
     tiny.model(family).bfloat16().save_pretrained(tmp_path / "source")
     on_ranks(2, main)
-    export(str(tmp_path / "state"), str(tmp_path / "out"), None, False, False, False)
+    export(tmp_path / "state", tmp_path / "out")
     saved, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("saved", "out"))
     torch.testing.assert_close(exported, saved, rtol=0, atol=0)
     assert (tmp_path / "out" / "config.json").read_text() == (tmp_path / "saved" / "config.json").read_text()

@@ -7,31 +7,27 @@ import math
 import os
 import re
 import shlex
-from contextlib import chdir, nullcontext
+from contextlib import chdir
+from dataclasses import MISSING
 from pathlib import Path
 from typing import get_type_hints
-from unittest.mock import Mock
 
-import huggingface_hub
 import pytest
+import torch
 from typer.main import get_command
 
 import shardwright as sw
 from shardwright.cli import main
 from shardwright.cli.main import app
-from shardwright.config import limits
 from shardwright.runtime.comm import control
-from shardwright.weights import hub
 from tests.support import templates, tiny
 
 COMMANDS = get_command(app).commands
+GROUPS = {name: get_type_hints(function)["options"] for name, function in main.COMMANDS.items()}
 NUMBERS = [
-    (name, option)
-    for name, command in COMMANDS.items()
-    for option in command.params
-    if get_type_hints(main.COMMANDS[name])[option.name] in (int, float, int | None, float | None)
+    (name, one) for name, group in GROUPS.items() for one in group.declared().values() if one.type in (int, float)
 ]
-VALUES = {"--data": "random", "--out": "out", "--prompt": "a", "--mesh": "2"}
+VALUES = {"--data": "rows", "--out": "out", "--prompt": "a", "--mesh": "2"}
 
 
 def call(*words):
@@ -39,29 +35,51 @@ def call(*words):
 
 
 def required(name):
-    return [
-        name,
-        "model",
-        *(
-            x
-            for p in COMMANDS[name].params
-            if p.required and p.opts[0] in VALUES
-            for x in (p.opts[0], VALUES[p.opts[0]])
-        ),
-    ]
+    flags = [one.flag for one in GROUPS[name].declared().values() if one.default is MISSING or one.name == "prompt"]
+    return [name, "model", *(word for flag in flags if flag in VALUES for word in (flag, VALUES[flag]))]
 
 
 @pytest.mark.parametrize(("name", "option"), NUMBERS, ids=lambda x: getattr(x, "name", x))
 def test_a_number_has_a_stated_range_and_is_refused_outside_it(name, option):
-    allowed = limits.RANGES[option.name]
-    assert str(allowed) in option.help
-    assert option.default is None or option.default in allowed
-    outside = (
-        [allowed.least - 1, allowed.most * 2, 2**64] if allowed.whole else [-1, allowed.most * 2, math.inf, math.nan]
+    allowed = option.range
+    assert str(allowed) in next(one.help for one in COMMANDS[name].params if one.name == option.name)
+    assert option.checked(option.default) == option.default
+    outside = [allowed.least - 1, 2**64, 2.5] if option.type is int else [-1, math.inf, math.nan]
+    for value in (*outside, allowed.most * 2, "many"):
+        with pytest.raises(sw.ShardwrightError, match=f"^{option.flag} is .*{re.escape(str(allowed))}$"):
+            call(*required(name), f"{option.flag}={value}")
+
+
+def test_a_config_files_mistakes_are_reported_all_at_once(tmp_path):
+    lines = "learning-rat: 1e-4; steps: 0; schedule: cos; layout: fspd; lora: yes; lora_alpha: 8; save_every: 5"
+    (tmp_path / "run.yaml").write_text(f"{lines}; Seed: 1; seed: 2".replace("; ", "\n"))
+    with pytest.raises(sw.ShardwrightError) as raised:
+        call("train", "model", "--data", "random", "--config", tmp_path / "run.yaml")
+    causes = (
+        "seed twice",
+        "mean learning_rate",
+        "--steps is 0",
+        "one of cosine",
+        "mean fsdp",
+        "--lora is",
+        "needs --out",
     )
-    for value in outside:
-        with pytest.raises(sw.ShardwrightError, match=f"^{option.opts[0]} is .*{re.escape(str(allowed))}$"):
-            call(*required(name), f"{option.opts[0]}={value}")
+    lines = str(raised.value).splitlines()
+    assert len(lines) == len(causes)  # --lora-alpha is not blamed for the wrong --lora
+    assert all(cause in line for cause, line in zip(causes, lines, strict=True))
+
+
+def test_a_flag_a_file_and_a_keyword_give_the_same_options(tmp_path, monkeypatch):
+    found = []
+    monkeypatch.setattr("shardwright.jobs.train.run.train", lambda options, *_: found.append(options.record()))
+    monkeypatch.setattr("shardwright.cli.running.run", lambda work, *_: work(None))
+    lines = "model: m; data: [a, b]; data-weights: [3, 1]; learning_rate: 1e-4; out: 2026; dtype: bf16; compile: true"
+    (tmp_path / "run.yaml").write_text(lines.replace("; ", "\n"))
+    call(*"train m --data a --data b --data-weights 3,1 --learning-rate 1e-4 --out 2026 --dtype bfloat16".split())
+    call("train", "--config", tmp_path / "run.yaml", "--no-compile")
+    sw.train("m", [Path("a"), "b"], data_weights=(3, 1), learning_rate=1e-4, out="2026", dtype=torch.bfloat16)
+    assert found[0] == found[1] == found[2]
+    assert (found[0]["learning_rate"], found[0]["data"], found[0]["compile"]) == (1e-4, ["a", "b"], False)
 
 
 @pytest.mark.parametrize("path", ["~nouser/x", "", "x" * 300])
@@ -80,49 +98,6 @@ def test_a_path_that_cannot_be_one_is_refused(folder_of, path):
 def test_too_many_ranks_for_one_host_are_refused_at_once():
     with pytest.raises(sw.ShardwrightError, match="on one host"):
         sw.launch(print, ranks=1000)
-
-
-def test_a_hub_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
-    def offline(*args, **kwargs):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    with pytest.raises(sw.ShardwrightError, match="the hub cannot be reached"):
-        hub.Source("whales/orca", tmp_path, on_hub=True).weight_files()
-
-
-@pytest.mark.parametrize(("lacking", "loads"), [("preprocessor_config.json", True), ("chat_template.jinja", False)])
-def test_an_offline_cache_may_lack_only_what_text_does_not_need(tmp_path, monkeypatch, lacking, loads):
-    def offline(*args, **kwargs):
-        error = huggingface_hub.errors.LocalEntryNotFoundError("incomplete")
-        error.snapshot_path = str(tmp_path)
-        raise error
-
-    for name in (names := ["config.json", "tokenizer.json"]):
-        (tmp_path / name).touch()
-    listed = [Mock(path=name) for name in (*names, lacking)]
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *args, **kwargs: listed, raising=False)
-    with nullcontext() if loads else pytest.raises(sw.ShardwrightError, match="the hub cannot be reached"):
-        assert hub.locate("whales/orca").folder == tmp_path
-
-
-def test_a_mirror_that_lists_branches_alone_gives_the_files_of_one_commit(tmp_path, monkeypatch):
-    asked, errors = [], huggingface_hub.errors
-
-    def unlisted(*args, **kwargs):
-        raise errors.LocalEntryNotFoundError("no list") from errors.HfHubHTTPError("404", response=Mock())
-
-    def download(name, file, revision):
-        asked.append((file, revision))
-        return tmp_path / "abc123" / file
-
-    files = ["additional_chat_templates/tools.jinja", "config.json", "model.safetensors", "modeling_orca.py"]
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", unlisted)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *args, **kwargs: files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert hub.locate("whales/orca", "main").folder == tmp_path / "abc123"
-    assert asked == [(files[0], "main"), ("config.json", "abc123")]
 
 
 def test_the_flags_calls_and_arguments_that_messages_name_exist():
@@ -154,7 +129,7 @@ ADVICE = [
     (f"train model --data random {SHORT} --layout fspd", "did you mean fsdp", "+ --layout fsdp"),
     (f"train model --data random {SHORT} --dtype float16", "use bfloat16 or float32", "+ --dtype float32"),
     (f"train model --data random {SHORT} --device npu", "use cpu", "+ --device cpu"),
-    (f"train model --data random {SHORT} --activation-offload ssd", "use cpu or disk", "+ --activation-offload disk"),
+    (f"train model --data random {SHORT} --activation-offload ssd", "one of cpu, disk", "+ --activation-offload disk"),
     (
         f"train model --data random {SHORT} --lora 2 --lora-targets q",
         "choose from down_proj",
@@ -168,7 +143,7 @@ ADVICE = [
     ("train model --data random --length 32 --epochs 1", "use --steps", f"train model --data random {SHORT}"),
     ("train gpt2 --data random --length 99 --steps 1", "use --length 40", "+ --length 40"),
     ("eval model --data a.txt --max-memory 1GB", "of --offload auto; pass that too", "+ --offload auto"),
-    ("eval model --data a.txt --offload ssd", "use cpu, disk or auto", "+ --offload disk"),
+    ("eval model --data a.txt --offload ssd", "one of cpu, disk, auto", "+ --offload disk"),
     ("generate model --prompt a --max-new-tokens 2 --layout pp", "use tp", "+ --layout tp"),
     ("generate gpt2 --prompt a", "lower --max-new-tokens", "+ --max-new-tokens 9"),
     ("quantize model --out c", "use --method rtn", "+ --method rtn"),

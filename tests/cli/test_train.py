@@ -6,8 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shardwright.config.train import Settings
+from shardwright.config.train import OptimizerOptions
 from shardwright.data import corpus
+from shardwright.jobs.train.optimizer import rate_factor, warmup_steps
 from tests.support import cli, oracle, tiny
 from tests.support.equal import assert_close
 
@@ -91,5 +92,7 @@ def test_control_characters_in_a_message_stay_text():
 
 
 def test_the_rate_warms_up_and_decays():
-    settings = Settings("random", warmup=0.4)
-    assert [settings.rate_factor(step, 5) for step in range(5)] == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+    settings = OptimizerOptions(warmup=0.4)
+    assert [rate_factor(settings, step, 5, warmup_steps(settings, 5)) for step in range(5)] == pytest.approx(
+        [0.5, 1, 1, 0.75, 0.25]
+    )

@@ -7,11 +7,12 @@ from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError
 from tests.support import preferences, tiny
+from tests.support.options import selected
 from tests.support.preferences import EARLIER, assistant, user
 
 
 def read(rows, objective="dpo", length=256):
-    data = corpus.read(rows, tiny.tokenizer, Reading(49152, objective=objective), length)
+    data = corpus.read(selected(rows), tiny.tokenizer, Reading(49152, objective=objective), length)
     return data, [[document.tolist() for document in data.documents(index)] for index in range(len(data))]
 
 

@@ -21,13 +21,14 @@ import pyarrow.parquet
 import pytest
 from transformers import AutoTokenizer
 
-from shardwright.config.selection import Selection
+from shardwright.config.data import DataOptions
 from shardwright.data import cache, corpus, tokenizing, workers
 from shardwright.data.files import decoding
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.memory import scratch
 from tests.support import templates, tiny
+from tests.support.options import selected
 from tests.support.templates import call, say, tool
 
 TEXTS = ["Call me Ishmael.", 'He said, "no; thanks"\nand left.', "Café 鯨"]
@@ -38,7 +39,7 @@ MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
 
 def read(data, tokenizer=None, length=512, packing=None, day=None, **reading):
     found = corpus.read(
-        data, lambda: tokenizer or tiny.tokenizer(), Reading(50000, **reading), length, None, packing, day
+        selected(data), lambda: tokenizer or tiny.tokenizer(), Reading(50000, **reading), length, None, packing, day
     )
     return [corpus.batch_of(found, [index]) for index in range(len(found))]
 
@@ -295,7 +296,7 @@ def test_short_rows_are_packed_apart_and_what_is_cut_or_left_out_is_counted(capl
 
 def test_data_is_tokenized_once_until_it_changes_and_each_epoch_is_a_new_shuffle(tmp_path, monkeypatch):
     (file := tmp_path / "a.jsonl").write_text(JSONL * 9)
-    found = corpus.read(file, tiny.tokenizer, Reading(50000), 64, packing=None)
+    found = corpus.read(selected(file), tiny.tokenizer, Reading(50000), 64, packing=None)
     with monkeypatch.context() as patch:
         patch.setattr(corpus.Encoder, "row", None)
         assert len(read(file)) == 27
@@ -309,7 +310,7 @@ def test_data_is_tokenized_once_until_it_changes_and_each_epoch_is_a_new_shuffle
 def test_packing_leaves_under_2_percent_empty_and_holds_each_row_once():
     sizes = np.random.default_rng(0).lognormal(6, 0.8, 1000).clip(2, 2048).astype(int)
     rows = [{"input_ids": [n] * size} for n, size in enumerate(sizes.tolist())]
-    found = corpus.read(rows, tiny.tokenizer, Reading(1000), 2048, seed=0)
+    found = corpus.read(selected(rows), tiny.tokenizer, Reading(1000), 2048, seed=0)
     sequences = [found.documents(index) for index in range(len(found))]
     assert sorted(document[0] for sequence in sequences for document in sequence) == list(range(1000))
     assert max(sum(map(len, sequence)) for sequence in sequences) <= 2048
@@ -323,7 +324,9 @@ def test_sources_are_mixed_by_their_weights_at_every_point_or_else_each_read_onc
         (tmp_path / f"{source}.jsonl").write_text("".join(f'{{"input_ids": [{source}, {n}]}}' for n in range(count)))
 
     def drawn(weights, places, seed=0):
-        found = corpus.read(Selection.of(names, weights), tiny.tokenizer, Reading(99), 2, seed)
+        found = corpus.read(
+            DataOptions(data=names, data_weights=weights).selection, tiny.tokenizer, Reading(99), 2, seed
+        )
         return [tuple(found.documents(corpus.Order(found, seed)[place])[0]) for place in places]
 
     assert len(set(drawn(None, range(30)))) == 30
@@ -339,7 +342,7 @@ def test_sources_are_mixed_by_their_weights_at_every_point_or_else_each_read_onc
 )
 def test_data_options_that_mean_nothing_are_refused(data, weights):
     with pytest.raises(ShardwrightError):
-        Selection.of(data, weights)
+        DataOptions(data=data, data_weights=weights)
 
 
 def test_the_cache_follows_the_tokenizers_settings_and_the_day_of_a_template_that_writes_it(tmp_path):

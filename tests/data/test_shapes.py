@@ -15,6 +15,7 @@ from shardwright.data.prompts import Prompter
 from shardwright.data.rows import Encoder, Reading
 from shardwright.errors import ShardwrightError
 from tests.support import preferences, templates
+from tests.support.options import selected
 from tests.support.templates import say
 
 TEMPLATE = (
@@ -122,7 +123,7 @@ def test_a_field_that_only_repeats_the_row_changes_nothing(extra):
 
 
 def read(rows, objective="sft", length=64, **options):
-    return corpus.read(rows, lambda: CHAT, Reading(len(CHAT), objective=objective), length, **options)
+    return corpus.read(selected(rows), lambda: CHAT, Reading(len(CHAT), objective=objective), length, **options)
 
 
 GOOD = {"prompt": "Is it? ", "completion": "It is."}

@@ -5,9 +5,9 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams, compute_dynamic_scales_and_zp, generate_gparam
 
+from shardwright.config.recipe import SCHEMES
+from shardwright.config.rounding import Rounding
 from shardwright.formats.activations import Rounder
-from shardwright.formats.rounding import Rounding
-from shardwright.jobs.quantize.settings import SCHEMES
 
 ROUNDINGS = {name: inputs for name, (_, inputs) in SCHEMES.items() if inputs} | {
     "static with a zero point": Rounding(8, symmetric=False, strategy="tensor"),

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from shardwright.config.recipe import SCHEMES
+from shardwright.config.rounding import Rounding
 from shardwright.formats.encoding import Encoding, Parts
 from shardwright.formats.matrices import Grid
 from shardwright.formats.numbers import FORMATS, Format, Scaling, format_of
-from shardwright.formats.rounding import Rounding
-from shardwright.jobs.quantize.settings import SCHEMES
 
 GROUP = 16
 

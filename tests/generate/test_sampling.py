@@ -9,17 +9,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.generate.sampling import Sampler, Sampling
-from shardwright.jobs.evaluate import evaluate
-from shardwright.jobs.generate import generate, generate_many
-from shardwright.models.inference import Placing
-from shardwright.runtime.progress import silent
+from shardwright.config.inference import SamplingOptions
+from shardwright.generate.sampling import Sampler
 from tests.support import adapters, oracle, preferences, templates, tiny
+from tests.support.options import evaluate, generate
 
 TOKENIZER = templates.tokenizer_for(None, "<call></call>")
 PROMPTS = ["Hi", "Why is that so?", "A whale is a", "Name a fish that lives in the deep sea."]
-PLACING = Placing("fsdp", None, None, None)
 
 
 def model_in(folder, family="llama", generation=(), **config):
@@ -42,8 +38,7 @@ def alone(folder, prompt, **options):
 
 def answers(folder, temperature=0.0):
     (folder / "prompts.txt").write_text("\n".join(PROMPTS))
-    sampling = Sampling(8, temperature, 0, False)
-    return generate_many(Request(str(folder)), PLACING, str(folder / "prompts.txt"), sampling, 16).texts
+    return generate(folder, prompts=folder / "prompts.txt", max_new_tokens=8, temperature=temperature).texts
 
 
 ROTARY = {"rope_theta": 1e4, "rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -90,7 +85,8 @@ def test_samples_follow_the_whole_distribution_unless_the_generation_config_cuts
     folder, ids = model_in(tmp_path, generation=generation), TOKENIZER("Hi").input_ids
     chances = oracle.load(folder)(torch.tensor([ids])).logits[0, -1].detach().softmax(0)
     torch.manual_seed(0)
-    drawn = Counter(x[0] for x in Sampler(sw.load(folder), TOKENIZER, Sampling(1, 1.0, 0, False)).answer([ids] * 2000))
+    sampler = Sampler(sw.load(folder), TOKENIZER, SamplingOptions(max_new_tokens=1, temperature=1))
+    drawn = Counter(x[0] for x in sampler.answer([ids] * 2000))
     top = chances.topk(generation.get("top_k", 50))
     share = sum(drawn[token] for token in top.indices.tolist()) / 2000
     assert share == pytest.approx(1 if generation else float(top.values.sum()), abs=0.04)
@@ -105,8 +101,8 @@ def test_special_tokens_stay_in_the_answer_and_only_the_stop_goes(tmp_path):
     for part in (model, TOKENIZER):
         part.save_pretrained(tmp_path)
     streamed = []
-    report = generate(Request(str(tmp_path)), PLACING, "?", Sampling(9, 0, 0, False), streamed.append)
-    assert (report.text, "".join(streamed), report.tokens) == ("<call>a</call>", "<call>a</call>", 4)
+    report = generate(tmp_path, streamed.append, prompt="?", max_new_tokens=9)
+    assert (*report.texts, "".join(streamed), report.tokens) == ("<call>a</call>", "<call>a</call>", 4)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "tp"])
@@ -125,7 +121,6 @@ def test_the_divergence_of_an_adapter_on_the_head_is_pefts(on_ranks, folder_of, 
     file = preferences.written(tmp_path / "rows.jsonl", [{"input_ids": ids[0].tolist()}])
     models = oracle.load(base), peft.PeftModel.from_pretrained(oracle.load(base), tmp_path / "adapter")
     p, q = (model(ids).logits[0, :-1].detach().log_softmax(-1) for model in models)
-    given = Request(str(tmp_path / "adapter")), Placing(layout, None, None, None), str(file), None, 16, base
-    found = on_ranks(2, evaluate, *given, None, False, silent)[0].kl
+    found = on_ranks(2, evaluate, tmp_path / "adapter", file, layout=layout, length=16, against=base)[0].kl
     assert found == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-4)
     assert found > 1e-3

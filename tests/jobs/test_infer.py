@@ -5,13 +5,8 @@ import torch
 from transformers import AutoTokenizer
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.generate.sampling import Sampling
-from shardwright.jobs.evaluate import evaluate
-from shardwright.jobs.generate import generate, generate_many
-from shardwright.models.inference import Placing
-from shardwright.runtime.progress import silent
 from tests.support import cli, oracle, preferences, tiny
+from tests.support.options import evaluate, generate
 
 
 @pytest.mark.parametrize(("layout", "offload"), [("fsdp", None), ("ring", "cpu"), ("tpsp", "disk"), ("pp", None)])
@@ -24,15 +19,8 @@ def test_perplexity_kl_and_agreement_are_plain_transformers(on_ranks, folder_of,
     )
     perplexity = torch.nn.functional.nll_loss(ours, torch.cat([row[0, 1:] for row in rows])).exp().item()
     for against in (None, folders[1]):
-        arguments = (
-            Request(folders[0]),
-            Placing(layout, None, offload, None),
-            str(tmp_path / "rows.jsonl"),
-            None,
-            32,
-            against,
-        )
-        report = on_ranks(2, evaluate, *arguments, None, False, silent)[0]
+        options = {"layout": layout, "offload": offload, "length": 32, "against": against}
+        report = on_ranks(2, evaluate, folders[0], tmp_path / "rows.jsonl", **options)[0]
         assert (report.perplexity, report.tokens) == (pytest.approx(perplexity, rel=1e-5), 29)
     assert report.kl == pytest.approx((theirs.exp() * (theirs - ours)).sum(1).mean().item(), rel=1e-4)
     assert report.top_token_agreement == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item())
@@ -84,7 +72,7 @@ def test_a_prompt_that_cannot_be_encoded_is_refused(tmp_path, template, prompt, 
     tokenizer.save_pretrained(tmp_path)
     tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
     with pytest.raises(sw.ShardwrightError, match=f"--prompt: .*{cause}"):
-        generate(Request(str(tmp_path)), Placing("fsdp", None, None, None), prompt, Sampling(2, 0, 0, False), print)
+        generate(tmp_path, prompt=prompt, max_new_tokens=2)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ddp", "tp"])
@@ -99,19 +87,15 @@ def test_a_file_of_prompts_gets_the_answers_of_each_alone(on_ranks, tmp_path, la
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         expected.append(tokenizer.decode(model.generate(**inputs, max_new_tokens=3)[0, -3:], skip_special_tokens=True))
     for file in (preferences.written(tmp_path / "rows.jsonl", rows), tmp_path / "lines.txt"):
-        given = Request(folder), Placing(layout, None, None, None), str(file), Sampling(3, 0, 0, False), 2
-        assert [report.texts for report in on_ranks(2, generate_many, *given)] == [expected] * 2
+        options = {"layout": layout, "prompts": file, "max_new_tokens": 3, "batch_size": 2}
+        assert [report.texts for report in on_ranks(2, generate, folder, **options)] == [expected] * 2
     assert len(set(expected)) > 1
 
 
 def test_copies_of_a_prompt_get_samples_of_their_own(on_ranks, tmp_path):
     (tmp_path / "lines.txt").write_text("Why?\n" * 4)
-    given = (
-        Request(preferences.model(tmp_path / "model")),
-        Placing("fsdp", None, None, None),
-        str(tmp_path / "lines.txt"),
-    )
-    assert len(set(on_ranks(2, generate_many, *given, Sampling(3, 1.0, 0, False), 2)[0].texts)) == 4
+    options = {"prompts": tmp_path / "lines.txt", "max_new_tokens": 3, "temperature": 1, "batch_size": 2}
+    assert len(set(on_ranks(2, generate, preferences.model(tmp_path / "model"), **options)[0].texts)) == 4
 
 
 def test_data_ranks_generate_from_their_own_prompts_and_stop_when_they_like(on_ranks, folder_of):

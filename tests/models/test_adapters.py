@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.jobs.export import export
 from tests.jobs.train.test_runs import run
 from tests.support import adapters, cli, oracle, published, quantized, tiny
 from tests.support.equal import assert_close, assert_step
+from tests.support.options import export
 
 BATCH = tiny.plain()
 
@@ -53,9 +53,9 @@ def test_every_job_takes_an_adapter(folder_of, tmp_path):
     expected, count = logits(made), made.get_nb_trainable_parameters()[0]
     assert sw.check(adapter, mode="correctness", length=16, layers=2).passed
     assert sw.plan(adapter, hardware="h100", ranks=1, length=16, top=1).trained_parameters == count
-    assert export(str(adapter), str(tmp_path / "copy"), None, False, False, False).adapter
+    assert export(adapter, tmp_path / "copy").adapter
     assert torch.equal(logits(reopened(folder_of(), tmp_path / "copy")), expected)
-    export(str(adapter), str(tmp_path / "merged"), None, True, False, False)
+    export(adapter, tmp_path / "merged", merge=True)
     assert_close(logits(oracle.load_whole(tmp_path / "merged")), expected, "merged logits")
     for source in (adapter, tmp_path / "merged"):
         sw.quantize(source, out=source / "small", method="rtn", dtype="float32")
@@ -70,14 +70,14 @@ def test_every_job_takes_an_adapter(folder_of, tmp_path):
 
 def test_qlora_is_saved_resumed_and_exported_as_it_was_trained(folder_of, tmp_path):
     whole = run(folder_of(), tmp_path / "a", steps=2, lora=2, qlora=True, save_every=1)
-    again = run(folder_of(), None, resume_from=str(tmp_path / "a/checkpoint-1"), unsaid=("qlora",))
+    again = run(folder_of(), None, resume_from=str(tmp_path / "a/checkpoint-1"))
     assert again.losses == whole.losses[1:]
     expected = logits(
         peft.PeftModel.from_pretrained(quantized.rounded_to_nf4(oracle.load(folder_of())), tmp_path / "a")
     )
     assert_close(sw.logits(sw.load(tmp_path / "a", dtype="float32"), BATCH), expected, "the adapter's logits")
     for number, source in enumerate((tmp_path / "a", tmp_path / "a/checkpoint-2")):
-        export(str(source), str(tmp_path / str(number)), None, True, False, False)
+        export(source, tmp_path / str(number), merge=True)
         assert_close(logits(oracle.load_whole(tmp_path / str(number))), expected, "merged logits")
 
 
@@ -87,8 +87,8 @@ def test_a_changed_config_needs_a_merge_unless_only_training_reads_it(folder_of,
     run(folder_of(), tmp_path / "b", steps=1, lora=2, set=["attention_dropout=0.1"])
     run(folder_of(), tmp_path / "a", steps=1, lora=2, rope_theta=50.0, merge=True, save_every=1)
     with pytest.raises(sw.ShardwrightError, match="--merge"):
-        export(str(tmp_path / "a/checkpoint-1"), str(tmp_path / "c"), None, False, False, False)
-    export(str(tmp_path / "a/checkpoint-1"), str(tmp_path / "c"), None, True, False, False)
+        export(tmp_path / "a/checkpoint-1", tmp_path / "c")
+    export(tmp_path / "a/checkpoint-1", tmp_path / "c", merge=True)
     assert oracle.load_whole(tmp_path / "c").config.rope_parameters["rope_theta"] == 50.0
     assert torch.equal(*(logits(oracle.load_whole(tmp_path / name)) for name in "ac"))
 

@@ -3,9 +3,6 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
-from shardwright.jobs.train.run import train
 from shardwright.models import control_tokens
 from shardwright.models.blueprint import Blueprint
 from tests.support import preferences, templates, tiny
@@ -26,8 +23,8 @@ def test_lora_on_a_base_that_never_learned_its_end_of_turn_stops_in_peft(tmp_pat
     assert control_tokens.untrained(Blueprint.read(base), [rows[-1], tokenizer.eos_token_id]) == rows[-1:]
     file = preferences.written(tmp_path / "chat.jsonl", [{"messages": [say("user", "?"), say("assistant", "Hi")]}])
     options = {"lora": 4, "steps": 30, "learning_rate": 0.02, "save_every": 15}
-    whole = train(Request(str(base), "float32"), Settings(str(file), str(tmp_path / "out"), **options))
-    again = train(Request(str(base)), Settings(str(file), resume_from=str(tmp_path / "out/checkpoint-15")))
+    whole = sw.train(base, file, out=tmp_path / "out", dtype="float32", **options)
+    again = sw.train(base, file, resume_from=tmp_path / "out/checkpoint-15")
     assert again.losses == whole.losses[15:]
     ids = torch.tensor([tokenizer("<user>?<end><assistant>Hi").input_ids])
     assert AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits[0, -1].softmax(0)[rows[-1]] > 0.8

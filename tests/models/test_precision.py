@@ -6,21 +6,18 @@ import torch
 import transformers
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
-from shardwright.jobs.export import export
-from shardwright.jobs.train.run import train
 from tests.support import oracle, saved, tiny, trainer
+from tests.support.options import export
 from tests.support.saved import kept, tensors_in
 
 
 def run(folder, out, dtype=None, **options):
     options = {"length": 16, "steps": 2, "learning_rate": 1e-5, "save_every": 2} | options
-    return train(Request(str(folder), dtype), Settings("random", str(out), **options))
+    return sw.train(folder, "random", out=out, dtype=dtype, **options)
 
 
 def exported(path, out, dtype=None, merge=False):
-    export(str(path), str(out), dtype, merge, False, False)
+    export(path, out, dtype=dtype, merge=merge)
     return tensors_in(out)
 
 

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.export import export
 from tests.jobs.train.test_runs import run
 from tests.support import cli, oracle, published, tiny
 from tests.support.equal import assert_close, assert_step
+from tests.support.options import export
 
 QWEN, MISTRAL = "Qwen3_5ForConditionalGeneration", "Mistral3ForConditionalGeneration"
 DRAFT = {"mtp.fc.weight": torch.randn(7, 5).half(), "mtp.steps": torch.arange(3)}
@@ -64,11 +64,11 @@ def test_the_text_is_trained_and_all_else_is_carried(on_ranks, stored, tmp_path,
 def test_they_come_through_checkpoints_export_merges_and_quantize(stored, tmp_path):
     source, batch = stored(MISTRAL), tiny.plain()
     run(source, tmp_path / "full", steps=1, save_every=1)
-    export(str(tmp_path / "full/checkpoint-1"), str(tmp_path / "exported"), None, False, False, False)
+    export(tmp_path / "full/checkpoint-1", tmp_path / "exported")
     assert torch.equal(*(assert_as_published(source, tmp_path / name)(**batch).logits for name in ("full", "exported")))
 
     run(source, tmp_path / "adapter", steps=2, lora=2, save_every=2)
-    export(str(tmp_path / "adapter/checkpoint-2"), str(tmp_path / "merged"), None, True, False, False)
+    export(tmp_path / "adapter/checkpoint-2", tmp_path / "merged", merge=True)
     adapted = peft.PeftModel.from_pretrained(oracle.load(source), tmp_path / "adapter")
     assert not any("lora" in name for name, _ in adapted.named_parameters() if "vision" in name)
     assert not torch.allclose(adapted(**batch).logits, oracle.load(source)(**batch).logits, atol=1e-3)

@@ -6,9 +6,6 @@ import pytest
 import torch
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
-from shardwright.jobs.train.run import train
 from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import collectives
@@ -141,7 +138,7 @@ def test_a_run_resumes_under_another_spread_of_the_experts(on_ranks, folder_of, 
 def test_train_adapts_the_experts_and_reports_their_load(on_ranks, folder_of, tmp_path):
     def main(folder):
         sizes = {"length": 16, "steps": 2, "lora": 2, "lora_targets": "experts"}
-        train(Request(folder, "float32"), Settings("random", str(tmp_path), layout="ep=2", **sizes))
+        sw.train(folder, "random", out=tmp_path, layout="ep=2", dtype="float32", **sizes)
 
     on_ranks(2, main, folder := folder_of("gpt_oss"))
     for row in map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()):

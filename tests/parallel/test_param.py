@@ -33,7 +33,7 @@ def test_eight_experts_spread_evenly_over_64_ranks():
         with job.faking(rank, 64, "cuda"), torch.device("meta"):
             blank = type(model)(model.config)
         with job.faking(rank, 64, "cuda"):
-            state = parallelize(ModelSpec.of(blank), Options(Layout(fsdp=64), torch.bfloat16))
+            state = parallelize(ModelSpec.of(blank), Options(layout=Layout(fsdp=64), dtype=torch.bfloat16))
         held |= {64 * p.local_shape.numel() / p.shape.numel() for p in state.params if "experts" in p.name}
     assert held == {1}
 

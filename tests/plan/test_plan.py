@@ -12,15 +12,15 @@ import transformers
 
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES, parse
-from shardwright.config.request import Tuning
+from shardwright.config.shared import LoraOptions
 from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import state_of
 from shardwright.plan import dry_run
 from shardwright.plan.choices import Choice, Job
-from shardwright.plan.cost import REHEARSAL_MARGIN
+from shardwright.plan.cost import DRY_RUN_MARGIN
+from shardwright.plan.model import PlannedModel
 from shardwright.plan.run import Planner
-from shardwright.plan.subject import Subject
 from shardwright.runtime import hardware
 from tests.support import cli, oracle, tiny
 from tests.support.allocations import measured, peak_above_start
@@ -35,10 +35,13 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
 @pytest.mark.parametrize(
     ("layout", "choice"),
     [
-        (f"{axis}=2", Choice(3, axis in ("ring", "tp"), False, None, False, 1 if axis in ("pp", "ddp") else 7))
+        (
+            f"{axis}=2",
+            Choice(grad_checkpoint=axis in ("ring", "tp"), micro_batch_size=1 if axis in ("pp", "ddp") else 7),
+        )
         for axis in RANK_AXES
     ]
-    + [("fsdp=2,ring=2", Choice(2, True, True, None, False, 1))],
+    + [("fsdp=2,ring=2", Choice(zero=2, grad_checkpoint=True, keep_attention=True, micro_batch_size=1))],
 )
 @pytest.mark.sample
 def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
@@ -48,11 +51,11 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
 
     folder, ranks = folder_of(**DEEP), ranks_of(layout)
     peak, sent = map(max, zip(*on_ranks(ranks, main, folder), strict=True))
-    planner = Planner(Subject(Blueprint.read(folder)), hardware.read("a100"))
-    guess = dry_run.rehearse(
+    planner = Planner(PlannedModel(Blueprint.read(folder)), hardware.read("a100"))
+    guess = dry_run.run(
         planner.subject, planner.spec, Job(ranks, 160, 7, "float32"), parse(layout, ranks), choice, "cpu"
     )
-    assert peak / REHEARSAL_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
+    assert peak / DRY_RUN_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
     assert guess.bytes_sent == pytest.approx(sent, rel=0.01)
 
 
@@ -66,10 +69,10 @@ def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout
     folder = folder_of(family, **sizes, n_groups=1, state_size=8, chunk_size=32)
     peak, sent = map(max, zip(*on_ranks(2, main, folder), strict=True))
     planner, choice = (
-        Planner(Subject(Blueprint.read(folder)), hardware.read("a100")),
-        Choice(3, False, False, None, False, 2),
+        Planner(PlannedModel(Blueprint.read(folder)), hardware.read("a100")),
+        Choice(micro_batch_size=2),
     )
-    guess = dry_run.rehearse(planner.subject, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu")
+    guess = dry_run.run(planner.subject, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu")
     # A rehearsal takes the routing to be even, and this one is not.
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.15)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.15)
@@ -86,10 +89,12 @@ def test_qlora_is_rehearsed_as_it_runs(on_ranks, folder_of):
 
     peak, count = max(on_ranks(2, main, folder := folder_of(**DEEP)))
     machine = replace(hardware.read("a100"), device="cpu")
-    subject = Subject(blueprint := Blueprint.read(folder), lora.asked_for(Tuning(qlora=True), blueprint), "nf4")
-    planner, choice = Planner(subject, machine), Choice(3, False, False, None, False, 1)
-    guess = dry_run.rehearse(subject, planner.spec, Job(2, 32, 2, "float32"), parse("fsdp", 2), choice, "cpu")
-    assert peak / REHEARSAL_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
+    subject = PlannedModel(
+        blueprint := Blueprint.read(folder), lora.asked_for(LoraOptions(qlora=True), blueprint), "nf4"
+    )
+    planner, choice = Planner(subject, machine), Choice(micro_batch_size=1)
+    guess = dry_run.run(subject, planner.spec, Job(2, 32, 2, "float32"), parse("fsdp", 2), choice, "cpu")
+    assert peak / DRY_RUN_MARGIN <= sum(guess.memory.values()) <= 1.1 * peak
     assert planner.trained_parameters == count
 
 
@@ -117,9 +122,9 @@ def test_a_rehearsal_runs_each_kind_of_layer_in_proportion(kinds, runs, times):
 
 def test_what_is_not_rehearsed_fits_only_with_a_margin(seven):
     def best(memory):
-        planner = Planner(Subject(Blueprint.read(seven)), replace(hardware.read("h100"), memory=memory), "fsdp=8")
+        planner = Planner(PlannedModel(Blueprint.read(seven)), replace(hardware.read("h100"), memory=memory), "fsdp=8")
         fixed = {"zero": 3, "grad_checkpoint": False, "cpu_offload": False}
-        with patch.object(dry_run, "rehearse", side_effect=RuntimeError("it needs values")):
+        with patch.object(dry_run, "run", side_effect=RuntimeError("it needs values")):
             return planner.candidates(Job(8, 4096, 8, "bfloat16", fixed=fixed), 1)[0]
 
     roomy = best(1e12)
@@ -130,7 +135,7 @@ def test_what_is_not_rehearsed_fits_only_with_a_margin(seven):
 def test_gradients_on_the_host_take_no_room_on_the_device(tmp_path, layout):
     def peak(layers):
         tiny.config(**SEVEN_B | {"num_hidden_layers": layers}).save_pretrained(tmp_path)
-        planner = Planner(Subject(Blueprint.read(tmp_path)), hardware.read("h100"), layout)
+        planner = Planner(PlannedModel(Blueprint.read(tmp_path)), hardware.read("h100"), layout)
         fixed = {"zero": 3, "grad_checkpoint": True, "activation_offload": "cpu", "cpu_offload": True}
         (found,) = planner.candidates(Job(2, 64, 2, "bfloat16", fixed=fixed | {"micro_batch_size": 2}), 1)
         assert found.confirmed
@@ -144,7 +149,7 @@ def test_gradients_on_the_host_take_no_room_on_the_device(tmp_path, layout):
 @pytest.mark.sample
 def test_the_cost_model_knows_what_a_long_block_holds(seven, layout, offload):
     fixed = {"zero": 3, "grad_checkpoint": True, "keep_attention": False, "activation_offload": offload}
-    planner = Planner(Subject(Blueprint.read(seven)), hardware.read("h200"), layout)
+    planner = Planner(PlannedModel(Blueprint.read(seven)), hardware.read("h200"), layout)
     job = Job(2, 131072, 1, "bfloat16", fixed=fixed | {"cpu_offload": True})
     with patch.object(Planner, "_confirm", lambda self, job, layout, guess: guess):
         (guess,) = Planner(planner.subject, planner.hardware, layout).candidates(job, 1)
@@ -157,7 +162,7 @@ def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):
     transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
 
     def ranked(ranks, machine):
-        return Planner(Subject(Blueprint.read(tmp_path)), machine).candidates(
+        return Planner(PlannedModel(Blueprint.read(tmp_path)), machine).candidates(
             Job(ranks, 4096, 16, "bfloat16"), 100, confirmed=0
         )
 

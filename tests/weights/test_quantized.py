@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from shardwright.weights import files
-from shardwright.weights.packed import Packed
 from shardwright.weights.quantized import matching
+from shardwright.weights.quantized.readables import QuantizedWeight
 from shardwright.weights.quantized.scheme import Scheme
 from tests.support import oracle, quantized, tiny
 from tests.support.equal import assert_close, assert_step
@@ -27,7 +27,7 @@ def test_any_slice_is_what_the_formats_own_library_dequantizes(folder_of, tmp_pa
     folder, plain = stored_as(name, folder_of, tmp_path)
     expected = load_file(plain / "model.safetensors")
     found = matching.decoded(files.open_tensors([folder / "model.safetensors"]), Scheme.in_folder(folder))
-    weights = {key: source for key, source in found.items() if isinstance(source, Packed)}
+    weights = {key: source for key, source in found.items() if isinstance(source, QuantizedWeight)}
     assert len(weights) == (6 if name == "mxfp4" else 21)
     for key, source in weights.items():
         for box in (files.whole(source.shape), tuple(slice(size // 3 + 1, size - 1) for size in source.shape)):

@@ -5,14 +5,16 @@ tests/stored has a sample of each released format.
 
 import math
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from shardwright.config.train import Settings
+from shardwright.config.train import PLACEMENT, RANDOM_STEPS, TrainOptions
+from shardwright.data.rows import LABELS
+from shardwright.data.sequences import Tokenized
 from shardwright.families import towers
 from shardwright.runtime import model_files, output
 
@@ -57,9 +59,37 @@ def has_model_without_manifest(out: Path) -> bool:
     return not (out / output.MANIFEST).exists() and any(model_files.is_weights(file.name) for file in out.iterdir())
 
 
-def run_options(saved: Record, names: Iterable[str]) -> Record:
-    """Adds the defaults of the options `names` to an `options.yaml` that was written before they existed."""
-    return {name: getattr(Settings, name, None) for name in names} | saved
+def run_options(saved: Record) -> Record:
+    """Brings an `options.yaml` to today's form, with the defaults of the options that were added after it."""
+    defaults = {name: one.default for name, one in TrainOptions.declared().items()}
+    return defaults | TrainOptions.readable(saved)
+
+
+def train_state(record: Record, saved: Record) -> Record:
+    """Upgrades the state that `train` keeps in a checkpoint. `saved` is the `options.yaml` beside that checkpoint.
+
+    Earlier releases kept the layout, the memory options and `--merge` only in that file.
+    """
+    beside = {name: saved[name] for name in ("merge", *PLACEMENT) if name in saved}
+    options = {"objective": "sft", "optimizer": "adamw"} | beside | record.get("options", {})
+    return {"labels": 1, "packing": "next fit"} | record | {"options": TrainOptions.readable(options)}
+
+
+def planned_steps(options: Record, sequences: int | None) -> int:
+    """Infers the length of a run's schedule where its checkpoint does not record it. Random data has no `sequences`."""
+    if options["steps"] or sequences is None:
+        return int(options["steps"] or RANDOM_STEPS)
+    return math.ceil(math.ceil((options["epochs"] or 1) * sequences) / options["batch_size"])
+
+
+def may_be_relabelled(options: Record, labels: int, now: TrainOptions, sources: list[Tokenized]) -> bool:
+    """Tells whether a run's data may be the same as before, and only labelled by later rules than version `labels`.
+
+    Plain text is read as it always was.
+    """
+    is_same = [Path(name).name for name in options.get("data", ())] == [Path(one.name).name for one in sources]
+    is_same &= now.chat_template == options.get("chat_template")
+    return labels < LABELS and is_same and not all(one.cached.is_text for one in sources)
 
 
 def trainer_batches(trainer: Any, checkpoint: Path, data_ranks: int) -> int:

@@ -1,70 +1,27 @@
 """`shardwright autoshard`."""
 
-import os
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from shardwright.cli import options, running
-from shardwright.errors import ShardwrightError
-from shardwright.runtime import output, paths
-from shardwright.runtime.environment import DEFAULT_TIMEOUT, job_size
+from shardwright.cli import running
+from shardwright.cli.command import JsonOptions
+from shardwright.config.plan import AutoshardOptions
 from shardwright.runtime.progress import size_text
 
 
-@dataclass(frozen=True)
-class Report:
-    map: dict[str, Any]
-    out: str | None
+class Flags(AutoshardOptions, JsonOptions):
+    pass
 
 
-def autoshard(
-    model: options.Model,
-    mesh: Annotated[str, Option(help=options.MESH_HELP, show_default=False)],
-    hardware: options.Hardware = None,
-    memory: options.Memory = None,
-    batch_size: Annotated[int, Option(help="Sequences a step, over all ranks.")] = 8,
-    length: Annotated[int | None, Option(help="Tokens in a sequence. By default 512, or the model's limit.")] = None,
-    time_limit: Annotated[float, Option(help="Seconds for the solver, which then gives the best map so far.")] = 30,
-    out: Annotated[str | None, Option(help="The file for the map.", callback=options.named)] = None,
-    overwrite: options.Overwrite = False,
-    dtype: options.DType = "float32",
-    device: options.Device = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-    as_json: options.Json = False,
-) -> None:
+def autoshard(options: Flags) -> None:
     """Find a sharding map from a model's config alone."""
-    writes = job_size() is None or os.environ.get("RANK", "0") == "0"
-    with ExitStack() as stack:
-        if writes and out is not None:
-            file = paths.given(out)
-            stack.enter_context(output.locked(file.parent / f".{file.name}.lock", file))
-            if file.exists() and not overwrite:
-                raise ShardwrightError(f"{out} exists; choose another --out, or pass --overwrite")
-        stack.enter_context(running.stdout_to_stderr())
-        import torch
+    with running.stdout_to_stderr():
+        from shardwright.jobs.autoshard import autoshard
 
-        from shardwright import api
-        from shardwright.models import sample
-        from shardwright.models.blueprint import Blueprint
-        from shardwright.runtime import devices
-
-        blueprint = Blueprint.read(model, revision, trust_remote_code)
-        built = sample.model(blueprint, devices.parse_dtype(dtype) or torch.float32, weights=False)
-        inputs = sample.inputs(built, batch_size, blueprint.length(length, 512))
-        found = api.autoshard(
-            built, inputs, mesh, hardware=hardware, memory=memory, time_limit=time_limit, device=device
-        )
-        if writes and out is not None:
-            found.save(out)
-    running.show(Report(found.to_dict(), out), as_json, _text)
+        report = autoshard(options)
+    running.show(report, options.json, _text)
 
 
-def _text(report: Report) -> str:
+def _text(report: Any) -> str:
     found, guess = report.map, report.map["prediction"]
     rows = [
         [part, name, ", ".join(value)]

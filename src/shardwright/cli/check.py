@@ -1,73 +1,44 @@
 """`shardwright check`."""
 
 import os
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Exit, Option
+from typer import Exit
 
-from shardwright.cli import options, running
-from shardwright.config.layout import is_auto
-from shardwright.config.selection import Selection
+from shardwright.cli import running
+from shardwright.cli.command import JsonOptions
+from shardwright.config.check import CheckOptions
+from shardwright.config.shared import LaunchOptions
 from shardwright.errors import ShardwrightError
 from shardwright.jobs.check.report import LIMIT, Report, Result, Timing
-from shardwright.runtime.environment import DEFAULT_TIMEOUT, SHARE_DEVICES, job_size
+from shardwright.runtime.environment import SHARE_DEVICES, job_size
 from shardwright.runtime.progress import Progress, size_text
 
 
-def check(
-    model: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="A hub id or a folder. With none, a self-test.")
-    ] = None,
-    layout: Annotated[
-        list[str] | None, Option(help="A layout to check, or all. It may be given several times.")
-    ] = None,
-    ranks: options.Ranks = None,
-    mode: Annotated[str, Option(help="correctness, learning, benchmark or all.")] = "all",
-    length: options.Length = None,
-    data: Annotated[list[str] | None, Option(help="Check on this data, in place of made-up batches.")] = None,
-    data_weights: options.DataWeights = None,
-    chat_template: options.ChatTemplate = None,
-    layers: Annotated[int | None, Option(help="Cut the model to this depth.")] = None,
-    bench_iters: Annotated[int, Option(help="Timed iterations, after two warm-ups.")] = 7,
-    sharding_map: Annotated[
-        str | None, Option(help="A sharding map's file to check, or tp_plan for the config's own.")
-    ] = None,
-    mesh: Annotated[str | None, Option(help=f"{options.MESH_HELP} By default the map's.")] = None,
-    seed: options.Seed = 0,
-    zero: options.Zero = None,
-    grad_checkpoint: options.GradCheckpoint = False,
-    dtype: options.DType = "float32",
-    device: options.Device = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-    as_json: options.Json = False,
-) -> None:
+class Flags(CheckOptions, LaunchOptions, JsonOptions):
+    pass
+
+
+def check(options: Flags) -> None:
     """Prove that a layout gives one device's numbers."""
-    layouts, selection = layout or [], Selection.if_any(data, data_weights, chat_template)
 
     def work(progress: Progress) -> Any:
-        from shardwright.jobs.check.run import Settings
         from shardwright.jobs.selftest import check
 
-        if any(map(is_auto, layouts)):
-            from shardwright.api import automatic_layout
+        return check(options, progress)
 
-            best = automatic_layout(model, dtype, length, revision, trust_remote_code)
-            layouts[:] = [best if is_auto(name) else name for name in layouts]
-        values = mode, length, dtype, None, selection, layers, bench_iters, seed, zero, grad_checkpoint
-        return check(model, Settings(layouts, *values, revision, trust_remote_code, sharding_map, mesh), progress)
-
-    if sharding_map is not None and ranks is None:
+    ranks, file = options.ranks, options.sharding_map
+    if file is not None and ranks is None:
         from shardwright.maps.format import ShardingMap, grid_of
 
-        shape = mesh or (None if sharding_map == "tp_plan" else ShardingMap.load(sharding_map).mesh)
+        shape = options.mesh or (None if file == "tp_plan" else ShardingMap.load(file).mesh)
         ranks = None if shape is None else grid_of(shape).size
 
     if job_size() is None:
         os.environ.setdefault(SHARE_DEVICES, "1")  # so that one GPU can try every layout
-    report = running.run(work, _ranks(layouts, ranks, device, self_test=model is None), device, timeout)
-    running.show(report, as_json, _text)
+    ranks = _ranks(options.layout or [], ranks, options.device, self_test=options.model is None)
+    report = running.run(work, ranks, options.device, options.timeout)
+    running.show(report, options.json, _text)
     if report is not None and not report.passed:
         raise Exit(1)
 

@@ -1,44 +1,66 @@
-"""What every command does alike: it keeps each number to its stated range, and drops no repeated option."""
+"""Makes a command of a function that takes one group of options. Its flags and its help derive from that group."""
 
-from itertools import takewhile
-from typing import Any
+import inspect
+from collections.abc import Callable
+from dataclasses import MISSING
+from typing import Annotated, Any, get_type_hints
 
-from typer.core import TyperCommand
+import typer
 
-from shardwright.config import limits
-from shardwright.errors import ShardwrightError
+from shardwright.cli import config
+from shardwright.config.declaration import Option, Options, option
+
+COMMON = ("data", "out", "layout", "ranks", "length", "batch_size", "learning_rate", "config")  # first in --help
 
 
-class Command(TyperCommand):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._ranged = [option for option in self.params if option.name in limits.RANGES]
-        for option in self._ranged:
-            option.help = f"{option.help or ''} ({limits.RANGES[option.name]})"  # type: ignore[attr-defined,index]
+class JsonOptions(Options):
+    json: bool = option(False, "Print one JSON object on standard output.")
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """`--qlora 8` is short for `--qlora --lora 8`."""
-        words: list[str] = []
-        for word in (part for arg in args for part in (arg.split("=", 1) if arg.startswith("--qlora=") else [arg])):
-            words += ["--lora", word] if words[-1:] == ["--qlora"] and word.isdecimal() else [word]
-        self._verify_said_once(words)
-        return super().parse_args(ctx, words)
 
-    def _verify_said_once(self, words: list[str]) -> None:
-        """The parser would keep only the last value of an option that takes one."""
-        options: dict[str, Any] = {flag: option for option in self.params for flag in option.opts if flag[0] == "-"}
-        said, rest = dict[str, str](), iter(words)
-        for word in takewhile(lambda word: word != "--", rest):
-            flag, equals, value = word.partition("=")
-            if (option := options.get(flag)) is None or option.is_flag:
-                continue
-            value = value if equals else next(rest, "")
-            if not option.multiple and said.setdefault(option.name, value) != value:
-                raise ShardwrightError(
-                    f"{flag} takes one value, and is given as both {said[option.name]!r} and {value!r}; give it once"
-                )
+def command(function: Callable[[Any], None]) -> Callable[..., None]:
+    """Typer only collects the words. The group converts and checks them, as it does a file's and Python's values."""
+    group: type[Options] = get_type_hints(function)["options"]
+    ordered = sorted(group.declared().values(), key=lambda one: (one.default is not MISSING, one.name not in COMMON))
+    declared = {one.name: one for one in ordered if one.command_line != "absent"}
 
-    def invoke(self, ctx: Any) -> Any:
-        values = {str(option.name): ctx.params[option.name] for option in self._ranged}
-        limits.verify(**{name: value for name, value in values.items() if not isinstance(value, str)})  # --length max
-        return super().invoke(ctx)
+    def run(**words: Any) -> None:
+        mistakes: list[str] = []
+        values = {name: _value(declared[name], x, mistakes) for name, x in words.items() if x not in (None, [])}
+        if (file := values.get("config")) is not None:
+            values = config.read(file, mistakes) | values
+        function(group.of(values, mistakes))
+
+    run.__doc__ = function.__doc__
+    run.__annotations__ = {name: _annotation(one, "config" in declared) for name, one in declared.items()}
+    vars(run)["__signature__"] = inspect.Signature(
+        [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in run.__annotations__.items()
+        ]
+    )
+    return run
+
+
+def _annotation(one: Option, may_be_preset: bool) -> Any:
+    """A switch gets a `--no-` form if it can be on without being named: by default, by a file or by a resume."""
+    notes = {"": "required" if one.default is MISSING else None, "range: ": one.range}
+    notes["default: "] = None if one.default is MISSING or one.default is False else one.default
+    details = "; ".join(f"{label}{value}" for label, value in notes.items() if value is not None)
+    text = f"{one.help} [{details}]" if details else one.help
+    if one.command_line == "argument":
+        return Annotated[str | None, typer.Argument(metavar=one.flag, help=text)]
+    if one.type is bool:
+        names = f"{one.flag}/--no-{one.flag[2:]}" if one.default or may_be_preset else one.flag
+        return Annotated[bool | None, typer.Option(names, help=text)]
+    metavar = one.metavar or "|".join(one.choices) or {int: "INTEGER", float: "NUMBER"}.get(one.type, "TEXT")
+    return Annotated[list[str] | None, typer.Option(one.flag, help=text, metavar=metavar)]
+
+
+def _value(one: Option, given: Any, mistakes: list[str]) -> Any:
+    """Every flag is collected as a list, since the parser would otherwise keep only the last of two values."""
+    if one.is_repeated or not isinstance(given, list):
+        return given
+    first, *others = dict.fromkeys(given)
+    if others:
+        mistakes.append(f"{one.flag} takes one value, and is given as both {first!r} and {others[0]!r}; give it once")
+    return first

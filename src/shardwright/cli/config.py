@@ -1,39 +1,30 @@
-"""`--config`: a command's options from a file. Those on the command line win."""
+"""`--config`: a command's options from a file."""
 
-import difflib
-from typing import Annotated
+from typing import Any
 
-from typer import Context, Option
-
+from shardwright.config.declaration import Options, option
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import paths
 
 
-def _read(context: Context, file: str | None) -> None:
-    if file is None:
-        return
+class FileOptions(Options):
+    config: str | None = option(
+        None, "A YAML or TOML file of these options. Those on the command line win.", metavar="FILE"
+    )
+
+
+def read(file: str, mistakes: list[str]) -> dict[str, Any]:
+    """The file's values, by the options' names. A key may be written as its flag, and in either letter case."""
     from shardwright.runtime import documents
 
-    content = documents.read(paths.given(file))
+    content, values = documents.read(paths.given(file)), {}
     if not isinstance(content, dict):
         raise ShardwrightError(f"{file} must hold options and their values, such as `steps: 100`")
-    names = {parameter.opts[0].lstrip("-").lower(): str(parameter.name) for parameter in context.command.params}
-    repeated = {parameter.name for parameter in context.command.params if parameter.multiple}
-    del names["config"]
-    context.default_map = {}
     for key, value in content.items():
-        flag = str(key).strip().lstrip("-").lower().replace("_", "-")
-        if flag not in names:
-            close = difflib.get_close_matches(flag, names, 1)
-            raise ShardwrightError(
-                f"{file} has the unknown option {key}; " + (f"did you mean {close[0]}?" if close else "see --help")
-            )
-        if names[flag] in context.default_map or isinstance(value, dict):
-            raise ShardwrightError(f"{file} must give {flag} one value; mend it")
-        if value is not None:
-            # As text, so that a value is read exactly as on the command line.
-            texts = list(map(str, value)) if isinstance(value, list) else [str(value)]
-            context.default_map[names[flag]] = texts if names[flag] in repeated else ",".join(texts)
-
-
-Config = Annotated[str | None, Option(help="A YAML or TOML file of these options.", callback=_read, is_eager=True)]
+        name = str(key).strip().lstrip("-").lower().replace("-", "_")
+        if name in values:
+            mistakes.append(f"{file} gives {name} twice; give it one value")
+        elif name == "config":
+            mistakes.append(f"{file} cannot name another config file; copy that one's options into it")
+        values[name] = value
+    return values

@@ -2,51 +2,29 @@
 
 import os
 import sys
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from shardwright.cli import options, running
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
+from shardwright.cli import running
+from shardwright.cli.command import JsonOptions
+from shardwright.config.data import PreviewOptions
 from shardwright.errors import some
-from shardwright.runtime.environment import DEFAULT_TIMEOUT
 
 TRAINED, CONTEXT = "1;32", "2"  # bold green, and faint
 
 
-def data(
-    model: options.Model,
-    data: options.Data,
-    length: options.Length = None,
-    show: Annotated[int, Option(help="How many documents to show, from the start of the files.")] = 2,
-    column: options.Column = None,
-    all_tokens: options.AllTokens = False,
-    data_weights: options.DataWeights = None,
-    chat_template: options.ChatTemplate = None,
-    add_tokens: options.AddTokens = None,
-    per_turn: options.PerTurn = False,
-    objective: options.Objective = Settings.objective,
-    seed: options.Seed = Settings.seed,
-    dtype: Annotated[str | None, Option(hidden=True)] = None,
-    device: Annotated[str | None, Option(hidden=True)] = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    timeout: Annotated[float, Option(hidden=True)] = DEFAULT_TIMEOUT,
-    as_json: options.Json = False,
-) -> None:
+class Flags(PreviewOptions, JsonOptions):
+    pass
+
+
+def data(options: Flags) -> None:
     """Show data as training would see it. No weights are read."""
-    objective = "sft" if objective == "distill" else objective  # they read the same tokens
-    given = locals()
-    names = "data length column all_tokens data_weights chat_template add_tokens per_turn objective seed"
-    settings = Settings(**{name: given[name] for name in names.split()})
     with running.stdout_to_stderr():
         from shardwright.jobs.preview import preview
 
-        report = preview(Request(model, None, revision, trust_remote_code), settings, show)
-    if not as_json:
+        report = preview(options)
+    if not options.json:
         _show_samples(report.samples)
-    running.show(report, as_json, _text)
+    running.show(report, options.json, _text)
 
 
 def _show_samples(samples: list[Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from shardwright.cli import autoshard, check, data, export, generate, plan, quantize, running, train
-from shardwright.cli.command import Command
+from shardwright.cli.command import command
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.runtime import logs
@@ -28,8 +28,8 @@ COMMANDS: dict[str, Any] = {
     "autoshard": autoshard.autoshard,
     "export": export.export,
 }
-for name, command in COMMANDS.items():
-    app.command(name, cls=Command)(command)
+for name, function in COMMANDS.items():
+    app.command(name)(command(function))
 
 
 def _print_version(asked: bool) -> None:

@@ -1,200 +1,165 @@
-"""What a training run is asked to do. It imports nothing heavy, so mistakes are refused before ranks start."""
+"""The options of `train` and `export`."""
 
 import json
-import math
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import MISSING, field
+from typing import Any, Literal, Self
 
-from shardwright.config import limits
-from shardwright.config.request import Tuning
-from shardwright.config.selection import Selection, tokens_of
+from shardwright.config import shared
+from shardwright.config.data import InMemory, TrainDataOptions, sources
+from shardwright.config.declaration import AMOUNT, COUNT, Options, Range, Resume, option
 from shardwright.errors import ShardwrightError
 
-SCHEDULES = ("cosine", "linear", "constant")
-OBJECTIVES = ("sft", "dpo", "kto", "distill")
-NEEDS = {
-    "out": ("save_every", "resume", "profile", "tensorboard", "wandb", "keep_best"),
-    "eval_data": ("eval_every", "keep_best"),
-    "lora": ("lora_alpha", "lora_targets"),
-    "teacher": ("teacher_packed", "teacher_offload"),
-}
+FIXED, LOGGED, FORGOTTEN = Resume.REFUSES_CHANGE, Resume.LOGS_CHANGE, Resume.FORGETS
+RANDOM_STEPS = 10  # the default length of a run on --data random
+# What the layout auto may choose. A resume inherits these as the user gave them, and not as they were resolved.
+PLACEMENT = ("layout", "micro_batch_size", *shared.ParallelOptions.declared())
 
 
-@dataclass(frozen=True)
-class Settings:
-    data: str | list[str]  # a list only of several
-    out: str | None = None
-    layout: str = "fsdp"
-    zero: int | None = None
-    length: int | None = None
-    batch_size: int | None = None
-    micro_batch_size: int | None = None
-    steps: int | None = None
-    epochs: float | None = None
-    learning_rate: float | None = None
-    warmup: float = 0.03
-    schedule: str = "cosine"
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    seed: int = 0
-    column: str | None = None
-    all_tokens: bool = False
-    grad_checkpoint: bool = False
-    random_init: bool = False
-    rope_theta: float | None = None
-    overwrite: bool = False
-    keep_attention: bool = False
-    activation_offload: str | None = None
-    cpu_offload: bool = False
-    compile: bool = False
-    reduce_dtype: str | None = None
-    lora: int | None = None
-    lora_alpha: float | None = None
-    lora_targets: str | None = None
-    merge: bool = False
-    eval_data: str | list[str] | None = None  # a list only of several
-    eval_every: int | None = None
-    save_every: int | None = None
-    keep: int = 3
-    resume: bool = False
-    resume_from: str | None = None
-    profile: bool = False
-    tensorboard: bool = False
-    wandb: bool = False
-    data_weights: str | None = None
-    chat_template: str | None = None
-    add_tokens: list[str] | None = None
-    per_turn: bool = False
-    keep_best: bool = False
-    qlora: bool = False
-    freeze: list[str] | None = None
-    set: list[str] | None = None
-    objective: str = "sft"
-    beta: float | None = None
-    teacher: str | None = None
-    teacher_packed: bool = False
-    teacher_offload: str | None = None
-    optimizer: str = "adamw"
-    unsaid: tuple[str, ...] = ()  # the options that have their defaults because the user left them out
-
-    def __post_init__(self) -> None:
-        names = self.selection.names
-        object.__setattr__(self, "data", names[0] if len(names) == 1 else list(names))
-        object.__setattr__(self, "add_tokens", tokens_of(self.add_tokens) or None)
-        patterns = [p for text in self.freeze or () for p in ([text] if text.startswith("re:") else text.split(","))]
-        if not all(map(str.strip, patterns)):
-            raise ShardwrightError("--freeze has an empty pattern; name some parameters, such as embed_tokens")
-        object.__setattr__(self, "freeze", [pattern.strip() for pattern in patterns] or None)
-        object.__setattr__(self, "set", list(self.set or ()) or None)
-        self.overrides()
-        held_out = [name for one in self.held_out for name in Selection.of(one).names]
-        object.__setattr__(self, "eval_data", held_out[0] if len(held_out) == 1 else held_out or None)
-        limits.verify(**{name: value for name, value in vars(self).items() if name in limits.RANGES})
-        for needed, names in NEEDS.items():
-            if getattr(self, needed) is not None or (needed != "out" and (self.resume or self.resume_from)):
-                continue
-            if needed == "lora" and self.qlora:
-                continue
-            for name in names:
-                if getattr(self, name):
-                    raise ShardwrightError(f"--{name} needs --{needed}; give that too".replace("_", "-"))
-        choices = {"schedule": SCHEDULES, "objective": OBJECTIVES, "optimizer": limits.OPTIMIZERS}
-        for name, allowed in (choices | {"teacher_offload": ("cpu", "disk")}).items():
-            if getattr(self, name) not in (None, *allowed):
-                flag = name.replace("_", "-")
-                raise ShardwrightError(f"--{flag} is {getattr(self, name)!r}; use one of {', '.join(allowed)}")
-        if not (self.resume or self.resume_from):
-            self.verify_objective()
-        if self.steps is not None and self.epochs is not None:
-            raise ShardwrightError("--steps and --epochs both set the length of the run; give one")
-        if self.epochs is not None and self.data == "random":
-            raise ShardwrightError("--epochs needs data that ends; use --steps")
-
-    @property
-    def held_out(self) -> list[str]:
-        given = [self.eval_data] if isinstance(self.eval_data, str) else self.eval_data or ()
-        return list(dict.fromkeys(given))
-
-    @property
-    def prefers(self) -> bool:
-        return self.objective in ("dpo", "kto")
-
-    def verify_objective(self) -> None:
-        """A resumed run is verified once it has inherited its options."""
-        if self.objective == "distill" and not (self.teacher or "").strip():
-            raise ShardwrightError("--objective distill needs --teacher; name that model")
-        if self.teacher is not None and self.objective != "distill":
-            raise ShardwrightError("--teacher needs --objective distill; give that too")
-        if self.teacher is not None and self.layout == "auto":
-            raise ShardwrightError("the layout auto does not count a teacher's memory; name a layout, such as fsdp")
-        if self.beta is not None and not self.prefers:
-            raise ShardwrightError("--beta needs --objective dpo or kto; give one of them")
-        given = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}
-        given |= {"--data random": self.data == "random", "--eval-data random": "random" in self.held_out}
-        for flag, value in given.items():
-            if value and self.prefers:
-                raise ShardwrightError(
-                    f"--objective {self.objective} compares the answers of rows of preferences; leave out {flag}"
-                )
-
-    @property
-    def selection(self) -> Selection:
-        """The template is left out: it becomes the model's own."""
-        return replace(
-            Selection.of(self.data, self.data_weights, self.chat_template, self.per_turn), chat_template=None
-        )
-
-    @property
-    def tuning(self) -> Tuning:
-        return Tuning(self.lora, self.lora_targets, self.qlora, self.lora_alpha)
-
-    def overrides(self) -> dict[str, Any]:
-        """Of the model's config."""
-        found = {} if self.rope_theta is None else {"rope_theta": self.rope_theta}
-        for entry in self.set or ():
-            key, equals, text = entry.partition("=")
-            if not (key.strip() and equals and text.strip()):
-                raise ShardwrightError(f"--set is {entry!r}; write KEY=VALUE, such as attention_dropout=0.1")
-            found[key.strip()] = _value(key, text.strip())
-        return found
-
-    def deciding(self) -> dict[str, Any]:
-        """The options that decide the losses. The layout is not among them."""
-        names = "data length batch_size steps epochs learning_rate warmup schedule weight_decay max_grad_norm seed"
-        names += (
-            " column all_tokens rope_theta lora lora_alpha lora_targets data_weights chat_template add_tokens per_turn"
-        )
-        names += " qlora freeze set objective beta teacher teacher_packed optimizer"
-        return {name: getattr(self, name) for name in names.split()}
-
-    def lasting(self) -> dict[str, Any]:
-        """The options that a resumed run inherits: all but those that say what this one command is to do."""
-        own = "out overwrite resume resume_from profile unsaid"
-        return {name: value for name, value in vars(self).items() if name not in own.split()}
-
-    def layout_options(self) -> dict[str, Any]:
-        names = "zero grad_checkpoint keep_attention activation_offload cpu_offload compile reduce_dtype"
-        return {name: None if (value := getattr(self, name)) == "none" else value for name in names.split()}
-
-    def warmup_steps(self, steps: int) -> int:
-        return int(self.warmup if self.warmup >= 1 else self.warmup * steps)
-
-    def rate_factor(self, step: int, steps: int, warmup: int | None = None) -> float:
-        """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
-        warmup = self.warmup_steps(steps) if warmup is None else warmup
-        if step < warmup:
-            return (step + 1) / warmup
-        done = (step - warmup) / (steps - warmup)
-        return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.schedule]
-
-
-def _value(key: str, text: str) -> Any:
-    """As JSON, or else a word."""
+def _override(entry: str) -> tuple[str, Any]:
+    """Reads one `--set`. Its value is JSON, or else a word."""
+    key, _, text = map(str.strip, entry.partition("="))
+    if not (key and text):
+        raise ShardwrightError(f"--set is {entry!r}; write KEY=VALUE, such as attention_dropout=0.1")
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except (ValueError, RecursionError):
         if text[0] in "{[":
             raise ShardwrightError(
                 f"the value of --set {key} is not JSON; put it in single quotes, and its names in double ones"
             ) from None
-        return text
+        return key, text
+
+
+class OptimizerOptions(Options):
+    """The optimizer, and its learning rate over the run."""
+
+    optimizer: Literal["adamw", "muon", "adamw8bit"] = option("adamw", "The optimizer.", resume=FIXED)
+    learning_rate: float | None = option(
+        None,
+        "The peak rate. By default 1e-4 to 1e-3 of the weights' root mean square, or 2e-4 with LoRA.",
+        AMOUNT,
+        resume=LOGGED,
+    )
+    warmup: float = option(0.03, "Steps of warm-up, or if below 1, their share of the run.", AMOUNT, resume=LOGGED)
+    schedule: Literal["cosine", "linear", "constant"] = option("cosine", "The decay after warm-up.", resume=LOGGED)
+    weight_decay: float = option(0.0, "The decay of matrices. Norms and biases have none.", AMOUNT, resume=LOGGED)
+    max_grad_norm: float = option(1.0, "The norm to clip the gradient to; 0 for no clipping.", AMOUNT, resume=LOGGED)
+
+
+class TrainOptions(
+    shared.ModelOptions,
+    TrainDataOptions,
+    shared.OutOptions,
+    shared.LayoutOptions,
+    shared.BatchOptions,
+    OptimizerOptions,
+    shared.LoraOptions,
+    shared.MergeOptions,
+    shared.ParallelOptions,
+    shared.TypeOptions,
+):
+    """The options of `shardwright train` and `sw.train`."""
+
+    steps: int | None = option(
+        None, "The whole run's total; data repeats to reach it. By default one epoch.", COUNT, resume=LOGGED
+    )
+    epochs: float | None = option(None, "Passes over the data, in place of --steps.", Range(1e-9, 10**6), resume=LOGGED)
+    micro_batch_size: int | None = option(
+        None, "Sequences that a rank runs at once. By default its whole share of the batch.", COUNT
+    )
+
+    beta: float | None = option(None, "The beta of DPO and KTO. By default 0.1.", Range(1e-6, 1e3), resume=LOGGED)
+    teacher: str | None = option(None, "The model to distil from. It needs the same vocabulary.", resume=LOGGED)
+    teacher_packed: bool = option(
+        False, "Keep the teacher in 4 bits, or in its own quantized format.", needs="teacher", resume=LOGGED
+    )
+    teacher_offload: Literal["cpu", "disk"] | None = option(
+        None, "Keep the teacher's weights off the device.", needs="teacher"
+    )
+
+    random_init: bool = option(False, "Start from the config alone, with random weights.")
+    rope_theta: float | None = option(
+        None, "A new base for the rotary embedding, to extend the context.", Range(1e-9, 1e30), resume=FIXED
+    )
+    set: list[str] | None = option(
+        None,
+        "Override an entry of the model's config; VALUE is JSON. May be repeated.",
+        metavar="KEY=VALUE",
+        parse=lambda entries: [entry for entry in entries if _override(entry)] or None,
+        resume=FIXED,
+    )
+    freeze: list[str] | None = option(
+        None,
+        "Leave these parameters as they are, such as 'layers.[0-3]'. May be repeated.",
+        metavar="PATTERN",
+        parse=shared.patterns,
+        resume=FIXED,
+    )
+    lora_alpha: float | None = option(
+        None, "LoRA's alpha. By default twice the rank.", AMOUNT, needs="lora|qlora", resume=FIXED
+    )
+
+    eval_data: list[str | InMemory] | None = option(
+        None, "Held-out data, which is scored at the start and the end. May be repeated.", parse=sources
+    )
+    eval_every: int | None = option(None, "Also score it every so many steps.", COUNT, needs="eval_data")
+    keep_best: bool = option(
+        False, "Save the model that had the lowest held-out loss, and not the last.", needs="out eval_data"
+    )
+    save_every: int | None = option(None, "Write a checkpoint every so many steps, and at the end.", COUNT, needs="out")
+    keep: int = option(3, "How many checkpoints to keep.", COUNT)
+    resume: bool = option(
+        False, "Go on from the newest checkpoint in --out, if it has one.", needs="out", resume=FORGOTTEN
+    )
+    resume_from: str | None = option(None, "Go on from this checkpoint.", metavar="PATH", resume=FORGOTTEN)
+    profile: bool = option(False, "Write a trace of four steps to --out.", needs="out", resume=FORGOTTEN)
+    tensorboard: bool = option(False, "Also send metrics to TensorBoard.", needs="out")
+    wandb: bool = option(False, "Also send metrics to Weights & Biases.", needs="out")
+
+    # The options that the user named. A resume may replace the others, and sets this to None once it has.
+    given: frozenset[str] | None = field(default=None, compare=False)
+
+    @classmethod
+    def _from_given(cls, values: dict[str, Any]) -> Self:
+        return cls(**values, given=frozenset(values))
+
+    def conflicts(self) -> Iterator[str]:
+        if self.steps is not None and self.epochs is not None:
+            yield "--steps and --epochs both set the length of the run; give one"
+        if self.epochs is not None and self.data == ["random"]:
+            yield "--epochs needs data that ends; use --steps"
+        if self.given is not None and (self.resume_from or (self.resume and self.out)):
+            return  # what seems to be missing may come from the checkpoint
+        yield from super().conflicts()
+        if self.objective == "distill" and not (self.teacher or "").strip():
+            yield "--objective distill needs --teacher; name that model"
+        if self.teacher is not None and self.objective != "distill":
+            yield "--teacher needs --objective distill; give that too"
+        if self.teacher is not None and self.layout == "auto":
+            yield "the layout auto does not count a teacher's memory; name a layout, such as fsdp"
+        if self.beta is not None and not self.prefers:
+            yield "--beta needs --objective dpo or kto; give one of them"
+
+    def _for_labels_only(self) -> dict[str, Any]:
+        return super()._for_labels_only() | {"--eval-data random": "random" in (self.eval_data or ())}
+
+    def overrides(self) -> dict[str, Any]:
+        """The entries of the model's config that `--rope-theta` and `--set` replace."""
+        theta = {} if self.rope_theta is None else {"rope_theta": self.rope_theta}
+        return theta | dict(map(_override, self.set or ()))
+
+    def record(self, *kinds: Resume) -> dict[str, Any]:
+        """The values of the options that a resume treats in these ways, or of all, as JSON and YAML can hold them."""
+        chosen = (name for name, one in TrainOptions.declared().items() if one.resume in (kinds or Resume))
+        return {name: list(map(str, x)) if isinstance(x := getattr(self, name), list) else x for name in chosen}
+
+
+class ExportOptions(shared.OutOptions, shared.MergeOptions, shared.TypeOptions, shared.TrustOptions):
+    """The options of `shardwright export`."""
+
+    checkpoint: str = option(
+        MISSING, "A training checkpoint or an adapter; with --dtype, also a model.", command_line="argument"
+    )
+    out: str = option(MISSING)
+    dtype: Any = option(None, "The type to store. By default the one that the run would save.")

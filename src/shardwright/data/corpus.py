@@ -8,14 +8,13 @@ from dataclasses import replace
 from datetime import date
 from fractions import Fraction
 from functools import partial
-from os import PathLike
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.config.selection import Selection
+from shardwright.config.data import InMemory, Selection
 from shardwright.data import cache, preferences
 from shardwright.data.chat.foreign import is_token, with_template
 from shardwright.data.rows import Encoder, Reading
@@ -108,7 +107,7 @@ def sources_of(corpus: Corpus) -> list[Tokenized]:
 
 
 def read(
-    data: Any,
+    data: Selection,
     tokenizer: Callable[[], Any],
     reading: Reading,
     length: int,
@@ -123,12 +122,10 @@ def read(
 
     All ranks call it, and one of each host tokenizes. With no seed, rows keep their order.
 
-    `data` is a `Selection`, one name or rows in memory. `day` is today for a template that writes the date. With
-    `longest`, the length grows up to that, until no chat or other row that cannot be split is cut. `held_out` takes the
-    validation split of a data set that has several.
+    `day` is today for a template that writes the date. With `longest`, the length grows up to that, until no chat or
+    other row that cannot be split is cut. `held_out` takes the validation split of a data set that has several.
     """
-    chosen = data if isinstance(data, Selection) else Selection.of(data) if isinstance(data, str) else None
-    if chosen and chosen.names == ("random",):
+    if "random" in data.sources:
         return RandomTokens(reading.vocabulary, length, seed or 0)
     try:
         found, missing = tokenizer(), None
@@ -140,29 +137,29 @@ def read(
             raise missing
         return found
 
-    if chosen and (name := chosen.chat_template):
+    if name := data.chat_template:
         found = control.together(CALL, lambda: with_template(needed(), name)[0])
     paired = preferences.SOURCES.get(reading.objective)
-    reading = replace(reading, per_turn=chosen.per_turn) if chosen else reading
+    reading = replace(reading, per_turn=data.per_turn)
     encoder = (preferences.PreferenceEncoder if paired else Encoder)(needed, reading)
     day = control.gather(CALL, day or date.today())[0]
 
-    def source(one: Any) -> tuple[str, cache.Cached]:
+    def source(one: str | InMemory) -> tuple[str, cache.Cached]:
+        given = one.rows if isinstance(one, InMemory) else one
         with internals.templates_dated(day):
-            folder = control.once_a_host(CALL, lambda: cache.build(one, encoder, _identity(found, day), held_out))
-        title = str(one) if isinstance(one, str | PathLike) else "the data"
-        return title, control.together(CALL, lambda: cache.Cached.open(folder))
+            folder = control.once_a_host(CALL, lambda: cache.build(given, encoder, _identity(found, day), held_out))
+        return str(one), control.together(CALL, lambda: cache.Cached.open(folder))
 
-    opened = [source(one) for one in (chosen.names if chosen else [data])]
+    opened = list(map(source, data.sources))
     length = max(length, min(longest or 0, max(cached.longest_row for _, cached in opened)))
     kind = paired or partial(Tokenized, seed=seed, packing=packing)
     parts = control.together(CALL, lambda: [kind(title, cached, length) for title, cached in opened])
     if not quiet:
         for part in parts:
             log.info(f"{part}" + (f"; not read: {some(part.unread)}" if part.unread else ""))
-        for warning in warnings(parts, found, chosen and chosen.weights, held_out):
+        for warning in warnings(parts, found, data.weights, held_out):
             log.warning(warning)
-    return parts[0] if len(parts) == 1 else Mixture(parts, chosen.weights if chosen else None, seed)
+    return parts[0] if len(parts) == 1 else Mixture(parts, data.weights, seed)
 
 
 def verify_whole(corpus: Corpus) -> None:

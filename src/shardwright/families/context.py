@@ -19,7 +19,7 @@ from shardwright.families import internals
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
-from shardwright.runtime.tokens import Tokens
+from shardwright.runtime.tokens import TokenPlacement
 
 ATTENTION = "shardwright"  # our name in transformers' registry of attention functions
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -41,7 +41,7 @@ class Row(Protocol):
     ) -> Tensor:
         """Computes attention within each document. q and the output are (T', H, D), and k and v (T', G, D)."""
 
-    def tokens(self, x: Tensor) -> Tokens:
+    def tokens(self, x: Tensor) -> TokenPlacement:
         """Returns which tokens the rows of x (T', ...) are, on this rank and on the others."""
 
 
@@ -66,7 +66,7 @@ class ForwardContext:
         """Whether a layout may divide the tokens among its ranks. Otherwise each rank runs whole rows."""
         return self.mode is Mode.TRAIN and self.row is not None
 
-    def tokens(self, x: Tensor) -> Tokens:
+    def tokens(self, x: Tensor) -> TokenPlacement:
         """Returns which tokens of the packed row the rows of x (T', ...) are."""
         assert self.row is not None
         return self.row.tokens(x)

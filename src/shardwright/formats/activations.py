@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwright.config.rounding import TENSOR_GROUP, Rounding
 from shardwright.formats.numbers import Scaling, format_of, global_scale
-from shardwright.formats.rounding import TENSOR_GROUP, Rounding
 
 
 def suffixes(rounding: Rounding) -> tuple[str, ...]:

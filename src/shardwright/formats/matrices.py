@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwright.config.rounding import BLOCK, TENSOR
 from shardwright.formats.numbers import Format, Scaling, format_of
-from shardwright.formats.rounding import BLOCK, TENSOR
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwright.formats.rounding import TENSOR_GROUP, Rounding
+from shardwright.config.rounding import TENSOR_GROUP, Rounding
 
 SMALLEST_SCALE = 2.0**-24  # that float16 holds
 FP8 = torch.float8_e4m3fn

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCriteria, TextStreamer
 
-from shardwright.config import limits
+from shardwright.config.inference import SamplingOptions
 from shardwright.models.blueprint import stop_tokens
 from shardwright.parallel.sequence import rotary
 from shardwright.runtime.comm import job
@@ -26,23 +25,10 @@ RULES = (
 PADDING_MATTERS = ("no_repeat_ngram_size", "min_length", "bad_words_ids", "sequence_bias", "forced_bos_token_id")
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How answers are drawn. A temperature of 0 is greedy, and `raw` skips the chat template."""
-
-    max_new_tokens: int
-    temperature: float
-    seed: int
-    raw: bool
-
-    def __post_init__(self) -> None:
-        limits.verify(max_new_tokens=self.max_new_tokens, temperature=self.temperature, seed=self.seed)
-
-
 class Sampler:
     """Answers prompts with a laid-out model. With `samples_apart`, each data rank draws its own tokens."""
 
-    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, samples_apart: bool = False) -> None:
+    def __init__(self, model: Any, tokenizer: Any, sampling: SamplingOptions, samples_apart: bool = False) -> None:
         self._samples_apart = samples_apart
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         own, self._stops = copy.deepcopy(model.generation_config), stop_tokens(model.generation_config)

@@ -1,20 +1,19 @@
 """Perplexity, and distance from another model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shardwright.config import limits
-from shardwright.config.request import Request
-from shardwright.config.selection import Selection
+from shardwright.config.inference import EvalOptions
+from shardwright.config.shared import MemoryOptions
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError
-from shardwright.models import control_tokens
+from shardwright.models import control_tokens, inference
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.inference import Placing
 from shardwright.parallel.state import state_of
+from shardwright.plan.automatic import choose_for_whole_batches
 from shardwright.runtime.comm import control
 from shardwright.runtime.memory import usage
-from shardwright.runtime.progress import Progress
+from shardwright.runtime.progress import Progress, silent
 from shardwright.step import divergence, scoring
 from shardwright.step.divergence import Sums
 
@@ -25,6 +24,8 @@ ACCELERATOR_TOKENS_AT_ONCE = 16384
 
 @dataclass(frozen=True)
 class Report:
+    """The figures of `eval`. Those about the second model are None without one."""
+
     perplexity: float
     tokens: int  # that were predicted
     kl: float | None
@@ -33,37 +34,31 @@ class Report:
     peak_memory_bytes: int
 
 
-def evaluate(
-    request: Request,
-    placing: Placing,
-    data: Selection,
-    samples: int | None,
-    length: int | None,
-    against: str | None,
-    column: str | None,
-    all_tokens: bool,
-    progress: Progress,
-) -> Report:
-    limits.verify(samples=samples, length=length)
-    blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
-    second = None if against is None else Blueprint.read(against, None, request.trust_remote_code)
-    asked, length = length, blueprint.length(length)
+def evaluate(options: EvalOptions, progress: Progress = silent) -> Report:
+    """Scores a model on the data's labels, and with `--against`, compares its predictions with another model's."""
+    blueprint = Blueprint.of(options)
+    second = None if options.against is None else Blueprint.read(options.against, None, options.trust_remote_code)
+    asked, length = options.length, blueprint.length(options.length)
+    if options.layout == "auto":
+        memory = MemoryOptions(cpu_offload=bool(options.offload))
+        layout, _ = choose_for_whole_batches(blueprint, options.dtype, asked, None, memory, frozen=True)
+        options = replace(options, layout=layout)
     if second and second.vocabulary != blueprint.vocabulary:
         raise ShardwrightError(
             f"the models have {blueprint.vocabulary} and {second.vocabulary} tokens; compare two with one tokenizer"
         )
-    reading, longest = blueprint.reading(column, not all_tokens), None if asked else blueprint.positions
-    sequences = corpus.read(data, blueprint.tokenizer, reading, length, packing=None, longest=longest)
+    reading, longest = blueprint.reading(options.column, not options.all_tokens), None if asked else blueprint.positions
+    sequences = corpus.read(options.selection, blueprint.tokenizer, reading, length, packing=None, longest=longest)
     if asked is None:
         corpus.verify_whole(sequences)
     if second:
         tokenizers = blueprint.tokenizer_if_any(), second.tokenizer_if_any()
         control_tokens.verify_same_meaning(*tokenizers, corpus.tokens_used(sequences), second.name)
-    count = min(samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
+    count = min(options.samples or (RANDOM_SAMPLES if sequences.endless else len(sequences)), len(sequences))
     models = [one for one in (blueprint, second) if one]
     for one in models:
-        placing.verify(one)
-    states = [state_of(placing.load(one)) for one in models]
+        inference.verify(one, options)
+    states = [state_of(inference.load(one, options)) for one in models]
     state, other = states[0], states[1] if second else None
     mesh = state.mesh
     at_once = TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE)

@@ -14,6 +14,7 @@ from torch import nn
 
 from shardwright.checkpoint import folder as folder_of
 from shardwright.checkpoint.folder import Folder
+from shardwright.config.train import ExportOptions
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.formats import stochastic
@@ -37,13 +38,14 @@ class Report:
     adapter: bool
 
 
-def export(path: str, out: str, dtype: str | None, merge: bool, overwrite: bool, trust_remote_code: bool) -> Report:
-    """Exports what is at `path` to the folder `out`. With `merge`, an adapter is added to its base."""
-    kind, given = devices.parse_dtype(dtype), paths.given(path)
+def export(options: ExportOptions) -> Report:
+    """Exports a checkpoint, an adapter or a model to the folder `--out`. With `--merge`, an adapter joins its base."""
+    path, out, merge, trust_remote_code = options.checkpoint, options.out, options.merge, options.trust_remote_code
+    kind, given = devices.parse_dtype(options.dtype), paths.given(path)
     has_config = (given / "adapter_config.json").is_file() or (given / "config.json").is_file()
     is_hub_id = re.fullmatch(r"\w[\w.-]*/(?!checkpoint-)[\w.-]+", path) and not given.parent.exists()
     found = None if is_hub_id or (has_config and not folder_of.is_ours(given)) else Folder.open(given)
-    with output.owning(paths.given(out), overwrite) as owner:
+    with output.owning(paths.given(out), options.overwrite) as owner:
         owner.verify_vacant()
         if found is None:
             return Report(out, _export_published(path, owner, kind, merge, trust_remote_code))
@@ -91,7 +93,7 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
     found.verify(list(found.record["files"]))
     stored = shards.open_all(found.path, found.record["files"], found.record["shapes"])
     tensors = {name.removeprefix("model."): x for name, x in stored.items() if name.startswith("model.")}
-    adapted, trained_on = any(map(peft.adapter_of, tensors)), found.record.get("base", {})
+    adapted, trained_on = any(map(peft.adapter_of, tensors)), found.record["base"]
     source, compute = found.record["source"], found.compute_type()
     dtypes = {name: getattr(torch, text) for name, text in source["dtypes"].items()}
     origin = Origin(found.path, dtypes, source["keys"], found.carried(), compute=compute)
@@ -99,7 +101,7 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
         overrides.verify_adapter_needs_none(trained_on.get("overrides", {}))
         with _staged(owner, found.path) as folder:
             saved = {name: Precision(None, origin, kind).convert(name, files.read(x)) for name, x in tensors.items()}
-            lora.write_weights(saved, found.record.get("ties", {}), folder, trained_on)
+            lora.write_weights(saved, found.record["ties"], folder, trained_on)
         return True
     blueprint = Blueprint.read(found.path, None, trust_remote_code)
     if adapted:

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
+from shardwright.config.data import PreviewOptions, TrainDataOptions
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.data.sequences import Tokenized
-from shardwright.errors import ShardwrightError
 from shardwright.models import vocabulary
 from shardwright.models.blueprint import Blueprint
 
@@ -21,13 +19,17 @@ PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
 
 @dataclass(frozen=True)
 class Sample:
+    """One document, as the model will see it."""
+
     input_ids: list[int]
     labels: list[int]  # unshifted. Nothing comes before the first token, so it is never one
     parts: list[tuple[str, bool]]  # its text, and whether each stretch is trained on
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceReport:
+    """The totals of one `--data`."""
+
     name: str
     rows: int
     tokens: int
@@ -38,6 +40,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Report:
+    """The totals of all the data."""
+
     rows: int  # a text file is one
     tokens: int  # after the cut at `length`, as are the next
     labelled_tokens: int
@@ -49,20 +53,20 @@ class Report:
     cut_tokens: int
     cut_labelled_tokens: int
     left_out_rows: int
-    sources: list[Source]
+    sources: list[SourceReport]
     warnings: list[str]
     samples: list[Sample]
 
 
-def reading_of(blueprint: Blueprint, settings: Settings) -> Reading:
+def reading_of(blueprint: Blueprint, settings: TrainDataOptions) -> Reading:
+    """How training turns this model's rows into tokens and labels."""
     reading = blueprint.reading(settings.column, not settings.all_tokens)
     return replace(reading, objective=settings.objective) if settings.prefers else reading
 
 
-def preview(request: Request, settings: Settings, show: int) -> Report:
-    if settings.data == "random":
-        raise ShardwrightError("--data random has no rows to show; give a file, a folder or a hub data set")
-    blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code)
+def preview(settings: PreviewOptions) -> Report:
+    """Tokenizes and packs the data as training would, and counts what is kept and what is cut."""
+    blueprint = Blueprint.of(settings)
     blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=False)
     length, reading = blueprint.length(settings.length), reading_of(blueprint, settings)
     tokenizer = blueprint.tokenizer_if_any()
@@ -72,14 +76,14 @@ def preview(request: Request, settings: Settings, show: int) -> Report:
     parts = corpus.sources_of(data)
     weights = settings.selection.weights or list(map(len, parts))
     sources = [
-        Source(part.name, part.cached.rows, part.tokens, len(part), weight / sum(weights), part.unread)
+        SourceReport(part.name, part.cached.rows, part.tokens, len(part), weight / sum(weights), part.unread)
         for part, weight in zip(parts, weights, strict=True)
     ]
     labelled, lost = map(sum, zip(*(part.labels() for part in parts), strict=True))
     tokens, sequences = sum(part.tokens for part in parts), sum(map(len, parts))
     lengths = np.concatenate([part.lengths for part in parts])
     spread = np.percentile(lengths[lengths > 0], list(PERCENTILES.values()), method="inverted_cdf")
-    first = islice(chain.from_iterable(part.in_file_order() for part in parts), min(show, tokens))
+    first = islice(chain.from_iterable(part.in_file_order() for part in parts), min(settings.show, tokens))
     return Report(
         rows=sum(source.rows for source in sources),
         tokens=tokens,
@@ -118,7 +122,7 @@ def _decoded(ids: list[int], start: int, stop: int, tokenizer: Any) -> str:
 
 
 def brief(source: Tokenized, tokenizer: Any) -> str:
-    """Its first document, on one line."""
+    """Renders a source's first document on one line, with its labels marked."""
     parts, half = _sample(next(source.in_file_order()), tokenizer).parts, BRIEF_CHARACTERS // 2
     shown = []
     for text, trained in parts[:BRIEF_PARTS]:

@@ -19,20 +19,21 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
+from shardwright.config.check import CheckOptions
+from shardwright.config.data import InMemory
+from shardwright.config.declaration import words
+from shardwright.config.inference import InferenceOptions
 from shardwright.config.layout import RANK_AXES
-from shardwright.config.request import Request
-from shardwright.config.train import Settings as TrainSettings
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.jobs.check import material
 from shardwright.jobs.check import run as checking
 from shardwright.jobs.check.report import Comparison, Report, Result
-from shardwright.jobs.quantize import recipe
 from shardwright.jobs.quantize import run as quantizing
-from shardwright.jobs.quantize import settings as quantize_settings
 from shardwright.jobs.train import run as training
+from shardwright.models import inference
 from shardwright.models.blueprint import Blueprint
-from shardwright.models.inference import Placing
-from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, silent
@@ -40,28 +41,28 @@ from shardwright.runtime.progress import Progress, silent
 CALL = "sw.check"
 BOUND = 1e-4  # on a relative error in float32. Rounding stays a hundred times below it
 LENGTH = 40
-OFFLOADS = (
+OFFLOADS: tuple[dict[str, Any], ...] = (
     {"cpu_offload": True},
     {"activation_offload": "cpu", "keep_attention": True},
     {"activation_offload": "disk"},
 )
 
 
-def check(model: Any, settings: checking.Settings, progress: Progress = silent) -> Report:
-    """Any check. With no model, and nothing that narrows it, the self-test follows the layouts."""
+def check(options: CheckOptions, progress: Progress = silent) -> Report:
+    """Runs any check. With no model, and nothing that narrows it, the self-test of the jobs follows the layouts."""
     job.join()
-    if model is not None or settings.layouts or settings.transform or settings.mode != "all":
-        return checking.check(model, settings, progress)
-    brief = replace(settings, mode="correctness", length=LENGTH)
-    other = "float32" if devices.parse_dtype(settings.dtype) == torch.bfloat16 else "bfloat16"
+    if options.model is not None or options.layout or options.transform or options.mode != "all":
+        return checking.check(options, progress)
+    brief = partial(replace, options, mode="correctness", length=LENGTH, dtype="float32")
+    other = "float32" if options.dtype == "bfloat16" else "bfloat16"
     axes = [axis for axis in RANK_AXES if axis != "pp" or job.size() <= material.MOST_LAYERS]
-    variants: dict[str, tuple[Any, checking.Settings]] = {other: (None, replace(brief, dtype=other, layouts=axes))}
-    variants["bfloat16, soft cap"] = material.capped_model(), replace(brief, dtype="bfloat16", layouts=["ring"])
-    variants["experts"] = material.expert_model(), replace(brief, dtype="float32", layouts=["ep"])
-    variants["hybrid"] = material.hybrid_model(), replace(brief, dtype="float32", layouts=["ring", "ulysses"])
-    for options in OFFLOADS:
-        flags = " ".join(f"--{key.replace('_', '-')} {value}".removesuffix(" True") for key, value in options.items())
-        variants[flags] = None, replace(brief, dtype="float32", layouts=["fsdp", "ring"], options=options)
+    variants = {
+        other: brief(dtype=other, layout=axes),
+        "bfloat16, soft cap": brief(model=material.capped_model(), dtype="bfloat16", layout=["ring"]),
+        "experts": brief(model=material.expert_model(), layout=["ep"]),
+        "hybrid": brief(model=material.hybrid_model(), layout=["ring", "ulysses"]),
+    }
+    variants |= {" ".join(words(offload)): brief(layout=["fsdp", "ring"], **offload) for offload in OFFLOADS}
     trials: list[Callable[[Path], list[Result]]] = [_resume, _generate, _quantize]
 
     more, layouts = len(variants) + len(trials), 0
@@ -71,12 +72,12 @@ def check(model: Any, settings: checking.Settings, progress: Progress = silent) 
         layouts = total
         progress(done, total + more, status)
 
-    report = checking.check(None, settings, show)
+    report = checking.check(options, show)
     total = layouts + more
     with _quiet():
-        for done, (name, (specimen, asked)) in enumerate(variants.items(), total - more):
+        for done, (name, asked) in enumerate(variants.items(), total - more):
             progress(done, total, name)
-            found = checking.check(specimen, asked)
+            found = checking.check(asked)
             report.results += [replace(result, variant=name) for result in found.results]
             report.kernels = sorted({*report.kernels, *found.kernels})
         with _saved_model() as folder:
@@ -142,17 +143,17 @@ def _result(layout: str, mode: str, variant: str, compare: Callable[[], list[Com
 
 def _resume(folder: Path) -> list[Result]:
     """Four steps of `train`, and the last two again from a checkpoint, under another layout."""
-    request, rows = Request(str(folder / "model"), "float32"), job.size()
-    settings = TrainSettings("random", str(folder / "whole"), length=LENGTH, batch_size=rows, steps=4, save_every=2)
-    whole = training.train(request, replace(settings, learning_rate=1e-3))
-    checkpoint = str(folder / "whole" / "checkpoint-2")
-    resumed = training.train(
-        request, replace(settings, out=str(folder / "resumed"), layout="ring", resume_from=checkpoint)
+    rows = job.size()
+    given = {"model": folder / "model", "data": "random", "dtype": "float32", "length": LENGTH, "batch_size": rows}
+    first = TrainOptions.of(given | {"out": folder / "whole", "steps": 4, "save_every": 2, "learning_rate": 1e-3})
+    again = TrainOptions.of(
+        given | {"out": folder / "resumed", "layout": "ring", "resume_from": f"{first.out}/checkpoint-2"}
     )
+    whole, resumed = training.train(first), training.train(again)
 
     def compare() -> list[Comparison]:
         before, after = _plain(folder / "model"), _plain(folder / "resumed")
-        ids = corpus.batch_of(corpus.RandomTokens(before.config.vocab_size, LENGTH, settings.seed), range(rows))[
+        ids = corpus.batch_of(corpus.RandomTokens(before.config.vocab_size, LENGTH, first.seed), range(rows))[
             "input_ids"
         ]
         return [
@@ -167,7 +168,9 @@ def _resume(folder: Path) -> list[Result]:
 def _generate(folder: Path) -> list[Result]:
     blueprint, results = Blueprint.read(folder / "model"), []
     for layout, offload in (("tp", None), ("fsdp", "cpu"), ("fsdp", "disk")):
-        model = Placing(layout, "float32", offload, None).load(blueprint)
+        model = inference.load(
+            blueprint, InferenceOptions.of({"layout": layout, "dtype": "float32", "offload": offload})
+        )
         prompt = torch.arange(3, 30, device=model.device)[None]  # longer than the window
         output = model.generate(
             prompt,
@@ -207,10 +210,10 @@ def _quantize(folder: Path) -> list[Result]:
     reports = {}
     for method in ("gptq", "rtn"):
         # The held-out samples are the calibration samples again, on which GPTQ must beat rounding.
-        resolved = recipe.resolve(None, method, "W4A16", "channel", ())
-        settings = quantize_settings.Settings(str(folder / method), resolved, (), count, LENGTH, False, held_out=count)
-        rows = [{"input_ids": row} for row in ids.tolist()]
-        reports[method] = quantizing.quantize(str(folder / "model"), rows, settings, "float32")
+        given = {"model": folder / "model", "out": folder / method, "method": method, "group_size": "channel"}
+        samples = {"data": InMemory([{"input_ids": row} for row in ids.tolist()]), "samples": count, "held_out": count}
+        options = QuantizeOptions.of(given | samples | {"length": LENGTH, "shuffle": False, "dtype": "float32"})
+        reports[method] = quantizing.quantize(options)
 
     def compare() -> list[Comparison]:
         models = _plain(folder / "model"), _dequantized(folder / "model", folder / "gptq")

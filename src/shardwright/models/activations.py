@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.config.layout import Layout
+from shardwright.config.rounding import Rounding
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import change_cached, change_input
 from shardwright.formats.activations import Rounder, suffixes
-from shardwright.formats.rounding import Rounding
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.comm import control, job
 from shardwright.weights import files

@@ -42,7 +42,7 @@ def header(base: dict[str, Any]) -> dict[str, str]:
 class Adapter:
     """A saved LoRA adapter: its folder, its config and what it records of its base. Its weights are not read yet."""
 
-    source: hub.Source
+    source: hub.ModelFiles
     file: Path
     config: Any
     base: dict[str, Any]  # if we trained it: the base's fingerprint, how it was `packed`, and its `overrides`
@@ -50,7 +50,7 @@ class Adapter:
     is_cut: bool = False  # its base has been given fewer layers
 
     @classmethod
-    def at(cls, source: hub.Source, alone: bool = False) -> "Adapter | None":
+    def at(cls, source: hub.ModelFiles, alone: bool = False) -> "Adapter | None":
         """Returns the adapter in a folder, or None. With `alone`, also None if the folder holds a model too."""
         if (file := source.adapter_file()) is None or (alone and source.has_model()):
             return None
@@ -59,7 +59,7 @@ class Adapter:
         rows = [shape[0] for key, shape in shapes.items() if key.removesuffix(".weight").endswith(ends) and shape]
         return cls(source, file, read_config(source.folder), _base(file), max(rows, default=0))
 
-    def locate_base(self, code: bool) -> hub.Source:
+    def locate_base(self, code: bool) -> hub.ModelFiles:
         """Finds the model that the adapter's config names. `code` also fetches that model's own code."""
         try:
             if not self.config.base_model_name_or_path:
@@ -71,7 +71,7 @@ class Adapter:
                 "correct base_model_name_or_path in its adapter_config.json"
             ) from None
 
-    def has_own_tokenizer(self, base: hub.Source) -> bool:
+    def has_own_tokenizer(self, base: hub.ModelFiles) -> bool:
         """Whether the adapter's folder has a tokenizer that differs from its base's."""
         names = model_files.companions(self.source.folder)
         pairs = [(self.source.folder / name, base.folder / name) for name in names]

@@ -12,7 +12,7 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
-from shardwright.config import limits
+from shardwright.config.shared import LENGTH, ModelOptions
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import internals, towers
@@ -32,7 +32,7 @@ from shardwright.weights.quantized.scheme import Scheme
 class Blueprint:
     """A model's config and the place of its weights, from which `build` makes the model on the meta device."""
 
-    source: hub.Source
+    source: hub.ModelFiles
     config: Any
     generation: Any
     trust_remote_code: bool
@@ -46,6 +46,14 @@ class Blueprint:
     as_first_released: bool = False  # by AutoModelForCausalLM and with nothing set aside, for what was stored then
     model_class: Any = None  # a caller's own choice, in place of the language model that the config implies
     live: Any = None  # a model in memory, whose weights are read in place of the source's
+
+    @classmethod
+    def of(cls, options: ModelOptions, overrides: dict[str, Any] | None = None) -> "Blueprint":
+        """The blueprint of a job's model, which Python may give as one that is in memory."""
+        model: Any = options.model
+        if isinstance(model, torch.nn.Module):
+            return cls.of_model(model)
+        return cls.read(model, options.revision, options.trust_remote_code, overrides)
 
     @classmethod
     def read(
@@ -62,7 +70,7 @@ class Blueprint:
         By default rank 0 will broadcast the weights if some host lacks the files.
         """
 
-        def locate() -> tuple[hub.Source, Adapter | None]:
+        def locate() -> tuple[hub.ModelFiles, Adapter | None]:
             source = hub.locate(model if isinstance(model, str) else Path(model), revision, trust_remote_code)
             own = Adapter.at(source, alone=True)
             if adapter is None:
@@ -73,7 +81,7 @@ class Blueprint:
                 raise ShardwrightError(f"{adapter} has no adapter_config.json and adapter weights; give their folder")
             return source, named
 
-        def describe(source: hub.Source, found: Adapter | None, alone: bool) -> Blueprint:
+        def describe(source: hub.ModelFiles, found: Adapter | None, alone: bool) -> Blueprint:
             changes = (found.base.get("overrides", {}) if found else {}) | (overrides or {})
             config = _read_config(source, trust_remote_code, changes)
             scheme = Scheme.taken_from(config) or (
@@ -118,7 +126,7 @@ class Blueprint:
     def of_model(cls, model: Any) -> "Blueprint":
         """Describes a model in memory by its config alone, which is enough to plan for it."""
         config = ModelSpec.of(unwrapped(model)).model.config
-        source = hub.Source(config.name_or_path or type(model).__name__, Path(os.devnull))
+        source = hub.ModelFiles(config.name_or_path or type(model).__name__, Path(os.devnull))
         return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
 
     @property
@@ -214,7 +222,7 @@ class Blueprint:
     def positions(self) -> int:
         """The longest sequence that the model is made for."""
         trained = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return trained if isinstance(trained, int) and trained > 0 else int(limits.RANGES["length"].most)
+        return trained if isinstance(trained, int) and trained > 0 else int(LENGTH.most)
 
     def length(self, asked: int | None, default: int = 2048) -> int:
         """Returns the sequence length to use. It refuses one that the model has no positions for."""
@@ -263,13 +271,13 @@ def stop_tokens(config: Any) -> tuple[int, ...]:
     return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
 
 
-def _has_weights(source: hub.Source) -> bool:
+def _has_weights(source: hub.ModelFiles) -> bool:
     with suppress(ShardwrightError):
         return source.on_hub or bool(source.weight_files())
     return False
 
 
-def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:
+def _read_config(source: hub.ModelFiles, trust_remote_code: bool, overrides: dict[str, Any]) -> Any:
     file = source.folder / source.config_name
     if not file.is_file() and (source.folder / "adapter_config.json").is_file():
         raise ShardwrightError(
@@ -298,7 +306,7 @@ def _read_config(source: hub.Source, trust_remote_code: bool, overrides: dict[st
     return config
 
 
-def read_generation(source: hub.Source) -> Any:
+def read_generation(source: hub.ModelFiles) -> Any:
     """Reads a folder's generation config, if it has one."""
     with suppress(OSError):
         return transformers.GenerationConfig.from_pretrained(source.folder)

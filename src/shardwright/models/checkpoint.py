@@ -16,9 +16,9 @@ from shardwright.runtime.memory.lazy import LazyTensor
 from shardwright.weights import files, initial, keys, offload, pieces
 from shardwright.weights.files import Readable
 from shardwright.weights.growth import Growth
-from shardwright.weights.packed import is_quantized
 from shardwright.weights.pieces import Piece
 from shardwright.weights.quantized import matching
+from shardwright.weights.quantized.readables import is_quantized
 from shardwright.weights.quantized.scheme import Scheme
 
 

@@ -20,7 +20,7 @@ from shardwright.config.layout import parse
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft, towers
 from shardwright.families.spec import ModelSpec
-from shardwright.models import activations, adapter_values, freezing, lora, merging, packing
+from shardwright.models import activations, adapter_values, freezing, lora, merging, quantized
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.fingerprint import Fingerprint
@@ -28,17 +28,17 @@ from shardwright.models.origin import ORIGIN, Origin
 from shardwright.models.precision import holds
 from shardwright.parallel.compat import direct, guards
 from shardwright.parallel.options import Options
-from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.parallelize import parallelize as lay_out
 from shardwright.parallel.parallelize import verify_layout
+from shardwright.parallel.quantized import QuantizedParam
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.runtime import devices, private
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import announced
 from shardwright.weights import files, hub, initial, keys, offload
-from shardwright.weights.packed import Packing, is_quantized
 from shardwright.weights.pieces import Piece
+from shardwright.weights.quantized.readables import ByteLayout, is_quantized
 
 
 def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype | None = None, **rest: Any) -> Options:
@@ -49,10 +49,9 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
         asked = devices.parse_dtype(dtype)
         chosen = asked or default or devices.fast_dtype(device)
         rest["zero"] = 3 if rest.get("zero") is None else rest["zero"]
-        rest["reduce_dtype"] = devices.parse_dtype(rest.get("reduce_dtype"))
         if rest.get("offload") is not None:
             rest["zero"] = 0  # there is one copy, and it is not on the devices
-        return Options(parse(layout, job.size()), chosen, saves_float32=asked == torch.float32, **rest)
+        return Options(layout=parse(layout, job.size()), dtype=chosen, saves_float32=asked == torch.float32, **rest)
 
     first, *others = control.gather_results("sw.load", resolve, patient=True)
     for rank, theirs in enumerate(others, 1):
@@ -119,7 +118,7 @@ def open_merged(blueprint: Blueprint, model: nn.Module, dtype: torch.dtype | Non
     twin, adapted = blueprint.build(torch.float32), replace(checkpoint, verdict=copy.copy(checkpoint.verdict))
     keys.untie(twin, checkpoint.verdict.untie)
     _verify_base(blueprint, Fingerprint.of(twin, checkpoint.tensors))
-    packing.apply(ModelSpec.of(twin), adapted, blueprint.packed, blueprint.source.name)
+    quantized.apply(ModelSpec.of(twin), adapted, blueprint.packed, blueprint.source.name)
     adapter_values.give(lora.inject(twin, blueprint.adapter.config), adapted, blueprint.adapter, is_kept=True)
     merging.verify_mergeable(twin)
     for name, source in adapted.tensors.items():
@@ -171,8 +170,8 @@ def load(
     setattr(model, ORIGIN, origin)
     if config is not None and not random_init:
         origin.fingerprint = _verify_base(blueprint, Fingerprint.of(model, checkpoint.tensors))
-    kind, packings = packing.apply(ModelSpec.of(model), checkpoint, packed, origin.name)
-    origin.packed = kind if kind == packing.NF4 else None
+    kind, byte_layouts = quantized.apply(ModelSpec.of(model), checkpoint, packed, origin.name)
+    origin.packed = kind if kind == quantized.NF4 else None
     if config is not None:
         result = _adapt(model, config, blueprint, options)
         if trainable:
@@ -185,7 +184,7 @@ def load(
     later, dtypes = freezing.matching(model, frozen), checkpoint.verdict.dtypes
     for name in (name for name in later if dtypes[name] == options.dtype):
         model.get_parameter(name).requires_grad_(False)
-    state = _lay_out_and_fill("sw.load", result, checkpoint, options, packings, budget)
+    state = _lay_out_and_fill("sw.load", result, checkpoint, options, byte_layouts, budget)
     for param in (param for param in state.params if param.name in later):
         param.parameter.requires_grad_(False)
     activations.install(model, roundings, checkpoint.activations)
@@ -197,15 +196,15 @@ def _lay_out_and_fill(
     wrapper: Any,
     checkpoint: Checkpoint,
     options: Options,
-    packings: Mapping[str, Packing] | None = None,
+    byte_layouts: Mapping[str, ByteLayout] | None = None,
     budget: offload.Budget = None,
     reuse: bool = False,
 ) -> ParallelState:
     """With `reuse`, a parameter that is already as the layout wants it stays the same object."""
     model, blanks = peft.unwrapped(wrapper), []
     offloaded = offload_parameters(call, model, checkpoint, options.offload, budget) if options.offload else {}
-    state = lay_out(ModelSpec.of(model), options, packings=None if offloaded else packings)
-    for param in (param for param in state.params if not isinstance(param, PackedParam)):
+    state = lay_out(ModelSpec.of(model), options, byte_layouts=None if offloaded else byte_layouts)
+    for param in (param for param in state.params if not isinstance(param, QuantizedParam)):
         if offloaded:
             param.store(offloaded[param.name])
             continue
@@ -214,8 +213,8 @@ def _lay_out_and_fill(
             param.store(param.empty(param.local_shape))
         blanks.append(Piece(param.name, param.shape, param.box, private.local(param.parameter)))
     checkpoint.fill(call, blanks + saved_buffers(model))
-    if packings and not offloaded:
-        packing.fill(state, checkpoint)
+    if byte_layouts and not offloaded:
+        quantized.fill(state, checkpoint)
     direct.install(state)
     if wrapper is not model:
         direct.guard_peft(state, wrapper)

@@ -13,7 +13,7 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
-from shardwright.config.request import QLORA_RANK, Tuning
+from shardwright.config.shared import QLORA_RANK, LoraOptions
 from shardwright.errors import ShardwrightError, brief, some
 from shardwright.families import peft
 from shardwright.families.experts import Experts
@@ -75,25 +75,27 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
     )
 
 
-def asked_for(tuning: Tuning, blueprint: Blueprint, revision: str | None = None) -> Callable[[Any], Any] | None:
+def asked_for(
+    options: LoraOptions, blueprint: Blueprint, alpha: float | None = None, revision: str | None = None
+) -> Callable[[Any], Any] | None:
     """Returns a function from the bare model to the config of new adapters, if these options ask for any."""
     if (own := blueprint.adapter) is not None:
         if (
-            tuning.targets
-            or tuning.rank not in (None, own.config.r)
-            or tuning.alpha not in (None, own.config.lora_alpha)
+            options.lora_targets
+            or options.lora not in (None, own.config.r)
+            or alpha not in (None, own.config.lora_alpha)
         ):
             raise ShardwrightError(
                 f"{blueprint.name} is an adapter of rank {own.config.r}, which goes on as it is; leave out --lora and "
                 "its options, or export it with --merge and adapt the result"
             )
         return None
-    if tuning.rank is None and not tuning.qlora:
+    if options.lora is None and not options.qlora:
         return None
 
     def make(model: Any) -> Any:
-        targets = [name.strip() for name in (tuning.targets or "").split(",") if name.strip()]
-        made = config(model, tuning.rank or QLORA_RANK, tuning.alpha, targets)
+        targets = [name.strip() for name in (options.lora_targets or "").split(",") if name.strip()]
+        made = config(model, options.lora or QLORA_RANK, alpha, targets)
         made.revision = revision
         return made
 

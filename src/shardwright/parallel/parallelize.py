@@ -18,7 +18,7 @@ from shardwright.parallel.sequence import split as sequence
 from shardwright.parallel.state import ATTRIBUTE, ParallelState
 from shardwright.parallel.tensor import split as tensor
 from shardwright.runtime import devices
-from shardwright.weights.packed import Packing
+from shardwright.weights.quantized.readables import ByteLayout
 
 
 def verify_layout(spec: ModelSpec, layout: Layout) -> None:
@@ -32,7 +32,10 @@ def verify_layout(spec: ModelSpec, layout: Layout) -> None:
 
 
 def parallelize(
-    spec: ModelSpec, options: Options, stages: list[range] | None = None, packings: Mapping[str, Packing] | None = None
+    spec: ModelSpec,
+    options: Options,
+    stages: list[range] | None = None,
+    byte_layouts: Mapping[str, ByteLayout] | None = None,
 ) -> ParallelState:
     """Applies each strategy to the model in place, and returns the plan.
 
@@ -45,7 +48,7 @@ def parallelize(
     expert.apply(state)
     tensor.apply(state)
     pipeline.apply(state)
-    fsdp.place(state, packings or {})
+    fsdp.place(state, byte_layouts or {})
 
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)

@@ -14,7 +14,7 @@ from shardwright.families.context import ForwardContext, Mode, Row, current
 from shardwright.families.experts import Experts
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Documents
-from shardwright.families.mixers.standins import running
+from shardwright.families.mixers.patches import running
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.regions import Region
 from shardwright.families.router import Routers

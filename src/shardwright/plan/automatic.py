@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from shardwright.config.shared import MemoryOptions
 from shardwright.errors import ShardwrightError
 from shardwright.models.blueprint import Blueprint
 from shardwright.plan import measure
-from shardwright.plan.choices import Choice, Job
+from shardwright.plan.choices import CHOSEN, Job
+from shardwright.plan.model import PlannedModel
 from shardwright.plan.run import Planner
-from shardwright.plan.subject import Subject
 from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
@@ -27,20 +28,19 @@ def choose(
     adapter: Callable[[Any], Any] | None = None,
     packed: str | None = None,
 ) -> dict[str, Any]:
-    """The layout, and a value for each field of a Choice. Those of `given` that are set stay. All ranks call it."""
+    """Plans for the running job, and returns the layout and a value for each field of a `Choice`.
+
+    Those that are set in `given` stay as they are. All ranks call it.
+    """
     compute = devices.parse_dtype(dtype) or devices.fast_dtype(job.join().device)
-    fixed = {
-        key: value
-        for key, value in given.items()
-        if key in Choice.__annotations__ and value is not None and value is not False
-    }
+    fixed = {key: x for key in CHOSEN if (x := given.get(key)) is not None and x is not False}
     asked = Job(
         job.size(), blueprint.length(length), batch_size or job.size(), devices.dtype_name(compute), frozen, fixed
     )
     hardware = measure.in_job()
     best = control.from_first(
         "the layout auto",
-        lambda: Planner(Subject(blueprint, adapter, packed), hardware).candidates(asked, 1, confirmed=1)[0],
+        lambda: Planner(PlannedModel(blueprint, adapter, packed), hardware).candidates(asked, 1, confirmed=1)[0],
     )
     if not best.fits:
         raise ShardwrightError(
@@ -48,7 +48,7 @@ def choose(
             f"and the smallest needs {size_text(best.peak_memory_bytes)}; "
             "`shardwright plan` says what would, or name a layout to try it anyway"
         )
-    chosen = {key: getattr(best, key) for key in Choice.__annotations__}
+    chosen = {key: getattr(best, key) for key in CHOSEN}
     said = ", ".join(
         key if value is True else f"{key} {value}" for key, value in chosen.items() if value or key == "zero"
     )
@@ -57,3 +57,19 @@ def choose(
         f"predicted: {size_text(best.peak_memory_bytes)} of tensors, and {best.seconds_per_step:.3g} s a training step"
     )
     return chosen | {"layout": best.layout}
+
+
+def choose_for_whole_batches(
+    blueprint: Blueprint,
+    dtype: str | torch.dtype | None,
+    length: int | None,
+    batch_size: int | None,
+    options: MemoryOptions,
+    frozen: bool = False,
+    adapter: Callable[[Any], Any] | None = None,
+    packed: str | None = None,
+) -> tuple[str, dict[str, Any]]:
+    """The layout and the memory options for a caller that runs a rank's whole share of a batch at once."""
+    given = MemoryOptions.pick(options) | {"micro_batch_size": batch_size or job.size()}
+    chosen = choose(blueprint, dtype, length, batch_size, given, frozen, adapter, packed)
+    return chosen["layout"], {} if frozen else {key: chosen[key] for key in MemoryOptions.declared()}

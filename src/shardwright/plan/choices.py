@@ -1,23 +1,25 @@
 """What the planner is asked, what it may choose, and its report. It imports nothing heavy."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from shardwright.config.shared import MemoryOptions
 
-@dataclass(frozen=True)
-class Choice:
-    """All but the layout."""
 
-    zero: int
-    grad_checkpoint: bool
-    keep_attention: bool
-    activation_offload: str | None
-    cpu_offload: bool
+class Choice(MemoryOptions):
+    """What the planner chooses besides the layout: the ZeRO stage, checkpointing, offload and micro-batch size."""
+
+    zero: int = 3
     micro_batch_size: int
+
+
+CHOSEN = [one.name for one in fields(Choice)]
 
 
 @dataclass(frozen=True)
 class Job:
+    """The training step that is planned for."""
+
     ranks: int
     length: int
     batch_size: int
@@ -26,9 +28,8 @@ class Job:
     fixed: dict[str, Any] = field(default_factory=dict)  # fields of a Choice that the user has set
 
 
-@dataclass(frozen=True)
 class Candidate(Choice):
-    """Every figure is a prediction, for the rank that needs most."""
+    """A layout with its choices. Every figure is a prediction, for the rank that needs most."""
 
     layout: str
     fits: bool
@@ -38,12 +39,14 @@ class Candidate(Choice):
     bytes_sent: int  # in a step
     seconds_per_step: float
     tokens_per_second: float  # of all ranks
-    confirmed: bool  # memory and bytes are from the real step, run on tensors without data
+    confirmed: bool  # memory and bytes are from a dry run: the real step, on meta tensors
     command: str
 
 
 @dataclass(frozen=True)
 class Report:
+    """The candidates, best first, and what they were planned for."""
+
     candidates: list[Candidate]
     model: str
     hardware: str
@@ -55,6 +58,5 @@ class Report:
     longest_length: int | None  # that would fit, if nothing does
     fewest_ranks: int | None
     notes: list[str]
-    predicted: bool = True
     parameters: int = 0  # as transformers counts them, with any towers
     trained_parameters: int = 0

@@ -19,10 +19,10 @@ from shardwright.runtime.hardware import Hardware
 OPERATORS = 60  # that a layer's forward issues
 PASSES = 3  # over memory, for each byte that a layer keeps
 SCANNING = 24  # bytes that PyTorch's own scans keep for each column of a recurrent mixer's layers
-DECODING = 14  # bytes that are read and written to decode a packed weight
+DECODING = 14  # bytes that are read and written to decode a quantized weight
 HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
 # How many times a prediction the truth may be: of a dry run's peak, and of the cost model's activations.
-REHEARSAL_MARGIN, MODEL_MARGIN = 1.05, 1.6
+DRY_RUN_MARGIN, MODEL_MARGIN = 1.05, 1.6
 Array = Any
 
 
@@ -57,7 +57,7 @@ class Costs:
         self.parameters = self.layers * self.stored + self.outer / self.shard
         self.trains = not (job.frozen or shape.adapters)  # the model's own weights
         self.adapters = self.layers * shape.adapters / self.shard
-        self.held_bytes = self.e * (1 - shape.packed) + shape.packed_bytes  # for each frozen weight of a layer
+        self.held_bytes = self.e * (1 - shape.quantized) + shape.quantized_bytes  # for each frozen weight of a layer
         self._memory()
         # Without a shard axis, the stages differ only in name; and a choice that changes nothing is listed once.
         idle = (self.zero != 3) & (self.fsdp * self.seq * np.where(self.ody, 2, 1) == 1)
@@ -107,7 +107,7 @@ class Costs:
         experts_held = np.where(
             experts_copied & (self.zero == 3), 3, self.layers * (experts_copied | (e < 4 and trains))
         )
-        if s.packed:  # two layers are decoded at most, and the next one's bytes are on their way
+        if s.quantized:  # two layers are decoded at most, and the next one's bytes are on their way
             held = experts_held = np.array(2 + self.held_bytes / e)
         buffers = e * (held * self.dense + experts_held * self.experts + self.outer * (copied | (e < 4 and trains)))
         buffers = buffers + trains * (self.head * (4 + e) + 8 * (self.dense * copied + self.experts * experts_copied))
@@ -151,7 +151,7 @@ class Costs:
         attending = attention_flops * (3.5 + attends) / (rate * h.attention_share)
         # Each expert gets few tokens, so reading its weights counts too.
         streaming = (self.layer_bytes * PASSES + self.experts * e) * (3 + self.again) / h.memory_bandwidth
-        streaming = streaming + 2 * DECODING * s.packed * self.used / h.memory_bandwidth
+        streaming = streaming + 2 * DECODING * s.quantized * self.used / h.memory_bandwidth
 
         def share(ranks: Array) -> Array:
             return 1 - 1 / ranks
@@ -167,7 +167,7 @@ class Costs:
         own, holders = tokens / self.between, self.seq * self.between
         dispatched = (self.dispatch - 1) * own * self.visits * 2 * s.routed_width * e * (2 + self.again)
         scanned = share(holders) * own * s.recurrent / s.width * 3 / 4 * e * (2 + self.again)
-        gathers = np.where((self.zero == 3) | bool(s.packed), 2, 1 / self.count)
+        gathers = np.where((self.zero == 3) | bool(s.quantized), 2, 1 / self.count)
         moving = self.held_bytes * gathers + 4 * trains
         zero = (self.used - self.stored) * moving + share(self.shard) * s.adapters * (e * gathers + 4)
         spread = np.where(self.ody & (self.zero > 0), self.shard * t, self.shard)

@@ -22,7 +22,7 @@ from shardwright.parallel.options import Options
 from shardwright.parallel.parallelize import parallelize
 from shardwright.parallel.state import ParallelState
 from shardwright.plan.choices import Choice, Job
-from shardwright.plan.subject import Subject
+from shardwright.plan.model import PlannedModel
 from shardwright.plan.tracker import Tracker
 from shardwright.runtime import devices
 from shardwright.runtime.comm import collectives, job
@@ -74,7 +74,7 @@ class Depths:
         return cls(next(at for at in starts if every[at : at + runs[-1]] == kinds[: runs[-1]]), runs, times, by_size)
 
 
-def rehearse(subject: Subject, spec: ModelSpec, asked: Job, layout: Layout, choice: Choice, device: str) -> Figures:
+def run(subject: PlannedModel, spec: ModelSpec, asked: Job, layout: Layout, choice: Choice, device: str) -> Figures:
     """Dry-runs a step, and returns the figures of the pipeline stage that needs most.
 
     The first stage has the most micro-batches in flight, and the last has the head.
@@ -107,7 +107,7 @@ def rehearse(subject: Subject, spec: ModelSpec, asked: Job, layout: Layout, choi
 
 @dataclass(frozen=True)
 class _Stage:
-    subject: Subject
+    subject: PlannedModel
     asked: Job
     layout: Layout
     choice: Choice
@@ -157,8 +157,8 @@ class _Stage:
             rope["rope_type"] = "default"
         shares = [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(layout.pp)]
         values = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
-        spec, packings = subject.build(dtype)
-        state = parallelize(spec, Options(layout, dtype, **values), shares, packings)
+        spec, byte_layouts = subject.build(dtype)
+        state = parallelize(spec, Options(layout=layout, dtype=dtype, **values), shares, byte_layouts)
         for weight in state.params:
             weight.store(torch.empty(weight.local_shape, dtype=weight.codec.stored, device="meta"))
         return state

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwright.config.layout import Layout
 from shardwright.plan.choices import Candidate, Choice, Job
-from shardwright.plan.cost import HEADROOM, MODEL_MARGIN, REHEARSAL_MARGIN, Costs
+from shardwright.plan.cost import DRY_RUN_MARGIN, HEADROOM, MODEL_MARGIN, Costs
 from shardwright.plan.shape import Shape
 from shardwright.runtime.hardware import Hardware
 
@@ -51,9 +51,19 @@ class Ranking:
         costs, layout, seconds = self._costs, self.layouts[at[0]], float(self._seconds[at])
         choice = replace(self._choices[at[1]], micro_batch_size=int(costs.rows[at]))
         memory = {kind: int(np.broadcast_to(sizes, self.fits.shape)[at]) for kind, sizes in costs.memory.items()}
-        figures = bool(self.fits[at]), sum(memory.values()), memory, int(costs.host[at]), int(self._sent[at])
-        rest = seconds, costs.job.batch_size * costs.job.length / seconds, False, self._command(layout, choice)
-        return self.dry_runs.get(at) or Candidate(*vars(choice).values(), str(layout), *figures, *rest)  # type: ignore[call-arg, arg-type]
+        return self.dry_runs.get(at) or Candidate(
+            **vars(choice),
+            layout=str(layout),
+            fits=bool(self.fits[at]),
+            peak_memory_bytes=sum(memory.values()),
+            memory=memory,
+            host_memory_bytes=int(costs.host[at]),
+            bytes_sent=int(self._sent[at]),
+            seconds_per_step=seconds,
+            tokens_per_second=costs.job.batch_size * costs.job.length / seconds,
+            confirmed=False,
+            command=self._command(layout, choice),
+        )
 
     def record_dry_run(self, at: At, found: Candidate) -> None:
         """Updates the ranking with the result of a dry run.
@@ -64,7 +74,7 @@ class Ranking:
         costs, self.dry_runs[at] = self._costs, found
         if self.fits[at] and not found.fits:
             alike = (costs.again == costs.again[0, at[1]]) & (costs.spills == costs.spills[0, at[1]])
-            peaks = costs.peak * REHEARSAL_MARGIN * found.peak_memory_bytes / costs.peak[at]
+            peaks = costs.peak * DRY_RUN_MARGIN * found.peak_memory_bytes / costs.peak[at]
             too_tight = self.fits & alike & (peaks > HEADROOM * costs.hardware.memory)
             self.fits[too_tight], self._scores[too_tight] = False, TOO_LARGE + peaks[too_tight]
         for where, tried in self.dry_runs.items():
@@ -80,7 +90,7 @@ class Ranking:
         seen = [
             (x.peak_memory_bytes - costs.peak[at]) / activations[at] for at, x in self.dry_runs.items() if x.confirmed
         ]
-        peaks = REHEARSAL_MARGIN * (costs.peak + activations * (max(*seen, 0) + 0.15 if seen else MODEL_MARGIN - 1))
+        peaks = DRY_RUN_MARGIN * (costs.peak + activations * (max(*seen, 0) + 0.15 if seen else MODEL_MARGIN - 1))
         too_tight = self.fits & (peaks > HEADROOM * costs.hardware.memory)
         for at in self.dry_runs:
             too_tight[at] = False

@@ -5,36 +5,38 @@ import time
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
+from typing import Any
 
 import torch
 
+from shardwright.config import declaration
 from shardwright.config import layout as layouts
 from shardwright.config.layout import Layout
+from shardwright.config.shared import LENGTH, RANKS
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import towers
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.plan import dry_run
-from shardwright.plan.choices import Candidate, Choice, Job, Report
-from shardwright.plan.cost import HEADROOM, MODEL_MARGIN, REHEARSAL_MARGIN, Costs
+from shardwright.plan.choices import CHOSEN, Candidate, Choice, Job, Report
+from shardwright.plan.cost import DRY_RUN_MARGIN, HEADROOM, MODEL_MARGIN, Costs
+from shardwright.plan.model import PlannedModel
 from shardwright.plan.ranking import At, Ranking
 from shardwright.plan.shape import Shape
-from shardwright.plan.subject import Subject
 from shardwright.runtime.hardware import Hardware
 from shardwright.runtime.logs import log
 
 CONFIRMED = 3
 QUIET_SECONDS = 2.0  # after which each dry run is logged
 MOST_DRY_RUNS = 6
-MOST_RANKS = 1 << 14
-LONGEST = 1 << 24
+MOST_RANKS, LONGEST = int(RANKS.most), int(LENGTH.most)
 
 
 class Planner:
     """Finds the best layouts and memory options for training one model on given hardware."""
 
-    def __init__(self, subject: Subject, hardware: Hardware, only: str | None = None) -> None:
+    def __init__(self, subject: PlannedModel, hardware: Hardware, only: str | None = None) -> None:
         """If `only` names a layout, just the memory options are searched."""
         self.subject, self.hardware, self._only = subject, hardware, only
         whole = ModelSpec.of(subject.blueprint.build(torch.float32, whole=True))
@@ -42,9 +44,9 @@ class Planner:
         depth = dry_run.Depths.of(whole, range(len(whole.blocks)), 0).runs[0]  # with each kind of layer
         self._shallow = subject.cut(depth).build(torch.float32)[0]  # towers are found at this depth
         self.spec = ModelSpec.of(towers.set_aside(whole.model))
-        tuned, packings = subject.build(torch.float32) if subject.is_adapted or subject.packed else (self.spec, {})
+        tuned, byte_layouts = subject.build(torch.float32) if subject.is_adapted or subject.packed else (self.spec, {})
         self.trained_parameters = sum(p.numel() for p in tuned.model.parameters() if p.requires_grad)
-        self.shape = Shape.of(self.spec, self.trained_parameters if subject.is_adapted else 0, packings)
+        self.shape = Shape.of(self.spec, self.trained_parameters if subject.is_adapted else 0, byte_layouts)
         self.notes: list[str] = []
         self._began = time.monotonic()
         self._allows, self._every = (
@@ -88,17 +90,13 @@ class Planner:
         """
         on_cpu, fixed = self.hardware.device == "cpu", job.fixed
         store = fixed.get("activation_offload") or ("disk" if on_cpu else "cpu")
-        modes = [
-            (False, False, None),
-            (True, True, None),
-            (True, False, None),
-            (True, True, store),
-            (True, False, store),
-        ]
+        modes: list[dict[str, Any]] = [{}]
+        for place, keeps in product((None, store), (True, False)):
+            modes.append({"grad_checkpoint": True, "keep_attention": keeps, "activation_offload": place})
         sizes = [1] if smallest_only else [1 << power for power in range((job.batch_size - 1).bit_length() + 1)]
         every = product((3, 2, 0), modes, [False] if on_cpu else [False, True], sizes)
         made = (
-            Choice(zero, again, keeps, place, on_host, size) for zero, (again, keeps, place), on_host, size in every
+            Choice(zero=zero, cpu_offload=on_host, micro_batch_size=size, **mode) for zero, mode, on_host, size in every
         )
         found = (replace(choice, **fixed) for choice in made)
         return [c for c in dict.fromkeys(found) if c.grad_checkpoint or not (c.keep_attention or c.activation_offload)]
@@ -184,15 +182,15 @@ class Planner:
     def _with_safety_margin(self, guess: Candidate) -> Candidate:
         """Decides whether a candidate fits when it cannot have a dry run."""
         peak = guess.peak_memory_bytes + (MODEL_MARGIN - 1) * guess.memory["activations"]
-        return replace(guess, fits=guess.fits and REHEARSAL_MARGIN * peak <= HEADROOM * self.hardware.memory)
+        return replace(guess, fits=guess.fits and DRY_RUN_MARGIN * peak <= HEADROOM * self.hardware.memory)
 
     def _confirm(self, job: Job, layout: Layout, guess: Candidate) -> Candidate:
         """Replaces the cost model's memory and traffic with those of a dry run."""
         if time.monotonic() - self._began > QUIET_SECONDS:
             log.info(f"dry run of {layout} at {job.length:,} tokens")
-        choice = Choice(**{key: getattr(guess, key) for key in Choice.__annotations__})
+        choice = Choice(**{key: getattr(guess, key) for key in CHOSEN})
         try:
-            figures = dry_run.rehearse(self.subject, self.spec, job, layout, choice, self.hardware.device)
+            figures = dry_run.run(self.subject, self.spec, job, layout, choice, self.hardware.device)
         except (
             RuntimeError,
             NotImplementedError,
@@ -204,7 +202,7 @@ class Planner:
             return self._with_safety_margin(guess)
         peak = sum(figures.memory.values())
         fits = (
-            REHEARSAL_MARGIN * peak <= HEADROOM * self.hardware.memory
+            DRY_RUN_MARGIN * peak <= HEADROOM * self.hardware.memory
             and guess.host_memory_bytes <= self.hardware.host_memory
         )
         return replace(
@@ -229,11 +227,7 @@ class Planner:
             str(layout),
         ]
         words += ["--length", str(job.length), "--batch-size", str(job.batch_size), "--dtype", job.dtype]
-        for key, value in vars(choice).items():
-            if value is not None and value is not False:
-                words.append(f"--{key.replace('_', '-')}")
-            if value is not None and not isinstance(value, bool):
-                words.append(str(value))
+        words += declaration.words(vars(choice))
         per_host = self.hardware.ranks_per_host
         if job.ranks > per_host:
             words = ["srun", f"--ntasks={job.ranks}", f"--ntasks-per-node={per_host}", *words]
@@ -245,13 +239,11 @@ def _round(length: int) -> int:
     return length >> (shift := max(0, length.bit_length() - 5)) << shift
 
 
-def plan(subject: Subject, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
+def plan(subject: PlannedModel, hardware: Hardware, job: Job, longest: bool, only: str | None, top: int) -> Report:
     """Ranks the layouts for a job, and returns the report of `shardwright plan`.
 
     With `longest`, the job's length is replaced by the longest that fits. `only` restricts the plan to one layout.
     """
-    if job.ranks > MOST_RANKS or job.length > LONGEST:
-        raise ShardwrightError(f"we plan for at most {MOST_RANKS:,} ranks and {LONGEST:,} tokens; ask for fewer")
     planner = Planner(subject, hardware, only)
     job = replace(job, length=planner.longest(job) or 2) if longest else job
     found = planner.at_longest(job, top) if longest else planner.candidates(job, top)

@@ -7,7 +7,7 @@ from shardwright.families import regions
 from shardwright.families.experts import Experts
 from shardwright.families.regions import features
 from shardwright.families.spec import Mixer, ModelSpec
-from shardwright.weights.packed import Packing
+from shardwright.weights.quantized.readables import ByteLayout
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Shape:
     routed_width: float  # of the tokens that go to them, counting a layer without any as 0
     attentions: list[Mixer]  # the sizes above are those of the widest
     adapters: float  # a layer's LoRA parameters, which are then all that is trained
-    packed: float  # the share of a layer's parameters that is held packed
-    packed_bytes: float  # ... and their bytes, for each parameter of the layer
+    quantized: float  # the share of a layer's parameters that is held quantized
+    quantized_bytes: float  # ... and their bytes, for each parameter of the layer
 
     @classmethod
-    def of(cls, spec: ModelSpec, adapters: int, packings: Mapping[str, Packing]) -> "Shape":
+    def of(cls, spec: ModelSpec, adapters: int, byte_layouts: Mapping[str, ByteLayout]) -> "Shape":
         """Measures a model. `adapters` is the number of its LoRA parameters."""
         layers, split = len(spec.blocks), {True: 0, False: 0}
         for region in (region for name in spec.blocks for region in regions.find(spec, name)):
@@ -53,7 +53,7 @@ class Shape:
         )
         top_k = min(spec.top_k or count, count)
         mixers = (mixer for layer in spec.layers.values() for mixer in layer.mixers if mixer.kind == "recurrent")
-        packed = [(spec.model.get_parameter(name).numel(), one.encoding) for name, one in packings.items()]
+        quantized = [(spec.model.get_parameter(name).numel(), one.encoding) for name, one in byte_layouts.items()]
         return cls(
             layers,
             spec.config.hidden_size,
@@ -74,8 +74,8 @@ class Shape:
             sum(one.module.down_proj.shape[2 if one.module.is_transposed else 1] for one in every) / layers,
             spec.attentions,
             adapters / layers,
-            sum(count for count, _ in packed) / inside,
-            sum(count / encoding.columns * encoding.width for count, encoding in packed) / inside,
+            sum(count for count, _ in quantized) / inside,
+            sum(count / encoding.columns * encoding.width for count, encoding in quantized) / inside,
         )
 
     def pairs(self, length: int) -> float:

@@ -7,11 +7,12 @@ from contextvars import ContextVar
 
 import torch
 
+from shardwright.config import shared
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import accelerators
 from shardwright.runtime.environment import SHARE_DEVICES
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in shared.DTYPES}
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {
@@ -123,13 +124,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 def parse_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     """Parses a dtype's name. Returns None for None and "auto"."""
-    if dtype is None or dtype == "auto":
-        return None
-    name = str(dtype).lower().removeprefix("torch.")
-    name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
-    if name not in DTYPES:
-        raise ShardwrightError(f"dtype {dtype!r} is not known; use float32 or bfloat16")
-    return DTYPES[name]
+    return None if (name := shared.dtype_name(dtype)) is None else DTYPES[name]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Mapping
 
-DEFAULT_TIMEOUT = 600.0
 SHARE_DEVICES = "SHARDWRIGHT_SHARE_DEVICES"  # set to 1, it lets several ranks use one accelerator
 
 # glibc otherwise maps and unmaps every large tensor, and the page faults cost up to a fifth of a CPU step.

@@ -18,7 +18,6 @@ flash_attention = aten._flash_attention_forward
 flash_attention_backward = aten._flash_attention_backward
 efficient_attention = aten._efficient_attention_forward
 efficient_attention_backward = aten._efficient_attention_backward
-layer_norm_backward = aten.native_layer_norm_backward
 
 
 DispatchMode = _python_dispatch.TorchDispatchMode

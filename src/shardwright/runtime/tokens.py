@@ -29,7 +29,7 @@ class Halo:
     fetch: Callable[[Tensor], Tensor]  # from (T', C), each one's predecessors and itself: (slots, reach + 1, C)
 
 
-class Tokens:
+class TokenPlacement:
     """The placement of packed documents' tokens on a group of ranks, with the collectives that reorder them.
 
     `held` is (ranks, T'): each slot's token among the joined documents, or -1 for padding.
@@ -55,7 +55,7 @@ class Tokens:
         return upload(mine - self.start_of(mine), self.device)
 
     @cached_property
-    def borders(self) -> Tensor:
+    def cu_seqlens(self) -> Tensor:
         """The offsets of the documents, as flash attention's `cu_seqlens`."""
         return upload(self.starts, self.device)
 

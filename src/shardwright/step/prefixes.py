@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
-from shardwright.families.mixers.standins import only_attends
+from shardwright.families.mixers.patches import only_attends
 from shardwright.parallel.state import ParallelState
 from shardwright.step.batch import Batch
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from shardwright.config import limits
+from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
 from shardwright.families.mixers.gathered import Documents
 from shardwright.parallel.sequence.attention import PackedAttention
@@ -156,7 +156,7 @@ def _agree(
     read: list[Batch] = []
 
     def summarise() -> tuple[Any, ...]:
-        limits.verify(micro_batch_size=size)
+        TrainOptions.verify(micro_batch_size=size)
         state.verify_unchanged()
         read.append(batch := Batch.read(given, state, columns))
         for other in others:

@@ -32,7 +32,7 @@ class _Unreached(ShardwrightError):
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     """A model's or an adapter's files: a local folder, or a snapshot in the hub's cache."""
 
     name: str
@@ -105,28 +105,41 @@ def shards_of(file: Path, fetch: Callable[[str], Path | None] | None = None) -> 
 
 def locate(
     model: str | Path, revision: str | None = None, code: bool = False, access: dict[str, Any] | None = None
-) -> Source:
+) -> ModelFiles:
     """Resolves a folder, a config file or a hub id to a model's files. From the hub it fetches all but the weights."""
     name, path = str(model), paths.given(model)
     if path.is_dir():
-        return Source(name, path.absolute())
+        return ModelFiles(name, path.absolute())
     if path.is_file():
         if path.suffix != ".json":
             raise ShardwrightError(f"{name} is a file; name the model's folder, which holds config.json")
-        return Source(name, path.parent.absolute(), config_name=path.name)
+        return ModelFiles(name, path.parent.absolute(), config_name=path.name)
     if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
     patterns = [*DESCRIPTIONS, *COMPANIONS, *(CODE if code else ())]
-    access = access or {}
     with _explained(name):
-        try:
-            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
-        except hub_errors.LocalEntryNotFoundError as error:
-            folder = _incomplete_snapshot(name, patterns, error, access)
-    return Source(name, folder, on_hub=True, access=access)
+        folder = _snapshot(name, patterns, revision, **(access or {}))
+    return ModelFiles(name, folder, on_hub=True, access=access or {})
 
 
-def _incomplete_snapshot(name: str, patterns: list[str], error: Exception, access: dict[str, Any]) -> Path:
+def _snapshot(name: str, patterns: list[str], revision: str | None = None, **access: Any) -> Path:
+    """The cache's folder with the files of one commit that match."""
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, **access))
+    except hub_errors.LocalEntryNotFoundError as error:
+        # A mirror may list a branch's files and not a commit's. transformers needs no list, and loads from those.
+        if not isinstance(error.__cause__, hub_errors.HfHubHTTPError):
+            return _cached(name, patterns, error, access)
+        listed, folder = hub.list_repo_files(name, revision=revision, token=access.get("token")), None
+        for file in filter_repo_objects(listed, allow_patterns=patterns):
+            folder = Path(hub.hf_hub_download(name, file, revision=revision, **access)).parents[file.count("/")]
+            revision = folder.name
+        if folder is None:
+            raise
+        return folder
+
+
+def _cached(name: str, patterns: list[str], error: Exception, access: dict[str, Any]) -> Path:
     """With no hub to ask, takes a snapshot that `from_pretrained` left incomplete, if text needs nothing more."""
     if not hasattr(error, "snapshot_path"):
         raise error

@@ -8,16 +8,13 @@ import yaml
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 import shardwright as sw
-from shardwright.config.request import Request
+from shardwright.config.rounding import Rounding
 from shardwright.formats.matrices import Quantized
 from shardwright.formats.numbers import FORMATS, Scaling
-from shardwright.formats.rounding import Rounding
-from shardwright.jobs.evaluate import evaluate
-from shardwright.models.inference import Placing
-from shardwright.runtime.progress import silent
 from tests.jobs.quantize.test_quantize import quantize, rows, tensors
 from tests.support import oracle, preferences, tiny
 from tests.support.equal import assert_close
+from tests.support.options import evaluate
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 MORE = {"qwen2_moe": {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}, "phi3": {"head_dim": 16}}
@@ -54,8 +51,7 @@ def written(tmp_path, modifiers):
 
 
 def scored(folder, against, file, layout):
-    placing = Placing(layout, "float32", None, None)
-    return evaluate(Request(str(folder)), placing, str(file), None, 32, against, None, False, silent).kl
+    return evaluate(folder, file, layout=layout, dtype="float32", length=32, against=against).kl
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
+from shardwright.config.data import InMemory
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.config.recipe import Recipe
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.quantize import budget, recipe, run
-from shardwright.jobs.quantize.settings import Recipe, Settings
+from shardwright.jobs.quantize import budget, run
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import choose
 from tests.support import cli, oracle, tiny
@@ -194,9 +196,10 @@ def stopped(folder, out, method, scheme=None, kv_cache=None):
         if done == 2:
             raise KeyboardInterrupt
 
-    settings = Settings(str(out), recipe.resolve(None, method, scheme, None, (), kv_cache), shuffle=False)
+    how = {"method": method, "scheme": scheme, "kv_cache": kv_cache}
+    settings = QuantizeOptions(model=folder, data=InMemory(rows()), out=out, shuffle=False, dtype="float32", **how)
     with pytest.raises(KeyboardInterrupt):
-        run.quantize(folder, rows(), settings, "float32", progress=stop)
+        run.quantize(settings, stop)
 
 
 @pytest.mark.parametrize(
@@ -278,7 +281,7 @@ def test_an_8b_model_is_planned_within_4_gb():
     with torch.device("meta"):
         config = tiny.config(**sizes, head_dim=128, num_hidden_layers=32, vocab_size=128256)
         spec = ModelSpec.of(AutoModelForCausalLM.from_config(config))
-    settings, tokens = Settings("", Recipe(), offload="disk", max_memory="4GB"), (256 * 512, 4096)
+    settings, tokens = QuantizeOptions(model="8B", out="out", offload="disk", max_memory="4GB"), (256 * 512, 4096)
     plan = budget.make(Stack(spec), choose(spec, Recipe(), ()), settings, (2, 2), tokens, torch.device("cuda"), 1)
     assert plan.peak <= 4e9
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from shardwright.config.recipe import SCHEMES, Group, Recipe, Smoothing
+from shardwright.config.rounding import Rounding, storage
 from shardwright.errors import ShardwrightError
-from shardwright.formats.rounding import Rounding, storage
 from shardwright.jobs.quantize import recipe
-from shardwright.jobs.quantize.settings import SCHEMES, Group, Recipe, Smoothing
 
 WRITTEN = """
 quant_stage:

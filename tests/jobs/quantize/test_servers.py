@@ -11,12 +11,13 @@ import transformers
 import shardwright as sw
 from scripts import shrink
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.quantize import compressed, recipe
+from shardwright.jobs.quantize import compressed
 from shardwright.jobs.quantize.targets import choose
 from tests.jobs.quantize.test_formats import RECIPES, SIZES, written
 from tests.jobs.quantize.test_quantize import EVEN, STORED, quantize, rows, tensors
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close
+from tests.support.options import recipe_of
 
 ONE = {"num_hidden_layers": 1}
 WIDE = ONE | {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
@@ -29,7 +30,7 @@ def chosen(config, scheme=None, file=None):
     """From the config alone."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    return choose(ModelSpec.of(model), recipe.resolve(file, None, scheme, None, ()), ())
+    return choose(ModelSpec.of(model), recipe_of(recipe=file, scheme=scheme), ())
 
 
 def left_out(targets):

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from shardwright.config.recipe import SCHEMES, Group
+from shardwright.config.rounding import Rounding
 from shardwright.errors import ShardwrightError
 from shardwright.formats.numbers import Scaling
-from shardwright.formats.rounding import Rounding
 from shardwright.jobs.quantize import grid, matrix, refinement, search, solver
 from shardwright.jobs.quantize.moments import Inputs, Moments
-from shardwright.jobs.quantize.settings import SCHEMES, Group
 from shardwright.runtime.comm import collectives
 
 

@@ -11,15 +11,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
 from shardwright.errors import ShardwrightError
-from shardwright.jobs.export import export
-from shardwright.jobs.train.run import train
 from shardwright.models import loading, vocabulary
 from shardwright.models.blueprint import Blueprint
 from tests.support import cli, oracle, templates, tiny
 from tests.support.equal import assert_close, assert_step
+from tests.support.options import export
 from tests.support.templates import say
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -45,7 +42,7 @@ def base_model(folder, spare=0, **overrides):
 
 def run(folder, data, out, **options):
     options = {"length": 64, "batch_size": 2, "learning_rate": 0.02, "schedule": "constant"} | options
-    return train(Request(str(folder), "float32"), Settings(data, out and str(out), **options))
+    return sw.train(folder, data, out=out, dtype="float32", **options)
 
 
 def answer_of(model, folder):
@@ -64,7 +61,7 @@ def test_a_base_model_learns_to_chat_and_the_saved_one_stops(tmp_path, lora, tem
     whole = run(base, data, out, steps=30, save_every=28, **options)
     expected = "<plan>High.<|im_end|>", "<plan>High.", 7
     assert len(AutoTokenizer.from_pretrained(out)) == TOKENS + (2 if template == "file" else 3)
-    export(str(out / "checkpoint-30"), str(tmp_path / "exported"), None, bool(lora), False, False)
+    export(out / "checkpoint-30", tmp_path / "exported", merge=bool(lora))
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
     assert answer_of(exported, tmp_path / "exported") == expected
     saved = (peft.AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(out)

@@ -6,20 +6,19 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
+import shardwright as sw
 from shardwright.jobs.train.output import checkpoints
-from shardwright.jobs.train.run import train
 from shardwright.runtime.environment import from_slurm
 from tests.support import cli, jobs, oracle, tiny
 
 
 def alone(folder, steps, **options):
-    settings = Settings("random", length=16, batch_size=2, schedule="constant", warmup=0, steps=steps, **options)
-    return train(Request(str(folder), "float32"), settings).losses
+    sizes = {"length": 16, "batch_size": 2, "steps": steps}
+    return sw.train(folder, "random", dtype="float32", schedule="constant", warmup=0, **sizes, **options).losses
 
 
 @pytest.mark.thorough
@@ -151,9 +150,9 @@ def test_two_hosts_of_which_one_has_no_files_train_and_resume_by_themselves(fold
 def test_five_rows_or_one_on_two_ranks_end_and_an_empty_file_is_an_error(on_ranks, folder_of, tmp_path):
     for count in (5, 1):
         (tmp_path / "rows.json").write_text(json.dumps([{"input_ids": row.tolist()} for row in tiny.ids(count, 16)]))
-        job = Request(folder_of(), "float32"), Settings(str(tmp_path / "rows.json"), length=16, batch_size=2)
-        losses = on_ranks(2, train, *job)[0].losses
+        job = partial(sw.train, folder_of(), tmp_path / "rows.json", dtype="float32", length=16, batch_size=2)
+        losses = on_ranks(2, job.func, *job.args, **job.keywords)[0].losses
         assert len(losses) == (count + 1) // 2
-        assert losses == pytest.approx(train(*job).losses, rel=1e-4)
+        assert losses == pytest.approx(job().losses, rel=1e-4)
     (tmp_path / "rows.json").write_text("")
     assert "has no token to predict" in cli.refusal("train", folder_of(), "--data", tmp_path / "rows.json")

@@ -12,7 +12,7 @@ import torch
 import trl
 
 import shardwright as sw
-from shardwright.config.train import Settings
+from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.jobs.train.objectives import Task
@@ -22,6 +22,7 @@ from shardwright.step import training as step
 from tests.jobs.train.test_runs import run
 from tests.support import cli, objectives, oracle, preferences, tiny
 from tests.support.equal import assert_close, assert_gradients
+from tests.support.options import selected
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,7 @@ def by_trl(objective, folders, rows, out, mismatched=None):
 
 
 def read(rows, objective):
-    return corpus.read(rows, tiny.tokenizer, Reading(49152, objective=objective), 256)
+    return corpus.read(selected(rows), tiny.tokenizer, Reading(49152, objective=objective), 256)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,8 @@ def read(rows, objective):
 @pytest.mark.sample
 def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, shape, layout):
     def main(rows, expected):
-        data, settings = read(rows, objective), Settings("rows", objective=objective, beta=0.3, micro_batch_size=3)
+        data = read(rows, objective)
+        settings = TrainOptions(model="model", data="rows", objective=objective, beta=0.3, micro_batch_size=3)
         indices, stored = range(len(data)), {}
         for model in (sw.load(folder, layout, "float32") for folder in folders):
             made = Reference(state_of(model), settings)
@@ -135,7 +137,7 @@ def test_a_run_learns_and_resumes_on_another_layout(on_ranks, folders, tmp_path,
     else:
         assert (before["loss"], before["accuracy"]) == (pytest.approx({"dpo": math.log(2), "kto": 0.5}[objective]), 0.5)
         assert after["accuracy"] > 0.5 < 0.5 + after["margin"]
-    resumed = {"resume_from": str(tmp_path / "a" / "checkpoint-2"), "unsaid": ("objective", "optimizer", "qlora")}
+    resumed = {"resume_from": str(tmp_path / "a" / "checkpoint-2")}
     again = on_ranks(2, run, folder, None, file, layout="ring", length=None, batch_size=None, **resumed)[0]
     assert again.losses == pytest.approx(whole.losses[2:], rel=2e-3)
     assert again.eval_figures[4] == pytest.approx(after, rel=2e-2)
@@ -177,7 +179,7 @@ def test_the_first_loss_of_a_distillation_is_the_divergence(folder_of, tmp_path,
 )
 def test_options_that_do_not_fit_are_refused(options, message):
     with pytest.raises(sw.ShardwrightError, match=message):
-        Settings("random", **options)
+        sw.train("model", "random", **options)
 
 
 @pytest.mark.thorough

@@ -18,24 +18,21 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
 from shardwright.errors import JobError, ShardwrightError
-from shardwright.jobs.export import export
 from shardwright.jobs.train.output import checkpoints
-from shardwright.jobs.train.run import train
 from shardwright.runtime import output
 from shardwright.step import training
 from shardwright.weights import writing
 from tests.support import jobs, oracle, templates, tiny
 from tests.support.equal import assert_close
+from tests.support.options import export
 
 STORED = Path(__file__).parents[2] / "stored"
 
 
 def run(folder, out, data="random", **options):
     options = {"length": 16, "batch_size": 2, "learning_rate": 0.01, "steps": 2} | options
-    return train(Request(str(folder), "float32"), Settings(data, out and str(out), **options))
+    return sw.train(folder, data, out=out, dtype="float32", **options)
 
 
 def contents(folder):
@@ -49,9 +46,7 @@ def jobs_to(folder_of, tmp_path):
     return {
         "train": lambda out, again=False: run(folder_of(), out, overwrite=again),
         "quantize": lambda out, again=False: sw.quantize(STORED / "model", method="rtn", out=out, overwrite=again),
-        "export": lambda out, again=False: export(
-            str(tmp_path / "run/checkpoint-2"), str(out), None, False, again, False
-        ),
+        "export": lambda out, again=False: export(tmp_path / "run/checkpoint-2", out, overwrite=again),
     }
 
 
@@ -135,7 +130,7 @@ def test_a_full_disk_is_a_message_when_an_adapter_or_a_tokenizer_is_written(fold
     small, tokenizer = sw.load(folder_of(), adapter=peft.LoraConfig(r=1)), tiny.tokenizer()
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     for job in (
-        lambda: export(str(tmp_path / "adapter"), str(tmp_path / "out"), None, False, False, False),
+        lambda: export(tmp_path / "adapter", tmp_path / "out"),
         lambda: sw.save(model, tmp_path / "out"),
         lambda: sw.save(small, tmp_path / "out", tokenizer=tokenizer),
     ):
@@ -228,13 +223,12 @@ def test_a_lora_run_knows_its_base_and_a_resumed_one_its_options(folder_of, tmp_
         run(out, None, resume_from=str(out / "checkpoint-2"), steps=4)
     with pytest.raises(ShardwrightError, match="has another rms_norm_eps"):
         run(folder_of(rms_norm_eps=0.1), out, resume=True, steps=4)
-    unsaid = "warmup", "schedule", "weight_decay", "merge"
-    assert run(base, out, resume=True, steps=4, unsaid=unsaid).losses == pytest.approx(whole[2:])
+    assert run(base, out, resume=True, steps=4).losses == pytest.approx(whole[2:])
     assert (out / "model.safetensors").read_bytes() != merged
     assert list(checkpoints(out)) == [2, 4]
-    export(str(out / "checkpoint-4"), str(base), None, True, True, False)
+    export(out / "checkpoint-4", base, merge=True, overwrite=True)
     with pytest.raises(ShardwrightError, match="has other weights"):
-        export(str(out / "checkpoint-4"), str(tmp_path / "twice"), None, True, False, False)
+        export(out / "checkpoint-4", tmp_path / "twice", merge=True)
 
 
 @pytest.mark.parametrize("lost", ["state.json", "values.pt", "shard-00001-model-00001-of-00001.safetensors"])
@@ -265,7 +259,7 @@ def test_weights_that_are_not_finite_and_a_full_disk_fail_the_run(folder_of, tmp
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(JobError, match="left weights that are not finite"):
-        patch.setattr(Settings, "rate_factor", lambda *_: float("inf"))
+        patch.setattr("shardwright.jobs.train.state.rate_factor", lambda *_: float("inf"))
         run(folder_of(), tmp_path, steps=1, save_every=1)
     assert not list(tmp_path.rglob("*.safetensors"))
     monkeypatch.setattr(writing.Shards, "add", full)
@@ -278,7 +272,8 @@ def test_a_rising_held_out_loss_is_a_warning_and_keep_best_saves_the_lowest(fold
     for name, row in (("a", ids), ("b", torch.cat([ids[:9], tiny.ids(1, 7, 1)[0]]))):
         (tmp_path / name).write_text(json.dumps({"input_ids": row.tolist()}))
     options = {"eval_data": str(tmp_path / "b"), "eval_every": 1, "keep_best": True, "learning_rate": 0.03}
-    losses = run(folder_of(), tmp_path / "out", str(tmp_path / "a"), steps=40, **options).eval_losses
+    report = run(folder_of(), tmp_path / "out", str(tmp_path / "a"), steps=40, **options)
+    losses = {step: figures["loss"] for step, figures in report.eval_figures.items()}
     assert min(losses.values()) < losses[0] < losses[40]
     assert "above the" in caplog.text
     held_out = torch.tensor([json.loads((tmp_path / "b").read_text())["input_ids"]])
@@ -304,7 +299,7 @@ def test_a_merge_has_the_adapters_of_fused_experts(on_ranks, folder_of, tmp_path
     sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
     folder = folder_of("qwen2_moe", **sizes, shared_expert_intermediate_size=16, intermediate_size=8)
     on_ranks(2, run, folder, tmp_path, lora=2, merge=True, save_every=2, learning_rate=0.1, layout=layout)
-    export(str(tmp_path / "checkpoint-2"), str(tmp_path / "adapter"), None, False, False, False)
+    export(tmp_path / "checkpoint-2", tmp_path / "adapter")
     adapted = peft.PeftModel.from_pretrained(oracle.load(folder), tmp_path / "adapter")
     assert any("experts.lora_B" in name and p.any() for name, p in adapted.named_parameters())
     assert_close(oracle.load(tmp_path)(tiny.ids(2, 9)).logits, adapted(tiny.ids(2, 9)).logits, "logits")

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import peft
 import pytest
 import torch
@@ -9,20 +10,17 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
 from shardwright.errors import JobError
-from shardwright.jobs.export import export
-from shardwright.jobs.train.run import train
 from tests.support import cli, oracle, tiny
 from tests.support.equal import assert_close
+from tests.support.options import export
 
 STORED = Path(__file__).parents[2] / "stored"
 
 
 def run(folder, out, data="random", **options):
     options = {"length": 16, "batch_size": 3, "learning_rate": 0.01} | options
-    return train(Request(str(folder), "float32"), Settings(str(data), out and str(out), **options))
+    return sw.train(folder, data, out=out, dtype="float32", **options)
 
 
 def names(out):
@@ -76,7 +74,7 @@ def test_lora_is_one_adapter_whatever_the_layout_and_form(on_ranks, folder_of, t
     split = on_ranks(2, run, folder, tmp_path / "merged", layout="tp=2", merge=True, **options)[0]
     assert split.losses == pytest.approx(alone.losses, rel=1e-5)
     for name, merge in (("exported", False), ("both", True)):
-        export(str(tmp_path / "adapter" / "checkpoint-3"), str(tmp_path / name), None, merge, False, False)
+        export(tmp_path / "adapter" / "checkpoint-3", tmp_path / name, merge=merge)
     models = [peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / name) for name in ("adapter", "exported")]
     expected = models[0](ids).logits
     assert (expected - oracle.load(folder)(ids).logits).norm() > 0.01 * expected.norm()
@@ -108,7 +106,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(on_ranks, folder_of
 
     on_ranks(2, main, folder_of())
     assert names(tmp_path) == ["checkpoint-1"]
-    export(str(tmp_path / "checkpoint-1"), str(tmp_path / "model"), None, False, False, False)
+    export(tmp_path / "checkpoint-1", tmp_path / "model")
     assert all(p.isfinite().all() for p in oracle.load(tmp_path / "model").parameters())
 
 
@@ -126,8 +124,10 @@ def test_options_come_from_a_file_and_every_kind_of_record_is_left(folder_of, tm
     documents = [torch.tensor([json.loads(line)["input_ids"]]) for line in rows.read_text().splitlines()]
     model = oracle.load(out)
     total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
-    assert list(report["eval_losses"]) == ["0", "4", "6"]
-    assert report["eval_losses"]["6"] == pytest.approx(total / sum(ids.numel() - 1 for ids in documents), rel=1e-5)
+    assert list(report["eval_figures"]) == ["0", "4", "6"]
+    assert report["eval_figures"]["6"]["loss"] == pytest.approx(
+        total / sum(ids.numel() - 1 for ids in documents), rel=1e-5
+    )
     logged = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [row["loss"] for row in logged[1:]] == report["losses"]
     board = EventAccumulator(str(out / "tensorboard")).Reload()
@@ -149,3 +149,15 @@ def test_options_come_from_a_file_and_every_kind_of_record_is_left(folder_of, tm
 def test_a_bad_file_of_options_is_refused(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     assert message in cli.refusal("train", "model", "--data", "random", "--config", tmp_path / "run.yaml")
+
+
+def test_rows_in_memory_train_as_their_file_does_and_resume(folder_of, tmp_path):
+    rows = [{"input_ids": ids} for ids in tiny.ids(6, 16).tolist()]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"length": 16, "steps": 4, "dtype": "float32"}
+    expected = sw.train(folder_of(), tmp_path / "rows.jsonl", eval_data=tmp_path / "rows.jsonl", **options)
+    data = datasets.Dataset.from_list(rows)
+    found = sw.train(folder_of(), data, eval_data=rows, out=tmp_path / "out", save_every=2, **options)
+    assert (found.losses, found.eval_figures) == (expected.losses, expected.eval_figures)
+    again = sw.train(folder_of(), rows, eval_data=rows, resume_from=tmp_path / "out" / "checkpoint-2")
+    assert again.losses == pytest.approx(expected.losses[2:], rel=1e-6)

@@ -9,9 +9,6 @@ import pytest
 import transformers
 
 import shardwright as sw
-from shardwright.config.request import Request
-from shardwright.config.train import Settings
-from shardwright.jobs.train.run import train
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close
 
@@ -22,8 +19,8 @@ LOSSES = json.loads((RUNS / "losses.json").read_text())
 @pytest.mark.parametrize("out", ["run", "elsewhere"])
 def test_a_run_that_keeps_its_best_adapter_resumes_and_ends_with_it(tmp_path, monkeypatch, out):
     monkeypatch.chdir(shutil.copytree(RUNS, tmp_path / "copy"))
-    settings = Settings("5.jsonl", out, resume_from="run/checkpoint-2", unsaid=("keep_best",))
-    assert train(Request(str(MODEL)), settings).losses == pytest.approx(LOSSES["run"][2:], rel=1e-5)
+    resumed = sw.train(MODEL, "5.jsonl", out=out, resume_from="run/checkpoint-2")
+    assert resumed.losses == pytest.approx(LOSSES["run"][2:], rel=1e-5)
     weights = "adapter_model.safetensors"
     assert Path(out, weights).read_bytes() == (RUNS / "run" / weights).read_bytes()
 

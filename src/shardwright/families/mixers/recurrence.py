@@ -20,7 +20,7 @@ from shardwright.families.context import current
 from shardwright.families.hooks import by_key
 from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.partition import pick
-from shardwright.runtime.tokens import Tokens
+from shardwright.runtime.tokens import TokenPlacement
 
 Arguments = dict[int | str, Any]  # by position or by name
 # The PyTorch versions' backward grows as the square of the length, so they get a long document in segments.
@@ -118,21 +118,21 @@ class _Recurrence:
         columns = zip(*(x.split(lengths, self._dim) for x in inputs.values()), strict=True)
         return [dict(zip(inputs, column, strict=True)) for column in columns]
 
-    def _boundaries(self, tokens: Tokens) -> dict[str, Tensor]:
+    def _boundaries(self, tokens: TokenPlacement) -> dict[str, Tensor]:
         if len(tokens.lengths) == 1:
             return {}
         if self.signature.boundaries == "seq_idx":
             return {"seq_idx": tokens.documents[None]}
         # Given the host's copy too, fla need not wait for the device's.
-        return {"cu_seqlens": tokens.borders, "cu_seqlens_cpu": torch.from_numpy(tokens.starts)}
+        return {"cu_seqlens": tokens.cu_seqlens, "cu_seqlens_cpu": torch.from_numpy(tokens.starts)}
 
-    def over(self, inputs: Arguments, tokens: Tokens) -> Tensor:
+    def over(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
         if self._is_fast_kernel(inputs):
             return self._call(inputs, **self._boundaries(tokens))[0]
         own = faster.delta_rule(self.own, self.fixed | inputs) if self.signature is DELTA_RULE else self.own
         return replace(self, own=own)._by_document(inputs, tokens)
 
-    def _by_document(self, inputs: Arguments, tokens: Tokens) -> Tensor:
+    def _by_document(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
         signature, lengths, device = self.signature, tokens.lengths, tokens.device
         if device.type == "meta":
             return self._dry_run(inputs, sum(lengths))
@@ -171,7 +171,7 @@ class _Recurrence:
             lengths = [TRIED_TOKENS // 2 - 1, TRIED_TOKENS // 2 + 1]
             trial[self.signature.values][:, : lengths[0]] = 1000.0
             alone = self._call(self._pieces(trial, lengths)[1])[0].float()
-            two = Tokens(ALONE, np.arange(TRIED_TOKENS)[None], lengths, values.device)
+            two = TokenPlacement(ALONE, np.arange(TRIED_TOKENS)[None], lengths, values.device)
             try:
                 packed_too = self._call(trial, **self._boundaries(two))[0][:, lengths[0] :]
                 _separates_documents[key] = bool((packed_too - alone).norm() < 0.02 * alone.norm())

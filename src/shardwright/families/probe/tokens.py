@@ -10,7 +10,7 @@ from torch import Tensor
 from shardwright.families.hooks import first_of
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
-from shardwright.families.mixers.standins import mixing_calls
+from shardwright.families.mixers.patches import mixing_calls
 from shardwright.families.probe.trial import Failed, Trial, close
 from shardwright.families.router import Routers
 from shardwright.runtime.patching import wrap_forward

@@ -12,14 +12,14 @@ from shardwright.families.context import ForwardContext, Mode, Scope
 from shardwright.families.head import Head
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
-from shardwright.families.mixers.standins import running
+from shardwright.families.mixers.patches import running
 from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.runtime import private
 from shardwright.runtime.comm.collectives import ALONE
-from shardwright.runtime.tokens import Tokens
+from shardwright.runtime.tokens import TokenPlacement
 
 LENGTH = 11
 
@@ -67,7 +67,7 @@ class Trial:
     def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Scope]:
         """Returns inputs with both documents in one row, in this order, and what enters the context to run them in."""
         ids, length = self.ids.view(1, -1)[:, order], self.ids.shape[1]
-        row = _Row(Tokens(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
+        row = _Row(TokenPlacement(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
         context = ForwardContext(Mode.TRAIN, self.spec, row)
         if plan is not None:
             documents = [{"input_ids": one, "attention_mask": torch.ones_like(one)} for one in self.ids.split(1)]
@@ -81,10 +81,10 @@ class Trial:
 class _Row:
     """Two documents of one length, on one rank. Slot i has token `order[i]`."""
 
-    spread: Tokens
+    spread: TokenPlacement
     order: Tensor
 
-    def tokens(self, x: Tensor) -> Tokens:
+    def tokens(self, x: Tensor) -> TokenPlacement:
         if len(x) != len(self.order):
             raise Failed("it mixes rows that are not its tokens")
         return self.spread

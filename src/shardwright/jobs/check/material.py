@@ -22,8 +22,8 @@ from shardwright.runtime.comm import job
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import size_text
 from shardwright.weights import files
-from shardwright.weights.packed import Packed
 from shardwright.weights.quantized import matching
+from shardwright.weights.quantized.readables import QuantizedWeight
 
 VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
 
@@ -92,7 +92,7 @@ def _from_files(blueprint: Blueprint, dtype: torch.dtype) -> Any:
     blueprint.scheme.verify(blueprint.source.name)
     stored, config = files.open_tensors(blueprint.source.weight_files()), copy.deepcopy(blueprint.config)
     weights = matching.decoded(stored, blueprint.scheme)
-    if not any(isinstance(x, Packed) for x in weights.values()):
+    if not any(isinstance(x, QuantizedWeight) for x in weights.values()):
         options = {"trust_remote_code": blueprint.trust_remote_code, "ignore_mismatched_sizes": bool(blueprint.growth)}
         return blueprint.auto_class.from_pretrained(blueprint.source.folder, config=config, dtype=dtype, **options)
     blank = blueprint.build(dtype, whole=True)

@@ -2,9 +2,9 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TypeVar
@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from shardwright.config import layout as layouts
-from shardwright.config import limits
+from shardwright.config.check import CheckOptions
+from shardwright.config.shared import ParallelOptions
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError
@@ -33,6 +34,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.options import Options
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.parallel.state import state_of
+from shardwright.plan.automatic import choose_for_whole_batches
 from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.progress import Progress, silent
@@ -43,37 +45,14 @@ MODES = ("benchmark", "correctness", "learning")  # the benchmark goes first, be
 NO_LAYOUT = "none"
 
 
-@dataclass(frozen=True)
-class Settings:
-    layouts: Sequence[str] = ()
-    mode: str = "all"
-    length: int | None = None
-    dtype: str | torch.dtype | None = None
-    transform: Callable[[Any], Any] | None = None
-    data: Any = None
-    layers: int | None = None
-    bench_iters: int = 7
-    seed: int = 0
-    zero: int | None = None
-    grad_checkpoint: bool = False
-    revision: str | None = None
-    trust_remote_code: bool = False
-    sharding_map: Any = None
-    mesh: Any = None
-    inputs: Any = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # more of a layout's, such as an offload
-
-
-def check(model: Any, settings: Settings, progress: Progress = silent) -> Report:
-    """`model` is a hub id, a folder, a model of transformers, or None for the self-test."""
-    limits.verify(layers=settings.layers, bench_iters=settings.bench_iters, length=settings.length)
-    if settings.mode not in (*MODES, "all"):
-        raise ShardwrightError(f"mode is {settings.mode!r}; use correctness, learning, benchmark or all")
-    dtype = devices.dtype_name(devices.parse_dtype(settings.dtype) or torch.float32)
+def check(settings: CheckOptions, progress: Progress = silent) -> Report:
+    """Compares each layout with plain transformers, in each mode. With no model, it takes the self-test's."""
+    model, dtype = settings.model, settings.dtype or "float32"
     if dtype not in LIMIT:
         raise ShardwrightError(f"a check runs in float32 or bfloat16, not {dtype}")
     modes = [mode for mode in MODES if settings.mode in (mode, "all")]
     job.join()
+    settings = _with_auto_chosen(settings)
     if settings.sharding_map is not None:
         return _check_map(model, settings, modes, dtype, progress)
     if settings.mesh is not None or settings.inputs is not None:
@@ -111,14 +90,23 @@ def check(model: Any, settings: Settings, progress: Progress = silent) -> Report
     return Report(passed, results + refused, specimen.name, dtype, length, LIMIT[dtype], notes, _machine(), _kernels())
 
 
-def _check_map(model: Any, settings: Settings, modes: list[str], dtype: str, progress: Progress) -> Report:
+def _with_auto_chosen(settings: CheckOptions) -> CheckOptions:
+    if not any(map(layouts.is_auto, names := settings.layout or ())):
+        return settings
+    if settings.model is None:
+        raise ShardwrightError("the layout auto is chosen for a model; name one")
+    best, _ = choose_for_whole_batches(Blueprint.of(settings), settings.dtype, settings.length, None, settings)
+    return replace(settings, layout=[best if layouts.is_auto(name) else name for name in names])
+
+
+def _check_map(model: Any, settings: CheckOptions, modes: list[str], dtype: str, progress: Progress) -> Report:
     """Named layouts, if there are any, join the same report."""
     module, inputs, name, length = model, settings.inputs, type(model).__name__, settings.length or 0
     if not isinstance(model, torch.nn.Module):
         if model is None:
             raise ShardwrightError("a sharding map is for a model; name it")
         cut = {} if settings.layers is None else {"num_hidden_layers": settings.layers}
-        blueprint = Blueprint.read(model, settings.revision, settings.trust_remote_code, cut)
+        blueprint = Blueprint.of(settings, cut)
         control.once_a_host("sw.check", blueprint.source.weight_files)
         module = control.together("sw.check", lambda: sample.model(blueprint, torch.float32, weights=True))
         name, length = blueprint.source.name, blueprint.length(settings.length, 512)
@@ -130,16 +118,16 @@ def _check_map(model: Any, settings: Settings, modes: list[str], dtype: str, pro
     checker = MapCheck(module, found, mesh, inputs, dtype, settings.transform)
     with _without_tf32():
         results = list(checker.results(modes, settings.bench_iters))
-    if settings.layouts:
+    if settings.layout:
         named = replace(settings, sharding_map=None, mesh=None, inputs=None, length=length or None)
-        results = [r for r in results if r.layout != "one device"] + check(model, named, progress).results
+        results = [r for r in results if r.layout != "one device"] + check(named, progress).results
     notes = ["Dropout is off on both sides, and so is TF32."]
     return Report(
         all(r.passed for r in results), results, name, dtype, length or checker.tokens, LIMIT[dtype], notes, _machine()
     )
 
 
-def _specimen(model: Any, settings: Settings) -> tuple[Specimen, Blueprint | None, int]:
+def _specimen(model: Any, settings: CheckOptions) -> tuple[Specimen, Blueprint | None, int]:
     if model is None or isinstance(model, torch.nn.Module):
         built = material.tiny_model() if model is None else model
         limit = position_limit(ModelSpec.of(built).config) or 1 << 62
@@ -148,24 +136,20 @@ def _specimen(model: Any, settings: Settings) -> tuple[Specimen, Blueprint | Non
             raise ShardwrightError(f"the length is {length}; use from 2 to the model's {limit} positions")
         name = "the self-test's tiny model" if model is None else type(model).__name__
         return Specimen.of_model(built, name, settings.layers), None, length
-    blueprint = Blueprint.read(model, settings.revision, settings.trust_remote_code)
+    blueprint = Blueprint.of(settings)
     if settings.layers is not None and settings.layers < blueprint.config.get_text_config().num_hidden_layers:
-        blueprint = Blueprint.read(
-            model, settings.revision, settings.trust_remote_code, {"num_hidden_layers": settings.layers}
-        )
+        blueprint = Blueprint.of(settings, {"num_hidden_layers": settings.layers})
     return Specimen.of_files(blueprint), blueprint, blueprint.length(settings.length)
 
 
 def _candidates(
-    specimen: Specimen, settings: Settings, dtype: str, self_test: bool
+    specimen: Specimen, settings: CheckOptions, dtype: str, self_test: bool
 ) -> tuple[list[Options | None], list[Result]]:
     """A layout that the model refuses is an error if it was named, and a row of the report if it comes from `all`."""
-    names = [name.strip().lower() for name in settings.layouts] or ["all" if self_test else "fsdp"]
-    if not settings.layouts and settings.transform:
+    names = [name.strip().lower() for name in settings.layout or ()] or ["all" if self_test else "fsdp"]
+    if not settings.layout and settings.transform:
         return [None], []
-    options: Callable[[str], Options] = partial(
-        loading.options, dtype=dtype, zero=settings.zero, grad_checkpoint=settings.grad_checkpoint, **settings.options
-    )
+    options: Callable[[str], Options] = partial(loading.options, dtype=dtype, **ParallelOptions.pick(settings))
     named = [options(name) for name in names if name != "all"]
     experts = max((one.count for one in Experts.all_of(ModelSpec.of(specimen.blank))), default=0)
     every = layouts.every(job.size(), 2 if self_test else len(layouts.AXES), experts) if "all" in names else []
@@ -184,7 +168,7 @@ def _candidates(
 
 
 def _batches(
-    specimen: Specimen, blueprint: Blueprint | None, settings: Settings, rows: int, length: int
+    specimen: Specimen, blueprint: Blueprint | None, settings: CheckOptions, rows: int, length: int
 ) -> dict[str, Batch]:
     vocabulary = ModelSpec.of(specimen.blank).config.vocab_size
     if settings.data is None:
@@ -195,13 +179,14 @@ def _batches(
             raise ShardwrightError("text needs a tokenizer; name the model's folder, or give rows of input_ids")
         return blueprint.tokenizer()
 
-    reading = replace(blueprint.reading(None, True), vocabulary=vocabulary) if blueprint else Reading(vocabulary)
-    data = corpus.read(settings.data, tokenizer, reading, length, settings.seed)
+    reading = blueprint.reading(None, True) if blueprint else Reading(vocabulary)
+    reading = replace(reading, vocabulary=vocabulary, column=settings.column)
+    data = corpus.read(settings.selection, tokenizer, reading, length, settings.seed)
     return {"data": corpus.batch_of(data, range(min(rows, len(data))))}
 
 
 class _Checker:
-    def __init__(self, specimen: Specimen, settings: Settings, dtype: str, batches: dict[str, Batch]) -> None:
+    def __init__(self, specimen: Specimen, settings: CheckOptions, dtype: str, batches: dict[str, Batch]) -> None:
         self.specimen, self.settings, self.batches, self.limit = specimen, settings, batches, LIMIT[dtype]
         self.dtype = devices.DTYPES[dtype]
         self.reference = Reference(specimen.plain, self.dtype, job.join().device)

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from shardwright.config.recipe import Smoothing
+from shardwright.config.rounding import Rounding
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals
 from shardwright.families.internals import Conv1D
 from shardwright.families.spec import is_stacked
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
-from shardwright.formats.rounding import Rounding
-from shardwright.jobs.quantize import experts, feeds, smoothing, solver
+from shardwright.jobs.quantize import CALL, experts, feeds, smoothing, solver
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import Inputs
 from shardwright.jobs.quantize.passes import Arrival, Flow, Pass, tapped
-from shardwright.jobs.quantize.settings import CALL, LayerReport, Smoothing
+from shardwright.jobs.quantize.report import LayerReport
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import Targets, matches, weights_of
 from shardwright.jobs.quantize.wiring import Trace

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwright.config.quantize import QuantizeOptions
 from shardwright.errors import ShardwrightError
 from shardwright.jobs.quantize import search
-from shardwright.jobs.quantize.settings import Settings
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import Targets, weights_of
 from shardwright.runtime.memory import usage
@@ -40,7 +40,7 @@ def _free(device: torch.device) -> int:
 def make(
     stack: Stack,
     targets: Targets,
-    settings: Settings,
+    settings: QuantizeOptions,
     sizes: tuple[int, int],
     tokens: tuple[int, int],
     device: torch.device,
@@ -88,7 +88,7 @@ def make(
             f"one block and its solve need about {size_text(least)}, and a rank has {size_text(room)}; "
             "raise --max-memory, free some memory, or use --method rtn"
         )
-    place = settings.offload
+    place: str = settings.offload
     if place == "auto":
         on_host = device.type != "cpu" and between <= _free(torch.device("cpu"))
         place = "device" if least + between <= room else "cpu" if on_host else "disk"

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from shardwright.config.recipe import Group
 from shardwright.formats.matrices import Quantized
-from shardwright.jobs.quantize import solver
+from shardwright.jobs.quantize import CALL, solver
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import Inputs
-from shardwright.jobs.quantize.settings import CALL, Group, LayerReport
+from shardwright.jobs.quantize.report import LayerReport
 from shardwright.runtime.comm import collectives, control
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.config.recipe import Group, Recipe
 from shardwright.errors import ShardwrightError
 from shardwright.formats.matrices import Quantized
-from shardwright.jobs.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
 
 STORAGE, SCHEME = "mxfp4-blocks", "MXFP4A16"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardwright.config.recipe import Group
 from shardwright.formats.matrices import Grid, tiled
 from shardwright.formats.numbers import Scaling, format_of
-from shardwright.jobs.quantize.settings import Group
 
 CLIPPINGS = [1 - step / 20 for step in range(9)]  # the shares of a tile's range that are tried
 EXPONENT_CLIPPINGS = [1.0, 2.0, 0.5]

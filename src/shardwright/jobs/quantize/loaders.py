@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright.config.recipe import Group, Recipe
+from shardwright.config.rounding import BLOCK, TENSOR, TENSOR_GROUP, storage
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ModelSpec, is_stacked
-from shardwright.formats.rounding import BLOCK, TENSOR, TENSOR_GROUP, storage
 from shardwright.jobs.quantize import gpt_oss
-from shardwright.jobs.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
 from shardwright.weights import initial
 

@@ -6,13 +6,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from shardwright.config.recipe import Group
+from shardwright.config.rounding import BLOCK, GROUP, TENSOR, TENSOR_GROUP
 from shardwright.errors import ShardwrightError
 from shardwright.formats.matrices import Grid, Quantized
 from shardwright.formats.numbers import Scaling
-from shardwright.formats.rounding import BLOCK, GROUP, TENSOR, TENSOR_GROUP
-from shardwright.jobs.quantize import grid, refinement, search, solver
+from shardwright.jobs.quantize import CALL, grid, refinement, search, solver
 from shardwright.jobs.quantize.moments import Inputs, Moments
-from shardwright.jobs.quantize.settings import CALL, Group, LayerReport
+from shardwright.jobs.quantize.report import LayerReport
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.partition import chunk
 

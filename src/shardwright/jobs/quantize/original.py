@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.quantize.settings import CALL
+from shardwright.jobs.quantize import CALL
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ def live_blueprint(model: Any) -> Blueprint:
         raise ShardwrightError("this rank lacks some of the model's weights; give its folder, or use sw.offloaded()")
     if getattr(model, "is_quantized", False):
         raise ShardwrightError("the model is already quantized; start from the original model")
-    source = hub.Source(model.config.name_or_path or type(model).__name__, Origin.of(model).folder or NO_FOLDER)
+    source = hub.ModelFiles(model.config.name_or_path or type(model).__name__, Origin.of(model).folder or NO_FOLDER)
     return Blueprint(source, model.config, model.generation_config, False, False, model_class=type(model), live=model)
 
 

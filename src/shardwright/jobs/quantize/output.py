@@ -17,11 +17,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardwright.checkpoint import migrations
+from shardwright.config.quantize import QuantizeOptions
 from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, brief
 from shardwright.jobs.quantize import compressed
 from shardwright.jobs.quantize import recipe as recipes
-from shardwright.jobs.quantize.settings import LayerReport, Report, Settings
+from shardwright.jobs.quantize.report import LayerReport, Report
 from shardwright.jobs.quantize.targets import Targets
 from shardwright.models import saving
 from shardwright.runtime import durable, output
@@ -66,7 +67,7 @@ def _progress(file: Path) -> dict[str, Any]:
         return migrations.quantization_progress(record)
 
 
-def verify(owner: output.Owner, settings: Settings) -> bool:
+def verify(owner: output.Owner, settings: QuantizeOptions) -> bool:
     """Refuses an output folder that the run may not use. Returns whether it has an unfinished run to resume."""
     out = owner.path
     begun = (out / UNFINISHED / PROGRESS).exists()

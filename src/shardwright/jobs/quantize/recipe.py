@@ -1,24 +1,17 @@
 """llm-compressor's recipes: read without running their tags, and written."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.config.recipe import KV_CACHES, METHODS, Group, Recipe, Smoothing, parse_group_size, parse_scheme
+from shardwright.config.rounding import BLOCK, CHANNEL, GROUP, READ, TENSOR, TENSOR_GROUP, Rounding
 from shardwright.errors import ShardwrightError, some
-from shardwright.formats.rounding import BLOCK, CHANNEL, GROUP, READ, TENSOR, TENSOR_GROUP, Rounding
-from shardwright.jobs.quantize.settings import (
-    KV_CACHES,
-    METHODS,
-    Group,
-    Recipe,
-    Smoothing,
-    parse_group_size,
-    parse_scheme,
-)
 from shardwright.runtime import documents, paths
 
 QUANTIZERS = {"GPTQModifier": "gptq", "QuantizationModifier": "rtn"}
@@ -34,16 +27,10 @@ MECHANICS = {
 OBSERVERS = ("minmax", "memoryless_minmax", "static_minmax", "mse", "memoryless_mse", "imatrix_mse")
 
 
-def resolve(
-    file: str | Path | None,
-    method: str | None,
-    scheme: str | None,
-    group_size: object,
-    ignore: Sequence[str],
-    kv_cache: str | None = None,
-) -> Recipe:
-    """Makes a recipe from a file and flags. A flag replaces the file's value, but `ignore` adds to it."""
-    recipe = Recipe() if file is None else read(paths.given(file))
+def resolve(options: QuantizeOptions) -> Recipe:
+    """Makes the recipe that the options ask for. They override those of `--recipe`, and `--ignore` adds to it."""
+    recipe = Recipe() if options.recipe is None else read(paths.given(options.recipe))
+    method, scheme, group_size, kv_cache = options.method, options.scheme, options.group_size, options.kv_cache
     groups = recipe.groups or ((Group("rtn", searched=False),) if scheme else ())
     if method is not None:
         if (name := method.lower()) not in METHODS:
@@ -60,7 +47,11 @@ def resolve(
         if kv_cache.lower() not in KV_CACHES:
             raise ShardwrightError(f"the KV cache's format is {kv_cache!r}; use {' or '.join(KV_CACHES)}")
         recipe = replace(recipe, kv_cache=KV_CACHES[kv_cache.lower()])
-    return replace(recipe, groups=tuple(replace(group, ignore=(*group.ignore, *ignore)) for group in groups))
+    groups = tuple(replace(group, ignore=(*group.ignore, *(options.ignore or ()))) for group in groups)
+    recipe = replace(recipe, groups=groups)
+    if options.data is None:
+        recipe.verify_without_samples()
+    return recipe
 
 
 def _with_scheme(group: Group, name: str) -> Group:

@@ -7,27 +7,28 @@ from dataclasses import asdict, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.config import limits
-from shardwright.config.selection import Selection
+from shardwright.config.declaration import ROWS
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.config.recipe import Recipe
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.hooks import swapped
 from shardwright.families.regions import features
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
-from shardwright.jobs.quantize import budget, compressed, output, solver
+from shardwright.jobs.quantize import CALL, budget, compressed, output, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.original import Original, WeightReader, live_blueprint
 from shardwright.jobs.quantize.output import Rules
 from shardwright.jobs.quantize.passes import Flow
-from shardwright.jobs.quantize.settings import CALL, LayerReport, Report, Settings
+from shardwright.jobs.quantize.recipe import resolve
+from shardwright.jobs.quantize.report import LayerReport, Report
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import Targets, choose, stored
 from shardwright.kernels import criteria, loss
@@ -51,48 +52,40 @@ Results = dict[str, list[Quantized]]
 
 
 @torch.no_grad()
-def quantize(
-    model: Any,
-    data: Any,
-    settings: Settings,
-    dtype: str | torch.dtype | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    tokenizer: Any = None,
-    progress: Progress = silent,
-) -> Report:
+def quantize(settings: QuantizeOptions, progress: Progress = silent) -> Report:
     """Quantizes a hub id, a folder or a model in memory, one block at a time, and saves it. All ranks call it."""
     began, device, out = time.perf_counter(), job.join().device, paths.given(settings.out)
-    if data is None:
-        settings.recipe.verify_without_samples()
-        if settings.held_out:
-            raise ShardwrightError("--held-out needs samples; give --data, or leave it out")
-    names = data.names if isinstance(data, Selection) else [str(data)] * isinstance(data, str | Path)
-    verify_apart(names, out)
+    recipe, model, tokenizer = resolve(settings), settings.model, settings.tokenizer
+    verify_apart(settings.data or (), out)
     with ExitStack() as owned:
         claim, rules = owning(out, settings.overwrite), Rules(settings.overwrite)
         if resumes := control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings)):
             rules = control.from_first(CALL, lambda: Rules.of_unfinished(out))
-        compute = devices.parse_dtype(dtype) or devices.fast_dtype(device)
+        compute = devices.parse_dtype(settings.dtype) or devices.fast_dtype(device)
         if isinstance(model, torch.nn.Module):
             blueprint = control.together(CALL, lambda: live_blueprint(model))
         else:
-            blueprint = Blueprint.read(model, revision, trust_remote_code)
-            blueprint = replace(blueprint, as_first_released=not rules.as_published)
+            blueprint = replace(Blueprint.of(settings), as_first_released=not rules.as_published)
         blueprint = blueprint if tokenizer is None else replace(blueprint, own_tokenizer=tokenizer)
         original = control.together(CALL, lambda: Original(blueprint, compute))
-        return _quantize(original, data, settings, progress, rules, resumes, began)
+        return _quantize(original, recipe, settings, progress, rules, resumes, began)
 
 
 def _quantize(
-    original: Original, data: Any, settings: Settings, progress: Progress, rules: Rules, resumes: bool, began: float
+    original: Original,
+    asked: Recipe,
+    settings: QuantizeOptions,
+    progress: Progress,
+    rules: Rules,
+    resumes: bool,
+    began: float,
 ) -> Report:
     blueprint, spec, device = original.blueprint, original.spec, job.join().device
-    targets = choose(spec, settings.recipe, settings.strict_ignore, rules.for_servers)
+    targets = choose(spec, asked, settings.ignore or (), rules.for_servers)
     stack, recipe = Stack(spec), targets.recipe
     if recipe.smoothing and stack.chain.sharing:
         raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
-    samples, held_out, chats = _samples(blueprint, data, settings)
+    samples, held_out, chats = _samples(blueprint, asked, settings)
     digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
@@ -165,15 +158,15 @@ def _quantize(
     return report
 
 
-def _samples(blueprint: Blueprint, data: Any, settings: Settings) -> tuple[Documents, Documents, bool]:
+def _samples(blueprint: Blueprint, recipe: Recipe, settings: QuantizeOptions) -> tuple[Documents, Documents, bool]:
     """Those to calibrate on, those that are held out, and whether any is a chat. They depend on the seed alone."""
-    wanted = settings.samples if settings.recipe.needs_samples else 0
+    wanted = settings.samples if recipe.needs_samples else 0
     if not wanted + settings.held_out:
         return [], [], False
     length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, False)
-    found = corpus.read(data, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
-    if found.endless and wanted + settings.held_out > limits.ROWS.most:
-        raise ShardwrightError(f"--data random has no end; ask for at most {limits.ROWS.most:,} samples of it")
+    found = corpus.read(settings.selection, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
+    if found.endless and wanted + settings.held_out > ROWS.most:
+        raise ShardwrightError(f"--data random has no end; ask for at most {ROWS.most:,} samples of it")
     if len(found) < settings.held_out + bool(wanted):
         raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
     if (count := min(wanted, len(found) - settings.held_out)) < wanted:
@@ -198,7 +191,7 @@ def _start(
     stack: Stack,
     reader: WeightReader,
     targets: Targets,
-    settings: Settings,
+    settings: QuantizeOptions,
     samples: Documents,
     held_out: Documents,
     sizes: tuple[int, int],

@@ -6,10 +6,10 @@ A scale that is chosen beforehand suits the weights as they were, before the err
 import torch
 from torch import Tensor
 
+from shardwright.config.recipe import Group
 from shardwright.formats.matrices import Grid
 from shardwright.formats.numbers import Scaling
 from shardwright.jobs.quantize.grid import candidates, clippings_for
-from shardwright.jobs.quantize.settings import Group
 from shardwright.jobs.quantize.solver import Factor, Loops, columns_for
 
 CLIPPINGS = [1.1 - 0.03 * step for step in range(12)]

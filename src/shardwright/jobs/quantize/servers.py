@@ -5,11 +5,11 @@ from itertools import chain
 
 from torch import nn
 
+from shardwright.config.recipe import Group
+from shardwright.config.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TOKEN
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ModelSpec
-from shardwright.formats.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TOKEN
-from shardwright.jobs.quantize.settings import Group
 from shardwright.runtime.logs import log
 
 # The layers that vLLM loads into one, in its order. They must have one scheme.

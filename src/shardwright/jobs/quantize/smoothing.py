@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwright.config.recipe import Group, Smoothing
 from shardwright.errors import ShardwrightError
 from shardwright.formats.numbers import Scaling
-from shardwright.jobs.quantize import grid
+from shardwright.jobs.quantize import CALL, grid
 from shardwright.jobs.quantize.feeds import Feed, Tensors
-from shardwright.jobs.quantize.settings import CALL, Group, Smoothing
 from shardwright.runtime.comm import collectives, control
 
 STRENGTHS = [step / 10 for step in range(1, 10)]  # that AWQ tries, besides none

@@ -18,7 +18,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.families import internals
 from shardwright.families.head import Trunk
 from shardwright.families.hooks import Arguments, Slots, first_of, hidden_of, swapped, with_hidden
-from shardwright.families.mixers.standins import using_row
+from shardwright.families.mixers.patches import using_row
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_packing, probe_sharing_chain
 from shardwright.families.regions import features

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.config.recipe import Group, Recipe
+from shardwright.config.rounding import BLOCK, CHANNEL, GROUP
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
 from shardwright.families.internals import LINEAR
 from shardwright.families.spec import ModelSpec, is_stacked
-from shardwright.formats.rounding import BLOCK, CHANNEL, GROUP
 from shardwright.jobs.quantize import gpt_oss, loaders, servers
-from shardwright.jobs.quantize.settings import Group, Recipe
 from shardwright.runtime.logs import log
 
 GROUP_SIZES = (128, 64, 32, 16, 8)  # servers' kernels take powers of two

@@ -6,19 +6,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardwright.config.train import Settings
+from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import durable, output
 
 
-def verify(settings: Settings) -> None:
+def verify(settings: TrainOptions) -> None:
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and find_spec(package) is None:
             raise ShardwrightError(f"--{package} needs that package; run pip install {package}")
 
 
 class Metrics:
-    def __init__(self, out: Path, settings: Settings, start: int, run_id: str, options: dict[str, Any]) -> None:
+    def __init__(self, out: Path, settings: TrainOptions, start: int, run_id: str, options: dict[str, Any]) -> None:
         """Rows past `start` are of steps that a resumed run repeats."""
         self._file = out / "metrics.jsonl"
         self._board: Any = None

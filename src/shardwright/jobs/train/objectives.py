@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from shardwright.config.train import Settings
+from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.families import peft
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
-from shardwright.models import control_tokens, loading, packing
+from shardwright.models import control_tokens, loading, quantized
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.options import Options
 from shardwright.parallel.state import ParallelState, state_of
@@ -26,7 +26,7 @@ class Task:
     """Applies a run's objective to its data: a step on some sequences, or the figures of any number of them."""
 
     state: ParallelState
-    settings: Settings
+    settings: TrainOptions
     objective_for: Callable[[Corpus, Sequence[int]], Objective] = lambda data, indices: CrossEntropy()
 
     def step(self, data: Corpus, indices: Sequence[int], batch: dict[str, Tensor]) -> tuple[Tensor, Figures]:
@@ -53,13 +53,13 @@ class Task:
         return found
 
 
-def batches(indices: Sequence[int], settings: Settings) -> Iterator[Sequence[int]]:
+def batches(indices: Sequence[int], settings: TrainOptions) -> Iterator[Sequence[int]]:
     """Cuts sequences into batches of the run's size."""
     size = settings.batch_size or 1
     return (indices[at : at + size] for at in range(0, len(indices), size))
 
 
-def distilling(state: ParallelState, settings: Settings, teacher: Blueprint) -> Task:
+def distilling(state: ParallelState, settings: TrainOptions, teacher: Blueprint) -> Task:
     """Loads the teacher, and returns the task of minimising KL(teacher || model)."""
     objective = distillation.Distillation(state, _load_teacher(teacher, state.options, settings))
     return Task(state, settings, lambda data, indices: objective)
@@ -75,12 +75,12 @@ def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: C
     return teacher
 
 
-def _load_teacher(teacher: Blueprint, student: Options, settings: Settings) -> ParallelState:
+def _load_teacher(teacher: Blueprint, student: Options, settings: TrainOptions) -> ParallelState:
     has_experts = Experts.all_of(ModelSpec.of(teacher.build(student.dtype)))
     layout = student.layout if has_experts else replace(student.layout, ep=1)
     # Packed weights are small, so each rank keeps its own in host memory.
     stays_packed = settings.teacher_packed and settings.teacher_offload == "cpu"
     offload = None if stays_packed else settings.teacher_offload
     options = loading.options(str(layout), student.dtype, offload=offload, cpu_offload=stays_packed)
-    packed = packing.EITHER if settings.teacher_packed else None
+    packed = quantized.EITHER if settings.teacher_packed else None
     return state_of(peft.unwrapped(loading.load(teacher, options, trainable=False, packed=packed)))

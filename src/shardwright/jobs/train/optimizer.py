@@ -1,10 +1,10 @@
-"""A learning rate that suits the model."""
+"""The learning rate: a peak that suits the model, and its schedule."""
 
 import math
 
 import torch
 
-from shardwright.config.train import Settings
+from shardwright.config.train import OptimizerOptions, TrainOptions
 from shardwright.families import peft
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
@@ -13,9 +13,10 @@ from shardwright.runtime.comm import control
 SMALL_STEP = 2048  # tokens
 
 
-def peak_rate(state: ParallelState, settings: Settings) -> float:
-    """Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
+def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
+    """Returns `--learning-rate`, or else a default for this model and batch.
 
+    Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
     So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
     which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
     A loss on preferences sums over an answer's tokens and has nothing that holds the text fluent, so it gets TRL's.
@@ -39,3 +40,16 @@ def peak_rate(state: ParallelState, settings: Settings) -> float:
     tokens = (settings.batch_size or 1) * (settings.length or 1)
     share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
     return float(f"{math.sqrt(squares / count) * share:.0e}")
+
+
+def warmup_steps(settings: OptimizerOptions, steps: int) -> int:
+    """The length of the warm-up in a run of `steps`."""
+    return int(settings.warmup if settings.warmup >= 1 else settings.warmup * steps)
+
+
+def rate_factor(settings: OptimizerOptions, step: int, steps: int, warmup: int) -> float:
+    """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
+    if step < warmup:
+        return (step + 1) / warmup
+    done = (step - warmup) / (steps - warmup)
+    return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[settings.schedule]

@@ -11,7 +11,8 @@ import yaml
 from shardwright.checkpoint import folder, migrations
 from shardwright.checkpoint.folder import Damaged, Folder
 from shardwright.checkpoint.saving import Saving
-from shardwright.config.train import Settings
+from shardwright.config.declaration import Resume
+from shardwright.config.train import TrainOptions
 from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.jobs.train import best
 from shardwright.parallel.state import ParallelState
@@ -62,15 +63,23 @@ def last_sound(out: Path) -> Path | None:
     return None
 
 
+def saved_options(out: Path) -> dict[str, Any]:
+    """Reads the `options.yaml` in a run's folder. It is empty if there is none that can be read."""
+    with suppress(ShardwrightError):
+        if isinstance(saved := documents.read(out / OPTIONS), dict):
+            return saved
+    return {}
+
+
 class Output:
     """The output folder of a training run.
 
     It holds the lock, finds where to resume, and saves and prunes checkpoints.
     """
 
-    def __init__(self, settings: Settings, given: dict[str, Any]) -> None:
-        """`given` are the command's options. All ranks make one, and rank 0 alone touches the folder."""
-        self._settings, self._given = settings, given
+    def __init__(self, settings: TrainOptions) -> None:
+        """All ranks make one, and rank 0 alone touches the folder."""
+        self._settings = settings
         self.path = None if settings.out is None else paths.given(settings.out)
         self._saving: Saving | None = None
         self._owned, self._serial = ExitStack(), 0
@@ -88,14 +97,14 @@ class Output:
         if out is None:
             log.info("there is no --out, so the result will not be saved")
             return named
-        output.verify_apart([*settings.selection.names, *settings.held_out], out, RECORDS)
+        output.verify_apart([*settings.data, *(settings.eval_data or ())], out, RECORDS)
         owner = self._owned.enter_context(output.owning(out, settings.overwrite))
         with output.explained(out):
             folder.recover(out, "checkpoint-[0-9]*")
             self._restore_records()
         newest = next(reversed(checkpoints(out).values()), None)
         may_be_again = restarted or (environment.may_be_restarted() and not settings.overwrite)
-        again = may_be_again and not (out / EARLIER).exists() and self._holds_this_run()
+        again = may_be_again and not (out / EARLIER).exists() and self._holds_this_run(out)
         own = named is not None and named.resolve().parent == out.resolve()
         if newest is not None and (again or (settings.resume and not own)):
             return self._continuing(owner, newest)
@@ -106,7 +115,7 @@ class Output:
                 f"{out} already holds another run; pass --resume, choose another --out, or pass --overwrite"
             )
         # A run of ours that stopped before it saved anything has left only its records.
-        owner.verify_vacant(*(() if self._saved_options().keys() >= {"model", "data", "layout"} else RECORDS))
+        owner.verify_vacant(*(() if saved_options(out).keys() >= {"model", "data", "layout"} else RECORDS))
         if settings.resume and named is None:
             log.info(f"{out} holds no checkpoint, so the run starts at its first step")
         self._replaces = settings.overwrite
@@ -117,16 +126,9 @@ class Output:
         owner.continues = True
         return checkpoint
 
-    def _saved_options(self) -> dict[str, Any]:
-        assert self.path is not None
-        with suppress(ShardwrightError):
-            if isinstance(saved := documents.read(self.path / OPTIONS), dict):
-                return saved
-        return {}
-
-    def _holds_this_run(self) -> bool:
-        saved, asked = self._saved_options(), {"model": self._given["model"]} | self._settings.deciding()
-        saved = migrations.run_options(saved, asked)
+    def _holds_this_run(self, out: Path) -> bool:
+        saved, settings = migrations.run_options(saved_options(out)), self._settings
+        asked = {"model": settings.model} | settings.record(Resume.LOGS_CHANGE, Resume.REFUSES_CHANGE)
         return all(value is None or saved[key] == value for key, value in asked.items())
 
     def _restore_records(self) -> None:
@@ -134,7 +136,7 @@ class Output:
         for file in (self.path / EARLIER).glob("*"):
             file.replace(self.path / file.name)
 
-    def begin(self, settings: Settings, resolved: dict[str, Any], steps: range) -> None:
+    def begin(self, settings: TrainOptions, resolved: dict[str, Any], steps: range) -> None:
         """Writes `options.yaml`, and sets aside the records of a run that is to be overwritten.
 
         `settings` have what the run has inherited, and `steps` are those that it will end.
@@ -156,8 +158,7 @@ class Output:
                         (out / name).replace(out / EARLIER / name)
                 else:
                     durable.remove(out / EARLIER)
-                left_out = "resume", "resume_from", "overwrite", "unsaid"
-                kept = {key: value for key, value in (self._given | resolved).items() if key not in left_out}
+                kept = {key: x for key, x in resolved.items() if key not in ("resume", "resume_from", "overwrite")}
                 durable.replace_text(out / OPTIONS, yaml.safe_dump(kept, sort_keys=False))
             return max(_serials(checkpoints(out)).values(), default=0)
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.config.train import Settings
+from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.errors import ShardwrightError
@@ -40,7 +40,7 @@ def _keys(rows: Sequences) -> list[int]:
 class Reference:
     """The reference model's log-probability of each document, from which each batch's DPO or KTO objective is made."""
 
-    def __init__(self, state: ParallelState, settings: Settings) -> None:
+    def __init__(self, state: ParallelState, settings: TrainOptions) -> None:
         self.state, self.settings, self.beta = state, settings, settings.beta or BETA
         self._reference: dict[int, float] = {}
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, partial
 from pathlib import Path
@@ -15,10 +15,11 @@ import torch
 
 from shardwright.checkpoint import loading as resuming
 from shardwright.checkpoint.folder import Damaged, Folder
+from shardwright.config.data import Selection
+from shardwright.config.declaration import Resume
 from shardwright.config.layout import is_auto
-from shardwright.config.request import Request
-from shardwright.config.selection import Selection
-from shardwright.config.train import Settings
+from shardwright.config.shared import ParallelOptions
+from shardwright.config.train import PLACEMENT, TrainOptions
 from shardwright.data import corpus
 from shardwright.data.rows import LABELS
 from shardwright.errors import JobError, ShardwrightError, some
@@ -30,12 +31,13 @@ from shardwright.jobs.train.meter import Meter
 from shardwright.jobs.train.optimizer import peak_rate
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
-from shardwright.jobs.train.state import PLACING, TrainState, verify_config
-from shardwright.models import control_tokens, loading, lora, merging, overrides, packing, saving, serving, vocabulary
+from shardwright.jobs.train.state import TrainState, verify_config
+from shardwright.models import control_tokens, loading, lora, merging, overrides, quantized, saving, serving, vocabulary
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.origin import ORIGIN
 from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.state import ParallelState, state_of
+from shardwright.plan import automatic
 from shardwright.runtime import devices, private
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.launch.signals import noting_sigterm
@@ -44,14 +46,13 @@ from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, announced, silent
 from shardwright.step import optimizers, training
 
-Automatic = Callable[[Blueprint, torch.dtype | None, Settings, Callable[[Any], Any] | None, str | None], dict[str, Any]]
-
 
 @dataclass(frozen=True)
 class Report:
+    """What `train` prints with `--json`, and `sw.train` returns."""
+
     losses: list[float]
     first_batch_loss: tuple[float, float]  # before and after: unlike the steps' losses, these two are comparable
-    eval_losses: dict[int, float]  # by step
     step: int  # the last that is done
     finished: bool  # False after SIGTERM
     tokens_per_second: float
@@ -62,14 +63,12 @@ class Report:
     eval_figures: dict[int, dict[str, float]]  # by step: the loss, and what else suits the objective
 
 
-def train(
-    request: Request, settings: Settings, progress: Progress = silent, automatic: Automatic | None = None
-) -> Report:
-    """`automatic` gives the settings that the layout auto stands for."""
+def train(settings: TrainOptions, progress: Progress = silent) -> Report:
+    """Trains a model, or goes on with an earlier run, and saves the result. All ranks call it."""
     job.join()
-    with closing(Output(settings, asdict(request) | asdict(settings))) as output:
+    with closing(Output(settings)) as output:
         try:
-            run = _Run(request, settings, output, automatic)
+            run = _Run(settings, output)
         except Damaged as error:
             sound = control.from_first("train", lambda: output.resumes and last_sound(output.resumes.parent))
             cause = str(error).rpartition("; ")[0]
@@ -80,16 +79,16 @@ def train(
 
 
 class _Run:
-    def __init__(self, request: Request, settings: Settings, output: Output, automatic: Automatic | None) -> None:
+    def __init__(self, settings: TrainOptions, output: Output) -> None:
         resumes = output.resumes
         self.train_state = train_state = control.from_first(
             "train", lambda: TrainState.read(resumes) if resumes else TrainState()
         )
         settings = asked = train_state.inherited(settings)
         control.from_first("train", lambda: metrics.verify(asked))
-        request, earlier_type = _inherited(request, train_state, resumes)
-        blueprint = Blueprint.read(request.model, request.revision, request.trust_remote_code, settings.overrides())
-        adapter, packed = _adapter(request, settings, blueprint), packing.EITHER if settings.qlora else None
+        settings, earlier_type = _with_inherited_type(settings, resumes)
+        blueprint = Blueprint.of(settings, settings.overrides())
+        adapter, packed = _adapter(settings, blueprint), quantized.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
         tokenizer = cache(blueprint.tokenizer)
         if not resumes:
@@ -97,7 +96,7 @@ class _Run:
         self._read_data(blueprint, settings, tokenizer)
         length, parts = self.data.length, corpus.sources_of(self.data)
         teacher = settings.teacher and objectives.read_teacher(
-            settings.teacher, blueprint, request.trust_remote_code, self.data
+            settings.teacher, blueprint, settings.trust_remote_code, self.data
         )
         if not resumes and (adapter or blueprint.adapter) and not (blueprint.growth or settings.random_init):
             train_state.trains_vocabulary = _has_untrained_tokens(blueprint, self.data)
@@ -106,11 +105,11 @@ class _Run:
         if train_state.adds_router_loss:
             blueprint = preferences.with_router_loss(blueprint)
         settings = replace(settings, length=length)
-        if automatic and is_auto(settings.layout):
+        if is_auto(settings.layout):
             settings = replace(settings, batch_size=settings.batch_size or job.size())
-            compute = devices.parse_dtype(request.dtype) or earlier_type
-            settings = replace(settings, **_planned(automatic, blueprint, compute, settings, adapter, packed))
-        options = loading.options(settings.layout, request.dtype, earlier_type, **settings.layout_options())
+            compute = devices.parse_dtype(settings.dtype) or earlier_type
+            settings = replace(settings, **_planned(blueprint, compute, settings, adapter, packed))
+        options = loading.options(settings.layout, settings.dtype, earlier_type, **ParallelOptions.pick(settings))
         settings = replace(settings, batch_size=settings.batch_size or options.layout.data)
         self.steps, self.end = train_state.ends(settings, self.data)
 
@@ -146,18 +145,17 @@ class _Run:
             for group in (self.optimizer.param_groups[0], *self.optimizer.param_groups[2:]):
                 group["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
-        train_state.data, train_state.labels, train_state.revision = self.data.digest, LABELS, request.revision
-        train_state.options = settings.lasting() | {key: getattr(asked, key) for key in PLACING}
+        train_state.data, train_state.labels = self.data.digest, LABELS
+        train_state.options = settings.record(*set(Resume) - {Resume.FORGETS})
+        train_state.options |= {key: getattr(asked, key) for key in PLACEMENT}
         self.dtype = devices.dtype_name(options.dtype)
-        self.resolved = asdict(request) | asdict(settings) | {"layout": str(options.layout)}
-        self.resolved |= {key: getattr(options, key) for key in settings.layout_options()}
-        self.resolved["reduce_dtype"] = options.reduce_dtype and devices.dtype_name(options.reduce_dtype)
+        self.resolved = settings.record() | ParallelOptions.pick(options) | {"layout": str(options.layout)}
         self.output, self.meter = output, Meter(self.state, counts_flops=settings.objective == "sft")
         self.expert_load = ExpertLoad(self.state) if self.state.experts else None
         self.eval_figures: dict[int, dict[str, float]] = {}
         self.metrics: metrics.Metrics | None = None
 
-    def _read_data(self, blueprint: Blueprint, settings: Settings, tokenizer: Callable[[], Any]) -> None:
+    def _read_data(self, blueprint: Blueprint, settings: TrainOptions, tokenizer: Callable[[], Any]) -> None:
         """With no --length, the length grows until no chat is cut."""
         state, reading = self.train_state, preview.reading_of(blueprint, settings)
         read = partial(corpus.read, tokenizer=tokenizer, reading=reading, day=date.fromisoformat(state.day))
@@ -170,14 +168,14 @@ class _Run:
             longest=None if settings.length else longest,
         )
         sets = {
-            name: read(
-                Selection.of(name, per_turn=settings.per_turn),
+            str(source): read(
+                Selection([source], per_turn=settings.per_turn),
                 length=self.data.length,
                 seed=-1,
                 longest=longest,
                 held_out=True,
             )
-            for name in settings.held_out
+            for source in settings.eval_data or ()
         }
         for data in (self.data, *sets.values()) if settings.length is None else ():
             corpus.verify_whole(data)
@@ -191,7 +189,7 @@ class _Run:
                 log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
 
     def _objective(self, teacher: Blueprint | None, same_type: bool) -> objectives.Task:
-        """It is made before a checkpoint is read, while the model is still the reference."""
+        """Makes what the run minimises. That is before a checkpoint is read, while the model is still the reference."""
         state, settings = self.state, self.settings
         if teacher:
             return objectives.distilling(state, settings, teacher)
@@ -244,16 +242,17 @@ class _Run:
             self._compare_held_out()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
         after = self.objective.means(self.objective.summed(self.data, first))["loss"] if finished else math.nan
-        figures = self.meter.tokens_per_second, self.meter.peak_memory, str(mesh.layout), self.dtype
         return Report(
-            losses,
-            (train_state.first_loss, after),
-            {step: found["loss"] for step, found in self.eval_figures.items()},
-            train_state.step,
-            finished,
-            *figures,
-            settings.out,
-            self.eval_figures,
+            losses=losses,
+            first_batch_loss=(train_state.first_loss, after),
+            step=train_state.step,
+            finished=finished,
+            tokens_per_second=self.meter.tokens_per_second,
+            peak_memory_bytes=self.meter.peak_memory,
+            layout=str(mesh.layout),
+            dtype=self.dtype,
+            out=settings.out,
+            eval_figures=self.eval_figures,
         )
 
     def _restore_best(self) -> bool:
@@ -387,18 +386,17 @@ class _Run:
         return {f"eval_{name}": value for name, value in figures.items()}
 
 
-def _inherited(request: Request, state: TrainState, resumes: Path | None) -> tuple[Request, torch.dtype | None]:
-    """The request with the checkpoint's revision and type where it has none, and the type that the run has had."""
+def _with_inherited_type(settings: TrainOptions, resumes: Path | None) -> tuple[TrainOptions, torch.dtype | None]:
+    """The options with the checkpoint's compute type where they name none, and the type that the run has had."""
     if resumes is None:
-        return request, None
+        return settings, None
     found = control.from_first("train", lambda: Folder.open(resumes))
-    earlier, now = control.from_first("train", found.compute_type), devices.parse_dtype(request.dtype)
-    if now not in (None, earlier):
-        log.info(f"--dtype was {devices.dtype_name(earlier)} until now, and is {request.dtype} from here on")
+    earlier = control.from_first("train", found.compute_type)
+    if settings.dtype not in (None, name := devices.dtype_name(earlier)):
+        log.info(f"--dtype was {name} until now, and is {settings.dtype} from here on")
     # float32 by name also means that the model is saved in it.
     is_named = earlier != torch.float32 or found.saves_float32()
-    dtype = request.dtype or (devices.dtype_name(earlier) if is_named else None)
-    return replace(request, dtype=dtype, revision=request.revision or state.revision), earlier
+    return replace(settings, dtype=settings.dtype or (name if is_named else None)), earlier
 
 
 def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
@@ -415,28 +413,26 @@ def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
     return bool(found)
 
 
-def _planned(
-    automatic: Automatic, blueprint: Blueprint, dtype: torch.dtype | None, settings: Settings, *tuning: Any
-) -> dict[str, Any]:
-    """A pair is planned as two rows, which is the most that it can take."""
-    if settings.objective != "dpo":
-        return automatic(blueprint, dtype, settings, *tuning)
-    rows: dict[str, Any] = {
-        name: 2 * size for name in ("batch_size", "micro_batch_size") if (size := getattr(settings, name))
-    }
-    chosen = automatic(blueprint, dtype, replace(settings, **rows), *tuning)
-    if chosen["micro_batch_size"] == 1:
-        rows["micro_batch_size"] = 2
-        chosen = automatic(blueprint, dtype, replace(settings, **rows), *tuning)
-    return chosen | {"micro_batch_size": chosen["micro_batch_size"] and chosen["micro_batch_size"] // 2}
+def _planned(blueprint: Blueprint, dtype: torch.dtype | None, settings: TrainOptions, *tuning: Any) -> dict[str, Any]:
+    """What the layout auto stands for. A DPO pair is planned as two rows, which is the most that it can take."""
+    rows = 2 if settings.objective == "dpo" else 1
+
+    def choose(micro_batch_size: int | None) -> dict[str, Any]:
+        given = ParallelOptions.pick(settings) | {"micro_batch_size": micro_batch_size and rows * micro_batch_size}
+        batch_size = rows * (settings.batch_size or 1)
+        return automatic.choose(blueprint, dtype, settings.length, batch_size, given, False, *tuning)
+
+    chosen = choose(settings.micro_batch_size)
+    chosen = choose(1) if chosen["micro_batch_size"] < rows else chosen
+    return chosen | {"micro_batch_size": chosen["micro_batch_size"] // rows}
 
 
 def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _adapter(request: Request, settings: Settings, blueprint: Blueprint) -> Callable[[Any], Any] | None:
-    new = lora.asked_for(settings.tuning, blueprint, request.revision)
+def _adapter(settings: TrainOptions, blueprint: Blueprint) -> Callable[[Any], Any] | None:
+    new = lora.asked_for(settings, blueprint, settings.lora_alpha, settings.revision)
     if settings.merge and not (new or blueprint.adapter):
         raise ShardwrightError("--merge needs --lora; give that too")
     if (new or blueprint.adapter) and settings.out is not None and not settings.merge:

@@ -9,30 +9,28 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from shardwright.checkpoint import migrations
 from shardwright.checkpoint.folder import Folder
+from shardwright.config.declaration import Resume
 from shardwright.config.layout import is_auto, parse
-from shardwright.config.train import NEEDS, Settings
+from shardwright.config.train import RANDOM_STEPS, TrainOptions
 from shardwright.data.corpus import Corpus, sources_of
 from shardwright.data.rows import LABELS
 from shardwright.errors import ShardwrightError, some
-from shardwright.jobs.train.output import OPTIONS
-from shardwright.runtime import documents
+from shardwright.jobs.train.optimizer import rate_factor, warmup_steps
+from shardwright.jobs.train.output import saved_options
 from shardwright.runtime.comm import job
 from shardwright.runtime.logs import log
 
-RANDOM_STEPS = 10
 INCIDENTAL = "architectures dtype torch_dtype transformers_version use_cache tie_word_embeddings rope_scaling".split()
 INCIDENTAL += ["output_router_logits"]
-FIXED: tuple[str, ...] = ("seed", "length", "column", "all_tokens", "rope_theta", "lora", "lora_alpha", "lora_targets")
-FIXED += ("data_weights", "add_tokens", "per_turn", "qlora", "freeze", "set", "objective", "optimizer")
-
-
-PLACING = ("layout", "micro_batch_size", *Settings("random").layout_options())  # what the layout auto may choose
 SCHEDULE = ("learning_rate", "warmup", "schedule")
 
 
 @dataclass
 class TrainState:
+    """All that a run needs to go on, besides its weights and its optimizer."""
+
     step: int = 0
     position: int = 0  # sequences that have been trained on
     first_loss: float = math.nan
@@ -49,51 +47,45 @@ class TrainState:
     steps: int = 0  # that the schedule runs to
     warmup_steps: int = 0
     rate_scale: float = 1.0  # of the schedule, which is stretched when a run's length changes
-    revision: str | None = None
     keeps_rows_whole: bool = False  # we chose the length
     trains_vocabulary: bool = False  # beside LoRA, for control tokens that the base has not learned
     adds_router_loss: bool = False  # to a loss on preferences
 
     @classmethod
     def read(cls, path: Path) -> "TrainState":
+        """Reads the state from a checkpoint of `train`."""
         extra = Folder.open(path).values()["extra"]
         if not isinstance(extra, dict) or "shardwright.train" not in extra:
             raise ShardwrightError(f"{path} was not written by `train`; export it, and train the result")
-        found = cls(**{"labels": 1, "packing": "next fit"} | extra["shardwright.train"])
-        found.options = {"objective": "sft", "optimizer": "adamw"} | found.options
-        with suppress(ShardwrightError, TypeError):  # earlier releases kept these only beside their checkpoints
-            beside = documents.read(path.parent / OPTIONS)
-            found.options = {key: beside[key] for key in ("merge", *PLACING) if key in beside} | found.options
-        return found
+        return cls(**migrations.train_state(extra["shardwright.train"], saved_options(path.parent)))
 
     @property
     def extra(self) -> dict[str, Any]:
+        """The state, as a checkpoint stores it."""
         return {"step": self.step, "shardwright.train": dict(vars(self))}
 
-    def inherited(self, settings: Settings) -> Settings:
-        """Gives each option that the user left out the checkpoint's value, also where its default depends on others."""
-        asked = settings.lasting()
-        unsaid = [key for key in self.options if key in asked and (asked[key] is None or key in settings.unsaid)]
+    def inherited(self, settings: TrainOptions) -> TrainOptions:
+        """Gives each option that the user left out the checkpoint's value, and refuses a change that cannot be."""
+        declared, given = TrainOptions.declared(), settings.given
+        taken = {name: value for name, value in self.options.items() if given is not None and name not in given}
         if settings.out is None:
-            unsaid = [key for key in unsaid if key not in NEEDS["out"]]
-        if "layout" in unsaid and not _fits(self.options["layout"]):
-            log.info(
-                f"the run's layout, {self.options['layout']}, does not fit this job's ranks, so it is {settings.layout}"
-            )
-            unsaid.remove("layout")
+            taken = {name: value for name, value in taken.items() if "out" not in declared[name].needs.split()}
+        if "layout" in taken and not _fits(layout := taken["layout"]):
+            log.info(f"the run's layout, {layout}, does not fit this job's ranks, so it is {settings.layout}")
+            del taken["layout"]
         if settings.steps or settings.epochs:
-            unsaid = [key for key in unsaid if key not in ("steps", "epochs")]
-        settings = replace(settings, **{key: self.options[key] for key in unsaid})
-        for key, value in settings.deciding().items():
-            before, flag = self.options.get(key, value), f"--{key.replace('_', '-')}"
-            if before != value and key in FIXED:
+            taken = {name: value for name, value in taken.items() if name not in ("steps", "epochs")}
+        settings = replace(settings, **taken)
+        for name, value in settings.record(Resume.REFUSES_CHANGE, Resume.LOGS_CHANGE).items():
+            before, flag = self.options.get(name, value), declared[name].flag
+            if before != value and declared[name].resume is Resume.REFUSES_CHANGE:
                 raise ShardwrightError(
                     f"the checkpoint's run had {flag} {before}, not {value}; repeat that, "
-                    f"or export it and train the result"
+                    "or export it and train the result"
                 )
-            if before != value and key not in ("data", "chat_template"):
+            if before != value and name not in ("data", "chat_template"):  # `ends` compares the tokens themselves
                 log.info(f"{flag} was {before} until now, and is {value} from here on")
-        if self.options and settings.eval_data != self.options.get("eval_data"):
+        if self.options and settings.record()["eval_data"] != self.options.get("eval_data"):
             self.first_eval_loss = self.best_eval_loss = None
         if not settings.keep_best:
             self.best_eval_loss = None
@@ -101,23 +93,23 @@ class TrainState:
             raise ShardwrightError(
                 "the run's best model so far was saved with another --merge; leave that out, or pass --no-keep-best"
             )
-        if settings.eval_data is None and (settings.eval_every or settings.keep_best):
-            raise ShardwrightError("--eval-every and --keep-best need --eval-data; give that too")
-        settings.verify_objective()
-        return settings
+        return replace(settings, given=None)
 
-    def ends(self, settings: Settings, data: Corpus) -> tuple[int, int]:
-        """The last step, and the position after it."""
+    def ends(self, settings: TrainOptions, data: Corpus) -> tuple[int, int]:
+        """Returns the run's last step, and the position in the data after it. Other data is refused."""
         assert settings.batch_size is not None
-        relabelled = self.data not in ("", data.digest) and self._may_be_relabelled(settings, data)
+        names = some(map(str, settings.data))
+        relabelled = self.data not in ("", data.digest) and migrations.may_be_relabelled(
+            self.options, self.labels, settings, sources_of(data)
+        )
         if relabelled:
             log.warning(
-                f"an earlier release began this run, and this one corrects the labels of {settings.data}, so it cannot "
+                f"an earlier release began this run, and this one corrects the labels of {names}, so it cannot "
                 "be checked against the checkpoint; the run goes on with the corrected ones"
             )
         elif self.data not in ("", data.digest):
             raise ShardwrightError(
-                f"{some(settings.selection.names)} is not the data of the checkpoint's run, or has another chat "
+                f"{names} is not the data of the checkpoint's run, or has another chat "
                 "template; use that run's, or export it and train the result"
             )
         if settings.steps or data.endless:
@@ -133,17 +125,15 @@ class TrainState:
             )
         return steps, end
 
-    def follow_schedule(self, settings: Settings, steps: int, data: Corpus) -> None:
+    def follow_schedule(self, settings: TrainOptions, steps: int, data: Corpus) -> None:
         """Fits the schedule to a run of `steps`. A change of length alone goes on from the rate that was reached."""
         if not self.step or any(self.options.get(key) != getattr(settings, key) for key in SCHEDULE):
-            self.steps, self.warmup_steps, self.rate_scale = steps, settings.warmup_steps(steps), 1.0
+            self.steps, self.warmup_steps, self.rate_scale = steps, warmup_steps(settings, steps), 1.0
             return
-        if not self.steps:  # earlier releases did not record it
-            sequences = math.ceil((self.options["epochs"] or 1) * len(data))
-            planned = RANDOM_STEPS if data.endless else math.ceil(sequences / self.options["batch_size"])
-            self.steps = max(self.step, self.options["steps"] or planned)
-            self.warmup_steps = settings.warmup_steps(self.steps)
-        before, after = (settings.rate_factor(self.step - 1, end, self.warmup_steps) for end in (self.steps, steps))
+        if not self.steps:
+            self.steps = max(self.step, migrations.planned_steps(self.options, None if data.endless else len(data)))
+            self.warmup_steps = warmup_steps(settings, self.steps)
+        before, after = (rate_factor(settings, self.step - 1, end, self.warmup_steps) for end in (self.steps, steps))
         self.steps, self.rate_scale = steps, self.rate_scale * (before / after)
         if before != after:
             log.info(
@@ -151,17 +141,10 @@ class TrainState:
                 "that are left; to schedule it anew, give another --learning-rate"
             )
 
-    def rate(self, settings: Settings, step: int) -> float:
+    def rate(self, settings: TrainOptions, step: int) -> float:
+        """The learning rate at `step`, counted from 0."""
         assert settings.learning_rate is not None
-        return settings.learning_rate * self.rate_scale * settings.rate_factor(step, self.steps, self.warmup_steps)
-
-    def _may_be_relabelled(self, settings: Settings, data: Corpus) -> bool:
-        """Whether this may be the same data, as read by later rules. Plain text is read as it always was."""
-        parts, before = sources_of(data), self.options.get("data")
-        names = [Path(name).name for name in (before if isinstance(before, list) else [str(before)])]
-        same = names == [Path(part.name).name for part in parts]
-        same &= settings.chat_template == self.options.get("chat_template")
-        return self.labels < LABELS and same and not all(part.cached.is_text for part in parts)
+        return settings.learning_rate * self.rate_scale * rate_factor(settings, step, self.steps, self.warmup_steps)
 
 
 def _fits(layout: str) -> bool:
@@ -171,7 +154,7 @@ def _fits(layout: str) -> bool:
 
 
 def verify_config(path: Path, config: Any) -> None:
-    """The weights come from the checkpoint, and all else from the model that was named."""
+    """Refuses a model whose config is not the checkpoint's, since only the weights come from the checkpoint."""
     with suppress(OSError, ValueError):
         before, now = json.loads((path / "config.json").read_bytes()), json.loads(config.to_json_string())
         if before.get("model_type") == config.get_text_config().model_type:  # the first release left towers out

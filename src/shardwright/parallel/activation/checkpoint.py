@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from shardwright.families.context import ForwardContext
-from shardwright.families.mixers.standins import running
+from shardwright.families.mixers.patches import running
 from shardwright.parallel.activation import reread, tiling
 from shardwright.parallel.activation.offload import ActivationOffloader
 from shardwright.parallel.sequence.attention import PackedAttention

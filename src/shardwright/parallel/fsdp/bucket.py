@@ -6,8 +6,8 @@ A message is (ranks, width). Each rank's row has a slot for each parameter, of t
 import torch
 from torch import Tensor
 
-from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Param
+from shardwright.parallel.quantized import QuantizedParam
 from shardwright.runtime import private
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import Pending
@@ -157,7 +157,7 @@ class Bucket:
 class QuantizedBucket(Bucket):
     """A bucket of quantized weights. It gathers their bytes ahead of time, and decodes them when the block runs."""
 
-    def __init__(self, params: list[PackedParam]) -> None:
+    def __init__(self, params: list[QuantizedParam]) -> None:
         super().__init__(list(params))
         self._quantized, self.is_freed = params, True
 

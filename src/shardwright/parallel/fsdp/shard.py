@@ -14,17 +14,18 @@ from shardwright.families import internals, peft
 from shardwright.families.context import ForwardContext
 from shardwright.families.hooks import hollow_out, swapped
 from shardwright.parallel.fsdp.unit import Unit, UnitCall, Units
-from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Codec, Param, Placement
+from shardwright.parallel.quantized import QuantizedParam
 from shardwright.parallel.state import ParallelState
+from shardwright.runtime import devices
 from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.patching import wrap_forward
-from shardwright.weights.packed import Packing
+from shardwright.weights.quantized.readables import ByteLayout
 
 HEAD = -1  # among the units
 
 
-def place(state: ParallelState, packings: Mapping[str, Packing]) -> None:
+def place(state: ParallelState, byte_layouts: Mapping[str, ByteLayout]) -> None:
     """Makes `state.params`, and drops the parameters of other pipeline stages."""
     model, mesh, options = state.spec.model, state.mesh, state.options
     names = defaultdict(list)
@@ -39,10 +40,12 @@ def place(state: ParallelState, packings: Mapping[str, Packing]) -> None:
         stored = torch.promote_types(compute, torch.float32) if parameter.requires_grad else compute
         # Made on every stage, because making groups is a collective call.
         placement = state.placements.pop(parameter, Placement())
-        if packing := packings.get(peft.plain_name(first)) if not peft.adapter_of(first) else None:
-            param: Param = PackedParam(first, owners, placement, packing, compute, mesh)
+        if byte_layout := byte_layouts.get(peft.plain_name(first)) if not peft.adapter_of(first) else None:
+            param: Param = QuantizedParam(first, owners, placement, byte_layout, compute, mesh)
         else:
-            param = Param(first, owners, placement, Codec(stored, compute, options.reduce_dtype), mesh)
+            param = Param(
+                first, owners, placement, Codec(stored, compute, devices.parse_dtype(options.reduce_dtype)), mesh
+            )
         param.offloaded = options.offload is not None
         param.on_host = options.cpu_offload and not param.offloaded
         holders = sorted({stage for name in names[parameter] for stage in state.stages_of(name)})
@@ -72,7 +75,7 @@ def make_units(state: ParallelState) -> list[Unit]:
     transient = _transient(state)
     for param in (param for param in state.params if param not in transient):
         found = {0 if uses[module] > 1 else homes.get(module, 0) for module, _ in param.owners}
-        is_converted = param.codec.stored != param.codec.compute or isinstance(param, PackedParam)
+        is_converted = param.codec.stored != param.codec.compute or isinstance(param, QuantizedParam)
         if state.mesh.world.size > 1 or is_converted or param.offloaded or param.on_host:
             members[found.pop() if len(found) == 1 else 0].append(param)
     return [Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)]

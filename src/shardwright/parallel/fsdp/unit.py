@@ -19,8 +19,8 @@ from torch import Tensor
 
 from shardwright.families.hooks import Slots
 from shardwright.parallel.fsdp.bucket import Bucket, QuantizedBucket
-from shardwright.parallel.packed import PackedParam
 from shardwright.parallel.param import Param, cast
+from shardwright.parallel.quantized import QuantizedParam
 from shardwright.runtime.comm.collectives import Pending
 
 
@@ -31,7 +31,7 @@ class Unit:
         alike: dict[Any, list[Any]] = defaultdict(list)
         for param in params:
             alike[param.gather.ranks, param.reduce.ranks, param.codec].append(param)
-        self.buckets = [(QuantizedBucket if isinstance(ps[0], PackedParam) else Bucket)(ps) for ps in alike.values()]
+        self.buckets = [(QuantizedBucket if isinstance(ps[0], QuantizedParam) else Bucket)(ps) for ps in alike.values()]
         is_quantized = any(isinstance(bucket, QuantizedBucket) for bucket in self.buckets)  # and so never kept decoded
         self.reshards = is_quantized or (reshard_after_forward and any(bucket.is_freed for bucket in self.buckets))
         self.kept: list[list[Tensor]] | None = None  # unsharded for an earlier micro-batch

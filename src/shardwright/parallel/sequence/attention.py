@@ -15,7 +15,7 @@ from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import ALONE, Group
-from shardwright.runtime.tokens import Tokens
+from shardwright.runtime.tokens import TokenPlacement
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class PackedAttention:
     rank: int = 0  # keeps dropout apart between ranks that share a random stream
     memo: ring.Memo | None = None  # under `keep_attention`, what a recomputation takes in place of attending again
     by_heads: bool = False  # a few heads at a time, in less memory
-    _tokens: dict[int, Tokens] = field(default_factory=dict)
+    _tokens: dict[int, TokenPlacement] = field(default_factory=dict)
 
     @classmethod
     def on_one_rank(cls, lengths: Sequence[int]) -> "PackedAttention":
@@ -46,7 +46,7 @@ class PackedAttention:
         around = ring.Ring(self.ring_group, self.zigzag, pattern, softmax, seed, self.memo, self.by_heads)
         return ulysses.attend(q, k, v, sinks, self.ulysses_group, partial(ring.attend, ring=around))
 
-    def tokens(self, x: Tensor) -> Tokens:
+    def tokens(self, x: Tensor) -> TokenPlacement:
         assert not self.zigzag.parents, "only attention knows of shared prefixes"
         if len(x) not in self._tokens:
             zigzag, held = self.zigzag, np.full((self.zigzag.ranks, self.slots), -1)
@@ -57,5 +57,5 @@ class PackedAttention:
                 held[rank, : zigzag.count(rank)] = zigzag.tokens(rank)
             if not zigzag.lengths:  # padding alone still takes every step, so that all ranks' graphs are alike
                 held[0, 0] = 0
-            self._tokens[len(x)] = Tokens(group, held.reshape(group.size, -1), zigzag.lengths or [1], x.device)
+            self._tokens[len(x)] = TokenPlacement(group, held.reshape(group.size, -1), zigzag.lengths or [1], x.device)
         return self._tokens[len(x)]

@@ -8,7 +8,7 @@ from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families.context import current
 from shardwright.families.mixers import gathered
-from shardwright.families.mixers.standins import mixing_calls
+from shardwright.families.mixers.patches import mixing_calls
 from shardwright.families.probe.verdicts import needed_for, probe_packing
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.sequence import rotary

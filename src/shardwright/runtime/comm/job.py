@@ -15,10 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwright.config.shared import LaunchOptions
 from shardwright.errors import JobError, ShardwrightError, brief
 from shardwright.runtime import devices, logs, private
 from shardwright.runtime.comm import rendezvous, watchdog
-from shardwright.runtime.environment import DEFAULT_TIMEOUT, job_size
+from shardwright.runtime.environment import job_size
 
 
 @dataclass
@@ -109,7 +110,7 @@ def start(device: str | None, timeout: float, server: int | None, give_up: Calla
         int(os.environ["MASTER_PORT"]),
         is_master=server is not None,
         wait_for_workers=False,
-        timeout=timedelta(seconds=max(timeout, DEFAULT_TIMEOUT)),
+        timeout=timedelta(seconds=max(timeout, LaunchOptions.timeout)),
         master_listen_fd=server,
     )
     # Ranks finish importing at different times, which must not count against a short timeout.
@@ -119,7 +120,7 @@ def start(device: str | None, timeout: float, server: int | None, give_up: Calla
     _adopt(claimed, timeout, give_up)
 
 
-def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
+def join(device: str | None = None, timeout: float = LaunchOptions.timeout) -> Job:
     """Returns the current job.
 
     The first call adopts the user's process group, or starts the one that torchrun describes.
@@ -137,7 +138,7 @@ def join(device: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> Job:
     joins, (claimed, shortage) = world is None and job_size() is not None, _claim(device)
     if joins:
         rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        store = rendezvous.fresh_store(rank, ranks, max(timeout, DEFAULT_TIMEOUT))
+        store = rendezvous.fresh_store(rank, ranks, max(timeout, LaunchOptions.timeout))
         rendezvous.refuse_shared_devices(store, ranks, devices.identity(claimed) if shortage else None, shortage or "")
         rendezvous.choose_gloo_interface(store, ranks)
         _init_group(claimed, timeout, store=store, rank=rank, world_size=ranks)

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardwright.config import limits
+from shardwright.config.shared import MOST_LOCAL_RANKS, LaunchOptions
 from shardwright.errors import JobError, ShardwrightError, brief
-from shardwright.runtime.environment import ALLOCATOR, DEFAULT_TIMEOUT, job_size
+from shardwright.runtime.environment import ALLOCATOR, job_size
 from shardwright.runtime.launch import sending
 from shardwright.runtime.launch.signals import STOPPING
 
@@ -41,7 +41,7 @@ def launch(
     *args: Any,
     ranks: int | None = None,
     device: str | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = LaunchOptions.timeout,
 ) -> T | None:
     """Runs `fn(*args)` on each rank with a process group up, and returns rank 0's result.
 
@@ -49,7 +49,7 @@ def launch(
     many seconds a rank waits for the others. If a rank fails, all stop and its error is raised here. Under
     torchrun this joins that job instead, and ranks other than 0 get None.
     """
-    limits.verify(ranks=ranks, timeout=timeout)
+    LaunchOptions.verify(ranks=ranks, timeout=timeout)
     size = job_size()
     if size is not None:
         if ranks not in (None, size):
@@ -74,9 +74,9 @@ def launch(
 
         ranks = devices.default_ranks(device)
 
-    if ranks > limits.MOST_LOCAL_RANKS:
+    if ranks > MOST_LOCAL_RANKS:
         raise ShardwrightError(
-            f"{ranks} ranks are more than the {limits.MOST_LOCAL_RANKS} that we start on one host; ask for fewer, or "
+            f"{ranks} ranks are more than the {MOST_LOCAL_RANKS} that we start on one host; ask for fewer, or "
             "run on several hosts with torchrun or srun"
         )
     work = sending.serialize(fn, args)

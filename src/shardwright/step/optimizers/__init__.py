@@ -3,8 +3,7 @@
 import torch
 from torch import nn
 
-from shardwright.config import limits
-from shardwright.errors import ShardwrightError
+from shardwright.config.train import OptimizerOptions
 from shardwright.families.spec import is_stacked
 from shardwright.parallel.param import Param
 from shardwright.parallel.state import ParallelState
@@ -19,9 +18,7 @@ def make(state: ParallelState, name: str, lr: float, weight_decay: float) -> tor
 
     All ranks call it. The second group, of norms and biases, is the one that is not decayed.
     """
-    limits.verify(learning_rate=lr, weight_decay=weight_decay)
-    if name not in limits.OPTIMIZERS:
-        raise ShardwrightError(f"the optimizer is {name!r}; use one of {', '.join(limits.OPTIMIZERS)}")
+    OptimizerOptions.verify(optimizer=name, learning_rate=lr, weight_decay=weight_decay)
     trained = [param for param in state.params if param.parameter.requires_grad]
     takes = {"muon": _is_hidden_matrix, "adamw8bit": _is_large}.get(name)
     special = dict.fromkeys(param for param in trained if takes and takes(state, param))

@@ -10,7 +10,7 @@ from shardwright.families import internals
 from shardwright.families.internals import Conv1D
 from shardwright.weights import experts, keys
 from shardwright.weights.files import Readable
-from shardwright.weights.packed import Packed
+from shardwright.weights.quantized.readables import QuantizedWeight
 from shardwright.weights.quantized.readers import READERS
 from shardwright.weights.quantized.scheme import KNOWN, Scheme
 
@@ -53,7 +53,7 @@ def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys
         raise _unknown(odd, "it belongs to no weight that we can decode")
     for name, parameter in model.named_parameters():
         source = found.tensors.get(name)
-        if isinstance(source, Packed) and source.is_linear:
+        if isinstance(source, QuantizedWeight) and source.is_linear:
             if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
                 found.tensors[name] = source.turned()
         elif source is not None and parameter.is_floating_point():

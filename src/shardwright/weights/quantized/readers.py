@@ -12,7 +12,15 @@ from shardwright.formats.encoding import Encoding, Parts, unpack_bits
 from shardwright.formats.numbers import FORMATS
 from shardwright.weights import files
 from shardwright.weights.files import Readable
-from shardwright.weights.packed import EncodedRows, Index, Packed, Packing, in_flat_blocks, matrix, rows_of
+from shardwright.weights.quantized.readables import (
+    ByteLayout,
+    EncodedRows,
+    Index,
+    QuantizedWeight,
+    in_flat_blocks,
+    matrix,
+    rows_of,
+)
 from shardwright.weights.quantized.scheme import Scheme
 
 Stored = dict[str, Readable]
@@ -23,8 +31,8 @@ AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs is in a word
 
 def _weight(
     sizes: tuple[int, ...], encoding: Encoding, open_matrix: Callable[[Index], Callable[[slice], Parts]]
-) -> Packed:
-    return Packed(EncodedRows(sizes, encoding, open_matrix), Packing(encoding))
+) -> QuantizedWeight:
+    return QuantizedWeight(EncodedRows(sizes, encoding, open_matrix), ByteLayout(encoding))
 
 
 def _cover(shape: tuple[int, int], grid: tuple[int, int], scheme: Scheme) -> tuple[int, int]:
@@ -56,7 +64,7 @@ def _scaled(
     zeros: Callable[[Index], Tensor] | None = None,
     factor: tuple[str, Readable] | None = None,
     order: Callable[[int, int], tuple[int, ...] | None] | None = None,
-) -> Packed:
+) -> QuantizedWeight:
     """Codes that run along the rows, under a grid of scales: by tensor, by channel, by group or by block."""
     *stack, rows, _ = codes.shape
     inner = scales.shape[len(stack) :]
@@ -86,7 +94,7 @@ def _scaled(
     return _weight((*stack, rows), encoding, open_matrix)
 
 
-def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
+def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
     """Reads bytes beside scales: any tool's FP8, compressed-tensors' int8, and the FP4 of ModelOpt and DeepSeek."""
     for key, codes in list(stored.items()):
         layer = key.removesuffix("weight")
@@ -110,7 +118,7 @@ def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
         yield key, _scaled(stored.pop(key), format, columns, stored.pop(scale), scheme, zeros, factor)
 
 
-def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
+def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
     """Reads compressed-tensors' packed formats: integers in int32, and FP4 or FP6 in bytes."""
     for key in [name.removesuffix("_packed") for name in stored if name.endswith("weight_packed")]:
         codes, scales = stored.pop(f"{key}_packed"), stored.pop(f"{key}_scale")
@@ -122,7 +130,7 @@ def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Pa
         yield key, _scaled(codes, f"fp{bits}", codes.shape[-1] * 8 // bits, scales, scheme, factor=factor)
 
 
-def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable, scheme: Scheme) -> Packed:
+def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable, scheme: Scheme) -> QuantizedWeight:
     columns, points = int(files.read(stored.pop(f"{key}_shape"))[-1]), stored.pop(f"{key}_zero_point", None)
     widths = (bits for bits in scheme.of_weights("num_bits") or (4, 8) if f"int{bits}" in FORMATS)
     fitting = [bits for bits in widths if -(-columns * bits // 32) == codes.shape[-1]]
@@ -143,7 +151,7 @@ def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable
     return _scaled(codes, format, columns, scales, scheme, zeros if points else None, order=order)
 
 
-def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
+def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
     """Reads gpt-oss's experts: (experts, outputs, groups, 16) bytes, for a weight of (experts, inputs, outputs)."""
     for key in [name.removesuffix("_blocks") for name in stored if name.endswith("_proj_blocks")]:
         codes, scales = stored.pop(f"{key}_blocks"), stored.pop(f"{key}_scales")
@@ -154,14 +162,14 @@ def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
         yield key, _scaled(flat, "fp4", columns, scales, Scheme()).turned()
 
 
-def gptq_and_awq(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
+def gptq_and_awq(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
     """Reads GPTQ and AWQ. Their tensors have the same names, so only the config tells them apart."""
     if scheme.method in ("gptq", "awq"):
         for layer in [name.removesuffix("qweight") for name in stored if name.endswith(".qweight")]:
             yield f"{layer}weight", replace(_by_inputs(stored, layer, scheme), is_linear=True)
 
 
-def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> Packed:
+def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> QuantizedWeight:
     """Each is (inputs, outputs). GPTQ packs a word with inputs, and AWQ with outputs."""
     codes, zeros, scales = (stored.pop(layer + name) for name in ("qweight", "qzeros", "scales"))
     (groups, rows), is_awq = scales.shape, scheme.method == "awq"
@@ -193,7 +201,7 @@ def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> Packed:
     return _weight((rows,), Encoding(f"int{bits}_asym", columns, group, scales.dtype, order=order), open_matrix)
 
 
-def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]:
+def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
     """Reads bitsandbytes' NF4, FP4 and int8."""
     for state in [name for name in stored if ".quant_state.bitsandbytes__" in name]:
         key = state.partition(".quant_state.")[0]
@@ -208,7 +216,7 @@ def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Packed]]
         yield f"{layer}weight", replace(weight, is_linear=True)
 
 
-def _four_bits(stored: Stored, key: str, state: dict) -> Packed:
+def _four_bits(stored: Stored, key: str, state: dict) -> QuantizedWeight:
     """One run of codes, the higher half of a byte first. The scales may themselves be quantized."""
     codes, peaks, _ = (stored.pop(key + name) for name in ("", ".absmax", ".quant_map"))
     nested = [stored.pop(f"{key}.nested_{name}") for name in ("quant_map", "absmax") if "nested_offset" in state]

@@ -1,12 +1,10 @@
-"""What a quantization is asked to do, and its report. It imports nothing heavy."""
+"""A quantization recipe: which layers get which scheme, and by which method."""
 
 from dataclasses import dataclass, field, replace
 
-from shardwright.config import limits
+from shardwright.config.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TENSOR_GROUP, TOKEN, Rounding, parse_size
 from shardwright.errors import ShardwrightError
-from shardwright.formats.rounding import BLOCK, CHANNEL, GROUP, TENSOR, TENSOR_GROUP, TOKEN, Rounding, parse_size
 
-CALL = "sw.quantize"
 METHODS = ("gptq", "gptaq", "awq", "rtn", "awq+gptq", "awq+gptaq")
 Scheme = tuple[Rounding, Rounding | None]  # of a layer's weight, and of its input
 
@@ -69,7 +67,7 @@ class Group:
         return self.weights.strategy if self.weights.strategy in (CHANNEL, TENSOR) else self.weights.size
 
     def sized(self, size: int | str) -> "Group":
-        """With groups of so many columns, or with a scale for each channel."""
+        """Returns a copy with groups of so many columns, or with a scale for each channel."""
         weights, inputs = self.weights, self.inputs
         if size == self.group_size:
             return self
@@ -113,6 +111,7 @@ class Recipe:
         return any(group.method in methods for group in self.groups)
 
     def verify_without_samples(self) -> None:
+        """Refuses a recipe that needs calibration data, for a job that has none."""
         if self.smoothing or self.uses("gptq", "gptaq"):
             raise ShardwrightError(f"{self.method} needs samples; give --data, or use --method rtn")
         if self.needs_samples:
@@ -127,59 +126,13 @@ class Recipe:
         return bool(observes or self.kv_cache or self.smoothing or self.uses("gptq", "gptaq"))
 
 
-@dataclass(frozen=True)
-class Settings:
-    out: str
-    recipe: Recipe
-    strict_ignore: tuple[str, ...] = ()  # typed for this model, so each must match something
-    samples: int = 256
-    length: int | None = None
-    shuffle: bool = True
-    seed: int = 0
-    column: str | None = None
-    held_out: int = 0
-    offload: str = "auto"
-    max_memory: int | str | None = None
-    resume: bool = False
-    overwrite: bool = False
-
-    def __post_init__(self) -> None:
-        limits.verify(samples=self.samples, length=self.length, held_out=self.held_out, seed=self.seed)
-        if self.offload not in ("cpu", "disk", "auto"):
-            raise ShardwrightError(f"offload is {self.offload!r}; use cpu, disk or auto")
-
-
 def parse_scheme(name: object) -> Scheme:
+    """Looks up a preset by its name, in either letter case. llm-compressor's recipes call W8A8 INT8."""
     if (key := str(name).upper().replace("INT8", "W8A8")) not in SCHEMES:
         raise ShardwrightError(f"we lack the scheme {name}; use one of {', '.join(SCHEMES)}")
     return SCHEMES[key]
 
 
 def parse_group_size(size: object) -> int | str:
+    """Reads a group size: a number of columns, or channel, which llm-compressor's recipes write as -1."""
     return CHANNEL if str(size).strip().lower() in (CHANNEL, "-1") else parse_size(size)
-
-
-@dataclass
-class LayerReport:
-    name: str
-    method: str  # rtn where the solver had nothing to go on
-    tokens: int = 0
-    error: float | None = None  # the root mean square of the change in its outputs, as the solve weighs tokens
-    damping: float | None = None
-    note: str = ""
-
-
-@dataclass
-class Report:
-    layers: list[LayerReport]
-    seconds: float
-    peak_memory_bytes: int
-    method: str
-    scheme: str
-    group_size: int | str | None
-    samples: int
-    tokens: int
-    bytes_before: int
-    bytes_after: int
-    kl: float | None  # from the original, on the held-out samples
-    out: str

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Packing:
+class ByteLayout:
     """A quantized weight's layout in memory: (..., rows, bytes). If `transposed`, those rows are its columns."""
 
     encoding: Encoding
@@ -28,27 +28,27 @@ class Packing:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class QuantizedWeight:
     """A readable of a quantized weight's values, which it decodes from `rows` as they are read."""
 
     rows: Readable  # uint8
-    packing: Packing
+    layout: ByteLayout
     is_linear: bool = False  # it was stored as a linear layer's, whatever layer the model has there
     dtype: torch.dtype = torch.float32  # in which the product is exact
 
     @property
     def shape(self) -> torch.Size:
         *stack, rows, _ = self.rows.shape
-        sizes = rows, self.packing.encoding.columns
-        return torch.Size([*stack, *(reversed(sizes) if self.packing.transposed else sizes)])
+        sizes = rows, self.layout.encoding.columns
+        return torch.Size([*stack, *(reversed(sizes) if self.layout.transposed else sizes)])
 
-    def turned(self) -> "Packed":
+    def turned(self) -> "QuantizedWeight":
         """Returns the transpose, of the same bytes."""
-        return replace(self, packing=replace(self.packing, transposed=not self.packing.transposed))
+        return replace(self, layout=replace(self.layout, transposed=not self.layout.transposed))
 
     def read_into(self, out: Tensor, box: Box) -> None:
-        encoding = self.packing.encoding
-        if self.packing.transposed:
+        encoding = self.layout.encoding
+        if self.layout.transposed:
             out, box = out.mT, (*box[:-2], box[-1], box[-2])
         if not out.numel():
             return
@@ -110,10 +110,10 @@ def in_flat_blocks(scales: Tensor, first: int, rows: slice, columns: int, block:
     return scales[starts // block - first].view(rows.stop - rows.start, -1)
 
 
-def nf4_packing(shape: torch.Size, dtype: torch.dtype, transposed: bool) -> Packing:
+def nf4_layout(shape: torch.Size, dtype: torch.dtype, transposed: bool) -> ByteLayout:
     """Returns the layout of a weight in NF4. A scale is a block's largest magnitude, which `dtype` holds exactly."""
     columns = shape[-2 if transposed else -1]
-    return Packing(Encoding("nf4", columns, math.gcd(columns, NF4_BLOCK), dtype), transposed)
+    return ByteLayout(Encoding("nf4", columns, math.gcd(columns, NF4_BLOCK), dtype), transposed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,14 +121,14 @@ class _Nf4:
     """Rounds to NormalFloat as bitsandbytes does, without its second quantization of the scales."""
 
     source: Readable
-    packing: Packing
+    layout: ByteLayout
     device: torch.device
     dtype: torch.dtype = torch.uint8
 
     @property
     def shape(self) -> torch.Size:
-        rows = self.source.shape[-1 if self.packing.transposed else -2]
-        return torch.Size([*self.source.shape[:-2], rows, self.packing.encoding.width])
+        rows = self.source.shape[-1 if self.layout.transposed else -2]
+        return torch.Size([*self.source.shape[:-2], rows, self.layout.encoding.width])
 
     def read_into(self, out: Tensor, box: Box) -> None:
         source = self.source
@@ -136,13 +136,13 @@ class _Nf4:
             source = files.InMemory(files.read(source))
 
         def open_matrix(index: Index) -> Callable[[slice], Parts]:
-            read = matrix(source, index).T.__getitem__ if self.packing.transposed else rows_of(source, index)
+            read = matrix(source, index).T.__getitem__ if self.layout.transposed else rows_of(source, index)
             return lambda rows: self._parts(read, rows)
 
-        EncodedRows(tuple(self.shape[:-1]), self.packing.encoding, open_matrix, self.device).read_into(out, box)
+        EncodedRows(tuple(self.shape[:-1]), self.layout.encoding, open_matrix, self.device).read_into(out, box)
 
     def _parts(self, read: Callable[[slice], Tensor], rows: slice) -> Parts:
-        encoding, columns = self.packing.encoding, self.packing.encoding.columns
+        encoding, columns = self.layout.encoding, self.layout.encoding.columns
         step = NF4_BLOCK // encoding.group  # rows after which a block begins with a row again
         wider = slice(rows.start // step * step, min(-(-rows.stop // step) * step, self.shape[-2]))
         flat = read(wider).to(self.device).float().flatten()
@@ -154,28 +154,30 @@ class _Nf4:
         return Parts(codes.flatten()[mine].view(-1, columns), scales.to(self.source.dtype))
 
 
-def as_nf4(source: Readable, transposed: bool, device: torch.device) -> Packed:
+def as_nf4(source: Readable, transposed: bool, device: torch.device) -> QuantizedWeight:
     """Wraps a weight so that it is quantized to NF4, on `device`, as it is read."""
-    packing = nf4_packing(source.shape, source.dtype, transposed)
-    return Packed(_Nf4(source, packing, device), packing)
+    layout = nf4_layout(source.shape, source.dtype, transposed)
+    return QuantizedWeight(_Nf4(source, layout, device), layout)
 
 
 def is_quantized(source: Readable) -> bool:
     """Whether a readable, or any part that it is fused from, is a quantized weight."""
-    return any(isinstance(part, Packed) for part in keys.parts_of(source))
+    return any(isinstance(part, QuantizedWeight) for part in keys.parts_of(source))
 
 
-def as_stored(source: Readable) -> Packed | None:
+def as_stored(source: Readable) -> QuantizedWeight | None:
     """Returns a weight in the checkpoint's own format, or None if its rows cannot be held so.
 
     The bytes of fused experts are stacked as their values would be.
     """
-    packings = {part.packing if isinstance(part, Packed) else None for part in keys.parts_of(source)}
-    if len(packings) > 1 or (packing := packings.pop()) is None or packing.encoding.group < SMALLEST_GROUP:
+    layouts = {part.layout if isinstance(part, QuantizedWeight) else None for part in keys.parts_of(source)}
+    if len(layouts) > 1 or (layout := layouts.pop()) is None or layout.encoding.group < SMALLEST_GROUP:
         return None
     if not isinstance(source, keys.Fused):
         return source  # type: ignore[return-value]
-    if packing.transposed or not source.fusion.joins_rows:
+    if layout.transposed or not source.fusion.joins_rows:
         return None
-    shape = torch.Size([*source.shape[:-1], packing.encoding.width])
-    return Packed(keys.Fused(source.fusion.of(lambda part: part.rows), source.name, shape, torch.uint8), packing)
+    shape = torch.Size([*source.shape[:-1], layout.encoding.width])
+    return QuantizedWeight(
+        keys.Fused(source.fusion.of(lambda part: part.rows), source.name, shape, torch.uint8), layout
+    )

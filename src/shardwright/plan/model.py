@@ -1,4 +1,4 @@
-"""The model that is planned for, with its adapters and packed weights, on meta and at any depth."""
+"""The model that is planned for, with its adapters and quantized weights, on meta and at any depth."""
 
 import copy
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from shardwright.families.spec import ModelSpec
-from shardwright.models import lora, packing
+from shardwright.models import lora, quantized
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.overrides import override
-from shardwright.weights.packed import Packing
+from shardwright.weights.quantized.readables import ByteLayout
 
 
 @dataclass(frozen=True)
-class Subject:
+class PlannedModel:
     """The model that a plan is for, with the adapters that it will train and the weights that will stay quantized."""
 
     blueprint: Blueprint
@@ -23,7 +23,7 @@ class Subject:
     packed: str | None = None
     words: tuple[str, ...] = ()  # the options that ask `train` for those
 
-    def cut(self, layers: int) -> "Subject":
+    def cut(self, layers: int) -> "PlannedModel":
         """Returns the same model with so many layers."""
         config = copy.deepcopy(self.blueprint.config)
         override(config, "num_hidden_layers", layers)
@@ -33,11 +33,11 @@ class Subject:
     def is_adapted(self) -> bool:
         return bool(self.adapter or self.blueprint.adapter)
 
-    def build(self, dtype: torch.dtype) -> tuple[ModelSpec, dict[str, Packing]]:
+    def build(self, dtype: torch.dtype) -> tuple[ModelSpec, dict[str, ByteLayout]]:
         """Builds the model and its adapters on meta, and predicts the bytes of each weight that stays quantized."""
         model, own = self.blueprint.build(dtype), self.blueprint.adapter
-        packings = packing.foreseen(ModelSpec.of(model), self.blueprint, self.packed or self.blueprint.packed)
+        byte_layouts = quantized.foreseen(ModelSpec.of(model), self.blueprint, self.packed or self.blueprint.packed)
         if self.is_adapted:
             with torch.device("meta"):  # or peft would draw every adapter's values on the host
                 lora.inject(model, own.config if own else self.adapter(model))  # type: ignore[misc]
-        return ModelSpec.of(model), packings
+        return ModelSpec.of(model), byte_layouts

@@ -13,13 +13,14 @@ from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ModelSpec, is_stacked
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
-from shardwright.parallel.packed import PackedParam
+from shardwright.parallel.quantized import QuantizedParam
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import size_text
-from shardwright.weights import files, packed
-from shardwright.weights.packed import Packed, Packing
+from shardwright.weights import files
+from shardwright.weights.quantized import readables
+from shardwright.weights.quantized.readables import ByteLayout, QuantizedWeight
 from shardwright.weights.quantized.readers import FP8
 from shardwright.weights.quantized.scheme import Scheme
 
@@ -48,7 +49,7 @@ def _matrices(spec: ModelSpec) -> Iterator[tuple[str, torch.Size, bool]]:
 
 def apply(
     spec: ModelSpec, checkpoint: Checkpoint, asked: str | None, name: str
-) -> tuple[str | None, dict[str, Packing]]:
+) -> tuple[str | None, dict[str, ByteLayout]]:
     """Chooses the weights that stay quantized, and returns their format and the layout of each one's bytes.
 
     From then on, `checkpoint` gives the values that those bytes stand for. All ranks call it.
@@ -58,16 +59,16 @@ def apply(
     if asked == OWN and not checkpoint.verdict.is_quantized:
         raise ShardwrightError(f"{name} is not quantized, so it has no packed format to keep; pass packed='nf4'")
     kind = NF4 if asked == NF4 or not checkpoint.verdict.is_quantized else OWN
-    made: dict[str, Packed] = {}
+    made: dict[str, QuantizedWeight] = {}
     left = []
     for key, _, transposed in _matrices(spec):
         if (source := checkpoint.tensors.get(key)) is None:  # only rank 0 reads
             continue
         if kind == NF4:
-            made[key] = packed.as_nf4(source, transposed, job.join().device)
-        elif own := packed.as_stored(source):
+            made[key] = readables.as_nf4(source, transposed, job.join().device)
+        elif own := readables.as_stored(source):
             made[key] = own
-        elif packed.is_quantized(source):
+        elif readables.is_quantized(source):
             left.append(key)
     checkpoint.tensors |= made
     if left:
@@ -78,19 +79,19 @@ def apply(
         )
         how = "NF4" if kind == NF4 else "the checkpoint's own format"
         log.info(f"{len(made)} frozen weights are held in {how}: {size_text(size)}, {size / plain / 2:.2f} of bfloat16")
-    return kind, control.from_first("sw.load", lambda: {key: x.packing for key, x in made.items()})
+    return kind, control.from_first("sw.load", lambda: {key: x.layout for key, x in made.items()})
 
 
-def foreseen(spec: ModelSpec, blueprint: Blueprint, asked: str | None) -> dict[str, Packing]:
+def foreseen(spec: ModelSpec, blueprint: Blueprint, asked: str | None) -> dict[str, ByteLayout]:
     """Predicts what `apply` will choose, from the config alone."""
     if asked is None:
         return {}
     scheme = blueprint.scheme or _by_tensors(blueprint.source.folder)
     if asked == NF4 or not scheme:
         dtype = torch.float32 if scheme else blueprint.config.dtype or torch.float32
-        return {name: packed.nf4_packing(shape, dtype, turned) for name, shape, turned in _matrices(spec)}
+        return {name: readables.nf4_layout(shape, dtype, turned) for name, shape, turned in _matrices(spec)}
     found = {n: scheme.likely_encoding(n, shape[-1], len(shape) == 3) for n, shape, _ in _matrices(spec)}
-    return {name: Packing(encoding) for name, encoding in found.items() if encoding}
+    return {name: ByteLayout(encoding) for name, encoding in found.items() if encoding}
 
 
 def _by_tensors(folder: Path) -> Scheme:
@@ -104,9 +105,11 @@ def fill(state: ParallelState, checkpoint: Checkpoint) -> None:
 
     It goes a block at a time, since a weight whose columns are split passes through whole rows.
     """
-    rows = replace(checkpoint, tensors={key: x.rows for key, x in checkpoint.tensors.items() if isinstance(x, Packed)})
+    rows = replace(
+        checkpoint, tensors={key: x.rows for key, x in checkpoint.tensors.items() if isinstance(x, QuantizedWeight)}
+    )
     for block in state.spec.blocks:
-        mine = [p for p in state.params if isinstance(p, PackedParam) and p.name.startswith(f"{block}.")]
+        mine = [p for p in state.params if isinstance(p, QuantizedParam) and p.name.startswith(f"{block}.")]
         rows.fill("sw.load", pieces := [param.blank_piece() for param in mine])
         for param in reversed(mine):
             param.keep(pieces.pop().local)

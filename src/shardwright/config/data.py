@@ -1,0 +1,173 @@
+"""The options that say which data a job reads, and how it becomes tokens."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass
+from os import PathLike
+from typing import Any, Literal
+
+from shardwright.config.declaration import Options, Range, Resume, option
+from shardwright.config.shared import LENGTH, ModelOptions, SeedOptions
+from shardwright.errors import ShardwrightError
+
+FIXED = Resume.REFUSES_CHANGE
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Data that a Python call gives as an object: a list of rows, or a `datasets.Dataset`."""
+
+    rows: Any
+
+    def __str__(self) -> str:
+        return "the data in memory"
+
+
+def named_or_in_memory(data: Any) -> Any:
+    """Marks what is not the name of some data, so that a list of rows is not taken for a repeated flag."""
+    return data if data is None or isinstance(data, str | PathLike) else InMemory(data)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What one corpus is read from."""
+
+    sources: Sequence[str | InMemory]
+    weights: tuple[float, ...] | None = None
+    chat_template: str | None = None  # a file or a model
+    per_turn: bool = False
+
+
+def sources(given: list[str | InMemory]) -> list[str | InMemory] | None:
+    """Checks the values of a flag that names data."""
+    if not all(str(name).strip() for name in given):
+        raise ShardwrightError("the data's name is empty; give a file, a folder, a pattern or a hub data set")
+    return given or None
+
+
+def _template(name: str) -> str:
+    if not name.strip():
+        raise ShardwrightError("--chat-template is empty; give a file or a model, or leave it out")
+    return name
+
+
+def _tokens(given: list[str]) -> list[str] | None:
+    tokens = [token.strip() for item in given for token in item.split(",")]
+    if not all(tokens):
+        raise ShardwrightError("--add-tokens has an empty token; write them like '<plan>,</plan>'")
+    return list(dict.fromkeys(tokens)) or None
+
+
+class DataOptions(Options):
+    """The data of any job."""
+
+    data: list[str | InMemory] | None = option(
+        None,
+        "A file, folder, pattern or hub data set (owner/name:split), or random. May be repeated.",
+        parse=sources,
+        resume=Resume.LOGS_CHANGE,
+    )
+    length: int | None = option(
+        None,
+        "Tokens in a sequence. By default 2048 or the model's limit, raised to hold the longest chat.",
+        LENGTH,
+        resume=FIXED,
+    )
+    column: str | None = option(None, "The column of the data to read.", needs="data", resume=FIXED)
+    data_weights: str | None = option(
+        None,
+        "The share of the sequences that each --data gets, such as 3,1. By default in proportion to their sizes.",
+        needs="data",
+        resume=FIXED,
+    )
+    chat_template: str | None = option(
+        None,
+        "A Jinja file, or a model whose chat template to use.",
+        parse=_template,
+        needs="data",
+        metavar="FILE_OR_MODEL",
+        resume=Resume.LOGS_CHANGE,
+    )
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.data or (), self._weights(), self.chat_template)
+
+    def _weights(self) -> tuple[float, ...] | None:
+        try:
+            return None if self.data_weights is None else tuple(map(float, self.data_weights.replace(",", " ").split()))
+        except ValueError:
+            return ()
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        count, weights = len(self.data or ()), self._weights()
+        if count > 1 and "random" in self.selection.sources:
+            yield "--data random has no end, so it cannot be mixed; give it alone"
+        if (
+            count
+            and weights is not None
+            and not (len(weights) == count and min(weights) >= 0 < sum(weights) < math.inf)
+        ):
+            yield (
+                f"--data-weights is {self.data_weights!r}; give one number for each --data, none negative and not all "
+                f"0, such as 3{',1' * (count - 1)}"
+            )
+
+
+class LabelOptions(DataOptions):
+    """The data of a job that scores its labels."""
+
+    data: list[str | InMemory] = option(MISSING)
+    all_tokens: bool = option(False, "Take prompts as labels, as well as answers.", resume=FIXED)
+    per_turn: bool = option(
+        False, "Make a document for each answer wherever the template rewrites earlier turns.", resume=FIXED
+    )
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.data, self._weights(), self.chat_template, self.per_turn)
+
+
+class TrainDataOptions(LabelOptions, SeedOptions):
+    """All that decides the tokens that `train` sees."""
+
+    add_tokens: list[str] | None = option(
+        None, "New tokens, such as '<plan>,</plan>'. May be repeated.", parse=_tokens, resume=FIXED
+    )
+    objective: Literal["sft", "dpo", "kto", "distill"] = option(
+        "sft",
+        "sft trains on the labels; dpo and kto on preferences; distill on a teacher's distribution.",
+        resume=FIXED,
+    )
+
+    @property
+    def prefers(self) -> bool:
+        """Whether the objective takes rows of preferences."""
+        return self.objective in ("dpo", "kto")
+
+    @property
+    def selection(self) -> Selection:
+        """The template is left out, since it becomes the model's own."""
+        return Selection(self.data, self._weights(), None, self.per_turn)
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        for flag, value in self._for_labels_only().items():
+            if value and self.prefers:
+                yield f"--objective {self.objective} compares the answers of rows of preferences; leave out {flag}"
+
+    def _for_labels_only(self) -> dict[str, Any]:
+        flags = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}
+        return flags | {"--data random": "random" in self.data}
+
+
+class PreviewOptions(ModelOptions, TrainDataOptions):
+    """The options of `shardwright data`."""
+
+    show: int = option(2, "How many documents to show, from the start of the files.", Range(0, 10**9))
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.data == ["random"]:
+            yield "--data random has no rows to show; give a file, a folder or a hub data set"
