@@ -159,7 +159,7 @@ def forward_backward(
 
 
 def token_logprobs(model: nn.Module, batch: Any, local: bool = False, *, micro_batch_size: int | None = None) -> Tensor:
-    """Each label's log-probability, in the place of that label, and 0 where there is none: (rows, length).
+    """Returns a (rows, length) table with each label's log-probability in that label's place, and 0 elsewhere.
 
     It is differentiable, except under `pp`, where `forward_backward` takes a `loss_fn`. Every rank must make the same
     loss of it. With `local`, each data rank gets its own rows, and the gradient is that of the sum of their losses.
@@ -168,12 +168,12 @@ def token_logprobs(model: nn.Module, batch: Any, local: bool = False, *, micro_b
 
 
 def logits(model: nn.Module, batch: Any) -> Tensor:
-    """Whole logits on every rank, without gradients, and 0 at padding. For small batches."""
+    """Returns whole logits on every rank, without gradients, and with 0 at padding. It is for small batches."""
     return scoring.logits(state_of(model), batch)
 
 
 def data_rank(model: nn.Module) -> tuple[int, int]:
-    """(index, count) of this rank's share of the data, for a sampler."""
+    """Returns this rank's data-parallel rank and the number of those ranks, as a `DistributedSampler` takes them."""
     group = state_of(model).mesh.data
     return group.index, group.size
 
@@ -186,7 +186,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
 def make_optimizer(
     model: nn.Module, name: str = "adamw", *, lr: float, weight_decay: float = 0.0
 ) -> torch.optim.Optimizer:
-    """The optimizers of `train`: "adamw", "muon" or "adamw8bit". Norms and biases are not decayed."""
+    """Makes one of the optimizers of `train`: "adamw", "muon" or "adamw8bit". Norms and biases are not decayed."""
     return optimizers.make(state_of(model), name, lr, weight_decay)
 
 
@@ -236,7 +236,10 @@ def load_checkpoint(
 
 
 def offloaded() -> AbstractContextManager[None]:
-    """Inside, `from_pretrained(..., device_map="cuda" | "cpu" | "disk" | "auto")` loads once for a host's ranks."""
+    """Returns a context in which `from_pretrained` loads one copy of the weights for all the ranks of a host.
+
+    The call's `device_map` says where that copy is: "cuda", "cpu", "disk" or "auto".
+    """
     return offloading.offloaded()
 
 

@@ -23,6 +23,6 @@ def some(names: Iterable[str], most: int = 8) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """The first line of another library's error, to quote in one of ours."""
+    """Returns the first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -9,7 +9,7 @@ from shardwright.runtime.progress import size_text
 
 
 class Flags(AutoshardOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def autoshard(options: Flags) -> None:

@@ -16,7 +16,7 @@ from shardwright.runtime.progress import Progress, size_text
 
 
 class Flags(CheckOptions, LaunchOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def check(options: Flags) -> None:

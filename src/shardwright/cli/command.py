@@ -14,11 +14,13 @@ COMMON = ("data", "out", "layout", "ranks", "length", "batch_size", "learning_ra
 
 
 class JsonOptions(Options):
+    """The flag that every command has."""
+
     json: bool = option(False, "Print one JSON object on standard output.")
 
 
 def command(function: Callable[[Any], None]) -> Callable[..., None]:
-    """Typer only collects the words. The group converts and checks them, as it does a file's and Python's values."""
+    """Wraps `function(options)` for Typer, which only collects the words. The options' group checks them."""
     group: type[Options] = get_type_hints(function)["options"]
     ordered = sorted(group.declared().values(), key=lambda one: (one.default is not MISSING, one.name not in COMMON))
     declared = {one.name: one for one in ordered if one.command_line != "absent"}

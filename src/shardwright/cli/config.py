@@ -8,13 +8,15 @@ from shardwright.runtime import paths
 
 
 class FileOptions(Options):
+    """The flag that names a config file."""
+
     config: str | None = option(
         None, "A YAML or TOML file of these options. Those on the command line win.", metavar="FILE"
     )
 
 
 def read(file: str, mistakes: list[str]) -> dict[str, Any]:
-    """The file's values, by the options' names. A key may be written as its flag, and in either letter case."""
+    """Reads a file's values by the options' names. A key may be written as its flag, and in either letter case."""
     from shardwright.runtime import documents
 
     content, values = documents.read(paths.given(file)), {}

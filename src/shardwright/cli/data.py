@@ -13,7 +13,7 @@ TRAINED, CONTEXT = "1;32", "2"  # bold green, and faint
 
 
 class Flags(PreviewOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def data(options: Flags) -> None:

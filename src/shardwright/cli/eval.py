@@ -10,7 +10,7 @@ from shardwright.runtime.progress import Progress
 
 
 class Flags(EvalOptions, LaunchOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def evaluate(options: Flags) -> None:

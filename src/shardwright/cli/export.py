@@ -10,7 +10,7 @@ from shardwright.runtime.progress import Progress
 
 
 class Flags(ExportOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def export(options: Flags) -> None:

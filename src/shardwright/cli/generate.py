@@ -11,7 +11,7 @@ from shardwright.runtime.progress import Progress
 
 
 class Flags(GenerateOptions, LaunchOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def generate(options: Flags) -> None:

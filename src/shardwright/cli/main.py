@@ -48,6 +48,7 @@ def _root(
 
 
 def main() -> None:
+    """Runs the command line, and reports a refusal or a failed job without a traceback."""
     logs.outlive_readers()
     logs.set_up(own_process=False)
     try:

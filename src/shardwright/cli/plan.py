@@ -8,7 +8,7 @@ from shardwright.runtime.progress import size_text
 
 
 class Flags(PlanOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def plan(options: Flags) -> None:

@@ -11,7 +11,7 @@ from shardwright.runtime.progress import Progress, size_text
 
 
 class Flags(QuantizeOptions, LaunchOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def quantize(options: Flags) -> None:

@@ -19,7 +19,7 @@ from shardwright.runtime.progress import Progress, size_text
 
 
 class Flags(TrainOptions, FileOptions, LaunchOptions, JsonOptions):
-    pass
+    """The job's options, and those that only the command has."""
 
 
 def train(options: Flags) -> None:

@@ -148,7 +148,7 @@ class Options:
     @classmethod
     @cache
     def declared(cls) -> dict[str, Option]:
-        """The options of this group, by name, with those of the class itself first."""
+        """Returns the options of this group, by name, with those of the class itself first."""
         entries: dict[str, dict[str, Any]] = {}
         for group in cls.__mro__[:-2]:
             for name in vars(group).get("__annotations__", ()):
@@ -191,7 +191,7 @@ class Options:
 
     @classmethod
     def pick(cls, options: "Options") -> dict[str, Any]:
-        """The values of this group's options, out of a group that includes it."""
+        """Returns the values of this group's options, out of a group that includes it."""
         return {name: getattr(options, name) for name in cls.declared()}
 
     @classmethod
@@ -216,7 +216,7 @@ class Options:
         refuse(self.conflicts())
 
     def conflicts(self) -> Iterator[str]:
-        """A message for each set of values that are valid alone, but not together."""
+        """Yields a message for each set of values that are valid alone, but not together."""
         for name, one in self.declared().items():
             for either in (needed.split("|") for needed in one.needs.split() if getattr(self, name)):
                 if not any(getattr(self, other) for other in either):

@@ -14,6 +14,8 @@ TENSOR_AXES = ("tp", "tpsp", "odysseus")
 
 @dataclass(frozen=True)
 class Layout:
+    """The degree of each parallel axis."""
+
     ddp: int = 1
     fsdp: int = 1
     ulysses: int = 1
@@ -91,22 +93,25 @@ def _read(text: str) -> tuple[dict[str, int], str | None, int | None]:
 
 
 def is_auto(text: object) -> bool:
+    """Returns whether a layout leaves the choice to the planner."""
     return str(text).strip().lower() == "auto"
 
 
 def ranks_asked(text: str) -> int | None:
-    """The rank count of a layout that fixes it."""
+    """Returns the rank count of a layout, or None if one of its axes takes the ranks that are left."""
     degrees, bare, ep = _read(text)
     return None if bare else Layout(**degrees, ep=ep or 1).ranks
 
 
 def fewest_ranks(text: str) -> int:
+    """Returns the smallest rank count that a layout can run on."""
     degrees, _, ep = _read(text)
     fixed = Layout(**degrees)
     return fixed.pp * math.lcm(fixed.ranks // fixed.pp, ep or 1)
 
 
 def parse(text: str | Layout, ranks: int) -> Layout:
+    """Resolves a layout for a job of so many ranks, or refuses it."""
     degrees, bare, ep = _read(str(text))
     layout = Layout(**degrees)
     if bare and ranks % layout.ranks == 0:
@@ -121,7 +126,7 @@ def parse(text: str | Layout, ranks: int) -> Layout:
 
 
 def every(ranks: int, most_axes: int = len(AXES), experts: int = 0) -> list[Layout]:
-    """All the layouts of this many ranks for a model with this many experts a layer, those with fewer axes first."""
+    """Lists all layouts of `ranks` ranks for a model with `experts` experts in a layer, the simplest first."""
 
     def spread(left: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
         if left == 1:

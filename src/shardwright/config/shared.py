@@ -48,6 +48,8 @@ def _out(path: str) -> str:
 
 
 class TrustOptions(Options):
+    """Whether a model's own code may run."""
+
     trust_remote_code: bool = option(False, "Run the code that comes with the model.", resume=Resume.FORGETS)
 
 
@@ -61,6 +63,8 @@ class ModelOptions(TrustOptions):
 
 
 class TypeOptions(Options):
+    """The type that a job computes in."""
+
     # A checkpoint has its own record of the type that its run computed in.
     dtype: Any = option(
         None, "The compute type: float32 (fp32) or bfloat16 (bf16).", parse=dtype_name, resume=Resume.FORGETS
@@ -68,10 +72,14 @@ class TypeOptions(Options):
 
 
 class SeedOptions(Options):
+    """The seed of a job."""
+
     seed: int = option(0, "Decides all that is random.", Range(-(1 << 63), (1 << 63) - 1), resume=Resume.REFUSES_CHANGE)
 
 
 class BatchOptions(Options):
+    """The size of a step."""
+
     batch_size: int | None = option(
         None, "The global batch, in sequences. By default one per data-parallel rank.", ROWS, resume=Resume.LOGS_CHANGE
     )
@@ -85,6 +93,8 @@ class OutOptions(Options):
 
 
 class LayoutOptions(Options):
+    """How a job's work is split over its ranks."""
+
     layout: str = option(
         "fsdp",
         "Parallel axes and their degrees, such as fsdp=2,ulysses=2. An axis without a degree takes the ranks that are "
@@ -140,10 +150,14 @@ class LoraOptions(Options):
 
 
 class MergeOptions(Options):
+    """Whether an adapter is saved alone, or merged into its base."""
+
     merge: bool = option(False, "Save a whole model with the LoRA adapter merged in.")
 
 
 class DeviceOptions(Options):
+    """The kind of device that a job runs on."""
+
     device: str | None = option(None, "cpu, cuda, xpu or hpu. By default the accelerator, if there is one.")
 
 

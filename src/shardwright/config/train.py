@@ -145,12 +145,12 @@ class TrainOptions(
         return super()._for_labels_only() | {"--eval-data random": "random" in (self.eval_data or ())}
 
     def overrides(self) -> dict[str, Any]:
-        """The entries of the model's config that `--rope-theta` and `--set` replace."""
+        """Returns the entries of the model's config that `--rope-theta` and `--set` replace."""
         theta = {} if self.rope_theta is None else {"rope_theta": self.rope_theta}
         return theta | dict(map(_override, self.set or ()))
 
     def record(self, *kinds: Resume) -> dict[str, Any]:
-        """The values of the options that a resume treats in these ways, or of all, as JSON and YAML can hold them."""
+        """Returns, as plain data, the values of the options that a resume treats in these ways, or else of all."""
         chosen = (name for name, one in TrainOptions.declared().items() if one.resume in (kinds or Resume))
         return {name: list(map(str, x)) if isinstance(x := getattr(self, name), list) else x for name in chosen}
 

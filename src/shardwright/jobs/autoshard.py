@@ -21,6 +21,8 @@ from shardwright.runtime.environment import job_size
 
 @dataclass(frozen=True)
 class Report:
+    """The map that was found, and the file that it was saved to."""
+
     map: dict[str, Any]
     out: str | None
 

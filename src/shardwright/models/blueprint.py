@@ -49,7 +49,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, options: ModelOptions, overrides: dict[str, Any] | None = None) -> "Blueprint":
-        """The blueprint of a job's model, which Python may give as one that is in memory."""
+        """Reads the blueprint of a job's model, which Python may give as one that is in memory."""
         model: Any = options.model
         if isinstance(model, torch.nn.Module):
             return cls.of_model(model)

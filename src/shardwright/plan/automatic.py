@@ -69,7 +69,7 @@ def choose_for_whole_batches(
     adapter: Callable[[Any], Any] | None = None,
     packed: str | None = None,
 ) -> tuple[str, dict[str, Any]]:
-    """The layout and the memory options for a caller that runs a rank's whole share of a batch at once."""
+    """Chooses the layout and memory options for a caller that runs a rank's whole share of a batch at once."""
     given = MemoryOptions.pick(options) | {"micro_batch_size": batch_size or job.size()}
     chosen = choose(blueprint, dtype, length, batch_size, given, frozen, adapter, packed)
     return chosen["layout"], {} if frozen else {key: chosen[key] for key in MemoryOptions.declared()}

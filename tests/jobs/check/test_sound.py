@@ -86,3 +86,11 @@ def test_a_reference_too_large_is_foreseen_from_the_config(tmp_path, monkeypatch
     monkeypatch.setattr(usage, "free_bytes", lambda device: 24 * 10**9)
     with pytest.raises(sw.ShardwrightError, match=r"24.0 GB is free; use --layers 4\b"):  # of 5.8 GB each
         sw.check(tmp_path, length=512)
+
+
+def test_the_memory_options_of_train_are_checked_in_every_mode(on_ranks, folder_of):
+    options = {"length": 12, "bench_iters": 1, "cpu_offload": True, "keep_attention": True}
+    report = on_ranks(2, sw.check, folder_of(), "fsdp", **options)[0]
+    assert report.passed
+    assert {result.mode for result in report.results} == {"correctness", "learning", "benchmark"}
+    assert not on_ranks(2, sw.check, folder_of(), "fsdp", length=12, mode="correctness", reduce_dtype="bfloat16")[0]

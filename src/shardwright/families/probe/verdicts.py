@@ -102,7 +102,7 @@ def _chain(packing: PackingVerdict, regions: bool, gathering: tuple[str, ...], t
             entered = [region for region in own if ("attention" if region.attention else "mlp") in gathering]
             blocks.verify_token_split(name, entered, list(dict.fromkeys(apart)))
     if not found and not (gathering and any(packing.mixes.values())):
-        raise Failed("it has no column and row layers that we can tell apart")
+        raise Failed("we cannot tell which of its linear layers to split by columns and which by rows")
     return replace(chain, regions=tuple(found))
 
 

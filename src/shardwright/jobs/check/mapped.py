@@ -23,6 +23,8 @@ NAME = "sharding map"
 
 
 class MapCheck:
+    """Compares a module under a sharding map with the same module on one device."""
+
     def __init__(
         self,
         module: nn.Module,

@@ -8,6 +8,8 @@ LIMIT = {"float32": 10.0, "bfloat16": 4.0}
 
 @dataclass
 class Comparison:
+    """How far one value is from the reference's."""
+
     batch: str
     what: str  # "loss", "logits", "gradient norm", or a parameter's name
     error: float  # relative to the reference's size
@@ -33,7 +35,9 @@ class Departure:
         ranks = f"rank{'s' if len(self.ranks) > 1 else ''} {', '.join(map(str, self.ranks))}"
         digits = 4 if abs((self.ratio or 0) - 1) > 1e-3 else 8
         factor = "" if self.ratio is None else f", by a constant factor of {self.ratio:.{digits}g}"
-        return f"going {self.direction}, the first to depart is {self.module} ({self.what}) on {ranks}{factor}"
+        return (
+            f"going {self.direction}, the first module that differs is {self.module} ({self.what}) on {ranks}{factor}"
+        )
 
 
 @dataclass
@@ -50,6 +54,8 @@ class Timing:
 
 @dataclass
 class Result:
+    """The outcome of one layout in one mode."""
+
     layout: str
     mode: str
     passed: bool = True
@@ -71,6 +77,8 @@ class Result:
 
 @dataclass
 class Report:
+    """What `check` prints with `--json`, and `sw.check` returns. It is true if all results passed."""
+
     passed: bool
     results: list[Result]
     model: str

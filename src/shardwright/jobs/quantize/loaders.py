@@ -45,7 +45,7 @@ def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
         is_dropped = is_carried and not is_fp8 and any(re.search(pattern, name) for name in weights)
         if is_weight and (is_dropped or len(rule.target_patterns) > 1):
             raise ShardwrightError(
-                f"{_cannot(spec)}, because its checkpoints cut or join {pattern}; use the model as it is"
+                f"{_cannot(spec)}, because its checkpoints split or fuse {pattern}; use the model as it is"
             )
         if is_carried:
             return False

@@ -12,12 +12,15 @@ from shardwright.runtime import durable, output
 
 
 def verify(settings: TrainOptions) -> None:
+    """Refuses `--tensorboard` or `--wandb` if that package is not installed."""
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and find_spec(package) is None:
             raise ShardwrightError(f"--{package} needs that package; run pip install {package}")
 
 
 class Metrics:
+    """Writes each step's figures to `metrics.jsonl`, and to the trackers that were asked for."""
+
     def __init__(self, out: Path, settings: TrainOptions, start: int, run_id: str, options: dict[str, Any]) -> None:
         """Rows past `start` are of steps that a resumed run repeats."""
         self._file = out / "metrics.jsonl"

@@ -43,12 +43,12 @@ def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
 
 
 def warmup_steps(settings: OptimizerOptions, steps: int) -> int:
-    """The length of the warm-up in a run of `steps`."""
+    """Returns the length of the warm-up in a run of `steps`."""
     return int(settings.warmup if settings.warmup >= 1 else settings.warmup * steps)
 
 
 def rate_factor(settings: OptimizerOptions, step: int, steps: int, warmup: int) -> float:
-    """The share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
+    """Returns the share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
     if step < warmup:
         return (step + 1) / warmup
     done = (step - warmup) / (steps - warmup)
