@@ -155,7 +155,7 @@ def _as_failure() -> Iterator[None]:
     except ShardwrightError as error:
         raise Failed(str(error)) from None
     except Exception as error:  # the model's own code, meeting what it was not written for
-        raise Failed(f"it fails when we run it that way ({brief(error)})") from error
+        raise Failed(f"a miniature of it fails when it is run that way ({brief(error)})") from error
 
 
 @contextmanager
