@@ -6,9 +6,11 @@ VLLM is a virtual environment that has vLLM. A command whose report is in FOLDER
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -17,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 MODEL, BETA = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.1
 PAIRS, HELD_OUT_PAIRS, ANSWER_TOKENS, SAMPLES, HELD_OUT_SAMPLES = 128, 48, 32, 256, 16
 TOLERANCE = 0.02  # of a figure's change in its stage
+NOISE = 4  # a figure from bfloat16 may also be off by so many times as much as transformers' own is in that type
 SPLIT = Path(__file__).parents[1] / "examples" / "split_chats.py"
 
 
@@ -75,14 +78,14 @@ def make_pairs(tokenizer, chats):
 
 
 @torch.no_grad()
-def distributions(folder, documents):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def distributions(folder, documents, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     for ids in documents:
-        yield model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+        yield model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1)
 
 
-def in_transformers(folder, documents):
-    found = zip(distributions(folder, documents), documents, strict=True)
+def in_transformers(folder, documents, dtype=torch.float32):
+    found = zip(distributions(folder, documents, dtype), documents, strict=True)
     return [table.gather(1, torch.tensor(ids[1:])[:, None])[:, 0].tolist() for table, ids in found]
 
 
@@ -103,6 +106,9 @@ def main(chats, folder, place=None):
     pairs = make_pairs(tokenizer, [row["messages"] for row in read(chats)])
     options = "--objective dpo --data pairs.jsonl --eval-data held_out_pairs.jsonl --ranks 2"
     aligned = command("aligned", f"train tuned {options} --out aligned")
+    # Most of DPO's updates are too small to show in bfloat16. A run in float32 sees them, and its save must keep them.
+    precise = command("precise", f"train tuned {options} --dtype float32 --out precise")
+    command("rounded", "export precise --dtype bfloat16 --out rounded")
     options = f"--data train.jsonl --held-out {HELD_OUT_SAMPLES} --no-shuffle --ranks 2"
     quantized = command("quantized", f"quantize aligned {options} --out aligned-w4")
     scored = command("scored", "eval aligned-w4 --data held_out.jsonl --ranks 2")
@@ -111,11 +117,13 @@ def main(chats, folder, place=None):
     sides = [tokens(tokenizer, pair["prompt"] + pair[side]) for pair in pairs for side in ("chosen", "rejected")]
     starts = [len(tokens(tokenizer, pair["prompt"], True)) for pair in pairs for _ in range(2)]
 
+    @cache
     def loss(reader, folder):
         found = reader(folder, [ids for ids, _ in held_out])
         scores = [row[place - 1] for row, (_, places) in zip(found, held_out, strict=True) for place in places]
         return -sum(scores) / len(scores)
 
+    @cache
     def preference(reader, folder):
         sums = [sum(row[start - 1 :]) for row, start in zip(reader(folder, sides), starts, strict=True)]
         return BETA * (sum(sums[::2]) - sum(sums[1::2])) / len(pairs)
@@ -124,27 +132,30 @@ def main(chats, folder, place=None):
     both = zip(distributions("aligned", samples), distributions("aligned-w4", samples), strict=True)
     divergence = float(torch.cat([(p.exp() * (p - q)).sum(1) for p, q in both]).mean())
 
-    before, after = (tuned["eval_figures"][step]["loss"] for step in ("0", str(tuned["step"])))
-    margin, last = (
-        aligned["eval_figures"][str(aligned["step"])]["margin"],
-        torch.tensor(scored["perplexity"]).log().item(),
+    def margin(reader, folder):
+        return preference(reader, folder) - preference(reader, "tuned")
+
+    def holds(name, first, reported, score, folder, dtype="float32", readers=readers):
+        """Prints what a figure was before its stage, what the command reported, and what each other program finds."""
+        found = {key: score(reader, folder) for key, reader in readers.items()}
+        noise = abs(score(in_bfloat16, folder) - found["transformers"]) if dtype == "bfloat16" else 0
+        others = ", ".join(f"{key} {x:.4f}" for key, x in found.items())
+        print(f"{name}, in {dtype}: {first:.4f} to {reported:.4f}; {others}; rounding {noise:.4f}", flush=True)
+        return all(abs(x - reported) <= TOLERANCE * abs(reported - first) + NOISE * noise for x in found.values())
+
+    def last(report, name):
+        return report["eval_figures"][str(report["step"])][name]
+
+    in_bfloat16, start = partial(in_transformers, dtype=torch.bfloat16), tuned["eval_figures"]["0"]["loss"]
+    return all(
+        [
+            holds("fine-tune, held-out loss", start, last(tuned, "loss"), loss, "tuned", tuned["dtype"]),
+            holds("DPO, held-out margin", 0, last(aligned, "margin"), margin, "aligned", aligned["dtype"]),
+            holds("DPO, held-out margin", 0, last(precise, "margin"), margin, "rounded"),
+            holds("W4A16, KL", 0, quantized["kl"], lambda *_: divergence, "", readers={"transformers": None}),
+            holds("W4A16, held-out loss", last(tuned, "loss"), math.log(scored["perplexity"]), loss, "aligned-w4"),
+        ]
     )
-    # Each has what it was before its stage, what the command reported, and what each other program finds.
-    figures = {
-        "fine-tune, held-out loss": (before, after, {name: loss(x, "tuned") for name, x in readers.items()}),
-        "DPO, held-out margin": (
-            0,
-            margin,
-            {n: preference(x, "aligned") - preference(x, "tuned") for n, x in readers.items()},
-        ),
-        "W4A16, KL": (0, quantized["kl"], {"transformers": divergence}),
-        "W4A16, held-out loss": (after, last, {name: loss(x, "aligned-w4") for name, x in readers.items()}),
-    }
-    for name, (first, reported, found) in figures.items():
-        print(f"{name}: {first:.4f} to {reported:.4f}; " + ", ".join(f"{key} {x:.4f}" for key, x in found.items()))
-    kept = preference(in_transformers, "aligned-w4") - preference(in_transformers, "tuned")
-    print(f"W4A16, held-out margin in transformers: {kept:.4f}")
-    return all(abs(x - b) <= TOLERANCE * abs(b - a) for a, b, found in figures.values() for x in found.values())
 
 
 if __name__ == "__main__":
