@@ -173,7 +173,7 @@ def test_both_answers_follow_the_same_tokens_where_only_one_reasons(name):
 def test_pairs_that_teach_nothing_are_left_out_with_a_true_warning():
     ids = [{"prompt_ids": [20, 21], "chosen_ids": [22, 23, 24], "rejected_ids": x} for x in ([25], [], [22, 23, 26])]
     assert (len(data := read(ids, "dpo", 4)), len(read(ids, "dpo", 5))) == (1, 2)
-    assert [re.sub("the data has ", "", warning)[:30] for warning in data.warnings()[:2]] == [
+    assert [re.sub("the data in memory has ", "", warning)[:30] for warning in data.warnings()[:2]] == [
         "1 pairs with an empty answer; ",
         "1 pairs whose answers are the ",
     ]

@@ -159,5 +159,7 @@ def test_rows_in_memory_train_as_their_file_does_and_resume(folder_of, tmp_path)
     data = datasets.Dataset.from_list(rows)
     found = sw.train(folder_of(), data, eval_data=rows, out=tmp_path / "out", save_every=2, **options)
     assert (found.losses, found.eval_figures) == (expected.losses, expected.eval_figures)
+    with pytest.raises(sw.ShardwrightError, match="pass eval_data= again"):
+        sw.train(folder_of(), rows, resume_from=tmp_path / "out" / "checkpoint-2")
     again = sw.train(folder_of(), rows, eval_data=rows, resume_from=tmp_path / "out" / "checkpoint-2")
     assert again.losses == pytest.approx(expected.losses[2:], rel=1e-6)

@@ -11,6 +11,7 @@ from typing import Any
 
 from shardwright.checkpoint import migrations
 from shardwright.checkpoint.folder import Folder
+from shardwright.config.data import InMemory
 from shardwright.config.declaration import Resume
 from shardwright.config.layout import is_auto, parse
 from shardwright.config.train import RANDOM_STEPS, TrainOptions
@@ -75,6 +76,8 @@ class TrainState:
             del taken["layout"]
         if settings.steps or settings.epochs:
             taken = {name: value for name, value in taken.items() if name not in ("steps", "epochs")}
+        if str(InMemory(None)) in (taken.get("eval_data") or ()):
+            raise ShardwrightError("the checkpoint's run had its held-out data in memory; pass eval_data= again")
         settings = replace(settings, **taken)
         for name, value in settings.record(Resume.REFUSES_CHANGE, Resume.LOGS_CHANGE).items():
             before, flag = self.options.get(name, value), declared[name].flag
