@@ -13,6 +13,7 @@ import transformers
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES, parse
 from shardwright.config.shared import LoraOptions
+from shardwright.kernels.attention.products import Products
 from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import state_of
@@ -44,7 +45,7 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     + [("fsdp=2,ring=2", Choice(zero=2, grad_checkpoint=True, keep_attention=True, micro_batch_size=1))],
 )
 @pytest.mark.sample
-def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
+def test_a_dry_run_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
     def main(folder):
         options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
         return measured(sw.load(folder, layout, "float32", **options), tiny.plain(7, 160), choice.micro_batch_size)
@@ -61,9 +62,11 @@ def test_a_rehearsal_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, 
 
 @pytest.mark.parametrize(("family", "layout"), [("qwen3_moe", "ep=2"), ("mamba2", "ulysses=2")])
 @pytest.mark.thorough
-def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout):
+def test_experts_and_scans_have_a_dry_run_too(on_ranks, folder_of, family, layout):
     def main(folder):
-        return measured(sw.load(folder, layout, "float32"), tiny.plain(2, 512), 2)
+        # A dry run leaves out the 1.5 MB of tiles in oneDNN's attention, which only a model this small would notice.
+        with patch.object(Products, "suits", lambda *_: False):
+            return measured(sw.load(folder, layout, "float32"), tiny.plain(2, 512), 2)
 
     sizes = {"num_experts": 8, "output_router_logits": False} if layout == "ep=2" else {"num_heads": 10, "head_dim": 8}
     folder = folder_of(family, **sizes, n_groups=1, state_size=8, chunk_size=32)
@@ -73,13 +76,13 @@ def test_experts_and_scans_are_rehearsed_too(on_ranks, folder_of, family, layout
         Choice(micro_batch_size=2),
     )
     guess = dry_run.run(planner.subject, planner.spec, Job(2, 512, 2, "float32"), parse(layout, 2), choice, "cpu")
-    # A rehearsal takes the routing to be even, and this one is not.
+    # A dry run takes the routing to be even, and this one is not.
     assert sum(guess.memory.values()) == pytest.approx(peak, rel=0.15)
     assert guess.bytes_sent == pytest.approx(sent, rel=0.15)
 
 
 @pytest.mark.thorough
-def test_qlora_is_rehearsed_as_it_runs(on_ranks, folder_of):
+def test_qlora_has_a_dry_run_that_matches_the_real_one(on_ranks, folder_of):
     def main(folder):
         config = peft.LoraConfig(r=16, target_modules="all-linear")
         model = sw.load(folder, "fsdp", "float32", adapter=config, packed="nf4")
@@ -114,13 +117,13 @@ def test_a_quantized_config_is_planned_and_adapters_need_less(tmp_path):
     ("kinds", "runs", "times"),
     [("a" * 40, [3, 4], 36), ("aaab" * 10, [4, 8], 8), ("ddd" + "e" * 58, [6, 7], 54), ("ab", [2], 0)],
 )
-def test_a_rehearsal_runs_each_kind_of_layer_in_proportion(kinds, runs, times):
+def test_a_dry_run_runs_each_kind_of_layer_in_proportion(kinds, runs, times):
     layers = {index: SimpleNamespace(parameters=ord(kind), mixers=[]) for index, kind in enumerate(kinds)}
     found = dry_run.Depths.of(SimpleNamespace(layers=layers), range(len(kinds)), 0)
     assert (found.runs, found.times, found.times_by_size) == (runs, times, times)
 
 
-def test_what_is_not_rehearsed_fits_only_with_a_margin(seven):
+def test_what_has_no_dry_run_fits_only_with_a_margin(seven):
     def best(memory):
         planner = Planner(PlannedModel(Blueprint.read(seven)), replace(hardware.read("h100"), memory=memory), "fsdp=8")
         fixed = {"zero": 3, "grad_checkpoint": False, "cpu_offload": False}

@@ -172,4 +172,4 @@ def test_what_would_differ_is_refused(folder_of, tmp_path, options, message):
 
 def test_the_private_methods_that_we_override_are_still_transformers():
     own = {name for kind in sw.Trainer.__mro__[:2] for name, value in vars(kind).items() if callable(value)}
-    assert own - set(dir(transformers.Trainer)) == {"_read", "_batches_before"}
+    assert own - set(dir(transformers.Trainer)) == {"_read"}
