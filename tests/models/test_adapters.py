@@ -174,7 +174,7 @@ def test_the_log_says_what_is_adapted_and_its_advice_adds_the_experts(tmp_path, 
 
 @pytest.mark.thorough
 def test_the_commands_take_an_adapter_with_new_tokens(tmp_path):
-    options = "--data random --length 16 --steps 1 --dtype float32 --qlora 2 --add-tokens <plan> --out".split()
+    options = "--data random --length 16 --steps 1 --dtype float32 --qlora --lora 2 --add-tokens <plan> --out".split()
     cli.run("train", tiny.GPT2, *options, tmp_path)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 2
     assert cli.report("eval", tmp_path, *"--data random --length 16 --samples 1".split())["tokens"] == 15
