@@ -139,9 +139,10 @@ def main(chats, folder, place=None):
         """Prints what a figure was before its stage, what the command reported, and what each other program finds."""
         found = {key: score(reader, folder) for key, reader in readers.items()}
         noise = abs(score(in_bfloat16, folder) - found["transformers"]) if dtype == "bfloat16" else 0
+        allowed = TOLERANCE * abs(reported - first) + NOISE * noise
         others = ", ".join(f"{key} {x:.4f}" for key, x in found.items())
-        print(f"{name}, in {dtype}: {first:.4f} to {reported:.4f}; {others}; rounding {noise:.4f}", flush=True)
-        return all(abs(x - reported) <= TOLERANCE * abs(reported - first) + NOISE * noise for x in found.values())
+        print(f"{name}: {first:.4f} to {reported:.4f}; {others}; they may differ by {allowed:.4f}", flush=True)
+        return all(abs(x - reported) <= allowed for x in found.values())
 
     def last(report, name):
         return report["eval_figures"][str(report["step"])][name]
@@ -151,7 +152,7 @@ def main(chats, folder, place=None):
         [
             holds("fine-tune, held-out loss", start, last(tuned, "loss"), loss, "tuned", tuned["dtype"]),
             holds("DPO, held-out margin", 0, last(aligned, "margin"), margin, "aligned", aligned["dtype"]),
-            holds("DPO, held-out margin", 0, last(precise, "margin"), margin, "rounded"),
+            holds("DPO in float32, held-out margin", 0, last(precise, "margin"), margin, "rounded"),
             holds("W4A16, KL", 0, quantized["kl"], lambda *_: divergence, "", readers={"transformers": None}),
             holds("W4A16, held-out loss", last(tuned, "loss"), math.log(scored["perplexity"]), loss, "aligned-w4"),
         ]

@@ -96,7 +96,8 @@ class Option:
         try:
             valid = self._validator(plain)
         except ValueError:
-            raise ShardwrightError(f"{self.flag} is {value!r:.200}; {self._advice()}") from None
+            shown = value if self.range and re.fullmatch(r"[-+.\w]+", str(value)) else repr(value)
+            raise ShardwrightError(f"{self.flag} is {shown!s:.200}; {self._advice()}") from None
         return self.parse(valid) if self.parse else valid
 
     def _advice(self) -> str:
