@@ -27,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not getattr(config.option, "numprocesses", None):  # the process that collects
+        gc.disable()
     commit = subprocess.getoutput("git rev-parse --short=7 HEAD 2>/dev/null") or "0"
     config.option.seed = config.option.seed or commit  # xdist hands the options to its workers
 
@@ -51,11 +53,12 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
-def on_ranks():
-    with closing(Pools()) as pools:
+def on_ranks(pytestconfig):
+    with closing(Pools(forks=not pytestconfig.getoption("--all"))) as pools:
         yield pools
 
 

@@ -1,24 +1,33 @@
 """Long-lived ranks that run one function after another, since starting a rank costs seconds."""
 
 import gc
+import multiprocessing
 import os
 import pickle
+import random
+import socket
 import sys
 import tempfile
 import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Client, Listener, wait
 from unittest.mock import patch
 
 import cloudpickle
+import numpy as np
 import psutil
 import torch
 
 import shardwright as sw
+from shardwright.runtime import logs
+from shardwright.runtime.comm import job, watchdog
+from shardwright.runtime.launch import launcher
 from shardwright.runtime.memory.usage import free_bytes
 
+TIMEOUT = 100
 ROOM = 8e9  # bytes, for the largest test and for the other worker's
 _by_last_use = {}
 
@@ -32,9 +41,11 @@ def make_room():
 def _serve(address):
     import torch.distributed as dist
 
+    gc.disable()
     import shardwright.api  # noqa: F401
 
     gc.freeze()
+    gc.enable()
     with Client(address) as connection:
         connection.send((dist.get_rank(), os.getpid()))
         while message := connection.recv_bytes():
@@ -46,15 +57,38 @@ def _serve(address):
             connection.send_bytes(answer)
 
 
+def _forked(environment, server, address):
+    os.environ.update(environment)
+    for seed in (torch.seed, random.seed, np.random.seed):  # or every rank would draw the same numbers
+        seed()
+    logs.set_up(own_process=True)
+    job.start("cpu", TIMEOUT, server and server.detach(), watchdog.abandon)
+    _serve(address)
+
+
+def _fork(ranks, address):
+    """Starts CPU ranks from a process that has done the imports. Unlike launched ones, they hash strings alike."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preload"])
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        shared = launcher._environment(ranks, server.getsockname()[1])
+        for rank in range(ranks):
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            with patch.dict(
+                os.environ, {name: x for name, x in shared.items() if name.startswith(("MALLOC", "TORCH"))}
+            ):
+                context.Process(target=_forked, args=(own, None if rank else server, address)).start()
+
+
 class Pools:
     """pools(n, fn, *args) runs fn on n ranks, and returns each one's result."""
 
-    def __init__(self, *options):
-        self._options, self._pools = options, {}
+    def __init__(self, *options, forks=False):
+        self._options, self._forks, self._pools = options, forks, {}
 
     def __call__(self, ranks, fn, *args, **kwargs):
         if ranks not in self._pools or not self._pools[ranks].alive:
-            self._pools[ranks] = Pool(ranks, *self._options)
+            self._pools[ranks] = Pool(ranks, *self._options, forks=self._forks)
         return self._pools[ranks].run(fn, *args, **kwargs)
 
     def close(self):
@@ -63,14 +97,15 @@ class Pools:
 
 
 class Pool:
-    def __init__(self, ranks, device="cpu", environment=()):
+    def __init__(self, ranks, device="cpu", environment=(), forks=False):
         self.ranks, self.device, self.alive = ranks, device, True
         with (
             patch.dict(os.environ, environment),
             tempfile.TemporaryDirectory() as folder,
             Listener(f"{folder}/socket", backlog=ranks) as listener,
         ):
-            self._thread = threading.Thread(target=self._launch, args=(listener.address,), daemon=True)
+            start = partial(_fork, ranks) if forks else self._launch
+            self._thread = threading.Thread(target=start, args=(listener.address,), daemon=True)
             self._thread.start()
             greeted = sorted(((c := listener.accept()).recv(), c) for _ in range(ranks))
         self._pids = [pid for (_, pid), _ in greeted]
@@ -78,7 +113,7 @@ class Pool:
 
     def _launch(self, address):
         try:
-            sw.launch(_serve, address, ranks=self.ranks, device=self.device, timeout=100)
+            sw.launch(_serve, address, ranks=self.ranks, device=self.device, timeout=TIMEOUT)
         except Exception:
             if os.path.exists(address):  # the ranks never came up; otherwise the pool was killed
                 Client(address).close()
