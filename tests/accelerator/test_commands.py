@@ -57,6 +57,7 @@ TRAINING = (
 )
 
 
+@pytest.mark.thorough
 def test_train_offloads_saves_in_the_background_and_resumes_and_export_opens(command, environment, folder_of, tmp_path):
     folder, out = folder_of(), tmp_path / "out"
     losses, expected = trained(folder, 5)
@@ -113,6 +114,7 @@ def test_quantize(command, on_ranks, folder_of, rows, tmp_path, family, options)
 @pytest.mark.parametrize(
     "options", [("--scheme", "FP8", "--kv-cache", "fp8"), ("--scheme", "NVFP4", "--method", "awq+gptaq")]
 )
+@pytest.mark.thorough
 def test_quantize_and_eval_with_quantized_activations(command, folder_of, rows, tmp_path, options):
     folder, given = folder_of(**formats.SIZES), ("--dtype", "float32", "--data")
     command("quantize", folder, *given, rows, *options, "--out", tmp_path / "out")
@@ -146,7 +148,10 @@ def test_a_base_model_learns_new_tokens_as_on_the_cpu_and_keeps_its_best(command
     assert oracle.load_whole(tmp_path / "out").generation_config.eos_token_id[0] == len(tokenizer) + 1
 
 
-@pytest.mark.parametrize(("layout", "options"), [("fsdp", {}), ("ring", {"activation_offload": "cpu"})])
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [pytest.param("fsdp", {}, marks=pytest.mark.thorough), ("ring", {"activation_offload": "cpu"})],
+)
 @pytest.mark.sample
 def test_any_order_of_ordinary_calls_equals_plain_transformers(on_accelerator, folder_of, tmp_path, layout, options):
     on_accelerator(2, run_machine, folder_of(), tmp_path, layout, 0, **options)

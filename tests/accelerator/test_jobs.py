@@ -41,6 +41,7 @@ def slurm_tasks(visible):
 
 
 @pytest.mark.parametrize(("visible", "refused"), [(["2", "3"], False), (["2", "2"], True)])
+@pytest.mark.thorough
 def test_tasks_that_each_see_one_gpu_run_unless_it_is_the_same_one(environment, visible, refused):
     program = """
         import torch, torch.distributed as dist, shardwright as sw
@@ -148,6 +149,7 @@ wait $second
 """
 
 
+@pytest.mark.thorough
 def test_hosts_whose_names_lead_to_loopback_find_each_other(environment):
     jobs.needs_namespaces("-rnu")
     program = """

@@ -71,13 +71,18 @@ def test_the_real_model_learns_a_text_and_opens_in_plain_transformers(tmp_path):
     ("arguments", "message"),
     [
         ("{tmp}/absent --data random", "does not exist"),
-        ("{llama} --data {tmp}/absent.txt", "absent.txt does not exist"),
         ("{llama} --data random --layout ulises=2", "did you mean ulysses"),
         ("{llama} --data random --layout ring=2 --ranks 3", "needs 2 ranks"),
         ("{llama} --data random --steps 0", "steps is 0"),
-        ("{llama} --data random --out {llama}/config.json/out", "is not a folder"),
-        ("{llama} --data random --out {llama}", "pass --overwrite"),
-        ("{bloom} --data random --layout tpsp=2", "bloom cannot have its layers split"),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)  # like the first, these come from the ranks
+            for case in [
+                ("{llama} --data {tmp}/absent.txt", "absent.txt does not exist"),
+                ("{llama} --data random --out {llama}/config.json/out", "is not a folder"),
+                ("{llama} --data random --out {llama}", "pass --overwrite"),
+                ("{bloom} --data random --layout tpsp=2", "bloom cannot have its layers split"),
+            ]
+        ),
     ],
 )
 @pytest.mark.sample

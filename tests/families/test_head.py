@@ -47,7 +47,7 @@ def classifier():
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ring", "tpsp", "pp"])
-@pytest.mark.sample("layout", most=2)
+@pytest.mark.sample
 def test_a_new_kind_of_head_trains_under_a_layout_with_no_other_change(on_ranks, layout):
     def main():
         plain, ids = classifier(), tiny.ids(2, 12)

@@ -43,6 +43,7 @@ def assert_as_from_pretrained(folder, layout, dtype="float32", **options):
 @pytest.mark.parametrize("broadcast", [False, True])
 @pytest.mark.parametrize("layout", ["ddp=2", "fsdp=3", "fsdp=2,tp=2", "fsdp=2,odysseus=2", "pp=2"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.sample
 def test_values_and_buffers_are_those_of_from_pretrained(on_ranks, folder_of, family, layout, broadcast):
     on_ranks(ranks_of(layout), assert_as_from_pretrained, folder_of(family), layout, "bfloat16", broadcast=broadcast)
 

@@ -1,4 +1,4 @@
-from itertools import product
+from itertools import combinations, product
 
 import pytest
 
@@ -9,9 +9,7 @@ from tests.support.sampling import covering
 SINGLE = ["ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp"]
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox", "opt"]
 EXPERTS = ["mixtral", "qwen3_moe", "gpt_oss"]
-PAIRS = [
-    f"{a}=2,{b}=2" for i, a in enumerate(SINGLE) for b in SINGLE[i + 1 :] if not {a, b} <= {"tp", "tpsp", "odysseus"}
-]
+PAIRS = [pair for pair in combinations(SINGLE, 2) if not {*pair} <= {"tp", "tpsp", "odysseus"}]
 
 
 @pytest.mark.parametrize("family", [*DENSE, *EXPERTS, "bloom", "mamba"])
@@ -47,10 +45,11 @@ def test_three_ranks_are_equal_with_checkpointing(on_ranks, folder_of, family, a
     on_ranks(3, assert_equal, folder_of(family), axis, grad_checkpoint=True)
 
 
-@pytest.mark.parametrize("layout", PAIRS)
+@pytest.mark.parametrize(("first", "second"), PAIRS)
 @pytest.mark.parametrize(("family", "checkpoint"), [("llama", False), ("gemma2", True)])
 @pytest.mark.sample
-def test_every_pair_of_axes_is_equal(on_ranks, folder_of, family, checkpoint, layout):
+def test_every_pair_of_axes_is_equal(on_ranks, folder_of, family, checkpoint, first, second):
+    layout = f"{first}=2,{second}=2"
     on_ranks(4, assert_equal, folder_of(family), layout, [tiny.padded(), tiny.packed()], grad_checkpoint=checkpoint)
 
 

@@ -14,6 +14,7 @@ TOLERANCES = {"muon": 0.03, "adamw8bit": 0.05}
 @pytest.mark.parametrize(
     ("family", "layout", "other"), [("llama", "fsdp", "tp"), ("llama", "pp", "ddp"), ("qwen3_moe", "ep=2", "tpsp")]
 )
+@pytest.mark.sample
 def test_steps_equal_the_librarys_and_resume_on_another_layout(
     on_ranks, folder_of, tmp_path, name, family, layout, other
 ):

@@ -45,6 +45,7 @@ def test_a_trial_passes_when_sound_and_catches_a_fault(on_ranks, trial, fault, c
     assert all(caught_by in found for found in on_ranks(2, failures, fault))
 
 
+@pytest.mark.thorough
 def test_the_bare_check_covers_both_types_the_offloads_and_the_jobs():
     report = sw.check(bench_iters=1)
     assert report.passed

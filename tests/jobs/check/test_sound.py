@@ -9,14 +9,14 @@ from tests.support import cli, rotary, tiny
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
+@pytest.mark.parametrize("layouts", [("ddp", "tp"), ("fsdp", "pp"), ("ring", "odysseus"), ("ulysses", "tpsp")], ids=str)
 @pytest.mark.sample
-def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype):
-    """Eight cases of eight layouts each, and for a mixture four more with `ep`."""
-    mode = "all" if seed == 0 else "correctness"
+def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype, layouts):
+    mode, layouts = "all" if seed == 0 else "correctness", [*layouts, *["ep=2"] * (family == "mixtral")]
     report = on_ranks(
-        2, sw.check, folder_of(family), "all", mode=mode, length=40, dtype=dtype, seed=seed, bench_iters=1
+        2, sw.check, folder_of(family), layouts, mode=mode, length=40, dtype=dtype, seed=seed, bench_iters=1
     )[0]
-    assert [r.passed for r in report.results if r.mode == "correctness"] == [True] * (12 if family == "mixtral" else 8)
+    assert [r.passed for r in report.results if r.mode == "correctness"] == [True] * len(layouts)
     assert report.passed
 
 

@@ -71,6 +71,7 @@ def scored(folder, against, file, layout):
         *(("llama", "fsdp", {"recipe": name}) for name in RECIPES),
     ],
 )
+@pytest.mark.sample
 def test_transformers_the_report_and_eval_find_one_divergence(on_ranks, model_of, tmp_path, family, layout, options):
     folder, out = model_of(family), tmp_path / "out"
     if "recipe" in options:
