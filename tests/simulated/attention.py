@@ -123,6 +123,10 @@ def _efficient_backward(*arguments, scale):
     )
     assert out.is_contiguous() and padded.stride(1) % 8 == 0
     documents = list(_documents(q[0], k[0], *borders, most_q, most_k))
+    # It sums dq in float32, and for wide heads in half precision dk and dv too, as if each document were the longest.
+    lengths = [most_q, *[most_k] * 2 * (q.dtype in HALVES and q.shape[3] > 128)]
+    rows = len(documents) * sum(-(-length // 64) * 64 for length in lengths)
+    _workspace = output.new_empty(rows, *q.shape[2:], dtype=torch.float32)
     lse = torch.cat([padded[index, :, : rows.stop - rows.start] for index, (rows, _) in enumerate(documents)], 1)
     grads = _efficient_softmax(q, k, dropout, mask_type, scale).backward(
         grad[0], q[0], k[0], v[0], out[0], lse, documents
@@ -130,7 +134,30 @@ def _efficient_backward(*arguments, scale):
     return *(_result(x[None], output) for x in grads), output.new_empty(0)
 
 
+def _cudnn_softmax(q, k, v, dropout, causal, scale):
+    assert q.dtype in HALVES and q.shape[-1] <= 128 and q.shape[-1] % 8 == 0 and not dropout and len(q) == 1
+    return _Softmax(scale, None, 0 if causal else None, "first"), [(slice(None), slice(None))]
+
+
+def _cudnn_forward(query, key, value, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale):
+    q, k, v = _launch("_scaled_dot_product_cudnn_attention", query, key, value)
+    softmax, whole = _cudnn_softmax(q, k, v, dropout, causal, scale)
+    out, lse = softmax.forward(*(x[0].transpose(0, 1) for x in (q, k, v)), whole)
+    seed, lse = query.new_zeros((), dtype=torch.long), _result(lse[None, :, :, None], query, torch.float32)
+    return _result(out[None], query).transpose(1, 2), lse, None, None, q.shape[2], k.shape[2], seed, seed + 0, None
+
+
+def _cudnn_backward(*arguments, scale):
+    *tensors, lse = _launch("_scaled_dot_product_cudnn_attention_backward", *arguments[:6])
+    assert tensors[0].stride() == tensors[4].stride() and lse.is_contiguous() and lse.ndim == 4
+    softmax, whole = _cudnn_softmax(*tensors[1:4], *arguments[-2:], scale)
+    grads = softmax.backward(*(x[0].transpose(0, 1) for x in tensors), lse[0, :, :, 0], whole)
+    return tuple(_result(x[None], arguments[0]).transpose(1, 2) for x in grads)
+
+
 OPERATORS = {
+    "_scaled_dot_product_cudnn_attention": _cudnn_forward,
+    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
     "_flash_attention_forward": _flash_forward,
     "_flash_attention_backward": _flash_backward,
     "_efficient_attention_forward": _efficient_forward,

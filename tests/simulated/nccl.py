@@ -218,6 +218,9 @@ class ProcessGroup(dist.ProcessGroup):
             sends, receives = ([entry[1:] for entry in batch if entry[0] == kind] for kind in (True, False))
             inputs, outputs = ([x for _, _, x in entries] for entries in (sends, receives))
             wanted = [(peer, label) for peer, label, _ in receives]
+            self._connect()
+            for x in (*inputs, *outputs):  # unlike a collective's, these are not let go of when they are waited for
+                x.record_stream(self._stream)
             started.append(
                 self._start("send", inputs, outputs, sends, wanted, lambda parts: list(map(_fill, outputs, parts)))
             )

@@ -6,6 +6,7 @@ from tests.simulated.attention import _launch, _result
 
 
 def _forward(x, shape, weight, eps):
+    weight = x.new_ones(shape) if weight is None else weight
     assert weight.dtype == x.dtype, "it is fused only for a weight of the input's type"
     x = x.contiguous()  # it must outlive its view on the host
     values, gains = (one.float() for one in _launch("_fused_rms_norm", x, weight))
@@ -14,7 +15,7 @@ def _forward(x, shape, weight, eps):
 
 
 def _backward(grad, x, shape, scale, weight, wanted):
-    grad, x = grad.contiguous(), x.contiguous()
+    grad, x, weight = grad.contiguous(), x.contiguous(), x.new_ones(shape) if weight is None else weight
     tensors = _launch("_fused_rms_norm_backward", grad, x, scale, weight)
     dout, values, scale, gains = (one.float() for one in tensors)
     normed, dnormed = values * scale, dout * gains

@@ -35,7 +35,16 @@ def _histogram(x, bins=100, min=0, max=0):
     return torch.histc(x.float(), bins, min, max, out=x.new_empty(0, dtype=torch.float32)).to(x.dtype)
 
 
-KERNELS = {"native_dropout": _dropout, "histc": _histogram}
+def _wide_product(a, b, out_dtype):
+    """CUDA alone multiplies half-precision matrices into float32."""
+    return a.to(out_dtype) @ b.to(out_dtype)
+
+
+def _wide_sum(total, a, b, out_dtype, *, out):
+    return torch.add(total, _wide_product(a, b, out_dtype), out=out)
+
+
+KERNELS = {"native_dropout": _dropout, "histc": _histogram, "mm.dtype": _wide_product, "addmm.dtype_out": _wide_sum}
 
 
 def load():
@@ -45,7 +54,7 @@ def load():
     torch.utils.rename_privateuse1_backend(NAME)
 
     from shardwright.runtime import accelerators
-    from tests.simulated import attention, module, nccl, norm
+    from tests.simulated import attention, interpreter, module, nccl, norm
 
     torch._register_device_module(NAME, module)
     torch.ops.simulated.start(
@@ -62,4 +71,5 @@ def load():
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     torch._C._distributed_c10d._DistributedBackendOptions.split_from = property(lambda _: None, lambda *_: None)
     torch.distributed.Backend.register_backend(nccl.NAME, nccl.ProcessGroup, extended_api=True, devices=[NAME])
-    accelerators.register(NAME, accelerators.Accelerator(cuda_like=True, flex_attention=lambda: attention.flex))
+    triton = interpreter.launch if os.environ.get("TRITON_INTERPRET") == "1" else None
+    accelerators.register(NAME, accelerators.Accelerator(True, lambda: attention.flex, triton))

@@ -1,9 +1,13 @@
 // Runs any operator's CPU kernel on device memory, under CUDA's rules, and counts what a GPU would pay for.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/Generator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <algorithm>
+#include <numeric>
+#include <random>
 #include <set>
 
 #include "memory.h"
@@ -18,6 +22,31 @@ inline const std::set<std::string> kSynchronizing = {
     "aten::_unique", "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"};
 // They take their indices from either side.
 inline const std::set<std::string> kIndexing = {"aten::index", "aten::_index_put_impl_"};
+
+// Their last two tensors are the factors, whose float32 values TF32 cuts to 10 bits of mantissa.
+inline const std::set<std::string> kProducts = {"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"};
+
+inline void use_tf32(const c10::FunctionSchema& schema, c10::IValue* arguments) {
+  if (!kProducts.count(schema.name())) return;
+  if (at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) != at::Float32Precision::TF32) return;
+  const int first = schema.name().find("add") != std::string::npos;
+  for (int i : {first, first + 1}) {
+    const at::Tensor& x = arguments[i].toTensor();
+    if (x.scalar_type() == at::kFloat) arguments[i] = x.view(at::kInt).add(0x1000).bitwise_and(~0x1fff).view(at::kFloat);
+  }
+}
+
+// CUDA's index_add adds atomically, in an order that differs from one run to the next.
+inline void add_atomically(const c10::FunctionSchema& schema, c10::IValue* arguments) {
+  if (schema.name().rfind("aten::index_add", 0) || !arguments[2].toTensor().dim()) return;
+  static thread_local std::mt19937 random{std::random_device{}()};
+  const at::Tensor index = arguments[2].toTensor(), order = index.new_empty(index.sizes(), at::kLong);
+  int64_t* places = order.data_ptr<int64_t>();
+  std::iota(places, places + order.numel(), 0);
+  std::shuffle(places, places + order.numel(), random);
+  arguments[2] = index.index_select(0, order);
+  arguments[3] = arguments[3].toTensor().index_select(arguments[1].toInt(), order);
+}
 
 class Call {
  public:
@@ -130,6 +159,11 @@ inline void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   launch();
   count("kernel " + schema.name(), call.launches(torch::jit::last(*stack, arguments)));
   for (size_t i = 0; i < arguments; ++i) (*stack)[first + i] = call.to_host((*stack)[first + i], schema.arguments()[i]);
+  {
+    const c10::impl::ExcludeDispatchKeyGuard unseen({c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonTLSSnapshot})});
+    use_tf32(schema, &(*stack)[first]);
+    add_atomically(schema, &(*stack)[first]);
+  }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   call.write_back();
   for (size_t i = first; i < stack->size(); ++i) (*stack)[i] = call.to_device((*stack)[i]);

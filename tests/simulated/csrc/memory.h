@@ -23,14 +23,31 @@ struct Block {
 };
 
 struct DeviceMemory final : c10::DeviceAllocator {
-  int64_t capacity = 0, live = 0, peak = 0;
+  int64_t capacity = 0, live = 0, peak = 0, reserved_peak = 0;
+  // Freed memory that another stream was recorded on. It is reused only once the host knows that stream to be past it.
+  struct Held {
+    int stream;
+    int64_t tick, size;
+  };
+  std::vector<Held> held;
+
+  int64_t reserved() {
+    std::erase_if(held, [](const Held& one) { return one.tick <= state.host[one.stream]; });
+    int64_t total = live;
+    for (const Held& one : held) total += one.size;
+    return total;
+  }
 
   c10::DataPtr allocate(size_t size) override;
   void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override { peak = live; }
+  void resetPeakStats(c10::DeviceIndex) override {
+    Lock lock(state.mutex);
+    peak = live;
+    reserved_peak = reserved();
+  }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override { return {capacity - live, capacity}; }
 
   void recordStream(const c10::DataPtr& data, c10::Stream on) override {
@@ -40,10 +57,11 @@ struct DeviceMemory final : c10::DeviceAllocator {
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* stat : {&stats.allocated_bytes[0], &stats.reserved_bytes[0]}) {
-      stat->current = live;
-      stat->peak = peak;
-    }
+    Lock lock(state.mutex);
+    stats.allocated_bytes[0].current = live;
+    stats.allocated_bytes[0].peak = peak;
+    stats.reserved_bytes[0].current = reserved();
+    stats.reserved_bytes[0].peak = reserved_peak;
     return stats;
   }
 };
@@ -56,6 +74,11 @@ inline void release(void* context) {
   const std::unique_ptr<Block> block(static_cast<Block*>(context));
   for (const Access& access : block->accesses) {
     if (access.stream != block->stream && !block->recorded[access.stream]) state.freed[block->stream].push_back(access);
+  }
+  for (int stream = 0; stream < kStreams; ++stream) {
+    if (stream == block->stream || !block->recorded[stream]) continue;
+    device_memory.held.push_back({stream, state.streams[stream][stream], block->size});
+    break;
   }
   device_memory.live -= block->size;
   c10::free_cpu(block->data);
@@ -71,6 +94,7 @@ inline c10::DataPtr allocate_on(int device, int64_t size) {
         OutOfMemoryError, device_memory.live + size <= device_memory.capacity,
         "The simulated device is out of memory. Tried to allocate ", size, " bytes.");
     device_memory.peak = std::max(device_memory.peak, device_memory.live += size);
+    device_memory.reserved_peak = std::max(device_memory.reserved_peak, device_memory.reserved());
   }
   auto* block = new Block{c10::alloc_cpu(size), size, current_stream};
   // Its former owner's kernels may still be queued on this stream, so another stream must wait before it writes.
