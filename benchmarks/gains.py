@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwright as sw
 from benchmarks import harness, hybrids
-from shardwright.families import faster
+from shardwright.families.faster import functions
 from shardwright.kernels import matmul
 from shardwright.kernels.attention.products import Products
 from shardwright.runtime.comm import control
@@ -34,15 +34,19 @@ def glibcs_own() -> Iterator[None]:
     mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def their(own: faster.Function, *_: object, **__: object) -> faster.Function:
+def their(own: functions.Function, *_: object, **__: object) -> functions.Function:
     return own
 
 
 # Each gain: whether a GPU has it too, the models that it is measured on, and what turns it off.
 GAINS = {
-    "the fused rotary embedding": ("yes", (DENSE, HYBRID), lambda: [patch.object(faster, "TYPES", ())]),
-    "our delta rule": ("without fla", (HYBRID,), lambda: [patch.object(faster, "delta_rule", their)]),
-    "the convolution with channels last": ("no", (HYBRID,), lambda: [patch.object(faster, "convolution", their)]),
+    "the fused rotary embedding": ("yes", (DENSE, HYBRID), lambda: [patch.object(functions, "TYPES", ())]),
+    "our delta rule": ("without fla", (HYBRID,), lambda: [patch.object(functions, "delta_rule", their)]),
+    "the convolution with channels last": (
+        "no",
+        (HYBRID,),
+        lambda: [patch.object(functions, "convolution", lambda *_, **__: None)],
+    ),
     "oneDNN's products": ("no", (DENSE, HYBRID), lambda: [patch.object(matmul, "suits", lambda *_: False)]),
     "oneDNN's attention": ("no", (DENSE, HYBRID), lambda: [patch.object(Products, "suits", lambda *_: False)]),
     "the allocator's settings": ("no", (DENSE, HYBRID), lambda: [glibcs_own()]),

@@ -12,7 +12,7 @@ from transformers.models.gpt_neox import modeling_gpt_neox as gpt_neox
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
-from shardwright.families import faster
+from shardwright.families.faster import functions, norms
 from tests.support import tiny
 from tests.support.equal import assert_close
 
@@ -51,7 +51,7 @@ class DampedRMSNorm(llama.LlamaRMSNorm):
 )
 def test_a_norm_is_replaced_only_by_its_equal(kind, inputs, is_replaced):
     own = tiny.randomize(nn.Sequential(kind(24)))[0]
-    faster.fuse_norms(ours := copy.deepcopy(own))
+    norms.fuse(ours := copy.deepcopy(own))
     given = noise(*[(2, 5, 24)] * inputs)
     assert_equal(results(ours, given, [ours.weight]), results(own, given, [own.weight]))
     assert ("forward" in vars(ours)) == is_replaced
@@ -61,7 +61,7 @@ def test_a_norm_whose_weight_is_a_buffer_is_left_alone():
     norm = llama.LlamaRMSNorm(8)
     del norm.weight
     norm.register_buffer("weight", torch.ones(8))
-    faster.fuse_norms(norm)
+    norms.fuse(norm)
     assert "forward" not in vars(norm)
 
 
@@ -71,7 +71,7 @@ def test_a_norm_whose_weight_is_a_buffer_is_left_alone():
 def test_a_rotary_embedding_is_replaced_only_by_its_equal(family, turned, is_replaced):
     q, k, cos, sin = noise((1, 4, 5, 8), (1, 2, 5, 8), (1, 5, turned), (1, 5, turned))
     given, own = (q, k, cos.detach(), sin.detach()), family.apply_rotary_pos_emb
-    ours = results(partial(faster.rotary, own), given)
+    ours = results(partial(functions.rotary, own), given)
     assert_equal(ours, results(own, given))
     assert ("Rotate" in type(ours[0].grad_fn).__name__) == is_replaced
 
@@ -91,7 +91,7 @@ def test_the_delta_rule_equals_the_recurrence_token_by_token(length, decay):
 
     q, k, v, g, beta, state = noise(*[(2, length, 2, 8)] * 2, (2, length, 4, 6), *[(2, length, 4)] * 2, (2, 4, 8, 6))
     given = q, k, v, -decay * g.abs(), beta.sigmoid(), state
-    ours = faster.delta_rule(qwen3_5.torch_chunk_gated_delta_rule, {0: q, "g": given[3]})
+    ours = functions.delta_rule(qwen3_5.torch_chunk_gated_delta_rule, {0: q, "g": given[3]})
     assert ours is not qwen3_5.torch_chunk_gated_delta_rule
     given = [x.detach().requires_grad_() for x in given]
     assert_equal(results(partial(ours, use_qk_l2norm_in_kernel=True), given), results(by_token, given))
@@ -101,4 +101,4 @@ def test_another_delta_rule_is_left_alone():
     def doubled(q, k, v, g, beta, **options):
         return qwen3_5.torch_chunk_gated_delta_rule(q, k, v, g, 2 * beta, **options)
 
-    assert faster.delta_rule(doubled, dict(zip((0, "g"), noise((1, 3, 2, 8), (1, 3, 2)), strict=True))) is doubled
+    assert functions.delta_rule(doubled, dict(zip((0, "g"), noise((1, 3, 2, 8), (1, 3, 2)), strict=True))) is doubled

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import shardwright as sw
-from shardwright.families import faster
+from shardwright.families.faster import functions
 from shardwright.families.mixers import indexer, recurrence
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.logs import log
@@ -68,14 +68,14 @@ def test_long_documents_are_equal_in_segments_and_tiles(family):
 def test_each_rank_scans_only_its_heads_and_sends_what_the_formula_says(on_ranks):
     def main():
         model, shapes = sw.parallelize(published.model("qwen3_5_text"), "ulysses", zero=0), []
-        own, ours = modeling_qwen3_5.torch_chunk_gated_delta_rule, faster.gated_delta_rule
+        own, ours = modeling_qwen3_5.torch_chunk_gated_delta_rule, functions.gated_delta_rule
 
         def spy(query, key, value, *rest):
             shapes.append(value.shape[1:3])
             return ours(query, key, value, *rest)
 
         before = collectives.bytes_sent["all_to_all"]
-        with patch.object(faster, "gated_delta_rule", spy):
+        with patch.object(functions, "gated_delta_rule", spy):
             sw.forward_backward(model, tiny.plain(1, 64))
         assert shapes[-2:] == [(64, 4)] * 2  # of 8 value heads
         assert modeling_qwen3_5.torch_chunk_gated_delta_rule is own

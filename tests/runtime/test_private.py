@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from shardwright.runtime import private
+from shardwright.step.optimizers.muon import newton_schulz
 
 
 def test_slots_are_where_a_module_reads_its_tensors():
@@ -85,4 +86,4 @@ def test_the_orthogonalization_is_muons():
     weight = nn.Parameter(torch.zeros(6, 6))
     weight.grad = torch.eye(6) + torch.arange(36.0).view(6, 6).sin()
     torch.optim.Muon([weight], lr=1.0, momentum=0.0).step()
-    assert torch.equal(private.newton_schulz(weight.grad.bfloat16()).float(), -weight)
+    assert torch.equal(newton_schulz(weight.grad.bfloat16()).float(), -weight)

@@ -76,7 +76,9 @@ def _text(report: Report) -> str:
         ]
         parts.append(running.table(header, rows))
     if report.kernels:
-        parts.append(running.table(["attention in", "kernel"], [line.split(": ") for line in report.kernels]))
+        parts.append(
+            running.table(["attention in, or other work", "kernel"], [line.split(": ") for line in report.kernels])
+        )
     timed = [
         (r.layout, name, t)
         for r in report.results

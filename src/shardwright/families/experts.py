@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from shardwright.families import internals, peft
+from shardwright.families.faster import activations
 from shardwright.families.spec import ModelSpec
+from shardwright.kernels import fused
+from shardwright.kernels.gated import Gated
 from shardwright.kernels.grouped import Groups
 from shardwright.runtime.partition import pick
 
@@ -49,13 +53,23 @@ class Experts:
 
     def run(self, x: Tensor, chosen: Tensor, weights: Tensor, groups: Groups, own: range) -> Tensor:
         """Runs rows x, sorted by their expert `chosen`, through it, times `weights`. The module holds experts `own`."""
-        module, (up, down), weights = self.module, self.matrices, weights[:, None]
-        inner = internals.expert_activation(module)(self._linear(up, x, chosen, groups, own))
-        norm = internals.post_expert_norm(module)
+        module, (up, down) = self.module, self.matrices
+        inner, norm = self._linear(up, x, chosen, groups, own), internals.post_expert_norm(module)
         if norm is None and not module.has_bias:  # so the wide output need not be kept for the weights' gradient
-            return self._linear(down, (inner * weights).to(x.dtype), chosen, groups, own)
-        out = self._linear(down, inner.to(x.dtype), chosen, groups, own)
-        return ((out if norm is None else norm(out, chosen)) * weights).to(x.dtype)
+            return self._linear(down, self._activated(inner, weights).to(x.dtype), chosen, groups, own)
+        out = self._linear(down, self._activated(inner).to(x.dtype), chosen, groups, own)
+        return ((out if norm is None else norm(out, chosen)) * weights[:, None]).to(x.dtype)
+
+    @cached_property
+    def _gated(self) -> Gated | None:
+        first = getattr(self.module, self.matrices[0])
+        return activations.of_experts(self.module, first.shape[2 if self.module.is_transposed else 1])
+
+    def _activated(self, inner: Tensor, weights: Tensor | None = None) -> Tensor:
+        if fused.available(inner.device) and self._gated is not None:
+            return self._gated(inner, None, weights)
+        out = internals.expert_activation(self.module)(inner)
+        return out if weights is None else out * weights[:, None]
 
     def _linear(self, name: str, x: Tensor, chosen: Tensor, groups: Groups, own: range) -> Tensor:
         weight = getattr(self.module, name)

@@ -16,9 +16,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import Substitute, swapped
 from shardwright.families.peft import plain
 from shardwright.kernels import loss, matmul
-from shardwright.kernels.attention.tiled import wide
-from shardwright.kernels.criteria import Criterion, Labels
-from shardwright.kernels.loss import LogitTransform, Weights
+from shardwright.kernels.criteria import Criterion, Labels, LogitTransform
+from shardwright.kernels.loss import Weights
 from shardwright.runtime import private
 from shardwright.runtime.comm import collectives, mappings
 from shardwright.runtime.comm.collectives import ALONE, Group
@@ -103,12 +102,13 @@ class VocabularyHead(Head):
         return self.trunk(**inputs)
 
     @property
-    def _transform(self) -> LogitTransform:
+    def transform(self) -> LogitTransform:
+        """What the model does to its head's output. It is known after the first forward."""
         assert self.trunk.transform is not None
         return self.trunk.transform
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._transform(self.spec.head(hidden.to(self.spec.head.weight.dtype)))
+        return self.transform(self.spec.head(hidden.to(self.spec.head.weight.dtype)))
 
     def gathered(self, logits: Tensor) -> Tensor:
         if self.group.size == 1:
@@ -126,23 +126,23 @@ class VocabularyHead(Head):
 
     def score(self, hidden: Tensor, criterion: Criterion, weights: Weights | None = None) -> Tensor:
         """Returns each token's score under a criterion, or with `weights` the sum of their losses."""
-        layer, scorer = self.spec.head, loss.Scorer(criterion, self._transform, self.chunks(hidden, criterion.buffers))
+        layer, scorer = self.spec.head, loss.Scorer(criterion, self.transform, self.chunks(hidden, criterion.buffers))
         hidden = mappings.copy_to_tensor_parallel(hidden.to(layer.weight.dtype), self.group)
         if _is_plain(layer):
             return scorer.of_linear(hidden, layer.weight, layer.bias, weights)
-        return scorer.of_function(hidden, self.projection(), weights)
+        project = self.projection()
+        return scorer.of_function(hidden, lambda rows: scorer.transform.widened(project(rows)), weights)
 
     def projection(self) -> Callable[[Tensor], Tensor]:
-        """Returns a function from (T, C) to wide logits (T, V'), which keeps the weights that the head has now."""
-        layer, transform = self.spec.head, self._transform
+        """Returns a function from (T, C) to the head's output (T, V'), which keeps the weights that it has now."""
+        layer = self.spec.head
         slots = {(module, name): p for module in layer.modules() for name, p in module.named_parameters(recurse=False)}
 
         def project(rows: Tensor) -> Tensor:
             with swapped(slots):
                 rows = rows.to(layer.weight.dtype)
                 is_direct = _is_plain(layer) and not torch.is_grad_enabled()
-                logits = matmul.product(rows, layer.weight.T, layer.bias) if is_direct else layer(rows)
-            return transform(logits.to(wide(logits.dtype)))
+                return matmul.product(rows, layer.weight.T, layer.bias) if is_direct else layer(rows)
 
         return project
 

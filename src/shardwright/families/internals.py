@@ -105,6 +105,11 @@ def expert_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
+def has_default_experts(experts: Any) -> bool:
+    """Returns whether the config names none of the experts' implementations that a user installs and asks for."""
+    return experts.config._experts_implementation in (None, "auto", "grouped_mm", "eager")
+
+
 def has_experts_interface(module: nn.Module) -> bool:
     """Returns whether a module's forward is that of transformers' experts interface.
 

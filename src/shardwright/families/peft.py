@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import swapped
-from shardwright.families.internals import LINEAR
+from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.runtime.patching import wrap_forward
 
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -29,6 +29,12 @@ def configs(model: Any) -> dict[str, Any]:
 def plain(layer: nn.Module) -> Any:
     """Returns a layer without the adapter that wraps it."""
     return getattr(layer, "base_layer", None) or getattr(layer, "original_module", layer)
+
+
+def features(linear: nn.Module) -> tuple[int, int]:
+    """Returns a linear layer's counts of inputs and outputs."""
+    layer = plain(linear)
+    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
 def plain_name(name: str) -> str:

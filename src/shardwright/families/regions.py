@@ -7,8 +7,8 @@ from torch import nn
 
 from shardwright.families.attention import OWN_COLUMNS
 from shardwright.families.attention_heads import Heads
-from shardwright.families.internals import LINEAR, Conv1D
-from shardwright.families.peft import plain
+from shardwright.families.internals import LINEAR
+from shardwright.families.peft import features, plain
 from shardwright.families.spec import ModelSpec
 from shardwright.runtime.partition import chunk
 
@@ -22,12 +22,6 @@ ROWS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "dense_4h_t
 # What a column layer's output holds, in order: "q" is a part for each query head, "k" for each KV head, "m" for
 # each unit of the MLP. Any other layer has one "q" or "m" part.
 PARTS = {"k_proj": "k", "v_proj": "k", "qkv_proj": "qkk", "c_attn": "qkk", "gate_up_proj": "mm"}
-
-
-def features(linear: nn.Module) -> tuple[int, int]:
-    """Returns a linear layer's counts of inputs and outputs."""
-    layer = plain(linear)
-    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
 @dataclass(frozen=True)

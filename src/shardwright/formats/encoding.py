@@ -6,18 +6,22 @@ So a matrix of any number format is a uint8 tensor that can be sharded and gathe
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwright.formats.numbers import FORMATS, Format
+from shardwright.formats.numbers import FORMATS, Format, values_on
+from shardwright.kernels import fused
 from shardwright.runtime import devices
 from shardwright.runtime.partition import worth_running
 
 # Values that are worked on at once: on a CPU few enough for its cache, elsewhere enough to hide a kernel's launch.
 RUNS = {"cpu": 1 << 17}
 ACCELERATOR_RUN = 1 << 25
+SPAN = 32  # columns at most, for which the fused kernel reads one scale
 
 
 def unpack_bits(data: Tensor, bits: int) -> Tensor:
@@ -89,6 +93,39 @@ class Encoding:
 
     def decode(self, rows: Tensor, out: Tensor) -> None:
         """Dequantizes bytes (n, width) into `out` (n, columns). The product is taken in float32, and rounded once."""
+        is_dense = rows.stride(1) == out.stride(1) == 1 and self.scale_type.itemsize <= 4
+        (DECODING.choose(out, self) if is_dense else Encoding._decode_plainly)(self, rows, out)
+
+    def _decode_at_once(self, rows: Tensor, out: Tensor) -> Tensor:
+        scales_at, zeros_at, factor_at, _ = accumulate(self._widths)
+        index = _group_index(self, rows.device) if self.order else None
+        span = 1 if self.order else min(SPAN, self.group & -self.group if self.groups > 1 else SPAN)
+        units, is_byte = fused.TILE // max(span, 4), self.scale_type.itemsize == 1
+        fused.launch(
+            "decode.decode",
+            (len(rows), -(-self.columns // (units * span))),
+            rows,
+            values_on(self.format, rows.device),
+            _byte_values(self.scale_type, rows.device) if is_byte else None,
+            index,
+            out,
+            rows.stride(0),
+            out.stride(0),
+            C=self.columns,
+            GROUP=self.group,
+            NIBBLES=self.format.bits <= 4,
+            SCALES_AT=scales_at,
+            SCALE_TYPE="byte" if is_byte else devices.dtype_name(self.scale_type),
+            SCALE_BYTES=self.scale_type.itemsize,
+            ZEROS_AT=None if self.format.symmetric else zeros_at,
+            FACTOR_AT=factor_at,
+            FACTOR=self.factor,
+            UNITS=units,
+            SPAN=span,
+        )
+        return out
+
+    def _decode_plainly(self, rows: Tensor, out: Tensor) -> Tensor:
         format, index = self.format, _group_index(self, rows.device)
 
         def spread(x: Tensor) -> Tensor:
@@ -103,6 +140,7 @@ class Encoding:
             if parts.zeros is not None:
                 values -= spread(format.decode(parts.zeros))
             torch.mul(values, spread(scales), out=out[run].unflatten(1, shape))
+        return out
 
     def _groups_in(self, columns: slice) -> list[int]:
         return list(self.order[columns]) if self.order else [c // self.group for c in range(self.columns)[columns]]
@@ -123,6 +161,26 @@ class Encoding:
         codes, kept = unpack_bits(parts.codes, 4 if self.format.bits <= 4 else 8), slice(min(found), max(found) + 1)
         zeros = None if parts.zeros is None else parts.zeros[:, kept]
         return self.narrowed(columns).join(Parts(codes[:, columns], parts.scales[:, kept], zeros, parts.factor))
+
+
+def _sample(noise: fused.Noise, encoding: Encoding) -> tuple[Any, ...]:
+    out, format, generator = noise(3, encoding.columns), encoding.format, torch.Generator().manual_seed(0)
+    finite = format.values.isfinite().nonzero()[:, 0].to(torch.uint8)
+    codes, zeros = (
+        finite[torch.randint(len(finite), (3, count), generator=generator, device="cpu")]
+        for count in (encoding.columns, encoding.groups)
+    )
+    scales, factor = (noise(3, count).cpu().float().abs() + 0.5 for count in (encoding.groups, 1))
+    extras = None if format.symmetric else zeros, factor if encoding.factor else None
+    return encoding, encoding.join(Parts(codes, scales.to(encoding.scale_type), *extras)).to(out.device), out
+
+
+DECODING = fused.Fused("dequantization", Encoding._decode_at_once, Encoding._decode_plainly, _sample)
+
+
+@cache
+def _byte_values(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().to(device)
 
 
 @cache

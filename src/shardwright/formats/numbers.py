@@ -73,7 +73,7 @@ class Format:
 
     def decode(self, codes: Tensor) -> Tensor:
         """Returns the codes' values, as a new float32 tensor."""
-        return _lookup(_values(self, codes.device), codes)
+        return _lookup(values_on(self, codes.device), codes)
 
     def pack(self, codes: Tensor) -> Tensor:
         """Packs (rows, columns) codes into bytes: two in each, the first in its low half, if they fit in 4 bits."""
@@ -193,7 +193,8 @@ def _lookup(table: Tensor, indices: Tensor) -> Tensor:
 
 
 @cache
-def _values(format: Format, device: torch.device) -> Tensor:
+def values_on(format: Format, device: torch.device) -> Tensor:
+    """Returns a format's table of values, on a device."""
     return format.values.to(device)
 
 

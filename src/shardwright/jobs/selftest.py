@@ -34,6 +34,7 @@ from shardwright.jobs.quantize import run as quantizing
 from shardwright.jobs.train import run as training
 from shardwright.models import inference
 from shardwright.models.blueprint import Blueprint
+from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, silent
@@ -59,9 +60,11 @@ def check(options: CheckOptions, progress: Progress = silent) -> Report:
     variants = {
         other: brief(dtype=other, layout=axes),
         "bfloat16, soft cap": brief(model=material.capped_model(), dtype="bfloat16", layout=["ring"]),
-        "experts": brief(model=material.expert_model(), layout=["ep"]),
-        "hybrid": brief(model=material.hybrid_model(), layout=["ring", "ulysses"]),
     }
+    # Grouped products and fla have their real kernels only in bfloat16.
+    for dtype, suffix in (("float32", ""), ("bfloat16", ", bfloat16")):
+        variants[f"experts{suffix}"] = brief(model=material.expert_model(), dtype=dtype, layout=["ep"])
+        variants[f"hybrid{suffix}"] = brief(model=material.hybrid_model(), dtype=dtype, layout=["ring", "ulysses"])
     variants |= {" ".join(words(offload)): brief(layout=["fsdp", "ring"], **offload) for offload in OFFLOADS}
     trials: list[Callable[[Path], list[Result]]] = [_resume, _generate, _quantize]
 
@@ -74,7 +77,7 @@ def check(options: CheckOptions, progress: Progress = silent) -> Report:
 
     report = checking.check(options, show)
     total = layouts + more
-    with _quiet():
+    with _quiet(), devices.without_tf32():
         for done, (name, asked) in enumerate(variants.items(), total - more):
             progress(done, total, name)
             found = checking.check(asked)

@@ -1,14 +1,14 @@
 """What experts are computed by: products by groups of rows, and copying rows out and summing them back."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, grouped_mm, pad
 
-from shardwright.kernels import matmul
-from shardwright.runtime import accelerators, devices
+from shardwright.kernels import fused, installed, matmul
 
 ALIGNMENT = 16  # bytes in a row, for the accelerators' kernel
 
@@ -17,24 +17,52 @@ ALIGNMENT = 16  # bytes in a row, for the accelerators' kernel
 class Groups:
     """Consecutive runs of rows, one for each matrix."""
 
-    sizes: list[int]
-    ends: Tensor  # their running sum, as int32 on the device
+    ends: Tensor  # the running sum of their sizes, as int32 on the device
+    known: list[int] | None = None  # their sizes, if the host has them
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The host waits for these, unless they are known."""
+        return self.ends.diff(prepend=self.ends.new_zeros(1)).tolist() if self.known is None else self.known
 
     def product(self, x: Tensor, weights: Tensor) -> Tensor:
         """Multiplies each run of x (rows, inputs) by its matrix of weights (groups, inputs, outputs)."""
-        if not (_has_kernel(x.device) and len(x) and x.element_size() <= 4):
-            return _Loop.apply(x, weights, self.sizes)
-        inputs, outputs = (-size % (ALIGNMENT // x.element_size()) for size in weights.shape[1:])
-        if not (inputs or outputs):
-            return grouped_mm(x.contiguous(), weights, offs=self.ends)
-        padded = pad(x, (0, inputs)).contiguous(), pad(weights, (0, outputs, 0, inputs)).contiguous()
-        return grouped_mm(*padded, offs=self.ends)[:, : weights.shape[2]]
+        return _at_once(x, weights, self.ends) if len(x) and has_kernel(x) else _Loop.apply(x, weights, self.sizes)
 
 
-def _has_kernel(device: torch.device) -> bool:
-    if not (devices.is_accelerator(device) and accelerators.of(device.type).cuda_like):
-        return False
-    return bool(torch.get_device_module(device).get_device_capability(device)[0] >= 8)
+def has_kernel(x: Tensor) -> bool:
+    """Returns whether torch's grouped product runs on this device and type, and passes its trial."""
+    return installed.generation(x.device) >= 8 and x.element_size() <= 4 and _proven(x.device, x.dtype)
+
+
+def _at_once(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    inputs, outputs = (-size % (ALIGNMENT // x.element_size()) for size in weights.shape[1:])
+    if not (inputs or outputs):
+        return grouped_mm(x.contiguous(), weights, offs=ends)
+    padded = pad(x, (0, inputs)).contiguous(), pad(weights, (0, outputs, 0, inputs)).contiguous()
+    return grouped_mm(*padded, offs=ends)[:, : weights.shape[2]]
+
+
+@cache
+def _proven(device: torch.device, dtype: torch.dtype) -> bool:
+    """Some groups are empty. On a B200 the kernel has left such an expert's gradient unwritten."""
+    sizes, generator = [0, 19, 0, 140, 0], torch.Generator().manual_seed(0)
+
+    def disagreement() -> float:
+        with fused.trying(device), torch.enable_grad():
+            x, weights, grad = (
+                torch.randn(shape, generator=generator, device="cpu").to(device, dtype).requires_grad_()
+                for shape in ((sum(sizes), 64), (len(sizes), 32, 64), (sum(sizes), 32))
+            )
+            ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
+            outs = _at_once(x, weights.mT, ends), _Loop.apply(x, weights.mT, sizes)
+            # The allocator gives these out again, so memory that is left unwritten will not happen to be zero.
+            [torch.full_like(weights, torch.nan) for _ in range(4)]
+            ours, theirs = ([out, *torch.autograd.grad(out, (x, weights), grad)] for out in outs)
+        with torch.no_grad():
+            return fused.largest_error(ours, theirs)
+
+    return fused.passes("torch's grouped product", disagreement, 1e-2)
 
 
 def _multiply(into: Tensor, a: Tensor, b: Tensor) -> None:
@@ -98,7 +126,7 @@ def _spread(x: Tensor, sources: Tensor, order: Tensor, starts: Tensor) -> Tensor
 
 
 def _add_up(x: Tensor, sources: Tensor, order: Tensor, starts: Tensor) -> Tensor:
-    if not len(x) or x.is_meta:
+    if not len(x):
         return x.new_zeros(len(starts), x.shape[1])
     return embedding_bag(order, x.detach().contiguous(), starts, mode="sum")
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwright.kernels import matmul
 from shardwright.kernels.attention.tiled import wide
-from shardwright.kernels.criteria import Criterion
+from shardwright.kernels.criteria import IDENTITY, Criterion, LogitTransform
 from shardwright.runtime import devices
 from shardwright.runtime.partition import worth_running
 
@@ -33,19 +33,6 @@ def chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
     """Cuts tokens into even chunks: at least one, so that a rank with no labels still takes part in the backward."""
     count = max(1, -(-tokens // chunk_tokens(vocabulary, devices.kind(device))))
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What the model does to its logits after the head: x * scale, or cap * tanh(x * scale / cap)."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.cap is not None:
-            return torch.tanh(x * (self.scale / self.cap)) * self.cap
-        return x if self.scale == 1 else x * self.scale
 
 
 @dataclass(frozen=True)
@@ -82,22 +69,20 @@ class Scorer:
         dweight: Tensor | None = None
         dbias = hidden.new_zeros(len(weight), dtype=dtype) if needs[2] else None
         for part in worth_running(self.parts, hidden):
-            logits, cap = self.transform(matmul.product(hidden[part], weight.T, bias).to(dtype)), self.transform.cap
-            slope = None if upstream is None or cap is None else 1 - (logits / cap).square_()
-            scores[part], errors = self.criterion.compare(logits, part, upstream is not None)
+            logits = matmul.product(hidden[part], weight.T, bias)
+            scores[part], errors = self.criterion.compare(logits, self.transform, part, upstream is not None)
             del logits
             if upstream is None or errors is None:
                 continue
-            errors = (errors if slope is None else errors.mul_(slope)).to(hidden.dtype)
             factor = upstream(scores[part], part)[:, None] * -self.transform.scale  # for each product's narrow side
             if dhidden is not None:
-                dhidden[part] = matmul.product(errors, weight) * factor
+                torch.mul(matmul.product(errors, weight), factor, out=dhidden[part])
             if needs[1]:
-                scaled = (hidden[part] * factor).to(hidden.dtype)
-                dweight = matmul.weight_grad(errors, scaled, dweight).to(dtype)
+                scaled = torch.mul(hidden[part], factor, out=torch.empty_like(hidden[part]))
+                dweight = matmul.summed_weight_grad(errors, scaled, dweight)
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)
-            del errors, slope  # or they would live on beside the next chunk's
+            del errors  # or they would live on beside the next chunk's
         return scores, [dhidden, None if dweight is None else dweight.to(weight.dtype), dbias]
 
 
@@ -142,7 +127,7 @@ class _Compared(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, criterion: Criterion, part: slice) -> Tensor:
-        scores, errors = criterion.compare(logits.clone(), part, ctx.needs_input_grad[0])
+        scores, errors = criterion.compare(logits.clone(), IDENTITY, part, ctx.needs_input_grad[0])
         ctx.save_for_backward(errors)
         return scores.clone()
 

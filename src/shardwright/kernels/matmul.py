@@ -1,6 +1,6 @@
-"""Float32 matrix products on the CPU by the faster of torch's two libraries.
+"""Matrix products, by the fastest exact way that torch has for them.
 
-torch sends them to MKL, which does not use AVX-512 on AMD's processors. oneDNN does, in the same precision.
+On the CPU, torch sends float32 to MKL, which does not use AVX-512 on AMD's processors. oneDNN does.
 """
 
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwright.kernels import fused
 from shardwright.runtime import devices, private
 from shardwright.runtime.patching import wrap_forward
 
@@ -56,6 +57,29 @@ def weight_grad(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
     for columns, rows in zip(a.split(STRIP, 1), onto.split(STRIP), strict=True):
         rows.add_(product(columns.contiguous().T, b))
     return onto
+
+
+def _summed(a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
+    return weight_grad(a, b, total).to(torch.promote_types(a.dtype, torch.float32))
+
+
+def _summed_at_once(a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
+    """cuBLAS adds half-precision products straight to a float32 matrix."""
+    if total is None:
+        return torch.mm(a.T, b, out_dtype=torch.float32)
+    return torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
+
+
+def _sample(noise: fused.Noise, is_first: bool) -> tuple[Tensor | None, ...]:
+    return noise(19, 40), noise(19, 24), None if is_first else noise(40, 24).float()
+
+
+SUMMED = fused.Fused("sum of the head's gradient", _summed_at_once, _summed, _sample)
+
+
+def summed_weight_grad(a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
+    """Returns a.T @ b in float32 or wider, added to `total` if there is one."""
+    return (SUMMED.choose(a, total is None) if a.itemsize == 2 else _summed)(a, b, total)
 
 
 class _Linear(torch.autograd.Function):

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
-from shardwright.families import faster, peft
+from shardwright.families import peft
+from shardwright.families.faster import activations, norms
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
-from shardwright.kernels import matmul
+from shardwright.kernels import fused, matmul
 from shardwright.parallel import compiling, pipeline
 from shardwright.parallel.activation import checkpoint, tiling
 from shardwright.parallel.expert import split as expert
@@ -53,7 +54,9 @@ def parallelize(
     # What runs around a block's forward, innermost first.
     matmul.apply(state.blocks.values(), state.mesh.device)
     if devices.kind(state.mesh.device) != "cpu":
-        faster.fuse_norms(spec.model)
+        norms.fuse(spec.model)
+    if fused.available(state.mesh.device):
+        activations.fuse(spec.model)
     tiling.apply(state)
     compiling.apply(state)
     sequence.apply(state)

@@ -16,9 +16,9 @@ from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.hooks import EarlyExit, change_input, first_of, hidden_of
+from shardwright.families.peft import features
 from shardwright.families.probe.blocks import Chain
 from shardwright.families.probe.verdicts import needed_for, probe_chain, probe_packing
-from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.state import ParallelState, Stage
 from shardwright.runtime.comm.collectives import Group

@@ -14,12 +14,14 @@ from shardwright.parallel.activation import tiling
 from shardwright.parallel.expert.dispatch import chance_of_visit
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.shape import Shape
+from shardwright.runtime import accelerators
 from shardwright.runtime.hardware import Hardware
 
 OPERATORS = 60  # that a layer's forward issues
 PASSES = 3  # over memory, for each byte that a layer keeps
 SCANNING = 24  # bytes that PyTorch's own scans keep for each column of a recurrent mixer's layers
-DECODING = 14  # bytes that are read and written to decode a quantized weight
+# Bytes that are read and written, plainly and by a fused kernel: to decode a quantized weight, and for a logit.
+DECODING, SCORING = (14, 3), (40, 6)
 HEADROOM = 0.92  # of a device's memory; the rest is for the driver, NCCL and fragmentation
 # How many times a prediction the truth may be: of a dry run's peak, and of the cost model's activations.
 DRY_RUN_MARGIN, MODEL_MARGIN = 1.05, 1.6
@@ -33,6 +35,7 @@ class Costs:
         self, shape: Shape, job: Job, hardware: Hardware, layouts: Sequence[Layout], choices: Sequence[Choice]
     ) -> None:
         self.shape, self.job, self.hardware, self.e = shape, job, hardware, 4 if job.dtype == "float32" else 2
+        self.fused = accelerators.of(hardware.device).triton is not None
         axes = "ddp fsdp ring ulysses tensor between_blocks odysseus pp data sequence".split()
         columns = np.array([[getattr(layout, axis) for axis in axes] for layout in layouts], float).T[..., None]
         self.ddp, self.fsdp, self.ring, self.ulysses, self.t, self.between, ody, self.pp, self.data, self.seq = columns
@@ -95,7 +98,8 @@ class Costs:
         tiled = self.again * (self.ody | (self.t == 1))
         tile = tiling.tile_tokens(int(max(s.width, s.mlp / s.width / 3)), self.hardware.device)
         working = working - tiled * (norms + dense * 0.5) * np.maximum(0, 1 - tile / own)
-        logits = np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t * (4 + e)
+        logits = np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t
+        logits = logits * (e if self.fused else 4 + e)
         trained = self.parameters * trains + self.adapters * (not self.job.frozen)
         weights = (
             4 * self.parameters if trains else self.layers * self.stored * self.held_bytes + self.outer / self.shard * e
@@ -151,7 +155,7 @@ class Costs:
         attending = attention_flops * (3.5 + attends) / (rate * h.attention_share)
         # Each expert gets few tokens, so reading its weights counts too.
         streaming = (self.layer_bytes * PASSES + self.experts * e) * (3 + self.again) / h.memory_bandwidth
-        streaming = streaming + 2 * DECODING * s.quantized * self.used / h.memory_bandwidth
+        streaming = streaming + 2 * DECODING[self.fused] * s.quantized * self.used / h.memory_bandwidth
 
         def share(ranks: Array) -> Array:
             return 1 - 1 / ranks
@@ -203,7 +207,7 @@ class Costs:
         layer = overlapped(compute + blocking + copying, background) + offloading
         head = (
             2 * tokens * self.head * (2 + trains) / (rate * h.matmul_share)
-            + tokens * s.vocabulary / t * 40 / h.memory_bandwidth
+            + tokens * s.vocabulary / t * SCORING[self.fused] / h.memory_bandwidth
         )
         ends = head + self._sending(outer, np.maximum(self.shard, t), 1, 4)
         # Stages are balanced to the nearest layer, with the head on the last.

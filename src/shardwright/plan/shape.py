@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardwright.families import regions
 from shardwright.families.experts import Experts
-from shardwright.families.regions import features
+from shardwright.families.peft import features
 from shardwright.families.spec import Mixer, ModelSpec
 from shardwright.weights.quantized.readables import ByteLayout
 

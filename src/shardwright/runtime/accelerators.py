@@ -19,6 +19,10 @@ def _compiled_flex_attention() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
+def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    kernel[grid](*args, **constants)
+
+
 @dataclass(frozen=True)
 class Accelerator:
     """What one type of device supports."""
@@ -27,9 +31,11 @@ class Accelerator:
     cuda_like: bool = False
     # Gives a fused `flex_attention`. None if there is no compiler for it.
     flex_attention: Callable[[], Callable[..., Any]] | None = None
+    # Launches a Triton kernel, given its grid and its arguments. None if Triton has no back end for it.
+    triton: Callable[..., None] | None = None
 
 
-CUDA = Accelerator(cuda_like=True, flex_attention=_compiled_flex_attention)
+CUDA = Accelerator(cuda_like=True, flex_attention=_compiled_flex_attention, triton=_launch)
 # Apple's MPS is left out, since it has no collectives.
 KNOWN = {"cuda": CUDA, "xpu": Accelerator(), "hpu": Accelerator()}
 

@@ -2,14 +2,16 @@
 
 import os
 import socket
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import torch
 
 from shardwright.config import shared
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import accelerators
+from shardwright.runtime import accelerators, private
 from shardwright.runtime.environment import SHARE_DEVICES
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in shared.DTYPES}
@@ -82,8 +84,40 @@ def claim(found: str, local_rank: int, local_ranks: int) -> torch.device:
         # NCCL refuses two ranks on one GPU of one host. Ranks that pass for separate hosts talk over sockets.
         os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{local_rank}"
         os.environ.setdefault("NCCL_NET", "Socket")
+    if accelerators.of(found).cuda_like:
+        _use_expandable_segments()
     torch.accelerator.set_device_index(local_rank % count)
     return torch.device(found, local_rank % count)
+
+
+def _use_expandable_segments() -> None:
+    """Packed batches change size at every step, which fragments fixed segments. The user's own setting wins."""
+    theirs = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+    if "expandable_segments" not in theirs and "backend" not in theirs:
+        private.set_allocator(",".join(filter(None, [theirs, "expandable_segments:True"])))
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Makes float32 products exact for a while, whatever the program or TORCH_ALLOW_TF32_CUBLAS_OVERRIDE has set.
+
+    torch has an older and a newer setting for that, and raises in whoever reads the older while the two disagree.
+    """
+    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, older = [backend.fp32_precision for backend in backends], "highest"
+    with suppress(RuntimeError):
+        older = torch.get_float32_matmul_precision()
+
+    def apply(older: str, newer: list[str]) -> None:
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in zip(backends, newer, strict=True):
+            backend.fp32_precision = precision
+
+    apply("highest", ["ieee"] * len(backends))
+    try:
+        yield
+    finally:
+        apply(older, before)
 
 
 def identity(device: torch.device) -> str:

@@ -5,9 +5,16 @@ import logging
 import os
 import sys
 import warnings
+from functools import cache
 from typing import Any
 
 log = logging.getLogger("shardwright")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Logs a warning, unless this process has logged the same one."""
+    log.warning(message)
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim._muon import DEFAULT_A, DEFAULT_B, DEFAULT_C, DEFAULT_NS_STEPS, EPS, _zeropower_via_newtonschulz
+from torch.optim._muon import DEFAULT_A, DEFAULT_B, DEFAULT_C, DEFAULT_NS_STEPS, EPS
 from torch.utils import _python_dispatch, _pytree
 
 aten = torch.ops.aten
@@ -18,6 +18,8 @@ flash_attention = aten._flash_attention_forward
 flash_attention_backward = aten._flash_attention_backward
 efficient_attention = aten._efficient_attention_forward
 efficient_attention_backward = aten._efficient_attention_backward
+cudnn_attention = aten._scaled_dot_product_cudnn_attention
+cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward
 
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -28,10 +30,12 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def newton_schulz(matrix: Tensor) -> Tensor:
-    """Orthogonalizes a matrix as `torch.optim.Muon` does, with its defaults. It overwrites a matrix in bfloat16."""
-    coefficients = DEFAULT_A, DEFAULT_B, DEFAULT_C
-    return _zeropower_via_newtonschulz(matrix, coefficients, DEFAULT_NS_STEPS, EPS)
+NEWTON_SCHULZ = DEFAULT_A, DEFAULT_B, DEFAULT_C, DEFAULT_NS_STEPS, EPS  # the defaults of `torch.optim.Muon`
+
+
+def set_allocator(settings: str) -> None:
+    """Configures the accelerator's allocator as PYTORCH_ALLOC_CONF does, which torch may already have read."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def default_store() -> dist.Store:

@@ -26,7 +26,10 @@ class Halo:
     """The tokens of this rank whose predecessors are not simply in the slots before them."""
 
     slots: Tensor
-    fetch: Callable[[Tensor], Tensor]  # from (T', C), each one's predecessors and itself: (slots, reach + 1, C)
+    mask: Tensor  # (T',): true at those slots
+    # From x (T', C) to x itself, and each one's predecessors and itself: (slots, reach + 1, C). The backward adds to
+    # the first result's gradient in place, so pass that to one operator that makes a new gradient.
+    fetch: Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class TokenPlacement:
@@ -58,6 +61,11 @@ class TokenPlacement:
     def cu_seqlens(self) -> Tensor:
         """The offsets of the documents, as flash attention's `cu_seqlens`."""
         return upload(self.starts, self.device)
+
+    @cached_property
+    def cu_seqlens_on_host(self) -> Tensor:
+        """The same on the host. It is made once, since fla remembers what it derives from a tensor by its identity."""
+        return torch.from_numpy(self.starts)
 
     @cached_property
     def documents(self) -> Tensor:
@@ -180,14 +188,14 @@ class TokenPlacement:
         places = np.where(windows >= 0, np.searchsorted(needs[group.index], windows), sum(coming))
         taken, placed = upload(np.concatenate(sent), self.device), upload(places.reshape(-1), self.device)
 
-        def fetch(x: Tensor) -> Tensor:
-            rows = x.index_select(0, taken)
+        def fetch(x: Tensor) -> tuple[Tensor, Tensor]:
+            x, rows = _Taken.apply(x, taken)
             if group.size > 1:
                 rows = mappings.AllToAll(rows, list(map(len, sent)), coming, group).wait()
             rows = torch.cat([rows, rows.new_zeros(1, x.shape[1])])
-            return rows.index_select(0, placed).view(len(slots), reach + 1, x.shape[1])
+            return x, rows.index_select(0, placed).view(len(slots), reach + 1, x.shape[1])
 
-        return Halo(upload(slots, self.device), fetch)
+        return Halo(upload(slots, self.device), upload(np.isin(np.arange(length), slots), self.device), fetch)
 
 
 def _messages(shares: Shares, tensors: Sequence[Tensor]) -> list[tuple[list[int], list[list[int]]]]:
@@ -195,6 +203,19 @@ def _messages(shares: Shares, tensors: Sequence[Tensor]) -> list[tuple[list[int]
     kinds = dict.fromkeys(x.dtype for x in tensors)
     groups = [[index for index, x in enumerate(tensors) if x.dtype == dtype] for dtype in kinds]
     return [(one, [[len(parts[i]) * tensors[i].shape[2] for i in one] for parts in shares]) for one in groups]
+
+
+class _Taken(torch.autograd.Function):
+    """A tensor and a few of its rows. Autograd would spread their gradient over zeros, and add two whole tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.rows = rows
+        return x.detach(), x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, of_rows: Tensor) -> tuple[Tensor, None]:
+        return grad.index_add_(0, ctx.rows, of_rows), None
 
 
 class _Moved(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwright.families.head import VocabularyHead
-from shardwright.kernels.criteria import Distribution, Labels, kl_divergence
+from shardwright.kernels.criteria import IDENTITY, Distribution, Labels, kl_divergence
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control
 from shardwright.step import shares
@@ -51,7 +51,8 @@ def predictions(state: ParallelState, work: Work) -> Iterator[Distribution]:
         return micro.labelled(hidden).to(home)
 
     def distribution(hidden: Tensor) -> Distribution:
-        return Distribution(torch.no_grad()(lambda part: projections[0](hidden[part])), state.mesh.tensor)
+        teacher = torch.no_grad()(lambda part: projections[0](hidden[part]))
+        return Distribution(teacher, vocabulary_of(state).transform, state.mesh.tensor)
 
     kept = Schedule(state, keep).forward_only([micro.for_model(state) for micro in work.micro_batches])
     return (distribution(kept.pop(0).to(device)) for _ in range(len(kept)))
@@ -71,14 +72,14 @@ def compare(state: ParallelState, other: ParallelState, batch: Any, micro_batch_
     theirs = predictions(other, work)
 
     def measure(micro: MicroBatch, hidden: Tensor) -> Tensor:
-        hidden, project, teacher = micro.labelled(hidden), head.projection(), next(theirs).teacher
+        hidden, project, given = micro.labelled(hidden), head.projection(), next(theirs)
         labels, found = Labels(micro.column(work.batch.targets), head.group, head.own), []
         for part in head.chunks(hidden, Distribution.buffers):
-            q = project(hidden[part])
-            p = teacher(part).to(q.dtype)
+            q = head.transform.widened(project(hidden[part]))
+            p = given.transform.widened(given.teacher(part)).to(q.dtype)
             agrees = _likeliest(q, head) == _likeliest(p, head)
-            losses = [-labels.compare(x.clone(), part, False)[0] for x in (q, p)]
-            found.append(torch.stack([*losses, kl_divergence(p, q, head.group)[0], agrees]))
+            losses = [-labels.compare(x.clone(), IDENTITY, part, False)[0] for x in (q, p)]
+            found.append(torch.stack([*losses, kl_divergence(p, q, head.group), agrees]))
         return torch.cat(found, 1)
 
     found = Schedule(state, measure).forward_only(work.micro_batches)

@@ -16,6 +16,7 @@ from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
 from shardwright.families.mixers.gathered import Documents
 from shardwright.parallel.sequence.attention import PackedAttention
+from shardwright.parallel.sequence.relay import Relay
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import seeds
@@ -122,7 +123,9 @@ class MicroBatch:
 
     def for_model(self, state: ParallelState) -> "MicroBatch":
         """Returns the same tokens on this rank, arranged for another model under the same layout."""
-        slots, attention = _placed(state, self.batch, self.span, self.tree)
+        slots, attention = _placed(
+            state, self.batch, self.span, self.tree, self.attention.relay if self.attention else Relay()
+        )
         return replace(self, tokens=slots, attention=attention)
 
 
@@ -218,11 +221,11 @@ def divide(
     # Ranks that compute the same activations must drop the same ones, and all others must not.
     groups = mesh.data, mesh.ring, mesh.ulysses, mesh.pipeline
     place = *(group.index for group in groups), mesh.tensor.index % mesh.layout.between_blocks
-    micro_batches = []
+    micro_batches, relay = [], Relay()
     for start in range(0, most, size):
         tokens = batch.tokens_of(rows[start : start + size]) if rows[start : start + size] else range(0)
         tree = prefixes.tree(batch, tokens) if sharing else None
-        slots, attention = _placed(state, batch, tokens, tree)
+        slots, attention = _placed(state, batch, tokens, tree, relay)
         seed = None if step_seed is None else seeds.derive(step_seed, place, start)
         micro_batches.append(MicroBatch(batch, slots, tokens, attention, seed, mesh.device, tree))
     labelled, trainable = sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
@@ -230,7 +233,7 @@ def divide(
 
 
 def _placed(
-    state: ParallelState, batch: Batch, tokens: range, tree: prefixes.Tree | None
+    state: ParallelState, batch: Batch, tokens: range, tree: prefixes.Tree | None, relay: Relay
 ) -> tuple[np.ndarray, PackedAttention | None]:
     """One row of all the documents. This rank takes its zigzag part, and of that its Ulysses piece."""
     if state.packing.obstacle:
@@ -244,7 +247,7 @@ def _placed(
     mine = zigzag.tokens(mesh.ring.index)
     slots[: len(mine)] = (tree.tokens[mine] if tree else mine) + tokens.start
     holders = mesh.sequence, mesh.between_blocks
-    attention = PackedAttention(zigzag, len(slots), mesh.ring, mesh.ulysses, holders, mesh.tensor.index)
+    attention = PackedAttention(zigzag, len(slots), mesh.ring, mesh.ulysses, holders, mesh.tensor.index, relay)
     return slots.reshape(mesh.ulysses.size, 1, -1)[mesh.ulysses.index], attention
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import shardwright as sw
 from shardwright.families.attention import Mask
-from shardwright.kernels.loss import LogitTransform
+from shardwright.kernels.criteria import LogitTransform
 from shardwright.parallel.fsdp.shard import make_units
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.parallel.state import state_of

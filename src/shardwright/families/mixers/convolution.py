@@ -11,21 +11,42 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import faster
 from shardwright.families.context import current
+from shardwright.families.faster import functions
+from shardwright.kernels import fused
 
 
 def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Runs the family's causal convolution `own` within each packed document. x and the result are (1, C, T')."""
     if len(x) != 1:
         raise ShardwrightError("it convolves something besides the row of tokens")
-    own = faster.convolution(own, x, weight, *args, **kwargs)
-    rows, reach = x[0].T, (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
-    out, halo = own(x, weight, *args, **kwargs), current().tokens(rows).halo(reach)
-    if halo is None:
-        return out
-    windows = halo.fetch(rows)
-    if not len(windows):  # this rank's part in the backward's exchange hangs on its result all the same
-        return out + windows.sum()
-    mended = own(windows.flatten(0, 1).T[None], weight, *args, **kwargs)[:, :, reach :: reach + 1]
-    return torch.index_copy(out, 2, halo.slots, mended)
+    ours = functions.convolution(own, x, weight, *args, **kwargs)
+
+    def run(rows: Tensor, unused: Tensor | None = None) -> Tensor:
+        if ours is None:
+            return own(rows.T[None], weight, *args, **kwargs).squeeze(0).T
+        return ours(rows, unused, weight, *args, **kwargs)
+
+    rows, reach = x.squeeze(0).T, (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
+    if (halo := current().tokens(rows).halo(reach)) is None:
+        return run(rows).T[None]
+    rows, windows = halo.fetch(rows)
+    # A rank with no such token takes part in the backward's exchange all the same.
+    mended = run(windows.flatten(0, 1))[reach :: reach + 1] if len(windows) else windows.sum(1)
+    unused = halo.mask if ours is not None and fused.available(x.device) else None
+    return _Overwrite.apply(run(rows, unused), halo.slots, mended, unused is not None).T[None]
+
+
+class _Overwrite(torch.autograd.Function):
+    """Overwrites some rows in place, which keeps the layout in memory. Their old values get no gradient, so it does
+    not matter if the convolution has saved them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, slots: Tensor, rows: Tensor, is_ignored: bool) -> Tensor:
+        ctx.slots, ctx.is_ignored = slots, is_ignored
+        return out.data.index_copy_(0, slots, rows.to(out.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad if ctx.is_ignored else grad.index_fill(0, ctx.slots, 0), None, grad.index_select(0, ctx.slots), None

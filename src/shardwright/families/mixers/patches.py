@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from shardwright.families import attention, faster
+from shardwright.families import attention
 from shardwright.families.context import ForwardContext, Mode, Row, current
+from shardwright.families.faster import functions
 from shardwright.families.mixers import convolution, indexer, recurrence
 from shardwright.families.spec import ModelSpec
 
@@ -40,7 +41,7 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "build_attention_mask_from_topk": indexer.mask,
 }
 # These mix no tokens, and are there for speed alone.
-FASTER: dict[str, Callable[..., Any]] = {"apply_rotary_pos_emb": faster.rotary}
+FASTER: dict[str, Callable[..., Any]] = {"apply_rotary_pos_emb": functions.rotary}
 
 _lock, _users = threading.Lock(), Counter[Place]()
 _originals: dict[Place, Any] = {}

@@ -5,6 +5,7 @@ family's own function runs on those, and another all-to-all brings the result ba
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +15,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import faster
+from shardwright.families import internals
 from shardwright.families.attention_heads import Heads
 from shardwright.families.context import current
+from shardwright.families.faster import functions
 from shardwright.families.hooks import by_key
+from shardwright.kernels import fused, installed
+from shardwright.runtime import devices
 from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.partition import pick
 from shardwright.runtime.tokens import TokenPlacement
@@ -26,7 +30,10 @@ Arguments = dict[int | str, Any]  # by position or by name
 # The PyTorch versions' backward grows as the square of the length, so they get a long document in segments.
 SEGMENT_TOKENS = {"cpu": 512}
 ACCELERATOR_SEGMENT_TOKENS = 4096
-TRIED_TOKENS = 40
+# A kernel's trial compares two short documents, of which the first is far louder. An installed kernel gets a long one
+# after them, since fla tunes itself on its first call, whatever the length, and keeps the result on disk.
+TRIED_LENGTHS, TUNING_LENGTH = [19, 77], 4000
+TRIAL_BOUND = 5e-2
 
 
 @dataclass(frozen=True)
@@ -40,16 +47,19 @@ class Signature:
     final_state: str  # the flag that asks for it
     initial_state: str | None = None
     boundaries: str | None = None  # by which a fast kernel is told of documents
+    package: str = ""  # that has the fast kernel
     tokens_last: bool = False  # and all heads read the whole of a `by_group` argument
     always_pair: bool = False  # it returns (output, state) even unasked
 
 
 DELTA_RULE = Signature(
-    2, (2, 3, 4, "g", "beta"), (0, 1), (), "output_final_state", "initial_state", "cu_seqlens", always_pair=True
+    2, (2, 3, 4, "g", "beta"), (0, 1), (), "output_final_state", "initial_state", "cu_seqlens", "fla", always_pair=True
 )
-MAMBA_2 = Signature(0, (0, 1, "z"), (3, 4), (2, "D", "dt_bias"), "return_final_states", "initial_states", "seq_idx")
+MAMBA_2 = Signature(
+    0, (0, 1, "z"), (3, 4), (2, "D", "dt_bias"), "return_final_states", "initial_states", "seq_idx", "mamba_ssm"
+)
 MAMBA_1 = Signature(0, (0, 1, "z"), (3, 4), (2, "D", "delta_bias"), "return_last_state", tokens_last=True)
-_separates_documents: dict[object, bool] = {}
+_is_fast: dict[object, bool] = {}
 
 
 def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -119,18 +129,22 @@ class _Recurrence:
         return [dict(zip(inputs, column, strict=True)) for column in columns]
 
     def _boundaries(self, tokens: TokenPlacement) -> dict[str, Tensor]:
-        if len(tokens.lengths) == 1:
-            return {}
+        """Also for one document, or the kernel would be compiled and tuned a second time."""
         if self.signature.boundaries == "seq_idx":
             return {"seq_idx": tokens.documents[None]}
         # Given the host's copy too, fla need not wait for the device's.
-        return {"cu_seqlens": tokens.cu_seqlens, "cu_seqlens_cpu": torch.from_numpy(tokens.starts)}
+        return {"cu_seqlens": tokens.cu_seqlens, "cu_seqlens_cpu": tokens.cu_seqlens_on_host}
 
     def over(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
         if self._is_fast_kernel(inputs):
             return self._call(inputs, **self._boundaries(tokens))[0]
-        own = faster.delta_rule(self.own, self.fixed | inputs) if self.signature is DELTA_RULE else self.own
-        return replace(self, own=own)._by_document(inputs, tokens)
+        return self._plainly(inputs, tokens)
+
+    def _plainly(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
+        """A document at a time. A kernel that has failed its trial is not used for that either."""
+        own = functions.delta_rule(self.own, self.fixed | inputs) if self.signature is DELTA_RULE else self.own
+        with internals.without_gpu_kernels() if self.signature.boundaries else nullcontext():
+            return replace(self, own=own)._by_document(inputs, tokens)
 
     def _by_document(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
         signature, lengths, device = self.signature, tokens.lengths, tokens.device
@@ -158,23 +172,47 @@ class _Recurrence:
         out = self._call({key: rows(x) for key, x in inputs.items()})[0]
         return out.movedim(0, dim - 1).flatten(dim - 1, dim)[None].narrow(dim, 0, length)
 
-    @torch.no_grad()
     def _is_fast_kernel(self, inputs: Arguments) -> bool:
-        """Whether it keeps documents apart itself. PyTorch versions refuse to, or in older releases just do not."""
-        values = inputs[self.signature.values]
+        """Whether it is a kernel that keeps documents apart itself, and passes its trial, forward and backward."""
+        values, package = inputs[self.signature.values], self.signature.package
         if self.signature.boundaries is None or values.is_meta:
             return False
-        if (key := (self.own, values.device.type, values.dtype)) not in _separates_documents:
-            # Even tokens that decay slowly, with far louder values in the first document.
-            trial = {key: x.new_full((1, TRIED_TOKENS, *x.shape[2:]), 0.1) for key, x in inputs.items()}
-            trial |= {key: -trial[key] for key in (3, "g") if key in trial and self.signature is DELTA_RULE}
-            lengths = [TRIED_TOKENS // 2 - 1, TRIED_TOKENS // 2 + 1]
-            trial[self.signature.values][:, : lengths[0]] = 1000.0
-            alone = self._call(self._pieces(trial, lengths)[1])[0].float()
-            two = TokenPlacement(ALONE, np.arange(TRIED_TOKENS)[None], lengths, values.device)
-            try:
-                packed_too = self._call(trial, **self._boundaries(two))[0][:, lengths[0] :]
-                _separates_documents[key] = bool((packed_too - alone).norm() < 0.02 * alone.norm())
-            except ValueError:
-                _separates_documents[key] = False
-        return _separates_documents[key]
+        if (key := (self.own, values.device.type, values.dtype)) not in _is_fast:
+            if devices.is_accelerator(values.device) and installed.has(package):
+                lengths = [*TRIED_LENGTHS, TUNING_LENGTH]
+                found = fused.passes(f"{package}'s kernel", lambda: self._disagreement(inputs, lengths), TRIAL_BOUND)
+            else:
+                found = False
+                with suppress(ValueError):  # PyTorch versions refuse documents, or in older releases ignore them
+                    found = self._disagreement(inputs, TRIED_LENGTHS) < TRIAL_BOUND
+            _is_fast[key] = found
+        return _is_fast[key]
+
+    def _disagreement(self, like: Arguments, lengths: list[int]) -> float:
+        """The largest relative error of the second document's output and of its gradients, against the plain way."""
+        signature, generator = self.signature, torch.Generator().manual_seed(0)
+        (first, second), device = lengths[:2], like[signature.values].device
+
+        def drawn(key: int | str, x: Tensor) -> Tensor:
+            made = torch.empty(1, sum(lengths), *x.shape[2:], dtype=torch.float32, device="cpu")
+            if signature is DELTA_RULE and key in (3, "g"):  # the logarithm of a slow decay
+                made.uniform_(-0.1, 0, generator=generator)
+            elif x.ndim == 3:
+                made.uniform_(0.1, 0.6, generator=generator)
+            else:
+                made.normal_(0, x.shape[-1] ** -0.5, generator=generator)
+            made[:, :first] *= 1000 if key == signature.values else 1
+            return made.to(device, x.dtype)
+
+        def results(is_packed: bool, lengths: list[int]) -> list[Tensor]:
+            tokens = TokenPlacement(ALONE, np.arange(sum(lengths))[None], lengths, device)
+            inputs = {key: x[:, : sum(lengths)].requires_grad_() for key, x in trial.items()}
+            out = self._call(inputs, **self._boundaries(tokens))[0] if is_packed else self._plainly(inputs, tokens)
+            out = out[:, first : first + second]
+            grads = torch.autograd.grad(out, list(inputs.values()), upstream.to(out.dtype))
+            return [out.detach(), *(grad[:, : first + second] for grad in grads)]
+
+        with fused.trying(device), torch.enable_grad():
+            trial = {key: drawn(key, x) for key, x in like.items()}
+            upstream = drawn(signature.values, like[signature.values])[:, first : first + second]
+            return fused.largest_error(results(True, lengths), results(False, lengths[:2]))

@@ -13,7 +13,7 @@ from shardwright.families.head import Head
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
 from shardwright.families.mixers.patches import running
-from shardwright.families.regions import features
+from shardwright.families.peft import features
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax

@@ -87,7 +87,7 @@ class Report:
     limit: float
     notes: list[str]
     machine: dict[str, str]
-    kernels: list[str] = field(default_factory=list)  # the one that each kind of attention ran on
+    kernels: list[str] = field(default_factory=list)  # what each kind of attention ran on, and what else was fused
 
     def __bool__(self) -> bool:
         return self.passed

@@ -2,8 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
@@ -27,6 +26,7 @@ from shardwright.jobs.check.material import Specimen
 from shardwright.jobs.check.reference import Batch, Expected, Reference, Rows, Truth, descend
 from shardwright.jobs.check.report import LIMIT, Departure, Report, Result
 from shardwright.jobs.check.subjects import ParallelSubject, PlainSubject, Subject, transformed
+from shardwright.kernels import fused, installed
 from shardwright.kernels.attention import choice
 from shardwright.maps.format import ShardingMap, grid_of
 from shardwright.models import loading, sample
@@ -71,7 +71,8 @@ def check(settings: CheckOptions, progress: Progress = silent) -> Report:
     steps = [(mode, options) for mode in modes for options in candidates]
     results = []
     choice.used.clear()
-    with _without_tf32():
+    fused.used.clear()
+    with devices.without_tf32():
         for done, (mode, options) in enumerate(steps):
             name = str(options.layout) if options else NO_LAYOUT
             progress(done, len(steps), f"{mode} of {name}")
@@ -86,6 +87,7 @@ def check(settings: CheckOptions, progress: Progress = silent) -> Report:
         notes.append(f"The model is cut to {settings.layers} layers.")
     if len(set(control.gather("sw.check", devices.identity(job.join().device)))) < job.size():
         notes.append("Ranks share a device, so their timings say nothing of a real job.")
+    notes += installed.missing(job.join().device)
     passed = all(r.passed for r in results)
     return Report(passed, results + refused, specimen.name, dtype, length, LIMIT[dtype], notes, _machine(), _kernels())
 
@@ -116,7 +118,7 @@ def _check_map(model: Any, settings: CheckOptions, modes: list[str], dtype: str,
         found = ShardingMap.from_tp_plan(module, axes=grid_of(settings.mesh or job.size()).ndim)
     mesh = settings.mesh if settings.mesh is not None or ShardingMap.load(found).mesh is not None else job.size()
     checker = MapCheck(module, found, mesh, inputs, dtype, settings.transform)
-    with _without_tf32():
+    with devices.without_tf32():
         results = list(checker.results(modes, settings.bench_iters))
     if settings.layout:
         named = replace(settings, sharding_map=None, mesh=None, inputs=None, length=length or None)
@@ -288,21 +290,9 @@ def _on_first(work: Callable[[], T]) -> T | None:
     return control.together("sw.check", borrowing if job.rank() == 0 else lambda: None)
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
-
-
 def _kernels() -> list[str]:
     mine = [f"{demands}: {name}" for demands, name in choice.used.items() if demands.device == job.join().device]
+    mine += [f"{name}: fused" for name in fused.used]
     return sorted({line for lines in control.gather("sw.check", mine) for line in lines})
 
 

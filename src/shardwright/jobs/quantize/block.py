@@ -215,20 +215,13 @@ class Block:
 
     def _solve_experts(self, name: str, site: int, flows: list[Flow], loops: solver.Loops) -> None:
         module: Any = self._layers[name]
-        put, group = self._store.put, self._targets.groups[name]
-        routed = control.together(
-            CALL,
-            lambda: [
-                (
-                    put(ours.args[0].flatten(0, -2)),
-                    put(theirs.args[0].flatten(0, -2)) if theirs and group.method == "gptaq" else None,
-                    ours.args[1].flatten(0, -2),
-                    flow.samples.emphasis,
-                )
-                for ours, theirs, flow in self._arrivals(site, flows)
-            ],
-        )
+        group = self._targets.groups[name]
         paths = weights_of(name, module)
+        arrivals = (
+            (ours.args[:2], theirs.args[0] if theirs and group.method == "gptaq" else None, flow.samples.emphasis)
+            for ours, theirs, flow in self._arrivals(site, flows)
+        )
+        routed = control.together(CALL, lambda: experts.Routed(len(self._tensors[paths[0]]), arrivals, self._store))
         up, down = ((module, path.rpartition(".")[2]) for path in paths)
         activate, bias = internals.expert_activation(module), self._current.get((module, f"{up[1]}_bias"))
 
@@ -239,15 +232,11 @@ class Block:
             return activate(linear(x, by_rows(stack)[expert], None if bias is None else bias[expert]))
 
         def inputs(inner: bool, rounder: Rounder | None, expert: int) -> Iterator[Inputs]:
-            for hidden, unquantized, chosen, emphasis in routed:
-                if len(rows := (chosen == expert).any(1).nonzero()[:, 0]):
-                    x, y = hidden()[rows], None if unquantized is None else unquantized()[rows]
-                    if inner:
-                        x = inside(x, self._current[up], expert)
-                        y = None if y is None else inside(y, self._original[up], expert)
-                    yield _rounded(
-                        Inputs(x, y, None, emphasis[rows] if len(emphasis) == len(chosen) else None), rounder
-                    )
+            for x, y, _, emphasis in routed.inputs(expert):
+                if inner:
+                    x = inside(x, self._current[up], expert)
+                    y = None if y is None else inside(y, self._original[up], expert)
+                yield _rounded(Inputs(x, y, None, emphasis), rounder)
 
         for path, slot in zip(paths, (up, down), strict=True):
             stack, dtype, rounder = by_rows(self._tensors[path]), self._dtypes[path], None

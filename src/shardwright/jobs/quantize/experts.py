@@ -1,6 +1,7 @@
 """Quantizes a layer's experts. Each rank solves whole experts, on the tokens that all ranks routed to them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,47 @@ from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import Inputs
 from shardwright.jobs.quantize.report import LayerReport
 from shardwright.runtime.comm import collectives, control
+from shardwright.runtime.memory.store import OffloadStore
+
+MOST_ROWS = 1 << 14  # of an expert's inputs that are joined, unless one micro-batch gives it more
+
+
+class Routed:
+    """The tokens that this rank's micro-batches sent to a layer's experts.
+
+    Each micro-batch comes as the experts' input and choices, the original model's input, and the tokens' emphasis. Its
+    choices are sorted by expert on the device, and the host waits once, for the counts of all micro-batches.
+    """
+
+    def __init__(
+        self, count: int, arrivals: Iterable[tuple[Sequence[Tensor], Tensor | None, Tensor]], store: OffloadStore
+    ) -> None:
+        self._batches, borders = [], []
+        for (x, chosen), original, emphasis in arrivals:
+            experts, order = chosen.flatten().sort(stable=True)
+            borders.append(torch.searchsorted(experts, torch.arange(count + 1, device=x.device, dtype=experts.dtype)))
+            x = x.flatten(0, -2)
+            emphasis = emphasis if len(emphasis) == len(x) else x.new_ones(len(x))
+            kept = store.put(x), None if original is None else store.put(original.flatten(0, -2))
+            self._batches.append((*kept, emphasis, order // chosen.shape[-1]))
+        self._borders = torch.stack(borders).tolist() if borders else []
+
+    def inputs(self, expert: int) -> Iterator[Inputs]:
+        """Yields an expert's inputs. Those of many micro-batches are joined, since each alone is a small product."""
+        parts: list[tuple[Tensor, Tensor | None, Tensor]] = []
+        for (x, original, emphasis, tokens), borders in zip(self._batches, self._borders, strict=True):
+            if len(rows := tokens[borders[expert] : borders[expert + 1]]):
+                parts.append((x()[rows], None if original is None else original()[rows], emphasis[rows]))
+            if sum(len(part[0]) for part in parts) >= MOST_ROWS:
+                yield _joined(parts)
+                parts = []
+        if parts:
+            yield _joined(parts)
+
+
+def _joined(parts: list[Any]) -> Inputs:
+    xs, originals, emphases = zip(*parts, strict=True)
+    return Inputs(torch.cat(xs), None if originals[0] is None else torch.cat(originals), None, torch.cat(emphases))
 
 
 def quantize(

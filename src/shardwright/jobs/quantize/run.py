@@ -18,7 +18,7 @@ from shardwright.config.recipe import Recipe
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.hooks import swapped
-from shardwright.families.regions import features
+from shardwright.families.peft import features
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import CALL, budget, compressed, output, solver
@@ -289,7 +289,7 @@ def _divergence(stack: Stack, reader: WeightReader, flows: list[Flow]) -> float:
         with swapped(weights):
             for part in loss.chunks(len(sides[0]), 4 * features(head)[1], sides[0].device):
                 p, q = (stack.trunk.transform(head(x[part].to(head.weight.dtype)).float()) for x in sides)
-                total += float(criteria.kl_divergence(p, q)[0].sum())
+                total += float(criteria.kl_divergence(p, q).sum())
         count += len(sides[0])
     totals, counts = zip(*control.gather(CALL, (total, count), patient=True), strict=True)
     return sum(totals) / max(1, sum(counts))

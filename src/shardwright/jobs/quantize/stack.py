@@ -19,9 +19,9 @@ from shardwright.families import internals
 from shardwright.families.head import Trunk
 from shardwright.families.hooks import Arguments, Slots, first_of, hidden_of, swapped, with_hidden
 from shardwright.families.mixers.patches import using_row
+from shardwright.families.peft import features
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_packing, probe_sharing_chain
-from shardwright.families.regions import features
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.runtime import private

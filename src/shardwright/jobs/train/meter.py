@@ -1,10 +1,9 @@
 """Speed and memory of a run."""
 
-from torch import Tensor
-
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices
 from shardwright.runtime.progress import size_text
+from shardwright.step.batch import Batch
 
 WARM_UP_STEPS = 2
 
@@ -19,10 +18,10 @@ class Meter:
         self._seconds = self._tokens = self._flops = 0.0
         self.peak_memory = 0
 
-    def add(self, batch: dict[str, Tensor], seconds: float, peak_memory: int) -> None:
+    def add(self, batch: Batch, seconds: float, peak_memory: int) -> None:
         """Counts one step."""
-        tokens = int(batch["attention_mask"].sum())
-        pairs = int(batch["position_ids"].sum()) + tokens  # of a query and a key that it sees
+        tokens = len(batch.ids)
+        pairs = int(batch.positions.sum()) + tokens  # of a query and a key that it sees
         flops = 6 * tokens * self._state.active_parameters + 12 * pairs * self._attention_width
         self._count += 1
         if self._count <= WARM_UP_STEPS + 1:  # until a step follows the warm-up, the latest stands for all

@@ -16,6 +16,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.options import Options
 from shardwright.parallel.state import ParallelState, state_of
 from shardwright.step import distillation, training
+from shardwright.step.batch import Batch
 from shardwright.step.objectives import CrossEntropy, Objective, Totals
 
 Figures = dict[str, float]
@@ -29,7 +30,7 @@ class Task:
     settings: TrainOptions
     objective_for: Callable[[Corpus, Sequence[int]], Objective] = lambda data, indices: CrossEntropy()
 
-    def step(self, data: Corpus, indices: Sequence[int], batch: dict[str, Tensor]) -> tuple[Tensor, Figures]:
+    def step(self, data: Corpus, indices: Sequence[int], batch: Batch) -> tuple[Tensor, Figures]:
         """Adds the gradient of the batch of these sequences. Returns its loss, and the objective's other figures."""
         objective = self.objective_for(data, indices)
         loss = training.forward_backward(self.state, batch, self.settings.micro_batch_size, objective=objective)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -25,7 +25,7 @@ from shardwright.data.rows import LABELS
 from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.families import peft
 from shardwright.jobs import preview
-from shardwright.jobs.train import best, metrics, objectives, preferences
+from shardwright.jobs.train import best, feed, metrics, objectives, preferences
 from shardwright.jobs.train.held_out import HeldOut
 from shardwright.jobs.train.meter import Meter
 from shardwright.jobs.train.optimizer import peak_rate
@@ -224,9 +224,12 @@ class _Run:
                 self._record(self._evaluate())
             stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
             progress(train_state.step, self.steps, "")
-            stopping = False
+            stopping, left = False, range(train_state.position, self.end)
+            fed = stack.enter_context(
+                closing(feed.batches(self.state, self.data, self.order, left, settings.batch_size or 1))
+            )
             while train_state.step < self.steps and not stopping:
-                values, stopping, writing = self._step(told_to_stop)
+                values, stopping, writing = self._step(fed, told_to_stop)
                 stepped()
                 losses.append(values["loss"])
                 last = train_state.step == self.steps
@@ -280,13 +283,10 @@ class _Run:
         except ShardwrightError as error:
             raise JobError(str(error)) from None
 
-    def _step(self, told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
+    def _step(self, fed: Iterator[feed.Fed], told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
         """Its figures, whether any rank has been told to stop, and whether any is still writing a checkpoint."""
         began, train_state, settings = time.perf_counter(), self.train_state, self.settings
-        assert settings.batch_size is not None
-        stop = min(train_state.position + settings.batch_size, self.end)
-        indices = [self.order[i] for i in range(train_state.position, stop)]
-        batch = corpus.batch_of(self.data, indices)
+        indices, batch = next(fed)
         loss, own = self.objective.step(self.data, indices, batch)
         norm = training.clip_grad_norm(self.state, settings.max_grad_norm or math.inf)
         if not (loss + norm).isfinite():
@@ -308,11 +308,11 @@ class _Run:
             collectives.all_gather(transfer.upload(mine, mesh.device), mesh.world).amax(0).tolist()
         )
         train_state.first_loss = train_state.first_loss if train_state.step else float(loss)
-        train_state.step, train_state.position = train_state.step + 1, stop
+        train_state.step, train_state.position = train_state.step + 1, train_state.position + len(indices)
         seconds = time.perf_counter() - began
         self.meter.add(batch, seconds, peak)
         speed = {
-            "tokens_per_second": int(batch["attention_mask"].sum()) / seconds,
+            "tokens_per_second": len(batch.ids) / seconds,
             "peak_memory_bytes": self.meter.peak_memory,
         }
         figures = {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | own | speed

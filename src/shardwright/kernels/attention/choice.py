@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardwright.errors import brief
+from shardwright.kernels import fused, installed
 from shardwright.kernels.attention.cpu import Cpu
-from shardwright.kernels.attention.cuda import Efficient, Flash
+from shardwright.kernels.attention.cuda import Cudnn, Efficient, Flash, Flash3, Flash4
 from shardwright.kernels.attention.flex import Flex
 from shardwright.kernels.attention.geometry import Blocks, Spans
 from shardwright.kernels.attention.products import Products
 from shardwright.kernels.attention.tiled import Kernel, Softmax, Tiled, Triple
 from shardwright.runtime import accelerators, devices
-from shardwright.runtime.logs import log
+from shardwright.runtime.logs import warn_once
 
 NAMES: dict[type, str] = {
+    Flash3: "FlashAttention 3",
+    Flash4: "FlashAttention 4",
+    Cudnn: "cuDNN attention",
     Flash: "flash attention",
     Efficient: "memory-efficient attention",
     Flex: "FlexAttention",
@@ -42,6 +45,14 @@ class Demands:
     capped: bool = False
     dropout: bool = False
 
+    @property
+    def suit_flash(self) -> bool:
+        return self.dtype.itemsize == 2 and self.width <= 256 and not self.capped
+
+    @property
+    def suit_efficient(self) -> bool:
+        return self.dtype.itemsize <= 4 and not (self.windowed or self.dropout or self.capped)
+
     def __str__(self) -> str:
         extras = {"a window": self.windowed, "a soft cap": self.capped, "dropout": self.dropout}
         named = " and ".join(name for name, present in extras.items() if present)
@@ -59,43 +70,41 @@ def choose(q: Tensor, blocks: Blocks, softmax: Softmax) -> Kernel:
     demands = Demands(q.device, q.dtype, q.shape[-1], *limits)
     kind: type[Kernel] = Tiled
     if devices.is_accelerator(q.device):
-        kind = _fused(demands, blocks.keys.longest <= SHORT and q.element_size() > 2)
-    elif devices.kind(q.device) != "cpu" and q.element_size() == 2:  # a dry run, in which only memory counts
-        kind = Flash
+        kind = _fused(demands, blocks.keys.longest <= SHORT and q.element_size() > 2, Cudnn.suits(blocks))
+    elif devices.kind(q.device) != "cpu" and (q.element_size() == 2 or demands.suit_efficient):
+        # A dry run, in which only memory counts.
+        kind = Efficient if demands.suit_efficient and not demands.suit_flash else Flash
     elif not (softmax.softcap or softmax.dropout):
         kind = Products if Products.suits(q, blocks) else Cpu
     used[demands] = NAMES[kind]
-    return _Padded(kind()) if kind in (Flash, Efficient, Flex) else kind()
+    return kind() if kind in (Tiled, Cpu, Products) else _Padded(kind())
 
 
-def _candidates(demands: Demands) -> Iterator[type[Kernel]]:
-    accelerator = accelerators.of(demands.device.type)
-    if demands.dtype == torch.float64:
-        return
-    if accelerator.cuda_like and not demands.capped:
-        generation = torch.get_device_module(demands.device).get_device_capability(demands.device)[0]
-        if demands.dtype.itemsize == 2 and demands.width <= 256 and generation >= 8:
-            yield Flash
-        if not (demands.windowed or demands.dropout):
-            yield Efficient
-    if accelerator.flex_attention and not demands.dropout:
+def _candidates(demands: Demands, has_round_lengths: bool) -> Iterator[type[Kernel]]:
+    generation = installed.generation(demands.device)
+    if demands.suit_flash and generation >= 8:
+        if not demands.dropout:  # which only FlashAttention 2 has
+            later = installed.flash_attentions(demands.device)
+            yield from (kind for kind in (Flash3, Flash4) if kind.implementation in later)
+            is_allowed = generation in (9, 10) and torch.backends.cuda.cudnn_sdp_enabled()
+            if is_allowed and has_round_lengths and demands.width <= 128 and not demands.windowed:
+                yield Cudnn
+        yield Flash
+    if demands.suit_efficient and generation:
+        yield Efficient
+    if accelerators.of(demands.device.type).flex_attention and not demands.dropout and demands.dtype.itemsize <= 4:
         yield Flex
 
 
 @cache
-def _fused(demands: Demands, is_short: bool) -> type[Kernel]:
-    for kind in _candidates(demands):
+def _fused(demands: Demands, is_short: bool, has_round_lengths: bool) -> type[Kernel]:
+    for kind in _candidates(demands, has_round_lengths):
         if kind is Flex and is_short:
             return Tiled
         if proven(kind, replace(demands, dropout=False)):
             return kind
-    _warn_once(f"no fused attention here takes {demands} at a head size of {demands.width}; the tiled one is slower")
+    warn_once(f"no fused attention here takes {demands} at a head size of {demands.width}; the tiled one is slower")
     return Tiled
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)
 
 
 class _Padded:
@@ -128,16 +137,8 @@ def proven(kind: Callable[[], Kernel], demands: Demands) -> bool:
 
     Conventions of these kernels vary by GPU and release, so each is tried before it is trusted.
     """
-    try:
-        error = disagreement(_Padded(kind()), demands)
-        problem = None if error < (1e-4 if demands.dtype == torch.float32 else 3e-2) else f"it is off by {error:.1e}"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # a compiler can raise anything
-        problem = brief(failure)
-    if problem:
-        _warn_once(f"{kind.__name__} attention failed its self-test ({problem}), and is not used")
-    return problem is None
+    bound = 1e-4 if demands.dtype == torch.float32 else 3e-2
+    return fused.passes(f"{kind.__name__} attention", lambda: disagreement(_Padded(kind()), demands), bound)
 
 
 def disagreement(kernel: Kernel, demands: Demands) -> float:
@@ -148,12 +149,7 @@ def disagreement(kernel: Kernel, demands: Demands) -> float:
     blocks = Blocks(queries, keys, causal, (6 if causal else 0) if windowed else None)
     softmax, generator = Softmax(width**-0.5, 1.5 if demands.capped else None), torch.Generator().manual_seed(0)
     results = []
-    # Activation checkpointing would count what the test saves for its backward, and miss it in the recomputation.
-    with (
-        torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
+    with fused.trying(demands.device), torch.no_grad():
         q, grad, k, v = (
             torch.randn(rows.offsets[-1], heads, width, generator=generator).to(demands.device, demands.dtype)
             for rows, heads in ((queries, 4), (queries, 4), (keys, 2), (keys, 2))
@@ -163,5 +159,4 @@ def disagreement(kernel: Kernel, demands: Demands) -> float:
             # As under a ring, these keys are a part of a larger softmax.
             whole = out * 0.5, lse + 0.7
             results.append([out, lse, *one.backward(grad, (q, k, v), *whole, blocks, softmax, state)])
-    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(*results, strict=True)]
-    return float(torch.stack(errors).nan_to_num(torch.inf).max())
+    return fused.largest_error(*results)

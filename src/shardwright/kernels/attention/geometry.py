@@ -10,6 +10,8 @@ from torch import Tensor
 
 from shardwright.runtime.memory.transfer import upload
 
+KERNEL_TILE = 64  # tokens, to a multiple of which a kernel pads each document
+
 
 @dataclass(frozen=True)
 class Pattern:
@@ -68,3 +70,22 @@ class Blocks:
     masks: dict[str, Any] = field(default_factory=dict)  # what a kernel has made of it, for all layers to share
     # Where an indexer has chosen: each query's `Pattern.keys`, and each token's row among these keys, or else -1.
     chosen: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def padded_limit(self) -> int:
+        """The most tokens that a call of `by_length` has, once its documents are padded to the longest."""
+        return 2 * max(self.queries.offsets[-1], self.keys.offsets[-1], 2 * KERNEL_TILE)
+
+    def by_length(self) -> list["Blocks"]:
+        """Splits this into calls whose documents have like lengths. Their runs are of the rows that this call gets."""
+        if "by length" not in self.masks:
+            queries, keys = ([range(*ends) for ends in pairwise(x.offsets)] for x in (self.queries, self.keys))
+            sizes = [max(len(a), len(b)) for a, b in zip(queries, keys, strict=True)]
+            left, limit, calls = sorted(range(len(sizes)), key=lambda index: -sizes[index]), self.padded_limit, []
+            while left:
+                count = limit // (max(1, -(-sizes[left[0]] // KERNEL_TILE)) * KERNEL_TILE)
+                taken, left = sorted(left[:count]), left[count:]
+                spans = (Spans([runs[index] for index in taken]) for runs in (queries, keys))
+                calls.append(Blocks(next(spans), next(spans), self.causal, self.reach))
+            self.masks["by length"] = calls
+        return self.masks["by length"]

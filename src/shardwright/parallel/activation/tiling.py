@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.families.context import current
+from shardwright.families.faster.norms import FUSED
 from shardwright.families.hooks import Slots, swapped
+from shardwright.kernels import fused
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.activation import reread
 from shardwright.parallel.state import ParallelState
@@ -45,10 +47,14 @@ def apply(state: ParallelState) -> None:
     prepare = private.compiled_for_any_length if state.options.compile else lambda forward: forward
     # Tiles would cut up the tensor axis's collectives, and what it splits is narrow already.
     split = {region.name for region in state.regions if layout.tp * layout.tpsp > 1}
+    # A fused norm has no insides. It is tiled only so that offload can make its result again.
+    skips_fused = fused.available(state.mesh.device) and not (state.options.activation_offload or state.options.compile)
     for name, block in state.blocks.items():
         widest = max(max(p.shape, default=1) for p in block.parameters())
         for path, module in state.spec.layers[name].tokenwise.items():
-            if path not in split and "tuple" not in str(signature(module.forward).return_annotation).lower():
+            if path in split or (skips_fused and hasattr(module, FUSED)):
+                continue
+            if "tuple" not in str(signature(module.forward).return_annotation).lower():
                 tiled = torch.compiler.disable(partial(_run, module, prepare(module.forward), widest))  # type: ignore[operator]
                 wrap_forward(module, partial(_choose, tiled, widest))
 

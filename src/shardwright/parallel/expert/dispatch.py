@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwright.families.experts import Experts
 from shardwright.kernels.attention.tiled import wide
-from shardwright.kernels.grouped import Copies, Groups
+from shardwright.kernels.grouped import Copies, Groups, has_kernel
 from shardwright.runtime import devices
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import Group
@@ -45,6 +45,10 @@ class Dispatcher:
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         group, own = self.group, self.own
         chosen = chosen.long().clamp(max=self.experts.count)
+        if group.size == 1 and len(own) == self.experts.count and has_kernel(x):
+            # Every choice is served here, so the host needs no count, and does not wait.
+            weights, chosen = weights * (chosen < len(own)), chosen.clamp(max=len(own) - 1)
+            return self._compute(x, chosen, weights, Groups(tally(chosen, len(own)).cumsum(0, dtype=torch.int32)))
         # It cannot depend on the count of tokens, in which ranks may differ.
         count = 2 if group.size > 1 and devices.kind(x.device) != "cpu" else 1
         pieces = zip(
@@ -56,7 +60,7 @@ class Dispatcher:
         known = self._even(waves) if x.is_meta else np.array(counts.tolist())
         mine = slice(group.size + own.start, group.size + own.stop)
         ends = counts[..., mine].sum(0).cumsum(-1, dtype=torch.int32)
-        groups = [Groups(sizes, ends[index]) for index, sizes in enumerate(known[..., mine].sum(0).tolist())]
+        groups = [Groups(ends[index], sizes) for index, sizes in enumerate(known[..., mine].sum(0).tolist())]
         if group.size == 1:
             return self._compute(x, chosen, weights, groups[0])
 
@@ -105,7 +109,7 @@ class Dispatcher:
         """For each row, the weighted sum over those of its experts that this rank holds."""
         foreign = (chosen < self.own.start) | (chosen >= self.own.stop)
         by_expert = chosen.masked_fill(foreign, self.experts.count).flatten().sort(stable=True)
-        experts, pairs = (part[: sum(groups.sizes)] for part in by_expert)
+        experts, pairs = (part if groups.known is None else part[: sum(groups.known)] for part in by_expert)
         copies = Copies(pairs // chosen.shape[1], len(x))
         weights = weights.flatten().index_select(0, pairs)
         return copies.add_up(self.experts.run(copies.spread(x), experts, weights, groups, self.own))

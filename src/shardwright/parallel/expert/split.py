@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
-from shardwright.families import peft
+from shardwright.families import internals, peft
 from shardwright.families.context import current
 from shardwright.families.experts import Experts, arguments
 from shardwright.families.spec import ModelSpec
@@ -21,7 +21,9 @@ from shardwright.parallel.expert.dispatch import Dispatcher
 from shardwright.parallel.mesh import EXPERT_AXES, Mesh
 from shardwright.parallel.param import Placement
 from shardwright.parallel.state import ParallelState
+from shardwright.runtime import accelerators, devices
 from shardwright.runtime.comm import mappings
+from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.patching import wrap_forward
 
 
@@ -36,12 +38,17 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 def apply(state: ParallelState) -> None:
     """Spreads each layer's experts over the ranks, and sends their calls through a `Dispatcher`.
 
-    Experts that are neither spread nor adapted are left to the implementation that the config names.
+    Experts that are neither spread nor adapted take it only to train on a GPU, where it moves fewer bytes than
+    transformers' own way. Otherwise they are left to the implementation that the config names.
     """
     mesh = state.mesh
     peft.adapt_fused_in_place(state.spec.model)
     for experts in state.experts:
         if mesh.layout.expert == 1 and not experts.adapters:
+            is_gpu = accelerators.of(devices.kind(mesh.device)).cuda_like
+            if is_gpu and internals.has_default_experts(experts.module) and not state.options.compile:
+                alone = Dispatcher(experts, [range(experts.count)], ALONE, mesh.device)
+                wrap_forward(experts.module, partial(_run_whole, alone))
             continue
         if mesh.tensor.size > 1:
             shared = (experts.adapters or [experts.module])[-1].parameters()
@@ -56,6 +63,10 @@ def apply(state: ParallelState) -> None:
         if mesh.layout.between_blocks > 1:
             split = Dispatcher(experts, held, mesh.group(*EXPERT_AXES, purpose="experts"), mesh.device)
         wrap_forward(experts.module, torch.compiler.disable(partial(_run, mesh, replicated, split)))  # type: ignore[arg-type]
+
+
+def _run_whole(dispatcher: Dispatcher, own: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    return dispatcher(*arguments(args, kwargs)) if current().splits_tokens else own(*args, **kwargs)
 
 
 def _run(

@@ -15,6 +15,15 @@ from shardwright.runtime.memory import transfer
 from shardwright.runtime.memory.lazy import brought
 
 ALIGNMENT = 16  # bytes. NCCL moves a rank's part in vectors of this size only if it starts on a multiple of it
+ALONE_BYTES = 1 << 26  # from which a weight's own all-gather is as efficient as a longer one
+
+
+def travels_alone(param: Param) -> bool:
+    """Returns whether a weight is large enough to be gathered by itself, straight into its place, with no copy out."""
+    slot = param.slot_shape.numel() * param.codec.compute.itemsize
+    in_order = not param.shard_dim and param.row_order() is None and slot % ALIGNMENT == 0
+    is_plain = type(param) is Param and not (param.on_host or param.offloaded)
+    return is_plain and param.gather.size > 1 and slot * param.gather.size >= ALONE_BYTES and in_order
 
 
 def _padding(count: int, dtype: torch.dtype) -> int:
@@ -37,6 +46,7 @@ class Bucket:
         self.is_copied = self.gather.size > 1 or first.on_host
         self.is_freed = self.is_copied  # its weights are in storage that can be freed and refilled
         self.reduces_gradients = self.is_copied or self.reduce.size > 1
+        self._in_place = len(params) == 1 and travels_alone(first)
         self._orders = {p: p.row_order() for p in params}
         self._width = sum(p.slot_shape.numel() for p in params)
         self.accumulated: Tensor | None = None  # gradients of earlier micro-batches, not yet summed over replicas
@@ -53,6 +63,9 @@ class Bucket:
             return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
         if not self.is_copied:
             return Pending(lambda: self.codec.decode([p.local for p in self.params]))
+        if self._in_place:
+            home, shape = self._storage(self.params[0], into[0] if into else None), self.params[0].used_shape
+            return Pending(lambda: [home.view(-1)[: shape.numel()].view(shape).data], [self._copy_and_gather(home)])
         rows = self._empty(self._width + _padding(self._width, compute), compute)
         if self.params[0].on_host:
             uploading = transfer.SideCopy(self.device, "upload", rows)

@@ -11,6 +11,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.parallel.sequence import ring, ulysses
+from shardwright.parallel.sequence.relay import Relay
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives
@@ -28,6 +29,7 @@ class PackedAttention:
     ulysses_group: Group = ALONE
     holders: tuple[Group, ...] = (ALONE,)  # of the tokens: within the tensor axis's regions, and between them
     rank: int = 0  # keeps dropout apart between ranks that share a random stream
+    relay: Relay = field(default_factory=Relay)  # one for all the micro-batches of a step
     memo: ring.Memo | None = None  # under `keep_attention`, what a recomputation takes in place of attending again
     by_heads: bool = False  # a few heads at a time, in less memory
     _tokens: dict[int, TokenPlacement] = field(default_factory=dict)
@@ -43,7 +45,7 @@ class PackedAttention:
         seed = seeds.derive(seeds.draw(), self.rank) if softmax.dropout else None
         if pattern.keys is not None and self.ulysses_group.size > 1:
             pattern = replace(pattern, keys=collectives.all_gather(pattern.keys, self.ulysses_group).flatten(0, 1))
-        around = ring.Ring(self.ring_group, self.zigzag, pattern, softmax, seed, self.memo, self.by_heads)
+        around = ring.Ring(self.ring_group, self.zigzag, pattern, softmax, seed, self.memo, self.by_heads, self.relay)
         return ulysses.attend(q, k, v, sinks, self.ulysses_group, partial(ring.attend, ring=around))
 
     def tokens(self, x: Tensor) -> TokenPlacement:

@@ -6,7 +6,7 @@ round a few heads at a time, which shrinks the buffers, the float32 sums and the
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,12 @@ from torch import Tensor
 
 from shardwright.kernels.attention.choice import choose
 from shardwright.kernels.attention.geometry import Blocks, Pattern, Spans
+from shardwright.kernels.attention.merge import merge
 from shardwright.kernels.attention.tiled import Softmax, Triple, wide
+from shardwright.parallel.sequence.relay import Relay
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import seeds
-from shardwright.runtime.comm.collectives import Group, Pending, send_receive
+from shardwright.runtime.comm.collectives import Group, Pending
 from shardwright.runtime.memory.transfer import upload
 
 Attended = tuple[Tensor, Tensor, list[Any]]  # output, log-sum-exp, and the kernels' states
@@ -38,19 +40,13 @@ class Ring:
     seed: int | None
     memo: Memo | None = None
     by_heads: bool = False
+    relay: Relay = field(default_factory=Relay)
 
     def head_groups(self, q: Tensor, k: Tensor) -> list[tuple[slice, slice]]:
         """Returns the query heads and the KV heads of each round. They are alike, so no kernel is compiled twice."""
         heads, kv = q.shape[1], k.shape[1]
         count = max(n for n in range(1, HEAD_GROUPS + 1) if kv % n == 0) if self.by_heads else 1
         return [(_nth(heads // count, index), _nth(kv // count, index)) for index in range(count)]
-
-    def pass_on(self, tensors: list[Tensor]) -> Pending[list[Tensor]]:
-        """Starts sending tensors to the next rank, and receiving the previous rank's."""
-        after, before = ((self.group.index + step) % self.group.size for step in (1, -1))
-        return send_receive(
-            [(after, x) for x in tensors], [(before, x.new_empty(x.shape)) for x in tensors], self.group
-        )
 
     def _work(self, source: int) -> list[Blocks]:
         pattern = self.pattern
@@ -69,7 +65,9 @@ class Ring:
         """Yields each rank's K and V in turn, starting with our own, and the work to do on them."""
         size, index = self.group.size, self.group.index
         for step in range(size):
-            coming = self.pass_on([k, v]) if step < size - 1 else None
+            coming = (
+                self.relay.pass_on("keys and values", step, [k, v], k.dtype, self.group) if step < size - 1 else None
+            )
             yield k, v, self._work((index - step) % size)
             if coming:
                 k, v = coming.wait()
@@ -121,10 +119,8 @@ def _round(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) ->
                 merged = part, part_lse
                 continue
             out, lse = merged or _nothing_seen(q)
-            out, rows = out.to(lse.dtype), blocks.queries.selector(q.device)
-            out[rows] = torch.lerp(out[rows], part.to(lse.dtype), torch.sigmoid(part_lse - lse[rows])[..., None])
-            lse[rows] = torch.logaddexp(lse[rows], part_lse)
-            merged = out, lse
+            merged = out.to(lse.dtype), lse
+            merge(*merged, part, part_lse, blocks.queries.selector(q.device))
     out, lse = merged or _nothing_seen(q)
     if sinks is not None:  # one more key for each head, whose value is zero
         out, lse = out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks.to(lse.dtype))
@@ -157,9 +153,9 @@ def _round_backward(by_query: list[Tensor], k: Tensor, v: Tensor, ring: Ring, st
         if step == 0:
             own = dkv
         else:
-            travelling = ring.pass_on(_plus([x.to(wide(k.dtype)) for x in dkv], travelling))
-    dk, dv = _plus(own, travelling)
-    return torch.zeros_like(q) if dq is None else dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
+            travelling = ring.relay.pass_on("gradients", step - 1, _plus(dkv, travelling), wide(k.dtype), ring.group)
+    dk, dv = (x.to(k.dtype, copy=travelling is not None) for x in _plus(own, travelling))  # out of the relay's buffers
+    return torch.zeros_like(q) if dq is None else dq.to(q.dtype), dk, dv
 
 
 class _Attention(torch.autograd.Function):

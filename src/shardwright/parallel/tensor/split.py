@@ -24,10 +24,10 @@ from shardwright.errors import ShardwrightError
 from shardwright.families.context import current
 from shardwright.families.hooks import change_input, change_output
 from shardwright.families.internals import Conv1D
-from shardwright.families.peft import factors, plain
+from shardwright.families.peft import factors, features, plain
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_chain
-from shardwright.families.regions import Part, Region, features
+from shardwright.families.regions import Part, Region
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel.param import Placement
 from shardwright.parallel.pipeline import splitting_layers
@@ -103,6 +103,12 @@ def apply(state: ParallelState) -> None:
         weights = (layer.weight for layer in layers if isinstance(layer, nn.Linear))
         placements |= {weight: GATHERED for weight in weights if placements[weight] is PARTIAL}
     placements |= _split_vocabulary(spec, group, first_stage=state.mesh.pipeline.index == 0)
+    split = {region.name for region in state.regions}
+    if layout.tp > 1 and any(mixer.name not in split for layer in spec.layers.values() for mixer in layer.mixers):
+        # The kernels of scans and of attention add atomically, in an order of their own. Each rank's copy of such a
+        # layer, and of every weight before it, would get a slightly different gradient, and the copies would drift.
+        averaged = replace(PARTIAL, view=partial(mappings.scale_gradient, factor=1 / group.size))
+        placements |= {p: averaged for p in spec.model.parameters() if p not in placements}
     whole = {name: p.numel() for name, p in spec.model.named_parameters() if not placements.get(p, PARTIAL).splits}
     if layout.odysseus == 1 and (part := sum(whole.values()) / sum(p.numel() for p in spec.model.parameters())) > 0.25:
         largest = max(whole, key=whole.__getitem__)

@@ -100,6 +100,11 @@ def waiting(on_device: bool = True) -> AbstractContextManager[None]:
     return _job.watchdog.waiting(on_device) if _job and _job.watchdog else nullcontext()
 
 
+def compiling() -> AbstractContextManager[None]:
+    """Tells the other ranks that this one compiles or tunes a kernel, which may take longer than the timeout."""
+    return _job.watchdog.compiling() if _job and _job.watchdog else nullcontext()
+
+
 def start(device: str | None, timeout: float, server: int | None, give_up: Callable[[JobError], object]) -> None:
     """Brings up a rank of `launch`. Rank 0 serves the store on the socket `server`."""
     claimed, shortage = _claim(device)
@@ -161,7 +166,7 @@ def _claim(device: str | None) -> tuple[torch.device, str | None]:
 
 def group_timeout(device: torch.device, timeout: timedelta) -> timedelta:
     """Returns a process group's timeout. On an accelerator it is longer, so that our watchdog comes first."""
-    return timeout + watchdog.GRACE if devices.is_accelerator(device) else timeout
+    return timeout + watchdog.COMPILING + watchdog.GRACE if devices.is_accelerator(device) else timeout
 
 
 @contextmanager

@@ -38,6 +38,11 @@ def _paired(
     return _Paired.apply(x, lambda t: there(t, group), lambda t: back(t, group))
 
 
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """Returns `x`, and multiplies its gradient by `factor`. Summed over ranks, that makes an average."""
+    return _Paired.apply(x, lambda t: t.view_as(t), lambda grad: grad * factor)
+
+
 def _same(x: Tensor, group: Group) -> Tensor:
     return x.view_as(x)
 

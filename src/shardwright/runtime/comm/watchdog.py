@@ -1,8 +1,8 @@
 """Names the rank that has stalled, while the ranks that wait for it are still alive.
 
 gloo raises in a rank that has waited too long. NCCL aborts that rank's process, which then looks like the cause. So on
-an accelerator a thread of ours gives up `GRACE` seconds before NCCL would. Ranks that are waiting say so in the store,
-and those that do not are the cause.
+an accelerator a thread of ours gives up before NCCL would. Ranks that are waiting say so in the store, and those that
+do not are the cause. A rank that compiles a kernel says so too, and the timeout then counts from when it has done.
 """
 
 import os
@@ -20,6 +20,22 @@ import torch.distributed as dist
 from shardwright.errors import JobError, some
 
 GRACE = timedelta(seconds=30)
+COMPILING = timedelta(minutes=30)  # the longest that a rank is waited for on that ground
+
+
+def _compiled_until(store: dist.Store, size: int) -> float:
+    """The latest time at which any rank has been compiling, or expects to be."""
+    found = [0.0]
+
+    def ask() -> None:
+        with suppress(dist.DistError):
+            keys = (f"compiling {rank}" for rank in range(size))
+            found.extend(float(store.get(key)) for key in keys if store.check([key]))
+
+    asking = threading.Thread(target=ask, daemon=True)  # the store may be on the rank that has stalled
+    asking.start()
+    asking.join(3)
+    return max(found)
 
 
 def stalled_ranks(store: dist.Store, rank: int, size: int) -> str:
@@ -78,6 +94,15 @@ class Watchdog:
         if on_device:
             self._latest = time.monotonic(), torch.accelerator.current_stream(self._device).record_event()
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Marks work for which the others wait beyond the timeout."""
+        self._store.set(f"compiling {self._rank}", str(time.time() + COMPILING.total_seconds()))
+        try:
+            yield
+        finally:
+            self._store.set(f"compiling {self._rank}", str(time.time()))
+
     def stop(self) -> None:
         """Ends the thread."""
         self._stopped.set()
@@ -97,7 +122,11 @@ class Watchdog:
                 with suppress(dist.DistError):
                     self._store.set(f"waiting {self._rank}", str(announced))
             # Host-side messages have a timeout of their own, or are meant to outwait it.
-            if any(waited > self._timeout and on_device for waited, on_device in seconds):
+            late = max((waited - self._timeout for waited, on_device in seconds if on_device), default=0)
+            if late > 0:
+                is_excused = time.time() < _compiled_until(self._store, self._size) + self._timeout
+                if is_excused and late < COMPILING.total_seconds():
+                    continue
                 cause = stalled_ranks(self._store, self._rank, self._size)
                 self._give_up(
                     JobError(

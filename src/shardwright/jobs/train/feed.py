@@ -1,0 +1,39 @@
+"""Reads each step's batch while the step before it runs."""
+
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from shardwright.data import corpus
+from shardwright.parallel.state import ParallelState
+from shardwright.step.batch import Batch
+
+
+class Fed(NamedTuple):
+    """One step's sequences: their indices in the data, and their batch."""
+
+    indices: list[int]
+    batch: Batch
+
+
+def batches(
+    state: ParallelState, data: corpus.Corpus, order: corpus.Order, left: range, size: int
+) -> Generator[Fed, None, None]:
+    """Yields the batches of these positions of a run.
+
+    Every rank collates, checks and hashes the whole batch, which at millions of tokens takes half a second. A thread
+    does that a step ahead, so that the device does not wait for it.
+    """
+
+    def read(indices: list[int]) -> Fed:
+        batch = Batch.read(corpus.batch_of(data, indices), state)
+        _ = batch.digest, batch.labelled, batch.max_position
+        return Fed(indices, batch)
+
+    with ThreadPoolExecutor(1, "shardwright-feed") as thread:
+        coming: list[Future[Fed]] = []
+        for start in range(0, len(left), size):
+            coming.append(thread.submit(read, [order[position] for position in left[start : start + size]]))
+            if len(coming) == 2:
+                yield coming.pop(0).result()
+        yield from (last.result() for last in coming)
