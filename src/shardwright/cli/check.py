@@ -34,6 +34,7 @@ def check(options: Flags) -> None:
         shape = options.mesh or (None if file == "tp_plan" else ShardingMap.load(file).mesh)
         ranks = None if shape is None else grid_of(shape).size
 
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # or fla's float32 products would be TF32
     if job_size() is None:
         os.environ.setdefault(SHARE_DEVICES, "1")  # so that one GPU can try every layout
     ranks = _ranks(options.layout or [], ranks, options.device, self_test=options.model is None)

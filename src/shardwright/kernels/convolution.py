@@ -9,7 +9,8 @@ from torch.nn.functional import conv2d, pad, silu
 
 from shardwright.kernels import fused
 
-ROWS, COLUMNS, WARPS = 32, 64, 8
+ROWS, COLUMNS, WARPS = 32, 32, 4
+REGISTERS = 168  # for a thread of the backward, which spills if ptxas is left to choose
 LONGEST = 8  # taps. The fused kernel unrolls them
 
 
@@ -36,8 +37,8 @@ class _Convolve(torch.autograd.Function):
         (x, weight, bias, unused), grad = ctx.saved_tensors, fused.as_rows(grad)
         dx, (width, taps), is_trained = x.new_empty(x.shape), weight.shape, any(ctx.needs_input_grad[1:3])
         sums = x.new_empty(ctx.grid[0], taps + 1, width, dtype=torch.float32) if is_trained else None
-        tensors = grad, x, weight, bias, unused, dx, sums
-        fused.launch("convolution.backward", ctx.grid, *tensors, len(x), grad.stride(0), x.stride(0), **ctx.constants)
+        tensors, sizes = (grad, x, weight, bias, unused, dx, sums), (len(x), grad.stride(0), x.stride(0))
+        fused.launch("convolution.backward", ctx.grid, *tensors, *sizes, **ctx.constants, maxnreg=REGISTERS)
         if sums is None:
             return dx, None, None, None, None
         total = sums.sum(0).to(weight.dtype)

@@ -10,6 +10,7 @@ from shardwright.runtime import accelerators, devices
 EXTRA = "Our extra [gpu] installs it."
 # torch's name for each later FlashAttention, its module, and the generations of GPU that it runs on.
 FLASH_ATTENTIONS = {"FA3": ("flash_attn_interface", (9,)), "FA4": ("flash_attn.cute", (9, 10))}
+FA4_TORCH = "2.14"  # earlier releases expect two results of FlashAttention 4, which gives more
 
 
 @cache
@@ -30,7 +31,8 @@ def generation(device: torch.device) -> int:
 
 def flash_attentions(device: torch.device) -> list[str]:
     """Returns those of `FLASH_ATTENTIONS` that are installed and made for this GPU, the fastest first."""
-    return [name for name, (module, gpus) in FLASH_ATTENTIONS.items() if generation(device) in gpus and has(module)]
+    found = [name for name, (module, gpus) in FLASH_ATTENTIONS.items() if generation(device) in gpus and has(module)]
+    return [name for name in found if name != "FA4" or torch.__version__ >= FA4_TORCH]
 
 
 def missing(device: torch.device) -> list[str]:
@@ -39,10 +41,11 @@ def missing(device: torch.device) -> list[str]:
         return []
     lines = {
         "triton": f"Triton is missing, so norms, activations and the loss move about twice the bytes. {EXTRA}",
-        "fla": f"flash-linear-attention is missing, so models such as Qwen3.5 loop over every 64 tokens. {EXTRA}",
+        "fla": f"fla-core is missing, so models such as Qwen3.5 loop over every 64 tokens. {EXTRA}",
         "mamba_ssm": "mamba-ssm is missing, so Mamba layers run in plain PyTorch. Other models do not need it.",
     }
     found = [line for module, line in lines.items() if not has(module)]
     if generation(device) in FLASH_ATTENTIONS["FA4"][1] and not flash_attentions(device):
-        found.append(f"FlashAttention 4 is missing, so attention may take up to twice as long. {EXTRA}")
+        need = "" if torch.__version__ >= FA4_TORCH else f" It needs torch {FA4_TORCH} or later."
+        found.append(f"FlashAttention 4 is missing, so attention may take up to twice as long. {EXTRA}{need}")
     return found

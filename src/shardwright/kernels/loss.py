@@ -78,7 +78,7 @@ class Scorer:
             if dhidden is not None:
                 torch.mul(matmul.product(errors, weight), factor, out=dhidden[part])
             if needs[1]:
-                scaled = torch.mul(hidden[part], factor, out=torch.empty_like(hidden[part]))
+                scaled = torch.mul(hidden[part], factor, out=torch.empty_like(hidden[part], dtype=errors.dtype))
                 dweight = matmul.summed_weight_grad(errors, scaled, dweight)
             if dbias is not None:
                 dbias += factor[:, 0] @ errors.to(dtype)

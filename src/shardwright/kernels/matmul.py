@@ -65,6 +65,8 @@ def _summed(a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
 
 def _summed_at_once(a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
     """cuBLAS adds half-precision products straight to a float32 matrix."""
+    if a.is_meta:  # older releases have no meta kernel for that, and a product of no rows takes the same memory
+        return weight_grad(a[:0].float(), b[:0].float(), total)
     if total is None:
         return torch.mm(a.T, b, out_dtype=torch.float32)
     return torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)

@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm, silu
 from shardwright.kernels import fused
 
 GATES = ("silu", "sigmoid", "silu first")  # the last is applied before the norm
-WIDEST = 8192  # a row and its gradients must fit in a program's registers
+WIDEST = 8192  # a row and its gradients must fit in a program's registers. With a gate, half of this
 BACKWARD_PROGRAMS = 512  # each has its own sum for the weight's gradient. They are enough to fill a GPU
 
 
@@ -26,7 +26,8 @@ class Norm:
     def __call__(self, x: Tensor, weight: Tensor | None, gate: Tensor | None = None) -> Tensor:
         """Normalizes x (..., C). The weight (C,) and the gate have its type, and the gate its shape."""
         width = x.shape[-1]
-        function = RMS_NORM.choose(x, self, width, weight is not None) if width <= WIDEST else _plain
+        fits = width <= (WIDEST // 2 if self.gate else WIDEST)
+        function = RMS_NORM.choose(x, self, width, weight is not None) if fits else _plain
         return function(self, x, weight, gate)
 
 
@@ -67,7 +68,9 @@ class _Norm(torch.autograd.Function):
         dx, dgate = x.new_empty(grad.shape), None if gate is None else x.new_empty(grad.shape)
         sums = x.new_empty(programs, x.shape[1], dtype=torch.float32) if ctx.needs_input_grad[2] else None
         tensors = rows, x, gate, weight, dx, dgate, sums
-        fused.launch("norm.backward", (programs,), *tensors, len(x), *_strides(rows, x, gate), **ctx.constants)
+        # The widest rows need all of a thread's 255 registers, and spill if ptxas is left to choose.
+        constants = ctx.constants | ({"num_warps": 8, "maxnreg": 255} if x.shape[1] > WIDEST // 2 else {})
+        fused.launch("norm.backward", (programs,), *tensors, len(x), *_strides(rows, x, gate), **constants)
         return None, dx, None if sums is None else sums.sum(0).to(weight.dtype), dgate
 
 

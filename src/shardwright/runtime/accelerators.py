@@ -20,6 +20,10 @@ def _compiled_flex_attention() -> Callable[..., Any]:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    import torch
+
+    if torch.version.hip:  # AMD's back end has no such option
+        constants.pop("maxnreg", None)
     kernel[grid](*args, **constants)
 
 

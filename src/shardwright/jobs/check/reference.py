@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
+from shardwright.families import internals
 from shardwright.kernels import matmul
 from shardwright.parallel.sequence.rotary import length_dependent
 from shardwright.runtime import private
@@ -79,14 +80,16 @@ def _rotary_by_row(lengths: list[int], forward: Any, x: Tensor, position_ids: Te
     return torch.cat(found) if isinstance(found[0], Tensor) else tuple(map(torch.cat, zip(*found, strict=True)))
 
 
-def run(model: Any, rows: Rows, device: torch.device, precise: bool = False) -> Outcome:
+def run(model: Any, rows: Rows, device: torch.device, precise: bool = False, kernels: bool = False) -> Outcome:
     """Runs a plain model's forward pass, and returns its loss, per-token losses and logits.
 
     `precise` computes the softmax in float64, for the true values. In float32 it would lose the vocabulary's small
     terms in the same way in every run, so that error would not show up as noise.
+
+    `kernels` allows those of packages such as fla. The reference has none, since they are among what is checked.
     """
     mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
-    with ExitStack() as stack:
+    with ExitStack() if kernels else internals.without_gpu_kernels() as stack:
         for module in length_dependent(model):
             stack.enter_context(wrap_forward(module, partial(_rotary_by_row, rows.mask.sum(1).tolist())))
         output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)

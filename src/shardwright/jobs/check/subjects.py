@@ -71,16 +71,16 @@ class PlainSubject:
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> None:
-        reference.run(self._wrapper, Rows.of(batch), self._device)
+        reference.run(self._wrapper, Rows.of(batch), self._device, kernels=True)
 
     def forward_backward(self, batch: Batch) -> Tensor:
-        loss = reference.run(self._wrapper, Rows.of(batch), self._device).loss
+        loss = reference.run(self._wrapper, Rows.of(batch), self._device, kernels=True).loss
         loss.backward()
         return loss.detach()
 
     @torch.no_grad()
     def logits(self, batch: Batch) -> Tensor:
-        return reference.run(self._wrapper, Rows.of(batch), self._device).logits
+        return reference.run(self._wrapper, Rows.of(batch), self._device, kernels=True).logits
 
     def gradient_norm(self) -> float:
         return math.hypot(*(reference.size(piece.local) for piece in self.pieces(gradients=True)))

@@ -147,9 +147,8 @@ class Efficient:
     def backward(
         self, grad: Tensor, qkv: Triple, out: Tensor, lse: Tensor, blocks: Blocks, softmax: Softmax, state: Any
     ) -> Triple:
-        if grad.is_meta:  # a dry run does not know the documents, so it counts the most that they can need
-            accumulators = 3 if grad.itemsize == 2 and grad.shape[2] > 128 else 1  # of dq; or of dk and dv too
-            _workspace = grad.new_empty(accumulators, blocks.padded_limit, *grad.shape[1:], dtype=torch.float32)
+        if grad.is_meta:
+            return self._dry_run(grad, qkv, blocks)
         if len(calls := blocks.by_length()) == 1:
             return self._backward(grad, qkv, out, lse, blocks, softmax, state)
         (q, k, v), (dq, dk, dv) = qkv, (x.new_empty(x.shape) for x in qkv)
@@ -157,6 +156,14 @@ class Efficient:
             rows, columns = call.queries.selector(q.device), call.keys.selector(q.device)
             inputs = grad[rows], (q[rows], k[columns], v[columns]), out[rows], lse[rows]
             dq[rows], dk[columns], dv[columns] = self._backward(*inputs, call, softmax, its_state)
+        return dq, dk, dv
+
+    def _dry_run(self, grad: Tensor, qkv: Triple, blocks: Blocks) -> Triple:
+        """Allocates the most that a backward can, since a dry run does not know the documents."""
+        accumulators = 3 if grad.itemsize == 2 and grad.shape[2] > 128 else 1  # of dq; or of dk and dv too
+        _workspace = grad.new_empty(accumulators, blocks.padded_limit, *grad.shape[1:], dtype=torch.float32)
+        _copies = grad.new_empty(8, *grad.shape)  # a call's five inputs, with KV heads repeated, and its three results
+        dq, dk, dv = (x.new_empty(x.shape) for x in qkv)
         return dq, dk, dv
 
     def _inputs(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardwright.runtime.memory.transfer import upload
 
-KERNEL_TILE = 64  # tokens, to a multiple of which a kernel pads each document
+KERNEL_TILE = 128  # tokens, to a multiple of which a kernel pads each document
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Blocks:
     @property
     def padded_limit(self) -> int:
         """The most tokens that a call of `by_length` has, once its documents are padded to the longest."""
-        return 2 * max(self.queries.offsets[-1], self.keys.offsets[-1], 2 * KERNEL_TILE)
+        return 2 * max(self.queries.offsets[-1], self.keys.offsets[-1], KERNEL_TILE)
 
     def by_length(self) -> list["Blocks"]:
         """Splits this into calls whose documents have like lengths. Their runs are of the rows that this call gets."""

@@ -36,7 +36,7 @@ def _convolved(
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def forward(
     x: tl.tensor,
     weight: tl.tensor,
@@ -58,7 +58,7 @@ def forward(
     tl.store(out + token * C + column, y, (token < tokens) & (column < C))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def backward(
     grad: tl.tensor,
     x: tl.tensor,

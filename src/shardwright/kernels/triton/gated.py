@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def forward(
     gate: tl.tensor,
     up: tl.tensor,
@@ -43,7 +43,7 @@ def forward(
         tl.store(out + row * C + column, y, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def backward(
     grad: tl.tensor,
     gate: tl.tensor,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def merge(
     out: tl.tensor,
     lse: tl.tensor,
@@ -12,10 +12,10 @@ def merge(
     part_lse: tl.tensor,
     places: tl.tensor,
     tokens: tl.tensor,
-    out_strides: tuple[tl.tensor, ...],
-    lse_strides: tuple[tl.tensor, ...],
-    part_strides: tuple[tl.tensor, ...],
-    part_lse_strides: tuple[tl.tensor, ...],
+    out_strides: tl.tuple,
+    lse_strides: tl.tuple,
+    part_strides: tl.tuple,
+    part_lse_strides: tl.tuple,
     H: tl.constexpr,
     D: tl.constexpr,
     ROWS: tl.constexpr,

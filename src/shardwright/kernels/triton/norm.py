@@ -18,7 +18,7 @@ def _gate(z: tl.tensor, GATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return value, slope
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def forward(
     x: tl.tensor,
     gate: tl.tensor,
@@ -50,7 +50,7 @@ def forward(
     tl.store(out + row * C + column, y, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def backward(
     grad: tl.tensor,
     x: tl.tensor,
@@ -72,6 +72,9 @@ def backward(
 ) -> None:
     """Each program adds up the weight's gradient over its rows, into its own row of `dweights`."""
     column = tl.arange(0, COLUMNS)[None, :]
+    gain = 1.0
+    if weight is not None:
+        gain = tl.load(weight + column, column < C, 0).to(tl.float32) + OFFSET
     dweight = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
         row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -85,13 +88,10 @@ def backward(
             normed = given * opening
         scale = tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / C + EPS)
         normed *= scale
-        gain = 1.0
-        if weight is not None:
-            gain = tl.load(weight + column, column < C, 0).to(tl.float32) + OFFSET
         if GATE == "silu" or GATE == "sigmoid":
             tl.store(dgate + row * C + column, dy * normed * gain * slope, inside)
             dy *= opening
-        dweight += tl.where(inside, dy * normed, 0)
+        dweight += dy * normed
         dy *= gain
         dy = (dy - normed * (tl.sum(dy * normed, 1, keep_dims=True) / C)) * scale
         if GATE == "silu first":

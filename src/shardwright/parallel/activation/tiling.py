@@ -90,8 +90,8 @@ def _in_tiles(forward: Callable[[Tensor], Tensor], count: int, seed: int | None,
 
 
 def _again(forward: Callable[[Tensor], Tensor], count: int, seed: int | None, slots: Slots, x: Tensor) -> Tensor:
-    with swapped(slots):
-        return _in_tiles(forward, count, seed, x)
+    with swapped(slots), torch.enable_grad():  # or the norm would take it for generation, and not use the same kernel
+        return _in_tiles(forward, count, seed, x.detach())
 
 
 class _Keep(torch.autograd.Function):

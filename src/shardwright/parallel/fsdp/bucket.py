@@ -1,7 +1,10 @@
 """Moves several parameters, or their gradients, in one collective, copied in and out by one kernel each.
 
-A message is (ranks, width). Each rank's row has a slot for each parameter, of the parameter's `slot_shape`.
+A message is (ranks, width). Each rank's row has a slot for each parameter, of the parameter's `slot_shape`. A large
+weight has an all-gather of its own, which needs no copy out.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +21,8 @@ ALIGNMENT = 16  # bytes. NCCL moves a rank's part in vectors of this size only i
 ALONE_BYTES = 1 << 26  # from which a weight's own all-gather is as efficient as a longer one
 
 
-def travels_alone(param: Param) -> bool:
-    """Returns whether a weight is large enough to be gathered by itself, straight into its place, with no copy out."""
+def _travels_alone(param: Param) -> bool:
+    """Whether a weight is large enough to be gathered by itself, straight into its place, with no copy out."""
     slot = param.slot_shape.numel() * param.codec.compute.itemsize
     in_order = not param.shard_dim and param.row_order() is None and slot % ALIGNMENT == 0
     is_plain = type(param) is Param and not (param.on_host or param.offloaded)
@@ -37,6 +40,10 @@ def _shards(row: Tensor, params: list[Param]) -> list[Tensor]:
     return [slot[tuple(map(slice, p.local_shape))] for p, slot in zip(params, slots, strict=True)]
 
 
+def _whole(param: Param, home: Tensor) -> Tensor:
+    return home.view(-1)[: param.used_shape.numel()].view(param.used_shape)
+
+
 class Bucket:
     """Parameters that have the same groups and codec."""
 
@@ -46,9 +53,10 @@ class Bucket:
         self.is_copied = self.gather.size > 1 or first.on_host
         self.is_freed = self.is_copied  # its weights are in storage that can be freed and refilled
         self.reduces_gradients = self.is_copied or self.reduce.size > 1
-        self._in_place = len(params) == 1 and travels_alone(first)
+        self._alone = [p for p in params if _travels_alone(p)]
+        self._joined = [p for p in params if p not in self._alone]
         self._orders = {p: p.row_order() for p in params}
-        self._width = sum(p.slot_shape.numel() for p in params)
+        self._width = sum(p.slot_shape.numel() for p in self._joined)
         self.accumulated: Tensor | None = None  # gradients of earlier micro-batches, not yet summed over replicas
 
     def _empty(self, width: int, dtype: torch.dtype) -> Tensor:
@@ -63,34 +71,35 @@ class Bucket:
             return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
         if not self.is_copied:
             return Pending(lambda: self.codec.decode([p.local for p in self.params]))
-        if self._in_place:
-            home, shape = self._storage(self.params[0], into[0] if into else None), self.params[0].used_shape
-            return Pending(lambda: [home.view(-1)[: shape.numel()].view(shape).data], [self._copy_and_gather(home)])
+        freed = dict(zip(self.params, into or (), strict=False))
+        homes = {p: self._storage(p, freed.get(p)) for p in self._alone}
         rows = self._empty(self._width + _padding(self._width, compute), compute)
         if self.params[0].on_host:
             uploading = transfer.SideCopy(self.device, "upload", rows)
             with uploading.issuing():
-                arriving = [self._copy_and_gather(rows), uploading]
+                arriving = [*self._copy_and_gather(rows, homes), uploading]
         else:
-            arriving = [self._copy_and_gather(rows)]
-        return Pending(lambda: self._copy_out(rows, into), arriving)
+            arriving = self._copy_and_gather(rows, homes)
 
-    def _copy_and_gather(self, rows: Tensor) -> Pending[Tensor]:
-        shards = [p.local.to(self.device, non_blocking=True) for p in self.params]
-        private.copy_all(_shards(rows[self.gather.index], self.params), shards)
-        return collectives.all_gather_rows(rows, self.gather)
+        def arrive() -> list[Tensor]:
+            every = homes | self._copy_out(rows, freed)
+            return [_whole(p, every[p]).data for p in self.params]
 
-    def _copy_out(self, rows: Tensor, into: list[Tensor] | None) -> list[Tensor]:
-        homes = [self._storage(p, into[i] if into else None) for i, p in enumerate(self.params)]
-        in_order = [self._orders[p] is None and not p.shard_dim for p in self.params]
-        landed = [home if direct else torch.empty_like(home) for home, direct in zip(homes, in_order, strict=True)]
-        targets = [x for x in (*landed, self._empty(rows.shape[1] - self._width, rows.dtype)) if x.numel()]
-        torch.split_with_sizes_copy(rows, [x.shape[1] for x in targets], 1, out=targets)
-        wholes = [
-            home.view(-1)[: p.used_shape.numel()].view(p.used_shape) for p, home in zip(self.params, homes, strict=True)
-        ]
-        for param, whole, slots in zip(self.params, wholes, landed, strict=True):
-            dim, order = param.shard_dim, self._orders[param]
+        return Pending(arrive, arriving)
+
+    def _copy_and_gather(self, rows: Tensor, homes: dict[Param, Tensor]) -> list[Any]:
+        messages = [(rows, self._joined), *((home, [p]) for p, home in homes.items())]
+        shards = [p.local.to(self.device, non_blocking=True) for _, params in messages for p in params]
+        private.copy_all([slot for x, params in messages for slot in _shards(x[self.gather.index], params)], shards)
+        return [collectives.all_gather_rows(x, self.gather) for x, params in messages if params]
+
+    def _copy_out(self, rows: Tensor, freed: dict[Param, Tensor]) -> dict[Param, Tensor]:
+        homes = {p: self._storage(p, freed.get(p)) for p in self._joined}
+        landed = [x if self._orders[p] is None and not p.shard_dim else torch.empty_like(x) for p, x in homes.items()]
+        if targets := [x for x in (*landed, self._empty(rows.shape[1] - self._width, rows.dtype)) if x.numel()]:
+            torch.split_with_sizes_copy(rows, [x.shape[1] for x in targets], 1, out=targets)
+        for (param, home), slots in zip(homes.items(), landed, strict=True):
+            dim, order, whole = param.shard_dim, self._orders[param], _whole(param, home)
             if order is None and not dim:
                 continue
             joined = slots.view(len(slots), *param.slot_shape).movedim(0, dim).flatten(dim, dim + 1)
@@ -98,7 +107,7 @@ class Bucket:
                 whole.copy_(joined.narrow(dim, 0, whole.shape[dim]))
             else:
                 torch.index_select(joined, dim, order, out=whole)
-        return [whole.data for whole in wholes]
+        return homes
 
     def _storage(self, param: Param, freed: Tensor | None) -> Tensor:
         """(ranks, slot). It is a tensor of its own, so that autograd does not see a refill as a change."""

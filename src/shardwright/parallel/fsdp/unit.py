@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from shardwright.families.hooks import Slots
-from shardwright.parallel.fsdp.bucket import Bucket, QuantizedBucket, travels_alone
+from shardwright.parallel.fsdp.bucket import Bucket, QuantizedBucket
 from shardwright.parallel.param import Param, cast
 from shardwright.parallel.quantized import QuantizedParam
 from shardwright.runtime.comm.collectives import Pending
@@ -30,7 +30,7 @@ class Unit:
     def __init__(self, params: list[Param], reshard_after_forward: bool) -> None:
         alike: dict[Any, list[Any]] = defaultdict(list)
         for param in params:
-            alike[param.gather.ranks, param.reduce.ranks, param.codec, travels_alone(param) and param].append(param)
+            alike[param.gather.ranks, param.reduce.ranks, param.codec].append(param)
         self.buckets = [(QuantizedBucket if isinstance(ps[0], QuantizedParam) else Bucket)(ps) for ps in alike.values()]
         is_quantized = any(isinstance(bucket, QuantizedBucket) for bucket in self.buckets)  # and so never kept decoded
         self.reshards = is_quantized or (reshard_after_forward and any(bucket.is_freed for bucket in self.buckets))

@@ -103,8 +103,7 @@ def apply(state: ParallelState) -> None:
         weights = (layer.weight for layer in layers if isinstance(layer, nn.Linear))
         placements |= {weight: GATHERED for weight in weights if placements[weight] is PARTIAL}
     placements |= _split_vocabulary(spec, group, first_stage=state.mesh.pipeline.index == 0)
-    split = {region.name for region in state.regions}
-    if layout.tp > 1 and any(mixer.name not in split for layer in spec.layers.values() for mixer in layer.mixers):
+    if layout.tp > 1 and _replicates_a_mixer(state):
         # The kernels of scans and of attention add atomically, in an order of their own. Each rank's copy of such a
         # layer, and of every weight before it, would get a slightly different gradient, and the copies would drift.
         averaged = replace(PARTIAL, view=partial(mappings.scale_gradient, factor=1 / group.size))
@@ -115,6 +114,11 @@ def apply(state: ParallelState) -> None:
         log.warning(
             f"the tensor axis cannot split {part:.0%} of the weights, such as {largest}; add fsdp to shard them"
         )
+
+
+def _replicates_a_mixer(state: ParallelState) -> bool:
+    split = {region.name for region in state.regions}
+    return any(mixer.name not in split for layer in state.spec.layers.values() for mixer in layer.mixers)
 
 
 def _if_split(move: Move, group: Group, otherwise: Move = lambda x, _: x) -> Callable[[Tensor], Tensor]:

@@ -58,7 +58,8 @@ def new_group(partition: Sequence[Sequence[int]], purpose: str = "") -> Group:
     if key not in current.groups:
         # A rank that is in none of the groups takes part too: NCCL splits them off the world's communicator.
         with job.waiting():
-            handle, _ = dist.new_subgroups_by_enumeration(shared, job.group_timeout(current.device, current.timeout))
+            timeout = job.group_timeout(current.device, current.timeout, is_ours=True)
+            handle, _ = dist.new_subgroups_by_enumeration(shared, timeout)
             if handle is not None and devices.is_accelerator(current.device):
                 # If it has not done so yet, it connects a group at its first call, which all members must make.
                 dist.all_reduce(torch.zeros(4, device=current.device), group=handle)

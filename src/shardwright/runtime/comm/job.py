@@ -164,9 +164,12 @@ def _claim(device: str | None) -> tuple[torch.device, str | None]:
     return devices.claim(found, local_rank, local_ranks), devices.shortage(found, local_ranks)
 
 
-def group_timeout(device: torch.device, timeout: timedelta) -> timedelta:
-    """Returns a process group's timeout. On an accelerator it is longer, so that our watchdog comes first."""
-    return timeout + watchdog.COMPILING + watchdog.GRACE if devices.is_accelerator(device) else timeout
+def group_timeout(device: torch.device, timeout: timedelta, is_ours: bool) -> timedelta:
+    """Returns a process group's timeout. On an accelerator it is longer, so that our watchdog comes first.
+
+    That does not see the user's collectives on the default group, which therefore does not wait for a compiler.
+    """
+    return timeout + watchdog.GRACE + is_ours * watchdog.COMPILING if devices.is_accelerator(device) else timeout
 
 
 @contextmanager
@@ -186,7 +189,7 @@ def _init_group(device: torch.device, timeout: float, **where: object) -> None:
     with _connecting():
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
-            timeout=group_timeout(device, timedelta(seconds=timeout)),
+            timeout=group_timeout(device, timedelta(seconds=timeout), is_ours=False),
             device_id=None if device.type == "cpu" else device,
             **where,  # type: ignore[arg-type]
         )
