@@ -5,10 +5,12 @@ TORCH ?= torch==2.13.0
 # The tests read one file of each. Both need other releases of torch or transformers, so they stay off the path.
 ORACLES := --no-deps --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64 \
 	auto-gptq==0.7.1 autoawq==0.2.7.post3
+# Triton is 700 MB, and transformers would take up fla, so these stay off the path too.
+KERNELS := --no-deps triton==3.7.1 fla-core==0.6.2 einops liger-kernel==0.8.7
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all test-servers test-versions lint compiled bench gpu gpu-wheels
+.PHONY: install demo test test-all test-kernels test-servers test-versions lint compiled bench gpu gpu-wheels
 
 install: $(VENV)/installed
 
@@ -35,8 +37,16 @@ compiled: install
 test: lint compiled
 	$(PYTEST)
 
-test-all: lint compiled
+test-all: lint compiled test-kernels
 	$(PYTEST) --all
+
+$(VENV)/kernels: Makefile | install
+	$(BIN)/pip install --quiet --upgrade --target $@ $(KERNELS)
+	touch $@
+
+# The Triton kernels, with no GPU: in Triton's interpreter, and compiled for three GPUs.
+test-kernels: $(VENV)/kernels
+	PYTHONPATH="$(abspath $<)" $(PYTEST) tests/fused
 
 # Opens our outputs in servers that are installed elsewhere. docs/serving.md says how to set them up.
 define SERVERS_HELP
@@ -84,8 +94,8 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: -
 gpu-wheels:
 	rm -rf wheels
 	$(DOWNLOAD) greenlet pydantic loguru
-	$(DOWNLOAD) --no-deps compressed-tensors
+	$(DOWNLOAD) --no-deps compressed-tensors fla-core einops liger-kernel
 
 # For example: make bench BENCH="quantizing --text wikitext-2-raw"
-bench: install
+bench: install $(VENV)/kernels
 	$(BIN)/python -m benchmarks $(BENCH)

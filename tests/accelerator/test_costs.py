@@ -1,14 +1,23 @@
 """What a GPU pays for, counted: waits, kernel launches, copies on the compute stream, and host messages."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import pytest
 import torch
 
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES
 from shardwright.config.train import TrainOptions
+from shardwright.data import corpus
+from shardwright.jobs.quantize.experts import Routed
 from shardwright.jobs.train.run import train
+from shardwright.parallel.fsdp import bucket
+from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import job
-from tests.support import tiny
+from shardwright.step import optimizers
+from tests.support import oracle, published, tiny
+from tests.support.equal import assert_step
 
 pytestmark = pytest.mark.simulated
 
@@ -53,6 +62,79 @@ def test_experts_run_as_grouped_products_with_one_wait_a_layer(on_accelerator, f
     assert sum(starting_with("wait", few).values()) == 3
 
 
+def test_experts_that_are_not_spread_never_wait(on_accelerator, folder_of):
+    counts = on_accelerator(2, counted_step, folder_of("qwen3_moe"), "fsdp")[0]
+    assert counts["kernel aten::_grouped_mm"] == 3 * 2 * 3
+    assert starting_with("wait", counts) == {}
+
+
+def test_the_rings_sends_hold_no_memory_beyond_its_buffers(on_accelerator, folder_of):
+    def main(folder):
+        model = sw.load(folder, "ring", "float32", zero=0)
+        sw.forward_backward(model, tiny.plain(1, 64))
+        model.zero_grad()
+        torch.sim.synchronize()
+        sw.forward_backward(model, tiny.plain(1, 64))
+        return torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
+
+    keys = 32 * 3 * 8 * 4
+    assert on_accelerator(2, main, folder_of()) == [2 * 4 * keys] * 2  # two buffers each, of k, v and their gradients
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_mending_a_convolution_copies_no_whole_row(on_accelerator, family):
+    def main():
+        model, copies = sw.parallelize(published.model(family), "fsdp", "float32"), []
+        for batch in (tiny.plain(2, 16), tiny.packed()):
+            before = torch.sim.counts()
+            sw.forward_backward(model, batch)
+            copies.append(starting_with("kernel aten::index_copy", torch.sim.counts() - before))
+        return copies
+
+    whole, packed = on_accelerator(2, main)[0]
+    assert not whole and set(packed) == {"kernel aten::index_copy_"}
+
+
+def test_muon_orthogonalizes_many_experts_in_the_launches_of_a_few(on_accelerator, folder_of):
+    def main(folder):
+        model = sw.load(folder, "ep", "float32")
+        optimizer = optimizers.make(state_of(model), "muon", 1e-3, 0.0)
+        sw.forward_backward(model, tiny.plain())
+        before = torch.sim.counts()
+        optimizer.step()
+        return starting_with("kernel", torch.sim.counts() - before)
+
+    few, many = (on_accelerator(2, main, folder_of("qwen3_moe", num_experts=count))[0] for count in (4, 16))
+    assert few == many and few["kernel aten::baddbmm"]
+
+
+def test_quantizing_experts_waits_no_more_for_more_micro_batches(on_accelerator):
+    def main(count):
+        x, chosen, before = (
+            torch.ones(9, 4, device="sim"),
+            torch.arange(18, device="sim").view(9, 2) % 5,
+            torch.sim.counts(),
+        )
+        routed = Routed(6, [((x, chosen), None, x[:, 0])] * count, SimpleNamespace(put=lambda kept: lambda: kept))
+        rows = [[len(one.x) for one in routed.inputs(expert)] for expert in range(6)]
+        return rows, sum(starting_with("wait", torch.sim.counts() - before).values())
+
+    assert on_accelerator(2, main, 7)[0] == ([[28], [28], [28], [21], [21], []], 1)
+
+
+def test_a_large_weight_is_gathered_straight_into_its_place(on_accelerator, folder_of):
+    def main(folder, least):
+        with patch.object(bucket, "ALONE_BYTES", least):
+            before = torch.sim.counts()
+            assert_step(sw.load(folder, "fsdp", "float32"), oracle.load(folder), tiny.packed())
+        return torch.sim.counts() - before
+
+    joined, alone = (
+        on_accelerator(2, main, folder_of(intermediate_size=256), least)[0] for least in (1 << 30, 256 * 36 * 4)
+    )
+    assert (alone - joined)["collective all_gather"] == 3 * 3 * 2  # layers, the MLP's weights, and both passes
+
+
 def for_each_block(on_accelerator, folder_of, ranks, *arguments, **options):
     """What one more block adds to a step."""
     few, more = (
@@ -94,6 +176,23 @@ def test_offloads_copy_pinned_memory_beside_the_compute(on_accelerator, folder_o
     assert set(starting_with("download", counts)) == {"download bytes on a side stream"}
     # The host takes a block's gradients one block after they left.
     assert starting_with("wait", counts) == ({"wait event": 1} if "cpu_offload" in options else {})
+
+
+def test_train_reads_each_batch_ahead_of_its_step_on_another_thread(on_accelerator, folder_of):
+    def main(folder):
+        import threading
+
+        real, read, ahead = corpus.batch_of, [], []
+
+        def batch_of(*args):
+            read.append(threading.current_thread() is threading.main_thread())
+            return real(*args)
+
+        with patch.object(corpus, "batch_of", batch_of):
+            train(TrainOptions(model=folder, data="random", length=16, steps=3), lambda *_: ahead.append(len(read)))
+        return read[:3], ahead
+
+    assert on_accelerator(2, main, folder_of())[0] == ([False] * 3, [0, 2, 3, 3])
 
 
 def host_exchanges():

@@ -1,15 +1,18 @@
 """Whole jobs: how ranks find their devices and each other, and whom a stall is blamed on."""
 
+import os
 import socket
 import textwrap
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from shardwright.runtime import devices, private
 from shardwright.runtime.comm import watchdog
 from tests.simulated import build
 from tests.support import cli, jobs, oracle, tiny
@@ -101,6 +104,48 @@ def test_the_rank_that_stalls_is_named_and_not_those_that_wait_for_it(environmen
     ((said, status),) = run_ranks([{}], STALL, environment)
     assert status == 1
     assert "JobError: rank 2 stopped answering, and rank 0 gave up after 5 seconds" in said
+
+
+@pytest.mark.thorough
+def test_a_rank_that_compiles_is_waited_for_beyond_the_timeout_and_then_no_longer(environment):
+    program = """
+        import sys, time, torch, torch.distributed as dist, shardwright as sw
+        from shardwright.runtime.comm import collectives, job
+
+        def main():
+            world, x = collectives.everyone(), torch.ones(1, device="sim")
+            if dist.get_rank():
+                with job.compiling():
+                    time.sleep(9)
+            collectives.all_reduce(x, world).wait()
+            print("compiled", file=sys.stderr, flush=True)
+            time.sleep(1000) if dist.get_rank() else collectives.all_reduce(x, world).wait()
+
+        sw.launch(main, ranks=2, timeout=4)
+    """
+    ((said, _),) = run_ranks([{}], program, environment)
+    assert said.count("compiled") == 2
+    assert "JobError: rank 1 stopped answering, and rank 0 gave up after 4 seconds" in said
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        ("", ["expandable_segments:True"]),
+        ("max_split_size_mb:64", ["max_split_size_mb:64,expandable_segments:True"]),
+        ("expandable_segments:False", []),
+    ],
+)
+def test_segments_are_expandable_unless_the_user_says_otherwise(on_accelerator, theirs, expected):
+    def main():
+        with (
+            patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF=theirs),
+            patch.object(private, "set_allocator", wraps=private.set_allocator) as setting,
+        ):
+            devices.claim("sim", dist.get_rank(), 2)
+        return [call.args[0] for call in setting.call_args_list]
+
+    assert on_accelerator(2, main) == [expected] * 2
 
 
 @pytest.mark.thorough

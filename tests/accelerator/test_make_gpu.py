@@ -1,4 +1,4 @@
-"""Rehearses `make gpu` at a tiny size, on a host with one card."""
+"""Runs `make gpu` at a tiny size, on a host with one card."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from tests.simulated import build
 pytestmark = pytest.mark.simulated
 
 
-def rehearse(parts, folder, memory=1 << 33):
+def make_gpu(parts, folder, memory=1 << 33):
     page = folder / "performance.md"
     page.write_text("## Training\n\nKept.\n\n## GPU\n\nNothing yet.\n")
     environment = os.environ | build.environment(devices=1, memory=memory) | {"SIMULATED_BFLOAT16": "1"}
@@ -27,8 +27,10 @@ def rehearse(parts, folder, memory=1 << 33):
 
 
 @pytest.mark.thorough
-def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path):
-    text = rehearse("check", tmp_path)
+@pytest.mark.timeout(600)
+def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")  # as NVIDIA's images do
+    text = make_gpu("check", tmp_path)
     assert "on 2 x simulated accelerator" in text
     for kernel in ("bfloat16: flash attention", "with a soft cap: FlexAttention", "float32: memory-efficient"):
         assert kernel in text
@@ -36,19 +38,27 @@ def test_the_self_test_shares_the_card_and_names_its_kernels(tmp_path):
 
 @pytest.mark.thorough
 def test_a_part_rewrites_its_section_alone(tmp_path):
-    assert "One block of a tiny Llama" in rehearse("gptq", tmp_path)
+    assert "One block of a tiny Llama" in make_gpu("gptq", tmp_path)
 
 
 @pytest.mark.thorough
 def test_the_speed_and_the_tests(tmp_path):
-    assert "12 passed" in (text := rehearse("tests speed", tmp_path))
+    assert "12 passed" in (text := make_gpu("tests speed", tmp_path))
     assert re.search(r"\| transformers with `fully_shard` \| [1-9]", text)
+
+
+@pytest.mark.thorough
+def test_the_mixture_and_qlora(tmp_path):
+    text = make_gpu("mixture qlora", tmp_path)
+    assert re.search(r"\| transformers with `fully_shard` \| [1-9]", text) and re.search(
+        r"\| ours, QLoRA \| [1-9]", text
+    )
 
 
 @pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_the_longest_contexts(tmp_path):
-    text = rehearse("context peer-context", tmp_path, memory=40 * 10**6)
+    text = make_gpu("context peer-context", tmp_path, memory=40 * 10**6)
     ours, peers = (int(count.replace(",", "")) for count in re.findall(r"two steps of ([\d,]+) tokens", text))
     assert 0 < peers < ours
 

@@ -2,11 +2,17 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+
+from shardwright.kernels.attention.cuda import Efficient
+from shardwright.kernels.attention.geometry import Blocks, Spans
+from shardwright.kernels.attention.tiled import Softmax
+from tests.support.tf32 import tf32
 
 pytestmark = pytest.mark.simulated
 
@@ -145,6 +151,54 @@ def test_a_collectives_output_is_poison_and_its_input_is_busy_until_it_is_waited
         return total.tolist()
 
     assert on_accelerator(2, main) == [[2, 2]] * 2
+
+
+def test_what_was_sent_is_reused_only_once_the_host_has_waited_for_the_device(on_accelerator):
+    def reserved_by(make):
+        torch.sim.synchronize()
+        before, peer = torch.accelerator.memory_reserved(), 1 - dist.get_rank()
+        for _ in range(4):
+            for work in dist.batch_isend_irecv([dist.P2POp(op, make(op), peer) for op in (dist.isend, dist.irecv)]):
+                work.wait()
+        return torch.accelerator.memory_reserved() - before
+
+    def main():
+        buffers = {dist.isend: ones(256), dist.irecv: ones(256)}
+        return reserved_by(lambda _: ones(256)), reserved_by(buffers.get)
+
+    assert on_accelerator(2, main) == [(8 * 1024, 0)] * 2
+
+
+def test_float32_products_lose_digits_under_tf32(on_accelerator):
+    def main():
+        x = ones(2, 2) + 2**-12
+        with tf32():
+            rough = float((x @ ones(2, 2))[0, 0])
+        return rough, float((x @ ones(2, 2))[0, 0])
+
+    assert on_accelerator(2, main) == [(2, 2 + 2**-11)] * 2
+
+
+def test_atomic_additions_round_in_any_order(on_accelerator):
+    def main():
+        x, rows = torch.randn(500).to("sim"), torch.zeros(500, dtype=torch.long, device="sim")
+        return len({float(ones(1).index_add_(0, rows, x)) for _ in range(20)}), len({float(x.sum()) for _ in range(20)})
+
+    for atomic, ordered in on_accelerator(2, main):
+        assert atomic > ordered == 1
+
+
+def test_attentions_workspace_is_as_if_every_document_were_the_longest(on_accelerator):
+    def workspace(lengths):
+        spans, x = Spans([range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]), ones(sum(lengths), 1, 16)
+        given = Blocks(spans, spans, True, None), Softmax(1)
+        out, lse, state = Efficient()._forward(x, x, x, *given)
+        torch.accelerator.reset_peak_memory_stats()
+        Efficient()._backward(x, (x, x, x), out, lse, *given, state)
+        return (torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated()) / x.nbytes
+
+    uneven, even = on_accelerator(2, lambda: (workspace([512, *[8] * 16]), workspace([64] * 10)))[0]
+    assert uneven > 17 * 512 / 640 > even
 
 
 def test_calls_in_another_order_are_caught_even_on_different_groups(on_accelerator):

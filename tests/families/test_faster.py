@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,10 +11,14 @@ from transformers.models.cohere import modeling_cohere as cohere
 from transformers.models.gemma2 import modeling_gemma2 as gemma2
 from transformers.models.gpt_neox import modeling_gpt_neox as gpt_neox
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
+from transformers.models.t5 import modeling_t5 as t5
 
-from shardwright.families.faster import functions, norms
+from shardwright.families.faster import activations, functions, norms
+from shardwright.kernels.gated import Gated
 from tests.support import tiny
+from tests.support.delta_rule import delta_rule_by_token
 from tests.support.equal import assert_close
 
 
@@ -46,7 +51,11 @@ class DampedRMSNorm(llama.LlamaRMSNorm):
         (llama.LlamaRMSNorm, 1, True),
         (gemma2.Gemma2RMSNorm, 1, True),
         (qwen3_5.Qwen3_5RMSNormGated, 2, True),
+        (t5.T5LayerNorm, 1, True),
+        (partial(mamba2.Mamba2RMSNormGated, group_size=24), 2, True),
+        (partial(mamba2.Mamba2RMSNormGated, group_size=8), 2, False),
         (DampedRMSNorm, 1, False),
+        (cohere.CohereLayerNorm, 1, False),
     ],
 )
 def test_a_norm_is_replaced_only_by_its_equal(kind, inputs, is_replaced):
@@ -65,6 +74,44 @@ def test_a_norm_whose_weight_is_a_buffer_is_left_alone():
     assert "forward" not in vars(norm)
 
 
+def mlp(forward):
+    kind = type("Mlp", (llama.LlamaMLP,), {"forward": forward})
+    return tiny.randomize(kind(tiny.config()))
+
+
+def gated(m, x):
+    return m.act_fn(m.gate_proj(x)) * m.up_proj(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_replaced"),
+    [
+        (llama.LlamaMLP.forward, True),
+        (lambda m, x: m.down_proj(m.up_proj(x) * nn.functional.gelu(m.gate_proj(x), approximate="tanh")), True),
+        (lambda m, x: m.down_proj(m.up_proj(x) * nn.functional.gelu(m.gate_proj(x))), False),
+        (lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x).clamp(max=50)) * m.up_proj(x)), False),
+        (lambda m, x: m.down_proj(gated(m, x * 1.5)), False),
+        (lambda m, x: m.down_proj(gated(m, x)) * 1.01, False),
+        (lambda m, x: m.down_proj(gated(m, x)) + x, False),
+        (lambda m, x: m.down_proj(nn.functional.dropout(gated(m, x), 1e-9)), False),
+    ],
+)
+def test_an_mlps_activation_is_replaced_only_by_its_equal(forward, is_replaced):
+    activations.fuse(ours := mlp(forward))
+    own, given = mlp(forward), noise((2, 5, 36))
+    with patch.object(Gated, "__call__", autospec=True, side_effect=Gated.__call__) as kernel:
+        ours(*given)
+        kernel.reset_mock()  # the probe has called it too
+        found = results(ours, given, list(ours.parameters()))
+    assert_equal(found, results(own, given, list(own.parameters())))
+    assert kernel.called == is_replaced
+
+
+@pytest.mark.parametrize(("family", "form"), [("qwen3_moe", Gated()), ("gpt_oss", Gated(1.702, 0, 7, 1, True))])
+def test_the_experts_activation_is_found_with_its_clamp(family, form):
+    assert activations.of_experts(tiny.model(family).model.layers[0].mlp.experts, 48) == form
+
+
 @pytest.mark.parametrize(
     ("family", "turned", "is_replaced"), [(llama, 8, True), (gpt_neox, 4, True), (cohere, 8, False)]
 )
@@ -78,23 +125,12 @@ def test_a_rotary_embedding_is_replaced_only_by_its_equal(family, turned, is_rep
 
 @pytest.mark.parametrize(("length", "decay"), [(1, 1.0), (32, 0.01), (77, 0.3), (77, 20.0)])
 def test_the_delta_rule_equals_the_recurrence_token_by_token(length, decay):
-    def by_token(q, k, v, g, beta, state):
-        q, k = (x.double().repeat_interleave(2, 2) for x in (q, k))
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        state, outs = state.double(), []
-        for t in range(length):
-            state = state * g[:, t, :, None, None].double().exp()
-            change = (v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)) * beta[:, t, :, None]
-            state = state + k[:, t, :, :, None] * change[:, :, None]
-            outs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) * 8**-0.5)
-        return torch.stack(outs, 1).float(), state.float()
-
     q, k, v, g, beta, state = noise(*[(2, length, 2, 8)] * 2, (2, length, 4, 6), *[(2, length, 4)] * 2, (2, 4, 8, 6))
     given = q, k, v, -decay * g.abs(), beta.sigmoid(), state
     ours = functions.delta_rule(qwen3_5.torch_chunk_gated_delta_rule, {0: q, "g": given[3]})
     assert ours is not qwen3_5.torch_chunk_gated_delta_rule
     given = [x.detach().requires_grad_() for x in given]
-    assert_equal(results(partial(ours, use_qk_l2norm_in_kernel=True), given), results(by_token, given))
+    assert_equal(results(partial(ours, use_qk_l2norm_in_kernel=True), given), results(delta_rule_by_token, given))
 
 
 def test_another_delta_rule_is_left_alone():

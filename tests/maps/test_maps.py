@@ -47,8 +47,9 @@ def convolutional():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "t5", "convolutional"])
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.sample
-def test_any_placements_of_any_module_are_equal(on_ranks, family):
+def test_any_placements_of_any_module_are_equal(on_ranks, family, seed):
     mask = torch.ones(4, 6, dtype=torch.long).tril(3)
     inputs = {"input_ids": tiny.ids(4, 6), "attention_mask": mask}
     if family == "t5":
@@ -59,16 +60,15 @@ def test_any_placements_of_any_module_are_equal(on_ranks, family):
         module, inputs = convolutional(), rows(3, 4, 6)
     else:
         module = modules.transformer(family, num_hidden_layers=1, vocab_size=131)
-    for seed in range(4):
-        chance = random.Random(seed)
+    chance = random.Random(seed)
 
-        def placements(dims, chance=chance):
-            return [chance.choice([R, *map(Shard, range(dims))]) for _ in range(2)]
+    def placements(dims, chance=chance):
+        return [chance.choice([R, *map(Shard, range(dims))]) for _ in range(2)]
 
-        linears = [name for name, part in module.named_modules() if isinstance(part, nn.Linear)]
-        pins = ({name: placements(2) for name in linears if chance.random() < 0.4} for _ in range(2))
-        found = sw.ShardingMap({name: placements(p.ndim) for name, p in module.named_parameters()}, *pins)
-        on_ranks(4, assert_mapped_equal, module, inputs, found, (2, 2))
+    linears = [name for name, part in module.named_modules() if isinstance(part, nn.Linear)]
+    pins = ({name: placements(2) for name in linears if chance.random() < 0.4} for _ in range(2))
+    found = sw.ShardingMap({name: placements(p.ndim) for name, p in module.named_parameters()}, *pins)
+    on_ranks(4, assert_mapped_equal, module, inputs, found, (2, 2))
 
 
 def test_a_configs_tp_plan_becomes_a_map_that_generates_and_saves(on_ranks, tmp_path):

@@ -125,7 +125,7 @@ def _efficient_backward(*arguments, scale):
     documents = list(_documents(q[0], k[0], *borders, most_q, most_k))
     # It sums dq in float32, and for wide heads in half precision dk and dv too, as if each document were the longest.
     lengths = [most_q, *[most_k] * 2 * (q.dtype in HALVES and q.shape[3] > 128)]
-    rows = len(documents) * sum(-(-length // 64) * 64 for length in lengths)
+    rows = len(documents) * sum(-(-length // 128) * 128 for length in lengths)
     _workspace = output.new_empty(rows, *q.shape[2:], dtype=torch.float32)
     lse = torch.cat([padded[index, :, : rows.stop - rows.start] for index, (rows, _) in enumerate(documents)], 1)
     grads = _efficient_softmax(q, k, dropout, mask_type, scale).backward(
