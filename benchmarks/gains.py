@@ -43,7 +43,7 @@ GAINS = {
     "the fused rotary embedding": ("yes", (DENSE, HYBRID), lambda: [patch.object(functions, "TYPES", ())]),
     "our delta rule": ("without fla", (HYBRID,), lambda: [patch.object(functions, "delta_rule", their)]),
     "the convolution with channels last": (
-        "no",
+        "yes",
         (HYBRID,),
         lambda: [patch.object(functions, "convolution", lambda *_, **__: None)],
     ),
@@ -93,7 +93,7 @@ def section(bench: harness.Bench) -> str:
         [gain, GAINS[gain][0], *(harness.ratios(x[gain], x[""]) if gain in x else "" for x in found.values())]
         for gain in gains
     ]
-    return f"""How many times as long a forward and a backward take without one gain, under `fsdp=2` in float32 at {LENGTH:,} tokens a rank, in {2 * bench.repeats + 1} turns.
-The dense model is SmolLM2 with {LAYERS} of its 30 layers, and that share of its vocabulary.
+    return f"""This shows what each optimization is worth alone. A cell is the time of a forward and backward pass with that one turned off, divided by the time with all of them on.
+Two ranks run under `fsdp=2` in float32 with {LENGTH:,} tokens each, in {2 * bench.repeats + 1} turns. The dense model is SmolLM2 with {LAYERS} of its 30 layers, and the same fraction of its vocabulary.
 
-{harness.table(["gain", "a GPU has it", "dense", "[small hybrid](#hybrids)"], rows)}"""
+{harness.table(["optimization", "applies on a GPU", "dense", "[small hybrid](#hybrids)"], rows)}"""

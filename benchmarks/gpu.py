@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig
 
-from benchmarks import harness, page
+from benchmarks import harness, page, shapes
+from shardwright.kernels import installed
 
 SECONDS = 460  # for a part
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
@@ -22,6 +23,7 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 class Scale:
     name: str
     sizes: dict[str, int]
+    mixture: dict[str, int]  # a Qwen3.5 that one GPU trains, with four layers
     length: int  # of a timed sequence
     steps: int
     longest: int  # no context beyond this is tried, since one step would take minutes
@@ -30,13 +32,8 @@ class Scale:
 
 REAL = Scale(
     "Llama-3-8B's shape",
-    {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-    },
+    shapes.LLAMA_3_8B,
+    shapes.QWEN3_5_35B_A3B | {"num_experts": 32, "vocab_size": 65536},
     length=8192,
     steps=8,
     longest=1 << 19,
@@ -51,6 +48,9 @@ TINY = Scale(
         "num_key_value_heads": 1,
         "vocab_size": 4096,
     },
+    dict.fromkeys(shapes.QWEN3_5_35B_A3B, 2)
+    | dict.fromkeys(["hidden_size", "head_dim", "linear_key_head_dim", "linear_value_head_dim", "vocab_size"], 32)
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     length=64,
     steps=3,
     longest=1 << 11,
@@ -93,33 +93,77 @@ def check(part: Part) -> str:
     run = part.run(harness.ours("check"))
     report = run.report
     kernels = "\n".join(f"- {kernel}" for kernel in report["kernels"])
-    return f"`shardwright check` passes its {len(report['results'])} cases in {run.seconds:.0f} s, on {report['machine']['devices']}. Attention ran on:\n\n{kernels}"
+    return f"`shardwright check` passes its {len(report['results'])} cases in {run.seconds:.0f} s, on {report['machine']['devices']}. It ran these kernels:\n\n{kernels}"
+
+
+def _pytest(part: Part, folder: str, few: str) -> str:
+    device = torch.accelerator.current_accelerator().type
+    chosen = ["-k", few] if part.scale is TINY else []
+    run = part.run([sys.executable, "-m", "pytest", "-q", "--all", folder, "--device", device, *chosen])
+    return f"`pytest --all {folder} --device {device}`: {run.output.splitlines()[-1]}."
 
 
 def tests(part: Part) -> str:
-    device = torch.accelerator.current_accelerator().type
-    chosen = ["-k", "every_offload"] if part.scale is TINY else []
-    run = part.run([sys.executable, "-m", "pytest", "-q", "--all", "tests/accelerator", "--device", device, *chosen])
-    return f"`pytest --all tests/accelerator --device {device}`: {run.output.splitlines()[-1]}."
+    return _pytest(part, "tests/accelerator", "every_offload")
+
+
+def kernels(part: Part) -> str:
+    return _pytest(part, "tests/fused", "same_bits")
+
+
+def _compared(part: Part, ways: dict[str, Callable[[], dict[str, float]]], turns: int) -> str:
+    """A table of the ways, of which the first is ours."""
+    runs = [{name: way() for name, way in ways.items()} for _ in range(1 if part.scale is TINY else turns)]
+    speeds = {name: [run[name]["tokens_per_second"] / part.ranks for run in runs] for name in ways}
+    peaks = {name: max(run[name]["peak_memory_bytes"] for run in runs) / 1e9 for name in ways}
+    ours = next(iter(speeds.values()))
+    rows = [
+        [name, harness.spread(x, ".0f"), harness.ratios(ours, x), f"{peaks[name]:.3g}"] for name, x in speeds.items()
+    ]
+    return harness.table(["setup", "tokens/s per GPU", "our speed-up over it", "peak GB per GPU"], rows)
+
+
+def _beside_fully_shard(part: Part, model: Path) -> str:
+    ranks, length, steps = part.ranks, part.scale.length, part.scale.steps
+    ways: dict[str, Callable[[], dict[str, float]]] = {
+        "ours": lambda: part.ours(model, f"fsdp={ranks}", length, steps, "--zero", "2"),
+        "transformers with `fully_shard`": lambda: part.peer(model, ranks, length, steps),
+    }
+    if runs_liger := torch.cuda.is_available() and installed.has("liger_kernel"):
+        ways["the same with Liger"] = lambda: part.peer(model, ranks, length, steps, "--liger")
+    return f"""Each of {ranks} GPUs gets one sequence of {length:,} tokens. All sides compute in bfloat16 with float32 master weights, keep the gathered weights for the backward pass,
+clip gradients, and use fused AdamW. Steps 3 to {steps} are timed.{"" if runs_liger else " Liger is not installed, or does not run here."}
+
+{_compared(part, ways, 2)}"""
 
 
 def speed(part: Part) -> str:
-    (model, layers), scale = part.model(part.ranks, 2 if part.scale is TINY else 32), part.scale
-    ways: dict[str, Callable[[], dict[str, float]]] = {
-        "ours": lambda: part.ours(model, f"fsdp={part.ranks}", scale.length, scale.steps, "--zero", "2"),
-        "transformers with `fully_shard`": lambda: part.peer(model, part.ranks, scale.length, scale.steps),
-    }
-    turns = [{name: way() for name, way in ways.items()} for _ in range(1 if scale is TINY else 3)]
-    speeds = {name: [turn[name]["tokens_per_second"] / part.ranks for turn in turns] for name in ways}
-    peaks = {name: max(turn[name]["peak_memory_bytes"] for turn in turns) / 1e9 for name in ways}
-    rows = [
-        [name, harness.spread(speeds[name], ".0f"), harness.ratios(speeds["ours"], speeds[name]), f"{peaks[name]:.3g}"]
-        for name in ways
-    ]
-    return f"""This trains on {scale.name} with random weights, cut to {layers} layers. Each of {part.ranks} GPUs gets one sequence of {scale.length:,} tokens. Both sides compute in
-bfloat16 with float32 master weights, keep the gathered weights for the backward pass, clip gradients, and use fused AdamW. Steps 3 to {scale.steps} are timed.
+    model, layers = part.model(part.ranks, 2 if part.scale is TINY else 32)
+    return f"This trains on {part.scale.name} with random weights, cut to {layers} layers. {_beside_fully_shard(part, model)}"
 
-{harness.table(["setup", "tokens/s per GPU", "our speed-up over it", "peak GB per GPU"], rows)}"""
+
+def mixture(part: Part) -> str:
+    sizes = part.scale.mixture
+    shapes.qwen(4, sizes).save_pretrained(part.folder)
+    return f"""This trains a Qwen3.5 mixture with random weights: 4 layers of hidden size {sizes["hidden_size"]:,}, with {sizes["num_experts"]} experts each. fla is {"" if installed.has("fla") else "not "}installed.
+{_beside_fully_shard(part, part.folder)}"""
+
+
+def qlora(part: Part) -> str:
+    scale, model, layers = part.scale, part.folder / "model", 4
+    harness.random_model(model, torch.bfloat16, **scale.sizes | {"vocab_size": 4096, "num_hidden_layers": layers})
+    given, length = (model, f"ddp={part.ranks}"), scale.length // 4
+
+    def ours(*more: str) -> dict[str, float]:
+        return part.run(harness.our_training(*given, length, scale.steps, "--lora", 16, *more, dtype="bfloat16")).report
+
+    ways = {"ours, QLoRA": lambda: ours("--qlora"), "ours, LoRA on bfloat16 weights": ours}
+    if torch.cuda.is_available() and installed.has("bitsandbytes"):
+        peer = harness.torchrun(part.ranks, harness.PEERS / "qlora.py", model, length, scale.steps, 16)
+        ways["peft with bitsandbytes"] = lambda: part.run(peer).report
+    return f"""This trains LoRA of rank 16 in bfloat16, on {layers} layers of {scale.name} with a vocabulary of 4,096, kept in NF4. Each of {part.ranks} GPUs gets {length:,} tokens under DDP.
+
+{_compared(part, ways, 2)}"""
 
 
 def longest(peak: Callable[[int], float], start: int, memory: int, limit: int) -> int:
@@ -195,7 +239,10 @@ def gptq(part: Part) -> str:
 PARTS = {
     "check": ("Self-test", check),
     "tests": ("Tests", tests),
+    "kernels": ("Fused kernels", kernels),
     "speed": ("Speed", speed),
+    "mixture": ("A Qwen3.5 mixture", mixture),
+    "qlora": ("QLoRA", qlora),
     "context": ("Longest context", context),
     "peer-context": ("The peer's longest context", peer_context),
     "gptq": ("GPTQ", gptq),

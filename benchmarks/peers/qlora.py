@@ -18,9 +18,10 @@ if torch.accelerator.is_available():
     device = torch.device(torch.accelerator.current_accelerator().type, int(os.environ["LOCAL_RANK"]))
     torch.accelerator.set_device_index(device.index)
 dist.init_process_group(dist.get_default_backend_for_device(device))
-nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 base = AutoModelForCausalLM.from_pretrained(
-    folder, quantization_config=nf4, dtype=torch.float32, device_map={"": device}, use_cache=False
+    folder, quantization_config=nf4, dtype=dtype, device_map={"": device}, use_cache=False
 )
 model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")).train()
 trained = [p for p in model.parameters() if p.requires_grad]

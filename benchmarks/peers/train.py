@@ -23,6 +23,7 @@ parser.add_argument("--reshard", action="store_true")
 parser.add_argument("--offload", action="store_true", help="for ulysses")
 parser.add_argument("--random-init", action="store_true", help="for fully_shard")
 parser.add_argument("--bfloat16", action="store_true", help="for fully_shard")
+parser.add_argument("--liger", action="store_true", help="for fully_shard")
 asked = parser.parse_args()
 device = torch.device("cpu")
 if torch.accelerator.is_available():
@@ -41,6 +42,10 @@ def load(**options):
             )
     else:
         model = AutoModelForCausalLM.from_pretrained(asked.model, use_cache=False, **options)
+    if asked.liger:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model)
     if asked.checkpoint:
         model.gradient_checkpointing_enable()
     return model.train()
