@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
+from shardwright.families.mixers import recurrence
 from tests import simulated
 from tests.fused import interpreted_fla
 from tests.support import oracle, tiny
@@ -64,6 +65,7 @@ def test_fast_decays_cost_fla_digits_with_or_without_us(with_fla, tmp_path):
     def errors(folder, truth, _):
         interpreted_fla.enable()
         model, stock = sw.load(folder, "ring=2", "float32"), oracle.run(oracle.load(folder), BATCH).grads
+        recurrence._is_fast.clear()  # the probes, which have no kernel, ran on the same device
         sw.forward_backward(model, BATCH)
         ours = {name: whole(p.grad) for name, p in model.named_parameters()}
         return [{name: float((x[name] - g).norm() / g.norm()) for name, g in truth.items()} for x in (ours, stock)]

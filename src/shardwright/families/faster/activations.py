@@ -38,7 +38,8 @@ def _forms(module: nn.Module) -> Iterator[Gated]:
 
 def of_experts(module: Any, width: int) -> Gated | None:
     """Returns what stands between an expert's two matrices, of which the first has `width` outputs, if it is gated."""
-    theirs = result_of(expert_activation(module), x := _loud(width)[0]) if module.has_gate else None
+    x = _loud(width)[0]
+    theirs = result_of(expert_activation(module), x) if module.has_gate else None
     return next((form for form in _forms(module) if gives(form, theirs, x)), None)
 
 
