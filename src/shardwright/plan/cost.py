@@ -12,6 +12,7 @@ from shardwright.config.layout import Layout
 from shardwright.kernels.loss import chunk_tokens
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.expert.dispatch import chance_of_visit
+from shardwright.parallel.sequence.ring import HEAD_GROUPS
 from shardwright.plan.choices import Choice, Job
 from shardwright.plan.shape import Shape
 from shardwright.runtime import accelerators
@@ -98,6 +99,10 @@ class Costs:
         tiled = self.again * (self.ody | (self.t == 1))
         tile = tiling.tile_tokens(int(max(s.width, s.mlp / s.width / 3)), self.hardware.device)
         working = working - tiled * (norms + dense * 0.5) * np.maximum(0, 1 - tile / own)
+        # On an accelerator, the ring keeps two buffers each for keys, values and their float32 gradients all through a
+        # step. Under offload it passes a few heads at a time.
+        relayed = (self.ring > 1) * (self.hardware.device != "cpu") * tokens / self.t * s.kv_heads * s.head_width
+        kept = kept + relayed * 4 * (e + 4) / np.where(self.spills, min(HEAD_GROUPS, max(1, s.kv_heads)), 1)
         logits = np.minimum(tokens, chunk_tokens(s.vocabulary, self.hardware.device)) * s.vocabulary / self.t
         logits = logits * (e if self.fused else 4 + e)
         trained = self.parameters * trains + self.adapters * (not self.job.frozen)

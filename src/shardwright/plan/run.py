@@ -177,7 +177,11 @@ class Planner:
                 break
             self._dry_run(job, ranking, at)
         ranking.add_safety_margin()
-        return [ranking.candidate(at) for at in ranking.best(top)]
+        found = [ranking.candidate(at) for at in ranking.best(top)]
+        if found[0].fits or (known := self.fitting(job)) is None:
+            return found
+        # That is how `longest` searches, so the length that it names must fit here too.
+        return [known, *(one for one in found if one.layout != known.layout)][:top]
 
     def _with_safety_margin(self, guess: Candidate) -> Candidate:
         """Decides whether a candidate fits when it cannot have a dry run."""
