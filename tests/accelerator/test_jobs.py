@@ -213,6 +213,6 @@ def test_hosts_whose_names_lead_to_loopback_find_each_other(environment):
 def test_two_ranks_share_one_gpu_for_a_check_and_not_for_training(environment, folder_of):
     environment |= build.environment(devices=1)
     report = cli.report("check", "--layout", "ring=2", "--mode", "correctness", env=environment)
-    assert report["passed"] and "Ranks share a device" in report["notes"][-1]
+    assert report["passed"] and any("Ranks share a device" in note for note in report["notes"])
     said = cli.run("train", folder_of(), "--data", "random", "--ranks", 2, status=2, env=environment).stderr
     assert "2 ranks need 2 sim devices, and this host has 1" in said
