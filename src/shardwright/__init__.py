@@ -8,6 +8,7 @@ from shardwright.runtime.launch.launcher import launch
 
 if TYPE_CHECKING:
     from shardwright.api import (
+        Completion,
         ShardingMap,
         autoshard,
         check,
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         data_rank,
         distribute,
         forward_backward,
+        generate,
         load,
         load_checkpoint,
         load_state,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from shardwright.trainer import Trainer
 
 __all__ = [
+    "Completion",
     "ShardingMap",
     "ShardwrightError",
     "Trainer",
@@ -41,6 +44,7 @@ __all__ = [
     "data_rank",
     "distribute",
     "forward_backward",
+    "generate",
     "launch",
     "load",
     "load_checkpoint",
@@ -59,8 +63,9 @@ __all__ = [
 
 
 # The first import of a subpackage binds its name here, which would hide the call of the same name. So it happens now.
-import_module("shardwright.plan")
-del globals()["plan"]
+for _name in ("generate", "plan"):
+    import_module(f"shardwright.{_name}")
+    del globals()[_name]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,7 @@
 """The public calls. Each is made on all ranks, and works in a single plain process too."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import MISSING, replace
 from os import PathLike
@@ -20,6 +20,8 @@ from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.shared import ParallelOptions
 from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
+from shardwright.generate import call as sampling
+from shardwright.generate.requests import Completion
 from shardwright.maps.format import ShardingMap
 from shardwright.models import foreign, loading, offloading, quantized, saving
 from shardwright.models.blueprint import Blueprint
@@ -165,6 +167,41 @@ def token_logprobs(model: nn.Module, batch: Any, local: bool = False, *, micro_b
     loss of it. With `local`, each data rank gets its own rows, and the gradient is that of the sum of their losses.
     """
     return scoring.token_logprobs(state_of(model), batch, local, micro_batch_size)
+
+
+def generate(
+    model: nn.Module,
+    prompts: Any,
+    *,
+    n: int = 1,
+    max_new_tokens: int | Sequence[int],
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    min_p: float = 0.0,
+    stop: int | str | Iterable[int | str] | None = None,
+    seed: int = 0,
+    local: bool = False,
+    tokenizer: Any = None,
+    batch_size: int | None = None,
+    cache_memory: int | str | None = None,
+) -> list[list[Completion]]:
+    """Returns `n` `Completion`s for each prompt, in order, on every rank. A seed gives the same ones under any layout.
+
+    A prompt is a list of token ids, or what a tokenizer gives for one. With `local`, each data rank passes and gets its
+    own. `stop` has token ids, in place of the model's, and strings, which are found with `tokenizer` or the model's.
+    A rank writes at most `batch_size` answers at once, in a cache of at most `cache_memory`.
+    """
+    options: dict[str, Any] = {
+        "samples": n,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "seed": seed,
+    }
+    options |= {"batch_size": batch_size, "cache_memory": cache_memory}
+    return sampling.generate(state_of(model), prompts, max_new_tokens, stop, tokenizer, local, options)
 
 
 def logits(model: nn.Module, batch: Any) -> Tensor:

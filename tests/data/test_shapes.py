@@ -218,7 +218,7 @@ def test_held_out_data_is_a_sets_validation_split_and_training_never_takes_that(
 )
 def test_a_line_of_prose_is_no_header(tmp_path, text, count):
     (tmp_path / "prompts.txt").write_text(text)
-    assert len(Prompter(CHAT, False).read(str(tmp_path / "prompts.txt"))) == count
+    assert len(list(Prompter(CHAT, False).read(str(tmp_path / "prompts.txt")))) == count
 
 
 def test_the_cache_is_private_and_an_open_one_is_closed(tmp_path, monkeypatch):

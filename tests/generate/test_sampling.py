@@ -6,11 +6,11 @@ from collections import Counter
 import peft
 import pytest
 import torch
+from shardwright.generate.sampling import Sampler
 from transformers import AutoModelForCausalLM
 
 import shardwright as sw
 from shardwright.config.inference import SamplingOptions
-from shardwright.generate.sampling import Sampler
 from tests.support import adapters, oracle, preferences, templates, tiny
 from tests.support.options import evaluate, generate
 

@@ -8,7 +8,7 @@ from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.train import ExportOptions
 from shardwright.jobs import evaluate as evaluating
 from shardwright.jobs import export as exporting
-from shardwright.jobs import generate as generating
+from shardwright.jobs.generate import run as generating
 from shardwright.jobs.quantize.recipe import resolve
 
 

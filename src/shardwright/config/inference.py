@@ -28,10 +28,16 @@ class EvalOptions(shared.ModelOptions, LabelOptions, InferenceOptions):
 
 
 class SamplingOptions(shared.SeedOptions):
-    """How new tokens are chosen."""
+    """How new tokens are chosen, and how many sequences run at once."""
 
     max_new_tokens: int = option(256, "Stop after so many tokens.", COUNT)
+    samples: int = option(1, "How many answers each prompt gets.", ROWS)
     temperature: float = option(0.0, "0 takes the likeliest token; more samples.", Range(1e-6, 10**6, or_zero=True))
+    top_k: int | None = option(None, "Sample among so many of the likeliest tokens; 0 is all.", Range(0, 10**9))
+    top_p: float | None = option(None, "Sample among the likeliest tokens that have this mass.", Range(1e-9, 1.0))
+    min_p: float | None = option(None, "Leave out tokens below this share of the likeliest's chance.", Range(0.0, 1.0))
+    batch_size: int | None = option(None, "The most answers that a rank writes at once.", ROWS)
+    cache_memory: str | None = option(None, "A rank's budget for the KV cache, such as 8GB.", metavar="SIZE")
 
 
 class GenerateOptions(shared.ModelOptions, SamplingOptions, InferenceOptions):
@@ -41,7 +47,10 @@ class GenerateOptions(shared.ModelOptions, SamplingOptions, InferenceOptions):
     prompts: str | None = option(
         None, "Many prompts: one on each line, or rows with a prompt or messages.", metavar="FILE"
     )
-    batch_size: int = option(16, "How many of --prompts a data rank runs at once.", ROWS)
+    stop: list[str] | None = option(None, "Also end an answer at this text. May be repeated.", metavar="TEXT")
+    out: str | None = option(
+        None, "Write a row for each prompt as it ends. The same command resumes it.", metavar="FILE.jsonl"
+    )
     raw: bool = option(False, "Continue the prompt as it is, without the chat template.")
     layout: str = "auto"
 
@@ -49,3 +58,5 @@ class GenerateOptions(shared.ModelOptions, SamplingOptions, InferenceOptions):
         yield from super().conflicts()
         if (self.prompt is None) == (self.prompts is None):
             yield "give either --prompt with some text, or --prompts with a file"
+        if "" in (self.stop or ()):
+            yield "--stop is empty, and would end every answer at once; give it some text"

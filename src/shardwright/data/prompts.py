@@ -19,20 +19,20 @@ class Prompter:
         self._raw, self._encoder = raw, Encoder(lambda: tokenizer, Reading(len(tokenizer)))
         self._reader = shapes.Reader(lambda: bool(tokenizer.chat_template) and not raw, "raw" if raw else "prompt")
 
-    def read(self, name: str) -> list[tuple[str, list[int]]]:
+    def read(self, name: str) -> Iterator[tuple[str, Any, list[int]]]:
         """Reads a file, a folder or a hub data set of prompts.
 
-        Returns each one's place for messages, and its tokens.
+        Yields each one's place for messages, its row or its line, and its tokens.
         """
-        found = []
+        place = None
         for place, row in _rows(name):
             try:
-                found.append((place, self.ids(row)))
+                ids = self.ids(row)
             except ShardwrightError as error:
                 raise ShardwrightError(f"{place}: {error}") from None
-        if not found:
+            yield place, row, ids
+        if place is None:
             raise ShardwrightError(f"{name} has no prompts; give it one on each line")
-        return found
 
     def ids(self, row: Any) -> list[int]:
         """Returns the tokens that training would put before the row's last answer.

@@ -60,10 +60,15 @@ def with_true_positions(forward: Callable[..., Any], module: Any, hidden_states:
 
     It scales a query by its place in the row plus the cache's length, so a fake cache makes up the difference.
     """
-    positions = current().tokens(hidden_states[0]).positions
+    positions = current().positions(hidden_states[0])
     offsets = positions - torch.arange(len(positions), device=positions.device)
     cache = SimpleNamespace(get_seq_length=lambda *_: offsets, update=lambda k, v, *_, **__: (k, v))
     return forward(module, hidden_states, **kwargs | {"cache" if "cache" in kwargs else "past_key_values": cache})
+
+
+def at_true_positions(forward: Callable[..., Any], *args: Any, position_ids: Tensor, **kwargs: Any) -> Any:
+    """Looks up a table of positions, as BART and its kin have, for which the model has counted the row's tokens."""
+    return forward(*args, position_ids=current().positions(position_ids), **kwargs)
 
 
 def _attention(

@@ -5,21 +5,24 @@ thread has its own, and to any other thread the model runs as transformers wrote
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardwright.families import internals
-from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
 from shardwright.runtime.tokens import TokenPlacement
+
+if TYPE_CHECKING:
+    from shardwright.families.spec import ModelSpec
 
 ATTENTION = "shardwright"  # our name in transformers' registry of attention functions
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -29,7 +32,7 @@ class Mode(Enum):
     """What a forward is for."""
 
     TRAIN = "train"  # whole documents with no KV cache, as in a training step; also when it is run without gradients
-    PREFILL = "prefill"  # prompts, through `model(...)` or `generate`, which may fill a KV cache
+    PREFILL = "prefill"  # prompts, which may fill a KV cache. In the sampler, other sequences may decode beside them
     DECODE = "decode"  # one more token of each sequence, against a KV cache
 
 
@@ -45,14 +48,42 @@ class Row(Protocol):
         """Returns which tokens the rows of x (T', ...) are, on this rank and on the others."""
 
 
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence in a row, and the slots that its recurrent state is read from and left in."""
+
+    rows: slice
+    source: int  # 0, whose state is zeros, at the start of a sequence
+    slot: int
+
+
+class Past(Protocol):
+    """What the sampler keeps of the tokens before a row's. The row has `chunks`, and then one token a sequence.
+
+    A layer's tensor is known by the order of the calls in a forward.
+    """
+
+    positions: Tensor  # (T,)
+    chunks: list[Chunk]
+    decoding: slice  # of the row
+    sources: Tensor  # as a chunk's, for each decoding token
+    slots: Tensor
+
+    def states(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Returns this call's recurrent states (slots, *shape)."""
+
+    def history(self, x: Tensor) -> Iterator[tuple[range, Tensor]]:
+        """Keeps x (T, F). Yields each sequence's rows, and what has been kept (L, F) of its tokens up to the last."""
+
+
 @dataclass
 class ForwardContext:
     """All that one forward needs besides the model's own arguments."""
 
     mode: Mode
-    spec: ModelSpec | None = None
+    spec: "ModelSpec | None" = None
     row: Row | None = None  # None where the model runs its own attention, on padded rows
     lengths: np.ndarray | None = None  # of each slot's document, where the rotary frequencies depend on that
+    past: Past | None = None  # in the sampler, whose row goes on from earlier ones
     # Each of these three belongs to a module that imports this one.
     records: Any = None  # `gathered.Records`, where some layers run on the gathered sequence
     prefetcher: Any = None  # `fsdp.unit.Prefetcher`, while a laid-out model gathers its weights
@@ -70,6 +101,10 @@ class ForwardContext:
         """Returns which tokens of the packed row the rows of x (T', ...) are."""
         assert self.row is not None
         return self.row.tokens(x)
+
+    def positions(self, x: Tensor) -> Tensor:
+        """Returns the position in its own document of each row of x (T', ...)."""
+        return self.tokens(x).positions if self.past is None else self.past.positions
 
     @contextmanager
     def scope(self, enter: Scope) -> Iterator[None]:

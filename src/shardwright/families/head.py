@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from shardwright.errors import ShardwrightError
-from shardwright.families.hooks import Substitute, swapped
+from shardwright.families.context import current
+from shardwright.families.hooks import EarlyExit, Substitute, swapped
 from shardwright.families.peft import plain
 from shardwright.kernels import loss, matmul
 from shardwright.kernels.criteria import Criterion, Labels, LogitTransform
@@ -165,31 +166,38 @@ class Trunk:
 
     def __call__(self, **inputs: Any) -> Tensor:
         spec, head = self._spec, self._spec.head
-        known = torch.linspace(-60, 60, self._vocabulary, dtype=torch.float64, device="cpu")
         # A hook on the model's output may change the logits, and may come and go.
         hooked, was_hooked = private.has_forward_hooks(spec.model), self._was_hooked
-        if fits := self.transform is None or hooked or was_hooked:
-            known[:2] = torch.tensor([2.0**-20, 2.0**40])
-        answer, taken = known.view(1, 1, -1).clone(), list[Tensor]()
+        fits, taken = self.transform is None or hooked or was_hooked, list[Tensor]()
 
         def take(hidden: Tensor) -> Tensor:
             """Answers with known logits from the host, which cost the device nothing."""
             taken.append(hidden)
-            return answer
+            if not fits and current().past is not None:  # a decoding step is too short for even that
+                raise EarlyExit
+            return self._known().view(1, 1, -1)
 
         if getattr(spec.config, "output_router_logits", False):
             inputs["output_router_logits"] = False  # its own router loss would be of this rank's tokens alone
         spec.model.set_submodule(spec.head_name, Substitute(head, take))
         try:
             logits = spec.model(**inputs, use_cache=False, return_dict=True).logits
+        except EarlyExit:
+            if not taken:  # a pipeline stage has ended
+                raise
         finally:
             spec.model.set_submodule(spec.head_name, head)
         if len(taken) != 1:
             raise ShardwrightError(f"{spec.family} does not call its head exactly once, so we cannot compute its loss")
         if fits:
-            self.transform = _fit(known, logits.detach().cpu().double().flatten(), spec.family, hooked)
+            self.transform = _fit(self._known(), logits.detach().cpu().double().flatten(), spec.family, hooked)
             self._was_hooked = hooked
         return taken[0]
+
+    def _known(self) -> Tensor:
+        known = torch.linspace(-60, 60, self._vocabulary, dtype=torch.float64, device="cpu")
+        known[:2] = torch.tensor([2.0**-20, 2.0**40], device="cpu")
+        return known
 
 
 def _fit(x: Tensor, y: Tensor, family: str, hooked: bool) -> LogitTransform:

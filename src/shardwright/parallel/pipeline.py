@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwright.config.layout import Layout
@@ -83,6 +84,22 @@ def _stages_of(homes: dict[str, int], chain: Chain, head_name: str, last: int, n
     if name not in chain.after and not name.startswith(f"{head_name}."):
         return [0]
     return [0, last] if name in chain.before else [last]
+
+
+def between_stages(state: ParallelState, rows: int, length: int, device: str | None = None) -> Tensor:
+    """Allocates the hidden states that pass between stages."""
+    precise = getattr(state.spec.config, "residual_in_fp32", False)
+    dtype = torch.promote_types(state.options.dtype, torch.float32) if precise else state.options.dtype
+    return torch.empty(rows, length, state.stage_width, dtype=dtype, device=device or state.mesh.device)
+
+
+def verify_output(state: ParallelState, output: Tensor, expected: Tensor) -> None:
+    """Refuses a stage's output that is not like what the next stage receives it into."""
+    if (output.shape, output.dtype) != (expected.shape, expected.dtype):
+        raise ShardwrightError(
+            f"{state.spec.family} passes {output.dtype} {list(output.shape)} between layers, "
+            "which pp does not expect; use fsdp"
+        )
 
 
 def run_stage(state: ParallelState, inputs: dict[str, Tensor], received: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.families.context import ForwardContext, Mode, Row, current
+from shardwright.families.context import ForwardContext, Mode, Past, Row, current
 from shardwright.families.experts import Experts
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Documents
@@ -90,10 +90,15 @@ class ParallelState:
 
     @contextmanager
     def forward(
-        self, mode: Mode, row: Row | None = None, lengths: np.ndarray | None = None, documents: Documents | None = None
+        self,
+        mode: Mode,
+        row: Row | None = None,
+        lengths: np.ndarray | None = None,
+        documents: Documents | None = None,
+        past: Past | None = None,
     ) -> Iterator[ForwardContext]:
         """Opens one forward of the model. A head with weights of its own also needs `fsdp.unsharded`."""
-        context = ForwardContext(mode, self.spec, row, lengths, prefetcher=Prefetcher(self.units))
+        context = ForwardContext(mode, self.spec, row, lengths, past, prefetcher=Prefetcher(self.units))
         with running(context), ExitStack() as stack:
             for enter in self.around_forward:
                 stack.enter_context(enter(context))

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright.errors import ShardwrightError
 from shardwright.families.context import Mode
 from shardwright.parallel import pipeline
 from shardwright.parallel.fsdp.shard import HEAD, unsharded
@@ -46,8 +45,6 @@ class Schedule:
         self.state, self.group = state, state.mesh.pipeline
         self.head_fn, self.router_fn, self.finish_fn = head_fn, router_fn, finish
         self.is_last = self.group.index == self.group.size - 1
-        precise = getattr(state.spec.config, "residual_in_fp32", False)
-        self.dtype = torch.promote_types(state.options.dtype, torch.float32) if precise else state.options.dtype
 
     def _forward(self, micro: MicroBatch, received: Tensor | None) -> _InFlight:
         state, routers = self.state, self.state.routers if self.router_fn else None
@@ -64,16 +61,13 @@ class Schedule:
                     outputs.append(output := self.head_fn(micro, output.flatten(0, -2)))
         if self.is_last and self.finish_fn:
             output = self.finish_fn(micro, output)
-        if not self.is_last and (output.shape, output.dtype) != (self._shape(micro), self.dtype):
-            raise ShardwrightError(
-                f"{state.spec.family} passes {output.dtype} {list(output.shape)} between layers, "
-                "which pp does not expect; use fsdp"
-            )
+        if not self.is_last:
+            pipeline.verify_output(state, output, self._between(micro, "meta"))
         return _InFlight(received, output, self.router_fn(micro, router_logits) if self.router_fn else None)
 
-    def _shape(self, micro: MicroBatch) -> tuple[int, ...]:
+    def _between(self, micro: MicroBatch, device: str | None = None) -> Tensor:
         rows, length = micro.tokens.shape
-        return rows, length // self.state.mesh.layout.between_blocks, self.state.stage_width
+        return pipeline.between_stages(self.state, rows, length // self.state.mesh.layout.between_blocks, device)
 
     def _send_recv(self, step: int, sent: Tensor | None, coming: MicroBatch | None) -> Tensor | None:
         """Sends to and receives from one neighbour at once: two ranks that both only sent would wait for ever."""
@@ -81,8 +75,7 @@ class Schedule:
         if not 0 <= peer < self.group.size:
             return None
         sends = [] if sent is None else [(peer, sent.detach())]
-        empty = None if coming is None else torch.empty(self._shape(coming), dtype=self.dtype, device=coming.device)
-        receives = [] if empty is None else [(peer, empty)]
+        receives = [] if coming is None else [(peer, self._between(coming))]
         return next(iter(collectives.send_receive(sends, receives, self.group).wait()), None)
 
     def forward_only(self, micro_batches: list[MicroBatch]) -> list[Tensor]:

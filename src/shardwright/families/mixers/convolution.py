@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
-from shardwright.families.context import current
+from shardwright.families.context import Past, current
 from shardwright.families.faster import functions
 from shardwright.kernels import fused
 
@@ -28,6 +28,8 @@ def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, 
         return ours(rows, unused, weight, *args, **kwargs)
 
     rows, reach = x.squeeze(0).T, (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
+    if (past := current().past) is not None:
+        return _go_on(past, run, rows, reach).T[None]
     if (halo := current().tokens(rows).halo(reach)) is None:
         return run(rows).T[None]
     rows, windows = halo.fetch(rows)
@@ -35,6 +37,20 @@ def convolve(own: Callable[..., Tensor], x: Tensor, weight: Tensor, *args: Any, 
     mended = run(windows.flatten(0, 1))[reach :: reach + 1] if len(windows) else windows.sum(1)
     unused = halo.mask if ours is not None and fused.available(x.device) else None
     return _Overwrite.apply(run(rows, unused), halo.slots, mended, unused is not None).T[None]
+
+
+def _go_on(past: Past, run: Callable[[Tensor], Tensor], rows: Tensor, reach: int) -> Tensor:
+    """In the sampler, a sequence's state is its last `reach` inputs."""
+    states, outs = past.states((reach, rows.shape[1]), rows.dtype), []
+    for chunk in past.chunks:
+        joined = torch.cat([states[chunk.source], rows[chunk.rows]])
+        states[chunk.slot] = joined[len(joined) - reach :]
+        outs.append(run(joined)[reach:])
+    if len(past.slots):
+        windows = torch.cat([states.index_select(0, past.sources), rows[past.decoding, None]], 1)
+        states.index_copy_(0, past.slots, windows[:, 1:])
+        outs.append(run(windows.flatten(0, 1))[reach :: reach + 1])
+    return torch.cat(outs)
 
 
 class _Overwrite(torch.autograd.Function):

@@ -53,33 +53,44 @@ def _cut(value: Any, slots: range, length: int) -> Any:
 
 @torch.no_grad()
 def choose(forward: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Returns the keys (1, T', K) that each query attends to, as tokens of the joined documents or -1."""
+    """Returns the keys (1, T', K) that each query attends to, as tokens of the joined documents or -1.
+
+    In the sampler they are positions in the query's own sequence.
+    """
     if args:
         raise ShardwrightError(UNKNOWN)
     hidden = kwargs["hidden_states"][0]
-    tokens, length, device = current().tokens(hidden), len(hidden), hidden.device
     try:
         _with_keys(_leave, partial(forward, module, **kwargs))
         raise ShardwrightError(UNKNOWN)
     except EarlyExit as reached:
-        keys = tokens.gather(reached.args[0][0])[None]
-    held, pairs = tokens.held[tokens.group.index], TILE_PAIRS.get(devices.kind(device), ACCELERATOR_TILE_PAIRS)
-    counts = torch.arange(max(tokens.lengths) + 1, device=device)  # its mask is the count of tokens before each
-    tiles = []
-    for run in tokens.runs(tokens.group.index):
-        start = int(tokens.start_of(held[run.start]))
-        height = max(16, pairs // (int(held[run[-1]]) + 1 - start))
+        small = reached.args[0][0]
+    past, length, device = current().past, len(hidden), hidden.device
+    runs = _runs(hidden, small) if past is None else [(rows, keys, 0) for rows, keys in past.history(small)]
+    pairs, tiles = TILE_PAIRS.get(devices.kind(device), ACCELERATOR_TILE_PAIRS), []
+    for run, keys, start in runs:
+        height = max(16, pairs // len(keys))
         for slots in (run[top : top + height] for top in range(0, len(run), height)):
-            tiles.append((slots, start, int(held[slots[-1]]) + 1))
+            tiles.append((slots, keys[: len(keys) - run.stop + slots.stop], start))
+    # Its mask is the count of tokens before each.
+    counts = torch.arange(max((len(keys) for _, keys, _ in runs), default=1) + 1, device=device)
 
-    def score(slots: range, start: int, stop: int) -> Tensor:
+    def score(slots: range, keys: Tensor) -> Tensor:
         given = {name: _cut(value, slots, length) for name, value in kwargs.items()}
-        given["attention_mask"] = counts[: stop - start + 1]
-        return _with_keys(lambda _: keys[:, start:stop], partial(forward, module, **given))
+        given["attention_mask"] = counts[: len(keys) + 1]
+        return _with_keys(lambda _: keys[None], partial(forward, module, **given))
 
-    blank = score(range(1), 0, 1)  # a rank that has only padding must know the shape too
+    blank = score(range(1), small[:1])  # a rank that has only padding must know the shape too
     chosen = blank.new_full((1, length, *blank.shape[2:]), -1)
-    for slots, start, stop in worth_running(tiles, hidden):
-        found = score(slots, start, stop)
+    for slots, keys, start in worth_running(tiles, hidden):
+        found = score(slots, keys)
         chosen[:, slots.start : slots.stop] = torch.where(found < 0, -1, found + start)
     return chosen
+
+
+def _runs(hidden: Tensor, small: Tensor) -> list[tuple[range, Tensor, int]]:
+    """This rank's runs of consecutive tokens, each with its document's keys up to its end, and the document's start."""
+    tokens = current().tokens(hidden)
+    keys, held, runs = tokens.gather(small), tokens.held[tokens.group.index], tokens.runs(tokens.group.index)
+    starts = [int(tokens.start_of(held[run.start])) for run in runs]
+    return [(run, keys[start : int(held[run[-1]]) + 1], start) for run, start in zip(runs, starts, strict=True)]

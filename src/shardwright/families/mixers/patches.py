@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial, wraps
+from inspect import signature
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardwright.families import attention
 from shardwright.families.context import ForwardContext, Mode, Row, current
@@ -58,7 +60,14 @@ def _places(classes: frozenset[type]) -> dict[Place, Callable[..., Any]]:
             found[kind, "forward"] = indexer.choose
         elif kind.__name__ == "Llama4TextAttention":
             found[kind, "forward"] = attention.with_true_positions
+        elif issubclass(kind, nn.Embedding) and _is_counted_for(kind):
+            found[kind, "forward"] = attention.at_true_positions
     return found
+
+
+def _is_counted_for(table: Any) -> bool:
+    """OPT's table, which takes a mask too, is given the true positions."""
+    return {"position_ids", "attention_mask"}.intersection(signature(table.forward).parameters) == {"position_ids"}
 
 
 def only_attends(spec: ModelSpec) -> bool:

@@ -4,8 +4,8 @@ Heads are independent. So, as in Ulysses, an all-to-all gives each rank all the 
 family's own function runs on those, and another all-to-all brings the result back. Mamba 1's heads are its channels.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch.nn.functional import pad
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals
 from shardwright.families.attention_heads import Heads
-from shardwright.families.context import current
+from shardwright.families.context import Past, current
 from shardwright.families.faster import functions
 from shardwright.families.hooks import by_key
-from shardwright.kernels import fused, installed
+from shardwright.kernels import fused, installed, recurrent
+from shardwright.kernels.attention.tiled import wide
 from shardwright.runtime import devices
 from shardwright.runtime.comm.collectives import ALONE
 from shardwright.runtime.partition import pick
@@ -40,6 +41,8 @@ TRIAL_BOUND = 5e-2
 class Signature:
     """What a function's arguments are. Those with tokens are (1, T, H, ...), or else (1, H, T)."""
 
+    step: Callable[..., Tensor]  # one token of it, from `kernels.recurrent`
+    state_shape: Callable[[Arguments], tuple[int, ...]]  # of one sequence
     values: int  # the argument that has the output's shape
     by_head: tuple[int | str, ...]
     by_group: tuple[int | str, ...]  # several heads read each of these arguments' heads
@@ -53,12 +56,40 @@ class Signature:
 
 
 DELTA_RULE = Signature(
-    2, (2, 3, 4, "g", "beta"), (0, 1), (), "output_final_state", "initial_state", "cu_seqlens", "fla", always_pair=True
+    recurrent.delta_rule,
+    lambda given: (given[2].shape[2], given[1].shape[3], given[2].shape[3]),
+    2,
+    (2, 3, 4, "g", "beta"),
+    (0, 1),
+    (),
+    "output_final_state",
+    "initial_state",
+    "cu_seqlens",
+    "fla",
+    always_pair=True,
 )
 MAMBA_2 = Signature(
-    0, (0, 1, "z"), (3, 4), (2, "D", "dt_bias"), "return_final_states", "initial_states", "seq_idx", "mamba_ssm"
+    recurrent.mamba_2,
+    lambda given: (*given[0].shape[2:], given[3].shape[3]),
+    0,
+    (0, 1, "z"),
+    (3, 4),
+    (2, "D", "dt_bias"),
+    "return_final_states",
+    "initial_states",
+    "seq_idx",
+    "mamba_ssm",
 )
-MAMBA_1 = Signature(0, (0, 1, "z"), (3, 4), (2, "D", "delta_bias"), "return_last_state", tokens_last=True)
+MAMBA_1 = Signature(
+    recurrent.mamba_1,
+    lambda given: given[2].shape,
+    0,
+    (0, 1, "z"),
+    (3, 4),
+    (2, "D", "delta_bias"),
+    "return_last_state",
+    tokens_last=True,
+)
 _is_fast: dict[object, bool] = {}
 
 
@@ -69,7 +100,15 @@ def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: An
     if len(values) != 1 or given.get(signature.initial_state or "") is not None:
         raise ShardwrightError("it runs a recurrence over something besides the row of tokens")
     keys = [key for key in (*signature.by_head, *signature.by_group) if given.get(key) is not None]
-    inputs = [_token_first(signature, key, given[key]) for key in keys]
+    if (past := current().past) is None:
+        out = _by_heads(signature, own, given, keys)
+    else:
+        out = _Recurrence(signature, own, given).go_on({key: given[key] for key in keys}, past)
+    return (out, None) if signature.always_pair or kwargs.get(signature.final_state) else out
+
+
+def _by_heads(signature: Signature, own: Callable[..., Any], given: Arguments, keys: list[int | str]) -> Tensor:
+    values, inputs = given[signature.values], [_token_first(signature, key, given[key]) for key in keys]
     tokens, count = current().tokens(inputs[0]), inputs[0].shape[1]
     group = tokens.group
     shares = [[Heads.of_rank(count, x.shape[1], group.size, rank) for x in inputs] for rank in range(group.size)]
@@ -86,8 +125,7 @@ def scan(signature: Signature, own: Callable[..., Any], *args: Any, **kwargs: An
     else:  # with fewer heads than ranks some have none. This keeps them in the backward's exchange
         out = inputs[0] + sum(x.sum() for x in constants.values())
     out = tokens.from_heads(out, [theirs[0].queries for theirs in shares])
-    out = _as_given(signature, signature.values, out, values.ndim)
-    return (out, None) if signature.always_pair or kwargs.get(signature.final_state) else out
+    return _as_given(signature, signature.values, out, values.ndim)
 
 
 def _token_first(signature: Signature, key: int | str, x: Tensor) -> Tensor:
@@ -140,11 +178,45 @@ class _Recurrence:
             return self._call(inputs, **self._boundaries(tokens))[0]
         return self._plainly(inputs, tokens)
 
-    def _plainly(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
-        """A document at a time. A kernel that has failed its trial is not used for that either."""
+    def go_on(self, inputs: Arguments, past: Past) -> Tensor:
+        """Runs the sampler's row, in which each sequence goes on from its state."""
+        signature, values, dim = self.signature, inputs[self.signature.values], self._dim
+        states, outs = past.states(signature.state_shape(self.fixed), wide(values.dtype)), []
+
+        def part(rows: slice) -> Arguments:
+            return {key: x.narrow(dim, rows.start, rows.stop - rows.start) for key, x in inputs.items()}
+
+        with nullcontext(self) if not past.chunks or self._is_fast_kernel(inputs) else self._plain(inputs) as way:
+            for rows, source, slot in past.chunks:
+                if signature.initial_state or not source:
+                    before = {signature.initial_state or "": states[source][None]} if source else {}
+                    out, state = way._call(part(rows), **before, **{signature.final_state: True})
+                    outs.append(out)
+                else:  # Mamba 1's function cannot be given a state
+                    state = states[source][None].clone()
+                    outs += [self._step(state, part(slice(row, row + 1))) for row in range(rows.start, rows.stop)]
+                states[slot] = state[0]
+        if len(past.slots):
+            outs.append(self._step(state := states.index_select(0, past.sources), part(past.decoding)))
+            states.index_copy_(0, past.slots, state)
+        return torch.cat([out.to(values.dtype) for out in outs], dim)
+
+    def _step(self, state: Tensor, inputs: Arguments) -> Tensor:
+        given = self.fixed | {key: x[0].movedim(self._dim - 1, 0) for key, x in inputs.items()}
+        args = [value for key, value in given.items() if isinstance(key, int)]
+        out = self.signature.step(state, *args, **{key: x for key, x in given.items() if isinstance(key, str)})
+        return out.movedim(0, self._dim - 1)[None]
+
+    @contextmanager
+    def _plain(self, inputs: Arguments) -> Iterator["_Recurrence"]:
+        """The same in PyTorch. A kernel that has failed its trial is not used for one document either."""
         own = functions.delta_rule(self.own, self.fixed | inputs) if self.signature is DELTA_RULE else self.own
         with internals.without_gpu_kernels() if self.signature.boundaries else nullcontext():
-            return replace(self, own=own)._by_document(inputs, tokens)
+            yield replace(self, own=own)
+
+    def _plainly(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
+        with self._plain(inputs) as plain:
+            return plain._by_document(inputs, tokens)
 
     def _by_document(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
         signature, lengths, device = self.signature, tokens.lengths, tokens.device

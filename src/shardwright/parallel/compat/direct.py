@@ -53,8 +53,7 @@ def install(state: ParallelState) -> None:
         ):
             return forward(*args, **kwargs)
 
-    def laid_out_generate(generate: Any, /, *args: Any, samples_apart: bool = False, **kwargs: Any) -> Any:
-        # With `samples_apart`, data ranks draw their own tokens even where their prompts are the same.
+    def laid_out_generate(generate: Any, /, *args: Any, **kwargs: Any) -> Any:
         if state.spec.towers:
             towers.verify_text(kwargs)
         seed = None
@@ -62,7 +61,7 @@ def install(state: ParallelState) -> None:
             # Ranks that work on one sequence must sample the same tokens.
             are_same = _are_same(state, "model.generate", args, kwargs, by_data_rank=True)
             seed = control.gather("model.generate", seeds.draw())[0]
-            if samples_apart or not are_same:  # a rank that has finished goes on lending its weights
+            if not are_same:  # a rank that has finished goes on lending its weights
                 seed, kwargs = seeds.derive(seed, mesh.data.index), kwargs | {"synced_gpus": True}
         keeps_weights = state.options.zero == 2 and not state.options.cpu_offload
         with (
@@ -75,7 +74,7 @@ def install(state: ParallelState) -> None:
     if state.is_split or state.options.offload or state.options.cpu_offload:
         refuse = guards.refusal(
             "transformers' continuous batching runs the model in a thread of its own, which a laid-out model does not "
-            "support; call model.generate, or run `shardwright generate --prompts FILE`"
+            "support; call sw.generate, or run `shardwright generate --prompts FILE`"
         )
         model.generate_batch = model.init_continuous_batching = model.continuous_batching_context_manager = refuse
     if state.options.offload or state.options.cpu_offload:
@@ -138,8 +137,7 @@ def _are_same(
     """Whether all ranks were given the same inputs. They must be, unless each data rank may have its own."""
     if state.mesh.pipeline.size > 1:
         raise ShardwrightError(
-            "model(...) and generate do not run under pp; use sw.logits, sw.forward_backward or sw.Trainer, "
-            "or generate under tp"
+            "model(...) and generate do not run under pp; use sw.logits, sw.generate, sw.forward_backward or sw.Trainer"
         )
     given = [(list(x.shape), float(x.detach().double().cumsum(-1).sum())) for x in _inputs(args, kwargs)]
     every = control.gather(call, (state.mesh.data.index * by_data_rank, given, collectives.unfinished()))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.families.context import Mode, current
 from shardwright.families.experts import Experts
 from shardwright.kernels.attention.tiled import wide
 from shardwright.kernels.grouped import Copies, Groups, has_kernel
@@ -45,10 +46,17 @@ class Dispatcher:
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         group, own = self.group, self.own
         chosen = chosen.long().clamp(max=self.experts.count)
-        if group.size == 1 and len(own) == self.experts.count and has_kernel(x):
-            # Every choice is served here, so the host needs no count, and does not wait.
-            weights, chosen = weights * (chosen < len(own)), chosen.clamp(max=len(own) - 1)
-            return self._compute(x, chosen, weights, Groups(tally(chosen, len(own)).cumsum(0, dtype=torch.int32)))
+        if (
+            group.size == 1
+            and own
+            and (len(own) == self.experts.count or current().mode is Mode.DECODE)
+            and has_kernel(x)
+        ):
+            # Every choice is served here, so the host needs no count, and does not wait. When decoding, that is worth
+            # giving the choices of other ranks' experts to one of ours, with no weight.
+            served = chosen.clamp(own.start, own.stop - 1)
+            ends = tally(served - own.start, len(own)).cumsum(0, dtype=torch.int32)
+            return self._compute(x, served, weights * (served == chosen), Groups(ends))
         # It cannot depend on the count of tokens, in which ranks may differ.
         count = 2 if group.size > 1 and devices.kind(x.device) != "cpu" else 1
         pieces = zip(

@@ -38,7 +38,7 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 def apply(state: ParallelState) -> None:
     """Spreads each layer's experts over the ranks, and sends their calls through a `Dispatcher`.
 
-    Experts that are neither spread nor adapted take it only to train on a GPU, where it moves fewer bytes than
+    Experts that are neither spread nor adapted take it only for packed rows on a GPU, where it moves fewer bytes than
     transformers' own way. Otherwise they are left to the implementation that the config names.
     """
     mesh = state.mesh
@@ -66,7 +66,7 @@ def apply(state: ParallelState) -> None:
 
 
 def _run_whole(dispatcher: Dispatcher, own: Any, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    return dispatcher(*arguments(args, kwargs)) if current().splits_tokens else own(*args, **kwargs)
+    return dispatcher(*arguments(args, kwargs)) if current().row is not None else own(*args, **kwargs)
 
 
 def _run(

@@ -182,9 +182,10 @@ class QuantizedBucket(Bucket):
     def __init__(self, params: list[QuantizedParam]) -> None:
         super().__init__(list(params))
         self._quantized, self.is_freed = params, True
+        self.resident: list[Tensor] | None = None  # bytes that have been gathered for many forwards
 
     def all_gather(self, into: list[Tensor] | None = None) -> Pending[list[Tensor]]:
-        gathering = super().all_gather()
+        gathering = super().all_gather() if (resident := self.resident) is None else Pending(lambda: resident)
 
         def decode() -> list[Tensor]:
             found = enumerate(zip(self._quantized, gathering.wait(), strict=True))

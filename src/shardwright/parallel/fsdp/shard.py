@@ -117,6 +117,8 @@ def _run_block(state: ParallelState, index: int, forward: Callable[..., Any], /,
         if state.mesh.world.size > 1:
             refuse_alone(state)
         return forward(*args, **kwargs)
+    if context.past is not None and not state.units[index].buckets:  # its weights are resident
+        return forward(*args, **kwargs)
     with unsharded(context, index) as outputs:
         output = forward(*args, **kwargs)
         outputs += [x for x in (output if isinstance(output, tuple | list) else [output]) if isinstance(x, Tensor)]

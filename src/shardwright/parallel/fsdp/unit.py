@@ -57,6 +57,12 @@ class Units(list[Unit]):
                     bucket.accumulated = None
 
 
+def shown(values: dict[Param, Tensor]) -> Slots:
+    """Returns what each module is shown, given its parameters' gathered values."""
+    views = {p: x if p.placement.view is None else p.placement.view(x) for p, x in values.items()}
+    return {owner: x for p, x in views.items() for owner in p.owners}
+
+
 class _Backward(torch.autograd.Function):
     """A node that makes `outputs()` now, and calls `backward` with their gradients later."""
 
@@ -158,8 +164,7 @@ class UnitCall:
                 lambda: [values[p].detach() for p in trained], self._reduction.reduce_scatter, token
             )
             values.update(zip(trained, linked, strict=True))
-        shown = {p: x if p.placement.view is None else p.placement.view(x) for p, x in values.items()}
-        return {owner: x for p, x in shown.items() for owner in p.owners}
+        return shown(values)
 
     def _freeable(self) -> list[tuple[Bucket, list[Tensor]]]:
         return [pair for pair in zip(self.unit.buckets, self._resharded, strict=False) if pair[0].is_freed]

@@ -36,6 +36,7 @@ class Job:
     control: dist.ProcessGroup | None = None
     groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
     roll_calls: int = 0
+    mailboxes: int = 0
     # By ("collective", *ranks), ("send", peer) and ("receive", peer); and those that nobody has waited for, in order.
     begun: Counter[tuple[Any, ...]] = field(default_factory=Counter)
     unfinished: dict[Any, None] = field(default_factory=dict)

@@ -1,0 +1,185 @@
+"""Runs a scheduler's steps on this rank's part of a laid-out model, and brings the tokens back to the host.
+
+The ranks of the `tp` and `pp` axes work on the same samples, and each runs the same scheduler. A drawn token stays on
+the device, where the next step reads it. The host learns of it a few steps later, so it never waits for an idle device.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwright.families.head import VocabularyHead
+from shardwright.generate import graphs
+from shardwright.generate.cache import Cache, CachedRow, Footprint
+from shardwright.generate.drawing import Distribution
+from shardwright.generate.requests import Completion, Request, Stops
+from shardwright.generate.scheduler import Capacity, Scheduler, Step
+from shardwright.generate.tree import Sample
+from shardwright.kernels.attention.tiled import wide
+from shardwright.parallel import pipeline
+from shardwright.parallel.fsdp.shard import HEAD, unsharded
+from shardwright.parallel.state import ParallelState
+from shardwright.runtime import accelerators, devices
+from shardwright.runtime.comm import collectives, control
+from shardwright.runtime.comm.collectives import Pending
+from shardwright.runtime.memory import transfer
+
+# Called with each token that reaches the host. A completion that has ended has its finish reason.
+Listener = Callable[[Request, Completion], None]
+STEPS_A_DOWNLOAD = 4  # on an accelerator. A sample that has stopped runs for one to two times as many more
+TICKS_A_ROLL_CALL = 8  # of ranks that must go on together
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """The tokens of a step, on their way from the rank that drew them."""
+
+    tick: int
+    step: Step
+    slots: Tensor
+    result: Pending[Tensor]
+
+
+class Engine:
+    """One call's forwards. With `in_lockstep`, they need the ranks that have other samples, so all stop at once."""
+
+    def __init__(self, state: ParallelState, cache: Cache, distribution: Distribution, in_lockstep: bool) -> None:
+        assert isinstance(state.head, VocabularyHead)
+        self._state, self._head, self._cache, self._distribution = state, state.head, cache, distribution
+        self._stages, self._device, self._in_lockstep = state.mesh.pipeline, state.mesh.device, in_lockstep
+        self._peers = state.mesh.group("pp", "tensor", purpose="samples")
+        self._is_last = self._stages.index == self._stages.size - 1
+        self._sending: deque[Pending[list[Tensor]]] = deque()
+        self._seen: Tensor | None = None  # (slots, V), for the repetition penalty
+        if distribution.repetition_penalty != 1:
+            self._seen = torch.zeros(len(cache.newest), state.head.outputs, dtype=torch.bool, device=self._device)
+
+    @classmethod
+    def measure(cls, state: ParallelState) -> Footprint:
+        """Finds what this rank's layers keep, by running one token. All ranks call it."""
+        cache = Cache(capacity := Capacity(0, 0, 16, 1, 1), state.mesh.device)
+        engine = cls(state, cache, Distribution(), in_lockstep=True)
+        engine._forward(Scheduler([], capacity, Stops()).step([], [], rows=1))
+        engine._finish_sends(0)
+        return cache.stop_measuring()
+
+    def run(self, scheduler: Scheduler, listener: Listener, may_capture: bool) -> None:
+        """Runs until all the scheduler's samples have ended."""
+        is_gpu = accelerators.of(self._device.type).cuda_like
+        may_capture = may_capture and self._peers.size == 1 and not self._in_lockstep
+        replay = graphs.Graphs(self._device) if is_gpu and may_capture else None
+        flying, downloads = deque[_Drawn](), _Downloads(self._device)
+        try:
+            is_idle = False
+            for tick in count():
+                while flying and flying[0].tick <= tick - self._stages.size:
+                    result = (drawn := flying.popleft()).result.wait()
+                    self._cache.newest.index_copy_(0, drawn.slots, result[:, 0].long())
+                    downloads.add(drawn.step.samples, result)
+                for sample, token, logprob in downloads.arrived(is_idle):
+                    if not sample.completion.finish_reason:  # or it has run on past its stop
+                        scheduler.accept(sample, token, logprob)
+                        listener(sample.request, sample.completion)
+                if self._all_have_ended(tick, not scheduler.unfinished):
+                    break
+                reading, decoding = scheduler.plan(tick)
+                is_idle = not (reading or decoding)
+                if is_idle and not self._in_lockstep:
+                    continue
+                graph = replay if replay and replay.is_possible and not reading else None
+                step = scheduler.step(reading, decoding, graphs.padded(len(decoding)) if graph else int(is_idle))
+                self._note_prompts(step)
+                result = graph.run(self._forward, step) if graph else self._forward(step)
+                if step.samples:
+                    slots = transfer.upload(step.by_sample[1, : len(step.samples)], self._device)
+                    flying.append(_Drawn(tick, step, slots, collectives.all_reduce(result[: len(slots)], self._peers)))
+            for drawn in flying:
+                drawn.result.wait()
+            self._finish_sends(0)
+        finally:
+            self._cache.clear()
+            if replay:
+                replay.close()
+
+    def _all_have_ended(self, tick: int, has_ended: bool) -> bool:
+        if not self._in_lockstep:
+            return has_ended
+        return tick % TICKS_A_ROLL_CALL == 0 and all(control.gather("sampling", has_ended))
+
+    def _note_prompts(self, step: Step) -> None:
+        if self._seen is not None and step.begun:
+            begun = [step.samples[index] for index in step.begun]
+            seen = np.zeros((len(begun), self._seen.shape[1]), bool)
+            for row, sample in zip(seen, begun, strict=True):
+                row[sample.request.prompt] = row[sample.completion.token_ids] = True
+            slots = transfer.upload(step.by_sample[1, step.begun], self._device)
+            self._seen.index_copy_(0, slots, transfer.upload(seen, self._device))
+
+    def _forward(self, step: Step, message: Tensor | None = None) -> Tensor:
+        """Returns each sample's token and its log-probability (B, 2) on the rank that draws, and zeros elsewhere."""
+        state, stages, row = self._state, self._stages, CachedRow(self._cache, step, message)
+        received, logits = None, None
+        if stages.index:
+            empty = pipeline.between_stages(state, 1, len(row.positions))
+            received = collectives.send_receive([], [(stages.index - 1, empty)], stages).wait()[0]
+        with state.forward(row.mode, row, past=row) as context:
+            output = pipeline.run_stage(state, row.inputs(), received)
+            if self._is_last:
+                with unsharded(context, HEAD):
+                    logits = self._head.projection()(output[0, row.decoding])
+        if not self._is_last:
+            pipeline.verify_output(state, output, pipeline.between_stages(state, 1, len(row.positions), "meta"))
+            self._sending.append(collectives.send_receive([(stages.index + 1, output)], [], stages))
+            self._finish_sends(stages.size)
+        if logits is not None and len(logits):
+            logits = self._head.gathered(logits)
+        if logits is None or not len(logits) or state.mesh.tensor.index:
+            return torch.zeros(len(row.slots), 2, dtype=wide(state.options.dtype), device=self._device)
+        logits = self._head.transform.widened(logits)
+        if self._seen is not None:
+            seen = self._seen.index_select(0, row.slots).scatter_(1, row.ids[row.decoding, None], True)
+            self._seen.index_copy_(0, row.slots, seen)
+            logits = self._distribution.penalized(logits, seen)
+        return self._distribution.draw(logits, row.seeds, row.steps)
+
+    def _finish_sends(self, but: int) -> None:
+        while len(self._sending) > but:
+            self._sending.popleft().wait()
+
+
+class _Downloads:
+    """Copies tokens to the host a few steps at a time, and waits for a copy only once the next has been issued."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lags = device, devices.is_accelerator(device)
+        self._samples, self._results = list[Sample](), list[Tensor]()
+        self._copies = deque[tuple[list[Sample], Tensor, torch.Event | None]]()
+
+    def add(self, samples: list[Sample], result: Tensor) -> None:
+        self._samples += samples
+        self._results.append(result)
+
+    def arrived(self, is_idle: bool) -> list[tuple[Sample, int, float]]:
+        """Returns the tokens that are due. With nothing else for the device to do, that is all of them."""
+        takes_all = is_idle or not self._lags
+        if len(self._results) >= (1 if takes_all else STEPS_A_DOWNLOAD):
+            values, done = torch.cat(self._results), None
+            if self._lags:
+                values = transfer.host_buffer(values.shape, values.dtype, self._device).copy_(values, non_blocking=True)
+                done = torch.accelerator.current_stream(self._device).record_event()
+            self._copies.append((self._samples, values, done))
+            self._samples, self._results = [], []
+        found = []
+        while len(self._copies) > (not takes_all):
+            samples, values, done = self._copies.popleft()
+            if done is not None:
+                done.synchronize()
+            found += [
+                (sample, int(token), logprob) for sample, (token, logprob) in zip(samples, values.tolist(), strict=True)
+            ]
+        return found

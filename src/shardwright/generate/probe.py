@@ -1,0 +1,49 @@
+"""The probe of whether a model gives its own logits over the sampler's cache."""
+
+from itertools import count
+
+import numpy as np
+import torch
+
+from shardwright.families.context import ForwardContext
+from shardwright.families.mixers.patches import running
+from shardwright.families.probe.trial import Failed, Trial, close
+from shardwright.families.probe.verdicts import probed
+from shardwright.families.spec import ModelSpec
+from shardwright.generate import tree
+from shardwright.generate.cache import Cache, CachedRow
+from shardwright.generate.requests import Request, Stops
+from shardwright.generate.scheduler import Capacity, Scheduler
+
+
+def obstacle(spec: ModelSpec) -> str | None:
+    """Returns why the model cannot run over our cache, or None if it can."""
+    try:
+        probed(spec, "sampling", _verify_cached)
+    except Failed as reason:
+        return str(reason)
+    return None
+
+
+@torch.no_grad()
+def _verify_cached(trial: Trial) -> bool:
+    """Decodes the trial's documents from prompts that share a prefix, in short chunks and pages."""
+    documents, head, found, expected = trial.ids.numpy().astype(np.int32), trial.head, [], []
+    prompts = [(0, 6), (0, 6), (0, 8), (1, 1), (1, 9)]
+    requests = [Request(i, 0, documents[i][:length], documents.shape[1] + 1 - length, 0) for i, length in prompts]
+    scheduler = Scheduler(tree.samples(requests, 2), capacity := Capacity(40, 10, 3, 4, 7), Stops())
+    cache = Cache(capacity, trial.ids.device)
+    for tick in count():
+        if not scheduler.unfinished:
+            break
+        row = CachedRow(cache, step := scheduler.step(*scheduler.plan(tick)))
+        with running(ForwardContext(row.mode, trial.spec, row, past=row)):
+            found.append(head.logits(head.input_of(**row.inputs())[0, row.decoding]))
+        cache.stop_measuring()
+        for sample, slot, position in zip(step.samples, row.slots, row.positions[row.decoding], strict=True):
+            expected.append(trial.logits[sample.request.index, position])
+            cache.newest[slot] = token = int(documents[sample.request.index].take(int(position) + 1, mode="clip"))
+            scheduler.accept(sample, token, 0.0)
+    if not close(torch.cat(found), torch.stack(expected)):
+        raise Failed("it mixes tokens, or counts them, in a way of its own")
+    return True

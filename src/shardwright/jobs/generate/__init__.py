@@ -1,0 +1,1 @@
+"""`shardwright generate`: answers from a prompt, or from a file of them."""
