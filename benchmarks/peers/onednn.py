@@ -4,6 +4,8 @@ import os
 
 import torch
 
+SMALLEST = 1 << 22  # multiplications
+
 
 def times(a, b, bias=None):
     """a @ b.T"""
@@ -28,7 +30,7 @@ class Linear(torch.autograd.Function):
 
 def forward(layer, x):
     is_plain = type(x) is torch.Tensor and not hasattr(layer.weight, "device_mesh")
-    if is_plain and x.is_cpu and x.dtype == torch.float32 and x.numel() * layer.out_features >= 1 << 22:
+    if is_plain and x.is_cpu and x.dtype == torch.float32 and x.numel() * layer.out_features >= SMALLEST:
         return Linear.apply(x, layer.weight, layer.bias)
     return torch.nn.functional.linear(x, layer.weight, layer.bias)
 

@@ -30,7 +30,7 @@ def _plain(model):
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     loaded.generation_config.eos_token_id = None
-    onednn.equip()
+    onednn.SMALLEST = 0  # as ours, when it decodes
     return loaded
 
 

@@ -83,17 +83,18 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, Mask) or len(query) != 1:
+    if not isinstance(attention_mask, Mask) or query.shape[0] != 1:
         raise ShardwrightError("it builds its own attention mask")
     if not attention_mask.known:
         raise ShardwrightError("its attention mask is neither causal nor a sliding window")
     softmax = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     # Latent attention has values narrower than its keys; the kernels want one width.
     width = max(query.shape[-1], value.shape[-1])
-    q, k, v = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    q, k = (x if x.dtype == v.dtype else x.to(v.dtype) for x in (q, k))
     q, k, v = (x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
     own = None
-    if hasattr(module, OWN_COLUMNS):
+    if OWN_COLUMNS in vars(module):
         columns, total, blank = getattr(module, OWN_COLUMNS)
         own = range(columns.start * q.shape[1] // total, -(-columns.stop * q.shape[1] // total))
         heads = Heads(own, q.shape[1] // k.shape[1])

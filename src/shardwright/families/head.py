@@ -143,7 +143,7 @@ class VocabularyHead(Head):
             with swapped(slots):
                 rows = rows.to(layer.weight.dtype)
                 is_direct = _is_plain(layer) and not torch.is_grad_enabled()
-                return matmul.product(rows, layer.weight.T, layer.bias) if is_direct else layer(rows)
+                return matmul.linear(rows, layer.weight, layer.bias) if is_direct else layer(rows)
 
         return project
 

@@ -95,7 +95,7 @@ class CachedRow:
             count(),
         )
         (self.ids, self._pages, self._offsets), (self.sources, self.slots, self.seeds, self.steps) = by_token, by_sample
-        self.chunks, self.decoding = step.chunks, slice(self._table.prefilled, len(self.positions))
+        self.chunks, self.decoding = step.chunks, slice(self._table.prefilled, len(step.sequences.positions))
         self.mode = Mode.PREFILL if step.chunks else Mode.DECODE
         given = self.ids[self.decoding]
         given.copy_(torch.where(given < 0, cache.newest.index_select(0, self.slots), given))
@@ -109,7 +109,7 @@ class CachedRow:
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, softmax: Softmax
     ) -> Tensor:
         cache, (tokens, groups, width), page = self._cache, k.shape, self._cache.capacity.page
-        if not tokens == len(q) == len(self.positions):
+        if not tokens == q.shape[0] == self.decoding.stop:
             raise ShardwrightError("it attends to something besides the row of tokens")
         owner = cache.owner(call := next(self._calls), k, v)
         # The plain attention's scores have the keys' type, and would lose too much in half precision.
@@ -117,7 +117,7 @@ class CachedRow:
         values = cache.pages((owner, "v"), (groups, page, width), v.dtype)
         if owner == call:
             keys[self._pages, :, :, self._offsets], values[self._pages, :, self._offsets] = k.to(keys.dtype), v
-        return paged.attend(q, paged.Call(keys, values, self._table, pattern, softmax, sinks is not None), sinks)
+        return paged.attend(q, k, v, paged.Call(keys, values, self._table, pattern, softmax, sinks is not None), sinks)
 
     def tokens(self, x: Tensor) -> TokenPlacement:
         raise ShardwrightError("a layer needs whole documents")

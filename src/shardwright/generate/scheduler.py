@@ -104,7 +104,7 @@ class Scheduler:
         """Lays a plan out, and counts it as done. With `rows`, it pads to so many samples, and to the whole table."""
         decoding = sorted(decoding, key=lambda sample: self._counts[sample.slot], reverse=True)
         chunks, tokens, page, done = [], [], self.capacity.page, 0
-        for node, part in reading:
+        for node, part in sorted(reading, key=lambda pair: pair[0].start + pair[1].start):  # parents stay first
             chunks.append(Chunk(slice(done, done := done + len(part)), _source(node, part.start), node.slot))
             places = np.arange(part.start, part.stop)
             pages = np.array(node.pages)[places // page]

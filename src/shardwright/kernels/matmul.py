@@ -17,6 +17,7 @@ from shardwright.runtime import devices, private
 from shardwright.runtime.patching import wrap_forward
 
 SMALLEST = 1 << 22  # multiplications. Below that, preparing a kernel for each new shape costs more than it saves
+SMALLEST_WEIGHT = 1 << 16  # values. With a few rows and no gradient, as in decoding, the same shapes come at each step
 STRIP = 2000  # columns that are transposed at once: few enough for the cache, and not a power of two
 
 
@@ -29,11 +30,16 @@ def prefers_onednn() -> bool:
     return False
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
+def suits(x: Tensor, weight: Tensor, smallest: int | None = None) -> bool:
     """Returns whether x @ weight.T should go through oneDNN."""
     is_cpu = x.is_cpu or (x.is_meta and devices.kind(x.device) == "cpu")  # a dry run must count these copies too
     plain = type(x) is Tensor and is_cpu and x.dtype == weight.dtype == torch.float32
-    return plain and x.numel() * len(weight) >= SMALLEST and prefers_onednn() and not torch.is_autocast_enabled("cpu")
+    return (
+        plain
+        and x.numel() * weight.shape[0] >= (smallest or SMALLEST)
+        and prefers_onednn()
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,6 +49,13 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     # It copies an `a` that is not contiguous, and is very slow with a `b` that has gaps.
     b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
     return nn.functional.linear(a.contiguous(), b.T, bias) if a.is_meta else private.onednn_linear(a, b.T, bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns a linear layer's output, where no gradient is wanted."""
+    if weight.numel() >= SMALLEST_WEIGHT and x.is_cpu and weight.is_contiguous() and suits(x, weight, 1):
+        return private.onednn_linear(x, weight, bias)
+    return product(x, weight.T, bias)
 
 
 def weight_grad(a: Tensor, b: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -109,6 +122,8 @@ def apply(blocks: Iterable[nn.Module], device: torch.device) -> None:
 
 
 def _linear(layer: nn.Linear, _: Any, input: Tensor) -> Tensor:
+    if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        return linear(input, layer.weight, layer.bias)
     if torch.compiler.is_compiling() or not suits(input, layer.weight):
         return nn.functional.linear(input, layer.weight, layer.bias)
     return _Linear.apply(input, layer.weight, layer.bias)

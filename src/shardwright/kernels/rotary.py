@@ -61,4 +61,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     cos and sin are constants, of (B, 1, T, W) or (1, 1, T, W).
     """
+    if not torch.is_grad_enabled() and not fused.available(x.device):
+        return _turned(x, cos, sin, False)
     return ROTARY.choose(x, x.shape[1], x.shape[3], cos.shape[3])(x, cos, sin)

@@ -15,7 +15,8 @@ from shardwright.kernels.rotary import rotate
 
 
 def _rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return rotate(q, cos[:, None], sin[:, None]), rotate(k, cos[:, None], sin[:, None])
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return rotate(q, cos, sin), rotate(k, cos, sin)
 
 
 @cache

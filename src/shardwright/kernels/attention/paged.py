@@ -1,16 +1,16 @@
 """Attention of new tokens to a paged KV cache that already holds them, by a Triton kernel or by plain operators."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from shardwright.kernels import fused
 from shardwright.kernels.attention import tiled
-from shardwright.kernels.attention.geometry import Pattern
+from shardwright.kernels.attention.choice import choose
+from shardwright.kernels.attention.geometry import Blocks, Pattern, Spans
 from shardwright.kernels.attention.pages import UNUSED, BlockTable, Sequences
 from shardwright.kernels.attention.tiled import Softmax, wide
 from shardwright.runtime import private
@@ -32,15 +32,34 @@ class Call:
     pattern: Pattern  # its `keys` are positions in the query's own sequence
     softmax: Softmax
     with_lse: bool
+    first: int = 0  # of the chunks. Those before it are left to another kernel
 
 
-def attend(q: Tensor, call: Call, sinks: Tensor | None) -> Tensor:
-    """Returns the attention (T, H, D) of the forward's queries to their sequences."""
-    (_, groups, width, page), function = call.keys.shape, _plain
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor | None) -> Tensor:
+    """Returns the attention (T, H, D) of the forward's queries to their sequences. Its own k and v are (T, G, D)."""
+    (_, groups, width, page), function, host, parts = call.keys.shape, _plain, call.table.host, []
+    if host.fresh and _suits_training_kernels(q, call):
+        parts, call = [_to_themselves(q, k, v, call)], replace(call, first=host.fresh)
     if call.pattern.keys is None and width <= WIDEST and page % 16 == 0 and call.keys.dtype == q.dtype:
         function = PAGED.choose(q, q.shape[1], groups, width, page, call.softmax)
-    out, lse = function(q, call)
+    out, lse = _joined([*parts, *function(q, call)])
     return out if sinks is None or lse is None else (out * torch.sigmoid(lse - sinks)[..., None]).to(q.dtype)
+
+
+def _suits_training_kernels(q: Tensor, call: Call) -> bool:
+    """On a GPU they must be FlashAttention. FlexAttention would compile for each new length."""
+    is_flash = q.itemsize == 2 and q.shape[2] <= 256 and not call.softmax.softcap
+    return (q.is_cpu or is_flash) and call.pattern.chunk is None and call.pattern.keys is None
+
+
+def _to_themselves(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Attended:
+    """The chunks that begin a sequence have no use for the cache."""
+    runs, window = call.table.host.chunks[: call.table.host.fresh], call.pattern.window
+    reach = window - 1 if window and window < max(map(len, runs)) else None
+    blocks = call.table.once(("blocks", reach), lambda: Blocks(Spans(runs), Spans(runs), True, reach))
+    q, k, v = (x[: runs[-1].stop] for x in (q, k, v))
+    out, lse, _ = choose(q, blocks, call.softmax).forward(q, k, v, blocks, call.softmax)
+    return out.to(q.dtype), lse
 
 
 def _joined(parts: list[Attended]) -> Attended:
@@ -50,10 +69,10 @@ def _joined(parts: list[Attended]) -> Attended:
     return torch.cat([out for out, _ in parts]), torch.cat(lses) if len(lses) == len(parts) else None
 
 
-def _plain(q: Tensor, call: Call) -> Attended:
+def _plain(q: Tensor, call: Call) -> list[Attended]:
     host = call.table.host
-    parts = [part for index, rows in enumerate(host.chunks) for part in _prefill(q, call, index, rows)]
-    return _joined(parts + [_decode(q, call, *group) for group in host.groups])
+    parts = [part for index in range(call.first, len(host.chunks)) for part in _prefill(q, call, index)]
+    return parts + [_decode(q, call, *group) for group in host.groups]
 
 
 def _softmax(scores: Tensor, hidden: Tensor, call: Call) -> Attended:
@@ -76,24 +95,23 @@ def _hidden(call: Call, rows: slice, low: int, end: int) -> Tensor:
     return hidden if chosen is None else hidden | _unchosen(chosen[rows], end)[:, low:]
 
 
-def _prefill(q: Tensor, call: Call, sequence: int, rows: range) -> list[Attended]:
+def _prefill(q: Tensor, call: Call, sequence: int) -> list[Attended]:
     """A chunk has many queries for each key, so its keys are worth copying out of their pages."""
-    table, pattern, groups = call.table, call.pattern, call.keys.shape[1]
+    table, pattern, groups, rows = call.table, call.pattern, call.keys.shape[1], call.table.host.chunks[sequence]
     begin, (pages, offsets) = int(table.host.positions[rows.start]), table.places(sequence, rows[-1])
     low = max(0, begin + 1 - (pattern.window or pattern.chunk or UNUSED))
     k, v = call.keys[pages[low:], :, :, offsets[low:]], call.values[pages[low:], :, offsets[low:]]
     k, v, is_fused = k.transpose(0, 1), v.transpose(0, 1), q.is_cpu and not call.softmax.softcap
-    is_causal = is_fused and not (begin or pattern.window or pattern.chunk) and pattern.keys is None
     scores = tiled.TILE_SCORES.get(q.device.type, tiled.ACCELERATOR_TILE_SCORES)
-    height = len(rows) if is_causal else max(16, scores // (k.shape[1] * (1 if is_fused else q.shape[1])))
+    height = max(16, scores // (k.shape[1] * (1 if is_fused else q.shape[1])))
     parts: list[Attended] = []
     for top in range(0, len(rows), height):
         tile = slice(rows.start + top, min(rows.stop, rows.start + top + height))
         end, query = begin + tile.stop - rows.start, q[tile].transpose(0, 1)
         if is_fused:
-            mask = None if is_causal else torch.where(_hidden(call, tile, low, end), -torch.inf, 0.0).to(q.dtype)
+            mask = torch.where(_hidden(call, tile, low, end), -torch.inf, 0.0).to(q.dtype)
             inputs = query[None], k[None, :, : end - low].to(q.dtype), v[None, :, : end - low]
-            both = private.cpu_attention(*inputs, 0.0, is_causal, attn_mask=mask, scale=call.softmax.scale)
+            both = private.cpu_attention(*inputs, 0.0, False, attn_mask=mask, scale=call.softmax.scale)
             out, lse = (x[0] for x in both)
         else:
             scaled = (query.to(k.dtype) * call.softmax.scale).unflatten(0, (groups, -1))
@@ -138,8 +156,7 @@ class _Bags:
 
 
 def _sum(rows: Tensor, bags: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
-    table = rows.view(-1, rows.shape[-1])
-    return embedding_bag(bags[0], table, bags[1], mode="sum", per_sample_weights=weights, include_last_offset=True)
+    return torch.embedding_bag(rows.view(-1, rows.shape[-1]), *bags, False, 0, False, weights, True)[0]
 
 
 def _decode(q: Tensor, call: Call, group: range, width: int) -> Attended:
@@ -166,7 +183,7 @@ def _tiles(call: Call, height: int | None) -> Tensor:
         firsts = torch.arange(offset, len(table.positions), device=device)
         counts, sequences = torch.ones_like(firsts), firsts + (len(table.host.chunks) - offset)
     else:
-        chunks = enumerate(table.host.chunks)
+        chunks = enumerate(table.host.chunks[call.first :], call.first)
         found = [(top, min(height, rows.stop - top), index) for index, rows in chunks for top in rows[::height]]
         firsts, counts, sequences = upload(np.array(found).T, device)
     low, high = table.lowest(call.pattern)[firsts], table.positions[firsts + counts - 1]
@@ -180,27 +197,27 @@ def _launch(q: Tensor, call: Call, is_decoding: bool) -> Attended:
     size = columns * q.itemsize * (4 if q.itemsize > 2 else 1)  # float32 has no tensor cores, and needs more registers
     rows = max(fused.power_of_two(readers), 16 if is_decoding or size > 512 else 64)
     height = None if is_decoding else rows // readers
-    tiles = table.once(("tiles", height, pattern.window, pattern.chunk), lambda: _tiles(call, height))
-    first, tokens = (table.prefilled, len(tiles)) if is_decoding else (0, table.prefilled)
+    tiles = table.once(("tiles", height, call.first, pattern.window, pattern.chunk), lambda: _tiles(call, height))
+    first = table.prefilled if is_decoding else table.host.chunks[call.first].start
+    tokens = len(tiles) if is_decoding else table.prefilled - first
     splits = min(MOST_SPLITS, -(-PROGRAMS // (len(tiles) * groups)), table.pages.shape[1]) if is_decoding else 1
-    out = q.new_empty(splits, first + tokens, heads, width, dtype=torch.float32 if splits > 1 else q.dtype)
+    out = q.new_empty(splits, tokens, heads, width, dtype=torch.float32 if splits > 1 else q.dtype)
     lse = q.new_empty(out.shape[:3], dtype=torch.float32)
     constants: dict[str, Any] = {"SCALE": call.softmax.scale, "CAP": call.softmax.softcap or None, "PAGE": page}
     constants |= {"G": groups, "R": readers, "D": width, "ROWS": rows, "COLUMNS": columns}
     constants |= {"KEYS": min(page, 64 if size <= 256 else 32 if size <= 512 else 16), "num_stages": 2}
     constants |= {"num_warps": 4 if size <= 256 else 8, "maxnreg": 255}
     tensors = q, call.keys, call.values, out, lse, tiles, table.pages, table.starts, table.lowest(pattern)
-    sizes = table.pages.shape[1], first + tokens, q.stride()[:2]
+    sizes = table.pages.shape[1], first, tokens, q.stride()[:2]
     fused.launch("paged.attend", (len(tiles), groups, splits), *tensors, table.positions, *sizes, **constants)
-    out, lse = out[:, first:], lse[:, first:]
     if splits == 1:
         return out[0], lse[0]
     return (out * lse.softmax(0)[..., None]).sum(0).to(q.dtype), lse.logsumexp(0) if call.with_lse else None
 
 
-def _fused(q: Tensor, call: Call) -> Attended:
+def _fused(q: Tensor, call: Call) -> list[Attended]:
     q, host = q if q.stride(2) == 1 else q.contiguous(), call.table.host
-    return _joined([_launch(q, call, kind) for kind, some in ((False, host.chunks), (True, host.groups)) if some])
+    return [_launch(q, call, kind) for kind, some in ((False, host.chunks[call.first :]), (True, host.groups)) if some]
 
 
 def _sample(noise: fused.Noise, heads: int, groups: int, width: int, page: int, softmax: Softmax) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ sequence. Any page may be part full, so a shared prefix can end at any token, an
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,11 @@ class Sequences:
     groups: list[tuple[range, int]]
     page: int  # P
     partial: int  # the most pages of one sequence that are part full
+
+    @cached_property
+    def fresh(self) -> int:
+        """How many of the first chunks begin their sequences."""
+        return sum(1 for _ in takewhile(lambda rows: not self.positions[rows.start], self.chunks))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["width", "tokens"])
+@triton.jit(do_not_specialize=["width", "before", "tokens"])
 def attend(
     q: tl.tensor,
     keys: tl.tensor,
@@ -21,6 +21,7 @@ def attend(
     lowest: tl.tensor,
     highest: tl.tensor,
     width: tl.tensor,
+    before: tl.tensor,
     tokens: tl.tensor,
     q_strides: tl.tuple,
     SCALE: tl.constexpr,
@@ -33,7 +34,10 @@ def attend(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row of `tiles` has the first query, their count, the sequence, and the first and the end of its pages."""
+    """A row of `tiles` has the first query, their count, the sequence, and the first and the end of its pages.
+
+    The results are (splits, tokens, ...), for the queries from `before` on.
+    """
     tiles += tl.program_id(0) * 5
     group, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     row, column, key = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, KEYS)
@@ -67,6 +71,6 @@ def attend(
         )
         total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
         most, mass = new, mass * fade + tl.sum(weights, 1)
-    place = (split.to(tl.int64) * tokens + token) * (G * R) + head
+    place = (split.to(tl.int64) * tokens + token - before) * (G * R) + head
     tl.store(out + place[:, None] * D + column[None, :], total / tl.maximum(mass, 1e-30)[:, None], inside)
     tl.store(lse + place, most + tl.log(mass), is_real)
