@@ -6,6 +6,7 @@ Each rank samples eight answers to a question of its own. They share its tokens 
 import sys
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 import shardwright as sw
@@ -20,18 +21,17 @@ GROUP, LONGEST = 8, 32
 def main():
     tokenizer, model = AutoTokenizer.from_pretrained(name), sw.load(name, "fsdp", zero=2)
     optimizer, (rank, ranks), means = sw.make_optimizer(model, lr=5e-5), sw.data_rank(model), []
-    torch.manual_seed(0)
     for step in range(steps):
         chat = [{"role": "user", "content": f"What is a {THINGS[(step * ranks + rank) % len(THINGS)]}?"}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(model.device)
-        ids = model.generate(**prompt, do_sample=True, top_k=0, max_new_tokens=LONGEST, num_return_sequences=GROUP)
-        in_answer = torch.arange(ids.shape[1], device=ids.device) >= prompt.input_ids.shape[1]
-        ends = (ids == tokenizer.eos_token_id) & in_answer
-        real = ends.cumsum(1) - ends.long() == 0
-        stops = ((ids == tokenizer.convert_tokens_to_ids(".")) | ends) & in_answer
-        rewards = (stops.cumsum(1) > 0).sum(1) / LONGEST
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        (group,) = sw.generate(model, [prompt], n=GROUP, max_new_tokens=LONGEST, temperature=1, seed=step, local=True)
+        answers, ends = [one.token_ids for one in group], tokenizer.convert_tokens_to_ids([".", tokenizer.eos_token])
+        lengths = [next((i for i, token in enumerate(ids) if token in ends), LONGEST) for ids in answers]
+        rewards = 1 - torch.tensor(lengths, device=model.device) / LONGEST
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-        batch = {"input_ids": ids, "attention_mask": real, "labels": ids.masked_fill(~(real & in_answer), -100)}
+        ids = pad_sequence([torch.tensor(prompt + ids) for ids in answers], batch_first=True, padding_value=-100)
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(prompt), -100)
+        batch = {"input_ids": ids.clamp(min=0), "attention_mask": ids >= 0, "labels": labels}
 
         def loss_fn(logprobs, advantages=advantages):  # on fresh samples the ratio is 1, so nothing is clipped
             return -(advantages * logprobs.sum(1)).mean() / LONGEST / ranks

@@ -10,7 +10,7 @@ import transformers
 from shardwright.config.layout import AXES
 
 PAGE = Path("docs/families.md")
-COLUMNS = (*AXES, "quantize", "save")
+COLUMNS = (*AXES, "sample", "quantize", "save")
 POPULAR = {
     "Llama 2 and 3, SmolLM2": "llama",
     "Llama 4": "Llama4ForConditionalGeneration",
@@ -44,9 +44,9 @@ shardwright check HuggingFaceTB/SmolLM2-135M-Instruct --layout ring=2 --length 6
 ```
 
 The columns are the axes of a [layout](layouts.md): data parallel (`ddp`, `fsdp`), context parallel (`ulysses`,
-`ring`), tensor parallel (`tp`, `tpsp`, `odysseus`), pipeline parallel (`pp`) and expert parallel (`ep`). The last two
-are for quantizing and saving. This table counts the families that match. *Gathered* means that some layers run on
-the whole sequence on every rank.
+`ring`), tensor parallel (`tp`, `tpsp`, `odysseus`), pipeline parallel (`pp`) and expert parallel (`ep`). The last three
+are for sampling, quantizing and saving. This table counts the families that match. *Gathered* means that some layers
+run on the whole sequence on every rank. *Slowly* means that [sampling](sampling.md) uses the model's own `generate`.
 
 {totals}
 
@@ -63,6 +63,8 @@ family's published models have, and sizes that differ in those models also diffe
 and on a packed batch.
 
 - *Equal*: in float32, the loss, the logits and every gradient are within 1e-4 (relative) of plain transformers.
+  - Under *sample*, `sw.generate` runs under `fsdp`, with short pages and chunks. Each sampled token has the
+    log-probability of plain transformers' whole forward, and each greedy token is that forward's likeliest.
   - Under *quantize*, it means that plain transformers loads all of the quantized model, and measures the KL divergence
     that we report.
   - Under *save*, the model is trained for a step, and saved in full, as a LoRA adapter and merged. Each must give the
@@ -111,9 +113,9 @@ def table(title, rows):
 
 def total(verdicts):
     found = Counter(verdicts)
-    gathered, tried = found["equal, gathered"], found.total() - found["-"]
-    notes = (f" ({gathered} gathered)" if gathered else "") + (f" of {tried}" if found["-"] else "")
-    return f"{found['equal'] + gathered}{notes}"
+    kinds, tried = {kind: found[f"equal, {kind}"] for kind in ("gathered", "slowly")}, found.total() - found["-"]
+    notes = "".join(f" ({count} {kind})" for kind, count in kinds.items() if count)
+    return f"{found['equal'] + sum(kinds.values())}{notes}{f' of {tried}' if found['-'] else ''}"
 
 
 def write(results, with_towers):
@@ -159,7 +161,9 @@ def read(families):
     evened = lines[-4].partition(": ")[2].rstrip(".").split(", ")
     results = {family: {"build": "untested"} for family in lines[-1].rstrip(".").split(", ")}
     for family, *cells in (line.strip("| ").split(" | ") for line in lines if line.startswith("| ")):
-        if family in families:
+        if family == "family":
+            columns = cells
+        elif family in families:
             cells = [re.sub(r" \((\d+)\)", lambda found: f": because {reasons[found[1]]}; see above", x) for x in cells]
-            results[family] = dict(zip(COLUMNS, cells, strict=True), sizes="equal" if family in evened else "unequal")
+            results[family] = dict(zip(columns, cells, strict=True), sizes="equal" if family in evened else "unequal")
     return results

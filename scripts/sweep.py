@@ -32,7 +32,6 @@ from transformers.models.auto.modeling_auto import (
 import shardwright as sw
 from scripts import families_page, shrink
 from scripts.families_page import COLUMNS
-from shardwright.config.layout import AXES
 from shardwright.families.spec import ModelSpec
 from shardwright.jobs.quantize import gpt_oss
 from shardwright.models import loading, lora
@@ -40,7 +39,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.activation import tiling
 from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import control
-from tests.support import equal, oracle, tiny
+from tests.support import equal, generating, oracle, tiny
 from tests.support.pool import Pool
 
 RESULTS = Path("build/sweep.json")
@@ -111,6 +110,22 @@ def laid_out(reference, expected, axis, folder):
             verdict = f"WRONG: {error}"
     wrong = [theirs for theirs in control.gather("sweep", verdict) if theirs != "equal"]
     return wrong[0] if wrong else "equal, gathered" if state_of(model).packing.gathering else "equal"
+
+
+def sampled(reference, folder):
+    model = (
+        sw.load(folder, "fsdp", "float32") if folder else sw.parallelize(copy.deepcopy(reference), "fsdp", "float32")
+    )
+    with generating.small(4):
+        (found, was_slow), (greedy, _) = generating.sampled(model), generating.sampled(model, temperature=0, n=1)
+    try:
+        generating.assert_logprobs(reference, generating.prompts(), found, 0.8)
+        for prompt, (one,) in zip(generating.prompts(), greedy, strict=True):
+            table = generating.plain_logprobs(reference, prompt, one.token_ids)
+            equal.assert_close(table[range(len(table)), one.token_ids], table.amax(1), "greedy tokens")
+    except AssertionError as error:
+        return "untested" if is_chaotic(reference, tiny.plain(1, 24)) else f"WRONG: {error}"
+    return "equal, slowly" if was_slow else "equal"
 
 
 def quantized(reference, out, folder):
@@ -225,6 +240,9 @@ def _verdicts(reference, expected, unequal, columns, folder):
                 with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
                     found[column] = (quantized if column == "quantize" else saved)(reference, scratch, folder)
                 continue
+            if column == "sample":
+                found[column] = sampled(reference, folder)
+                continue
             if column == "ep" and not any(layer.experts for layer in ModelSpec.of(reference).layers.values()):
                 found[column] = "-"
                 continue
@@ -255,7 +273,7 @@ def main():
     for family in named or FAMILIES:
         pool = pool if pool.alive else Pool(2)
         try:
-            axes = [column for column in columns if column in AXES]
+            axes = [column for column in columns if column not in ALONE]
             with ThreadPoolExecutor(1) as beside:  # the ranks often wait for each other
                 on_ranks = beside.submit(pool.run, verdicts, family, axes, timeout=400) if axes else None
                 found = verdicts(family, [column for column in columns if column in ALONE])

@@ -160,13 +160,17 @@ def forward_backward(
     return training.forward_backward(state, batch, micro_batch_size, local, objective)
 
 
-def token_logprobs(model: nn.Module, batch: Any, local: bool = False, *, micro_batch_size: int | None = None) -> Tensor:
+def token_logprobs(
+    model: nn.Module, batch: Any, local: bool = False, *, micro_batch_size: int | None = None, temperature: float = 1.0
+) -> Tensor:
     """Returns a (rows, length) table with each label's log-probability in that label's place, and 0 elsewhere.
 
     It is differentiable, except under `pp`, where `forward_backward` takes a `loss_fn`. Every rank must make the same
     loss of it. With `local`, each data rank gets its own rows, and the gradient is that of the sum of their losses.
+    The logits are divided by `temperature`, as in `generate`.
     """
-    return scoring.token_logprobs(state_of(model), batch, local, micro_batch_size)
+    temperature = sampling.checked({"temperature": temperature}).temperature or 1.0
+    return scoring.token_logprobs(state_of(model), batch, local, micro_batch_size, temperature)
 
 
 def generate(

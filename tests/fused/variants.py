@@ -6,6 +6,8 @@ import torch
 
 from shardwright.formats.encoding import DECODING, Encoding
 from shardwright.kernels.attention.merge import MERGE
+from shardwright.kernels.attention.paged import PAGED
+from shardwright.kernels.attention.tiled import Softmax
 from shardwright.kernels.convolution import CONVOLUTION
 from shardwright.kernels.criteria import CROSS_ENTROPY, IDENTITY, KL_DIVERGENCE, LogitTransform
 from shardwright.kernels.gated import ACTIVATIONS, GATED, Gated
@@ -38,6 +40,8 @@ AWKWARD = [
     (GATED, SWIGLU, 2100, True, True),
     *((ROTARY, *sizes) for sizes in [(3, 20, 20), (5, 70, 12), (1, 6, 2), (9, 128, 128)]),
     *((MERGE, *sizes, is_slice) for sizes, is_slice in product([(3, 20), (5, 96)], (False, True))),
+    *((PAGED, *sizes, 16, Softmax(0.2, cap)) for *sizes, cap in [(9, 3, 20, None), (2, 2, 8, 1.5), (17, 1, 40, None)]),
+    (PAGED, 4, 2, 96, 64, Softmax(0.1)),
     *((CONVOLUTION, *sizes) for sizes in [(70, 4, False, True), (37, 3, True, False), (5, 2, True, True)]),
     *((CROSS_ENTROPY, width, form) for width, form in [(131, IDENTITY), (9001, CAPPED), (4097, SCALED)]),
     *((KL_DIVERGENCE, *given) for given in [(131, IDENTITY, IDENTITY), (9001, CAPPED, SCALED), (4097, SCALED, CAPPED)]),
@@ -53,6 +57,11 @@ PUBLISHED = [
     (GATED, SWIGLU, 512, True, True),
     (GATED, GPT_OSS, 2880, True, False),
     *((ROTARY, *sizes) for sizes in [(32, 128, 128), (16, 256, 64), (64, 64, 64)]),
+    *(
+        (PAGED, *sizes, 64, Softmax(0.1))
+        for sizes in [(32, 8, 128), (64, 8, 64), (16, 2, 256), (16, 16, 192), (8, 2, 512)]
+    ),
+    (PAGED, 16, 8, 256, 64, Softmax(0.1, 50.0)),
     (MERGE, 32, 128, True),
     (MERGE, 16, 256, False),
     (CONVOLUTION, 8192, 4, False, True),

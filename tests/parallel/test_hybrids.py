@@ -16,10 +16,12 @@ from tests.support.equal import assert_step
 from tests.support.published import assert_equal
 
 SEQUENCE = ["ulysses", "ring", "tpsp", "odysseus"]
-# Gated delta rule, KDA, Mamba 1 and 2, a short convolution, chunked attention, and two kinds of indexer.
+# Gated delta rule, KDA, Mamba 1 and 2, a short convolution, chunked attention, two kinds of indexer, and a table of
+# positions that is given the row's own count.
 SPLIT = ["qwen3_5_text", "kimi_linear", "jamba", "nemotron_h", "lfm2", "llama4_text", "deepseek_v32", "qwen4_text"]
+SPLIT += ["bart"]
 # ALiBi with a residual passed in; a recurrence of its own beside experts; positions that the model counts itself.
-GATHERED = ["bloom", "minimax", "bart"]
+GATHERED = ["bloom", "minimax", "roberta"]
 
 
 @pytest.mark.parametrize("axis", SEQUENCE)

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 
 @cache
@@ -24,12 +25,22 @@ def prepare():
             return (np.asarray(values).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         return truncating(values, source, target, mode)
 
-    interpreter._convert_float = convert
+    def dot(builder, a, b, *rest, multiply=interpreter.InterpreterBuilder.create_dot):
+        """It would multiply bfloat16's bits as integers."""
+        if a.dtype.scalar == tl.bfloat16:
+            a, b = (
+                interpreter.TensorHandle(convert(x.data, tl.bfloat16, tl.float32, None), tl.float32) for x in (a, b)
+            )
+        return multiply(builder, a, b, *rest)
+
+    interpreter._convert_float, interpreter.InterpreterBuilder.create_dot = convert, dot
     return interpreter
 
 
 def launch(kernel, grid, *args, **constants):
     prepare()
+    if hasattr(graph := _get_current_dispatch_mode(), "replay"):
+        return graph.record(launch, kernel, grid, *args, **constants)
     if tensors := [x for x in args if isinstance(x, torch.Tensor) and not x.is_cpu]:
         assert len(tensors) == sum(isinstance(x, torch.Tensor) for x in args), "a kernel cannot read host memory"
         torch.ops.simulated.declare(f"kernel triton {kernel.__name__}", tensors, [])

@@ -1,12 +1,14 @@
 """`torch.sim`, with the parts of `torch.cuda` that torch, transformers and we use."""
 
 import os
+import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.simulated import NAME
 
@@ -100,24 +102,58 @@ def stream(stream):
     return nullcontext() if stream is None else stream
 
 
+_sync_debugging = SimpleNamespace(mode=0, waits=0)
+
+
+def get_sync_debug_mode():
+    return _sync_debugging.mode
+
+
+def set_sync_debug_mode(mode):
+    """CUDA warns at each wait. This does so afterwards, and once."""
+    waits = sum(count for name, count in counts().items() if name.startswith("wait"))
+    if _sync_debugging.mode == "warn" and waits > _sync_debugging.waits:
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+    _sync_debugging.mode, _sync_debugging.waits = mode, waits
+
+
+def _tensors(nested):
+    return [x for x in tree_leaves(nested) if isinstance(x, torch.Tensor)]
+
+
 class CUDAGraph(TorchDispatchMode):
     """As on a GPU, capturing changes no tensor, and nothing may reach the host. New tensors belong to the graph."""
 
     def __init__(self):
         super().__init__()
-        self._calls = []
+        self._calls, self._own = [], set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            self._calls.append((func, args, kwargs))
-            return kwargs.get("out", args[0])
+        given = _tensors((args, kwargs))
+        if func._schema.is_mutable and not all(x.is_cpu for x in given):
+            target = kwargs.get("out", args[0])
+            self._refuse(func, any(x.is_cpu and x.ndim for x in given))
+            self.record(func, *args, **kwargs)
+            return func(*args, **kwargs) if target.untyped_storage().data_ptr() in self._own else target
         made = func(*args, **kwargs)
-        if not isinstance(made, torch.Tensor) or made.is_cpu:
-            raise RuntimeError(f"{func} cannot be captured")
+        if all(x.is_cpu for x in (*given, *_tensors(made))):  # the host's own work, which a replay leaves out
+            return made
+        self._refuse(func, not _tensors(made) or any(x.is_cpu and x.ndim for x in (*given, *_tensors(made))))
         if not func.is_view:
-            self._calls.append((lambda: made.copy_(func(*args, **kwargs)), (), {}))
+            self._own |= {x.untyped_storage().data_ptr() for x in _tensors(made)}
+            self.record(lambda: list(map(torch.Tensor.copy_, _tensors(made), _tensors(func(*args, **kwargs)))))
         return made
+
+    def _refuse(self, func, reaches_the_host):
+        if reaches_the_host:
+            raise RuntimeError(f"{func} cannot be captured")
+
+    def record(self, func, *args, **kwargs):
+        self._calls.append((func, args, kwargs))
+
+    def pool(self):
+        return id(self)
 
     def __del__(self):
         synchronize()  # its memory is of a pool of its own, which no stream takes back early
@@ -129,7 +165,7 @@ class CUDAGraph(TorchDispatchMode):
 
 
 @contextmanager
-def graph(graph, stream, capture_error_mode):
+def graph(graph, stream, capture_error_mode, pool=None):
     assert stream.stream_id, "a graph cannot be captured on the default stream"
     synchronize()
     with stream, graph:

@@ -69,7 +69,9 @@ class Head(ABC):
         """Returns whole logits from each rank's part, without gradients."""
 
     @abstractmethod
-    def label_scores(self, hidden: Tensor, labels: Tensor, weights: Weights | None = None) -> Tensor:
+    def label_scores(
+        self, hidden: Tensor, labels: Tensor, weights: Weights | None = None, temperature: float = 1.0
+    ) -> Tensor:
         """Returns each label's log-likelihood given hidden states (T, C), or with `weights` the sum of their losses."""
 
 
@@ -118,16 +120,21 @@ class VocabularyHead(Head):
         parts = collectives.all_gather(pad(logits, (0, widest - logits.shape[-1])), self.group)
         return parts.movedim(0, -2).flatten(-2)[..., : self.outputs]
 
-    def label_scores(self, hidden: Tensor, labels: Tensor, weights: Weights | None = None) -> Tensor:
-        return self.score(hidden, Labels(labels, self.group, self.own), weights)
+    def label_scores(
+        self, hidden: Tensor, labels: Tensor, weights: Weights | None = None, temperature: float = 1.0
+    ) -> Tensor:
+        return self.score(hidden, Labels(labels, self.group, self.own), weights, temperature)
 
     def chunks(self, hidden: Tensor, buffers: int) -> list[slice]:
         """Cuts hidden states (T, C) into chunks of tokens, for work that needs so many buffers of logits."""
         return loss.chunks(len(hidden), buffers * -(-self.outputs // self.group.size), hidden.device)
 
-    def score(self, hidden: Tensor, criterion: Criterion, weights: Weights | None = None) -> Tensor:
+    def score(
+        self, hidden: Tensor, criterion: Criterion, weights: Weights | None = None, temperature: float = 1.0
+    ) -> Tensor:
         """Returns each token's score under a criterion, or with `weights` the sum of their losses."""
-        layer, scorer = self.spec.head, loss.Scorer(criterion, self.transform, self.chunks(hidden, criterion.buffers))
+        layer, chunks = self.spec.head, self.chunks(hidden, criterion.buffers)
+        scorer = loss.Scorer(criterion, self.transform.at(temperature), chunks)
         hidden = mappings.copy_to_tensor_parallel(hidden.to(layer.weight.dtype), self.group)
         if _is_plain(layer):
             return scorer.of_linear(hidden, layer.weight, layer.bias, weights)

@@ -41,7 +41,7 @@ class Cache:
         self.capacity, self.device, self.footprint = capacity, device, footprint or Footprint()
         self.newest = torch.zeros(FIRST_SLOT + capacity.slots, dtype=torch.long, device=device)  # each slot's token
         self._tensors: dict[object, Tensor] = {}
-        self._attended: list[tuple[Tensor, Tensor]] | None = None if footprint else []
+        self._attended: dict[int, tuple[Tensor, Tensor]] | None = None if footprint else {}
 
     def pages(self, name: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Returns a layer's pages (pages, *shape). They are not cleared, so the host maps only those that are used."""
@@ -62,8 +62,8 @@ class Cache:
     def owner(self, call: int, k: Tensor, v: Tensor) -> int:
         """Returns the first call of a forward that has these very keys and values, as in Gemma's sharing layers."""
         if self._attended is not None:
-            self._attended.append((k, v))
-            same = (i for i, (a, b) in enumerate(self._attended) if a.is_set_to(k) and b.is_set_to(v))
+            self._attended[call] = k, v
+            same = (i for i, (a, b) in self._attended.items() if a.is_set_to(k) and b.is_set_to(v))
             self.footprint.borrowed[call] = next(same, call)
         return self.footprint.borrowed.get(call, call)
 

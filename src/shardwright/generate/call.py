@@ -29,7 +29,7 @@ def generate(
     """Returns the samples of each prompt. `options` are those of `SamplingOptions`."""
 
     def read() -> tuple[SamplingOptions, Stops, list[np.ndarray], list[int]]:
-        return _options(options), _stops(state, stop, tokenizer), *_prompts(state, prompts, limits)
+        return checked(options), _stops(state, stop, tokenizer), *_prompts(state, prompts, limits)
 
     asked, stops, ids, counts = control.together(CALL, read)
     owner, common = state.mesh.data.index * local, (astuple(asked), sorted(stops.tokens), stops.strings, bool(local))
@@ -62,7 +62,8 @@ def cache_bytes(options: SamplingOptions) -> int | None:
     return None if options.cache_memory is None else max(1, parse_size(options.cache_memory))
 
 
-def _options(given: Mapping[str, Any]) -> SamplingOptions:
+def checked(given: Mapping[str, Any]) -> SamplingOptions:
+    """Checks a call's keywords, and names a wrong one as Python does."""
     try:
         cache_bytes(options := SamplingOptions.of(given))
     except ShardwrightError as error:

@@ -1,6 +1,7 @@
 """Samples by the model's own `generate`, with our draws, for what the paged cache cannot do exactly."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from shardwright.generate.requests import Completion, Request, Stops
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import Group
-from shardwright.runtime.patching import replace_attributes
+from shardwright.runtime.patching import replace_attributes, wrap_forward
 
 BATCH = 16  # sequences at once, by default
 
@@ -85,6 +86,7 @@ def _generate(
         replace_attributes(model, generation_config=type(model.generation_config)()),
         replace_attributes(spec.config, **routers),
         ForwardContext(Mode.PREFILL, spec).entered(),
+        nullcontext() if options["use_cache"] else wrap_forward(model, _as_whole_rows),
     ):
         type(model).generate(
             model,
@@ -97,6 +99,11 @@ def _generate(
             stopping_criteria=StoppingCriteriaList([lambda *_, **__: ended[0]]),
             **options,
         )
+
+
+def _as_whole_rows(forward: Callable[..., Any], /, **inputs: Any) -> Any:
+    """`generate` counts positions from 0, where RoBERTa and its kin begin after their padding token."""
+    return forward(**{name: x for name, x in inputs.items() if name != "position_ids"})
 
 
 def batches(state: ParallelState, requests: Sequence[Request], most: int, pads: bool) -> Iterator[list[Request]]:

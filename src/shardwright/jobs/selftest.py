@@ -27,6 +27,8 @@ from shardwright.config.layout import RANK_AXES
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
+from shardwright.generate import call as sampling
+from shardwright.generate.requests import Completion
 from shardwright.jobs.check import material
 from shardwright.jobs.check import run as checking
 from shardwright.jobs.check.report import Comparison, Report, Result
@@ -34,6 +36,7 @@ from shardwright.jobs.quantize import run as quantizing
 from shardwright.jobs.train import run as training
 from shardwright.models import inference
 from shardwright.models.blueprint import Blueprint
+from shardwright.parallel.state import state_of
 from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
@@ -186,7 +189,22 @@ def _generate(folder: Path) -> list[Result]:
         compare = partial(_compare_generated, folder / "model", output.sequences.cpu(), torch.cat(output.logits))
         variant = f"--offload {offload}" if offload else ""
         results.append(_result(f"{layout}={job.size()}", "generate", variant, compare))
+    for layout in ("fsdp", "tp", "pp") if 1 < job.size() <= len(state_of(model).spec.blocks) else ("fsdp",):
+        state = state_of(inference.load(blueprint, InferenceOptions.of({"layout": layout, "dtype": "float32"})))
+        prompts, options = [list(range(3, end)) for end in (30, 40, 5)], {"samples": 2, "temperature": 1}
+        found = sampling.generate(state, prompts, [9, 4, 12], [], None, False, options)
+        compare = partial(_compare_sampled, folder / "model", prompts, found)
+        results.append(_result(f"{layout}={job.size()}", "sample", "", compare))
     return results
+
+
+def _compare_sampled(folder: Path, prompts: list[list[int]], found: list[list[Completion]]) -> list[Comparison]:
+    model, ours, theirs = _plain(folder), [], []
+    for prompt, one in ((prompt, one) for prompt, samples in zip(prompts, found, strict=True) for one in samples):
+        logits = model(torch.tensor([prompt + one.token_ids])).logits[0, len(prompt) - 1 : -1]
+        theirs.append(logits.log_softmax(-1)[range(len(logits)), one.token_ids])
+        ours += one.logprobs
+    return [_compared("each sampled token's log-probability", torch.tensor(ours), torch.cat(theirs))]
 
 
 def _compare_generated(folder: Path, ids: Tensor, logits: Tensor) -> list[Comparison]:

@@ -33,6 +33,10 @@ class LogitTransform:
             return torch.tanh(x * (self.scale / self.cap)) * self.cap
         return x if self.scale == 1 else x * self.scale
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """Returns it followed by a division by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def widened(self, x: Tensor) -> Tensor:
         """Applies it in float32, or in the logits' type if that is wider."""
         return self(x.to(wide(x.dtype)))

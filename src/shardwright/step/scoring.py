@@ -18,14 +18,16 @@ from shardwright.step.schedule import Schedule
 from shardwright.step.shares import MicroBatch, Work
 
 
-def label_scores(state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: Weights | None = None) -> Tensor:
+def label_scores(
+    state: ParallelState, micro: MicroBatch, hidden: Tensor, weights: Weights | None = None, temperature: float = 1.0
+) -> Tensor:
     """Returns each label's log-probability, or with `weights` the sum of their losses. Other tokens cost nothing."""
-    return state.head.label_scores(micro.labelled(hidden), micro.column(micro.batch.targets), weights)
+    return state.head.label_scores(micro.labelled(hidden), micro.column(micro.batch.targets), weights, temperature)
 
 
-def all_scores(state: ParallelState, work: Work) -> list[Tensor]:
+def all_scores(state: ParallelState, work: Work, temperature: float = 1.0) -> list[Tensor]:
     """Runs the micro-batches, and returns the `label_scores` of each on the last stage."""
-    return Schedule(state, partial(label_scores, state)).forward_only(work.micro_batches)
+    return Schedule(state, partial(label_scores, state, temperature=temperature)).forward_only(work.micro_batches)
 
 
 def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
@@ -39,7 +41,7 @@ def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
 
 
 def token_logprobs(
-    state: ParallelState, batch: Any, local: bool = False, micro_batch_size: int | None = None
+    state: ParallelState, batch: Any, local: bool = False, micro_batch_size: int | None = None, temperature: float = 1.0
 ) -> Tensor:
     """Returns each label's log-probability in that label's place, and 0 elsewhere: (B, L), on every rank."""
     work, mesh = shares.divide("sw.token_logprobs", state, batch, micro_batch_size, local), state.mesh
@@ -48,7 +50,7 @@ def token_logprobs(
             "sw.token_logprobs has no gradient under pp; call it under torch.no_grad(), "
             "or give your loss to sw.forward_backward(model, batch, loss_fn=...)"
         )
-    table = table_of(state, work, all_scores(state, work))
+    table = table_of(state, work, all_scores(state, work, temperature))
     guards.verify_at_backward(state, table)
     return table
 
