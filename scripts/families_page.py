@@ -64,7 +64,8 @@ and on a packed batch.
 
 - *Equal*: in float32, the loss, the logits and every gradient are within 1e-4 (relative) of plain transformers.
   - Under *sample*, `sw.generate` runs under `fsdp`, with short pages and chunks. Each sampled token has the
-    log-probability of plain transformers' whole forward, and each greedy token is that forward's likeliest.
+    log-probability of plain transformers' whole forward, and each greedy token is that forward's likeliest. XLM and
+    XLNet generate by other logits than they train on, so only their greedy tokens are compared.
   - Under *quantize*, it means that plain transformers loads all of the quantized model, and measures the KL divergence
     that we report.
   - Under *save*, the model is trained for a step, and saved in full, as a LoRA adapter and merged. Each must give the

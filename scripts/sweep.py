@@ -33,6 +33,7 @@ import shardwright as sw
 from scripts import families_page, shrink
 from scripts.families_page import COLUMNS
 from shardwright.families.spec import ModelSpec
+from shardwright.generate import own as own_generate
 from shardwright.jobs.quantize import gpt_oss
 from shardwright.models import loading, lora
 from shardwright.models.blueprint import Blueprint
@@ -119,7 +120,17 @@ def sampled(reference, folder):
     with generating.small(4):
         (found, was_slow), (greedy, _) = generating.sampled(model), generating.sampled(model, temperature=0, n=1)
     try:
-        generating.assert_logprobs(reference, generating.prompts(), found, 0.8)
+        if was_slow and not own_generate.probe(state_of(model).spec).equals_forward:
+            for prompt, (one,) in zip(generating.prompts(), greedy, strict=True):
+                theirs = reference.generate(torch.tensor([prompt]), max_new_tokens=len(one.token_ids), eos_token_id=-1)
+                assert theirs[0, len(prompt) :].tolist() == one.token_ids, "greedy tokens differ"
+            return "equal, slowly"
+        try:
+            generating.assert_logprobs(reference, generating.prompts(), found, 0.8)
+        except (
+            AssertionError
+        ):  # an indexer's ties fall one way in a whole forward, and another without the later tokens
+            generating.assert_logprobs(reference, generating.prompts(), found, 0.8, stepwise=True)
         for prompt, (one,) in zip(generating.prompts(), greedy, strict=True):
             table = generating.plain_logprobs(reference, prompt, one.token_ids)
             equal.assert_close(table[range(len(table)), one.token_ids], table.amax(1), "greedy tokens")

@@ -5,6 +5,7 @@ import pytest
 import shardwright as sw
 from shardwright.kernels import fused
 from tests.accelerator.test_costs import counted_step, starting_with
+from tests.generate.test_generate import tokens_under
 from tests.support import adapters, objectives, oracle, published, tiny
 from tests.support.equal import assert_equal
 
@@ -69,3 +70,9 @@ def test_after_their_trials_the_host_never_waits(on_accelerator, folder_of, fami
     for counts in on_accelerator(2, counted_step, folder_of(family), layout):
         assert starting_with("kernel triton", counts)
         assert starting_with("wait", counts) == {}
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gemma2", "fsdp"), ("gpt_oss", "tp"), ("llama4_text", "ddp")])
+def test_sampling_reads_the_cache_by_the_paged_kernel(on_accelerator, family, layout):
+    for used in on_accelerator(2, fused_in, tokens_under, family, layout):
+        assert "paged attention" in used

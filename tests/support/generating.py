@@ -33,13 +33,18 @@ def plain_logprobs(reference, prompt, tokens, temperature=1.0):
     return (logits[0, len(prompt) - 1 :].float() / temperature).log_softmax(-1)
 
 
-def assert_logprobs(reference, given, found, temperature=1.0, **bounds):
+def assert_logprobs(reference, given, found, temperature=1.0, stepwise=False):
     ours, theirs = [], []
     for prompt, one in ((prompt, one) for prompt, samples in zip(given, found, strict=True) for one in samples):
         table = plain_logprobs(reference, prompt, one.token_ids, temperature)
+        if stepwise:
+            ends = range(1, len(table) + 1)
+            table = torch.stack(
+                [plain_logprobs(reference, prompt, one.token_ids[:end], temperature)[-1] for end in ends]
+            )
         theirs.append(table[range(len(table)), one.token_ids])
         ours += one.logprobs
-    assert_close(torch.tensor(ours), torch.cat(theirs), "log-probabilities", **bounds)
+    assert_close(torch.tensor(ours), torch.cat(theirs), "log-probabilities")
 
 
 def sampled(model, **options):

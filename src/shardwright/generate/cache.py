@@ -94,11 +94,11 @@ class CachedRow:
             BlockTable(step.sequences, pages, starts, self.positions),
             count(),
         )
-        (self.ids, self._pages, self._offsets), (self.sources, self.slots, self.seeds, self.steps) = by_token, by_sample
+        (given, self._pages, self._offsets), (self.sources, self.slots, self.seeds, self.steps) = by_token, by_sample
         self.chunks, self.decoding = step.chunks, slice(self._table.prefilled, len(step.sequences.positions))
         self.mode = Mode.PREFILL if step.chunks else Mode.DECODE
-        given = self.ids[self.decoding]
-        given.copy_(torch.where(given < 0, cache.newest.index_select(0, self.slots), given))
+        read, fed = given[: self.decoding.start], given[self.decoding]
+        self.ids = torch.cat([read, torch.where(fed < 0, cache.newest.index_select(0, self.slots), fed)])
 
     def inputs(self) -> dict[str, Tensor]:
         """Returns the arguments of the model's forward."""

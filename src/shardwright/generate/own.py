@@ -1,7 +1,8 @@
 """Samples by the model's own `generate`, with our draws, for what the paged cache cannot do exactly."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from shardwright.families.context import ForwardContext, Mode
-from shardwright.families.probe.trial import Failed, Trial, close
+from shardwright.families.probe.trial import Trial, close
 from shardwright.families.probe.verdicts import needed_for, probed
 from shardwright.families.spec import ModelSpec
 from shardwright.generate.drawing import Distribution
@@ -28,38 +29,39 @@ BATCH = 16  # sequences at once, by default
 
 @dataclass(frozen=True)
 class Way:
-    """How a family's `generate` gives the logits of its whole forward."""
+    """How a family's `generate` is to be run."""
 
     pads: bool  # prompts of unlike lengths may share a batch
     caches: bool
+    equals_forward: bool = True  # XLNet's and XLM's add a token of their own, and predict that
 
 
 def probe(spec: ModelSpec) -> Way:
-    """Returns the fastest exact way, or refuses the model."""
+    """Returns the fastest way that gives the logits of the model's whole forward, if one does."""
     with needed_for(spec, "be sampled from", "use plain transformers for this model"):
         return probed(spec, "own sampling", _fastest)
 
 
 def _fastest(trial: Trial) -> Way:
-    for way in (Way(True, True), Way(False, True), Way(False, False)):
-        try:
+    # These pool keys in blocks that begin at the row's start, and that a miniature's few tokens may not fill.
+    pools = any(re.search("Indexer|Compressor", kind.__name__) for kind in trial.spec.classes)
+    for way in (Way(not pools, True), Way(False, True), Way(False, False)):
+        with suppress(Exception):  # whatever the model's own code makes of padding, or of a cache
             if _is_exact(trial, way):
                 return way
-        except Exception:  # whatever the model's own code makes of padding, or of a cache
-            if not way.caches:
-                raise
-    raise Failed("its own generate does not give the logits of its forward")
+    _is_exact(trial, way := Way(False, True, equals_forward=False))  # it must at least run
+    return way
 
 
 def _is_exact(trial: Trial, way: Way) -> bool:
-    rows, lengths, found = torch.arange(2), torch.tensor([6, 2 if way.pads else 6]), list[Tensor]()
+    rows, lengths, found = torch.arange(2), torch.tensor([7, 2 if way.pads else 7]), list[Tensor]()
 
     def choose(logits: Tensor) -> tuple[Tensor, Tensor]:
         found.append(logits.clone())
         return trial.ids[rows, lengths + len(found) - 1], torch.zeros(2, dtype=torch.bool)
 
     prompts = [ids[:length].numpy() for ids, length in zip(trial.ids, lengths, strict=True)]
-    _generate(trial.spec, prompts, trial.ids.shape[1] - 6, choose, {"use_cache": way.caches}, trial.ids.device)
+    _generate(trial.spec, prompts, trial.ids.shape[1] - 7, choose, {"use_cache": way.caches}, trial.ids.device)
     return close(torch.stack(found), torch.stack([trial.logits[rows, lengths - 1 + i] for i in range(len(found))]))
 
 
@@ -150,5 +152,7 @@ def run(
         return drawn[:, 0].long(), tensor([bool(completion.finish_reason) for completion in completions])
 
     options = {"repetition_penalty": distribution.repetition_penalty, **options}
+    if len(batch[0].prompt) == 1:  # RecurrentGemma would take it for a later step, and go on from the last call's state
+        options["use_cache"] = False
     options["eos_token_id"] = sorted(stops.tokens) or None  # which some rules hold back or force
     _generate(state.spec, [x.prompt for x in batch], max(x.limit for x in batch), choose, options, device)

@@ -118,6 +118,10 @@ def _for_own_generate(
         raise ShardwrightError(f"{state.spec.family} cannot be sampled from under pp, because {reason}; use fsdp or tp")
     way = own.probe(state.spec)
     warn_once(f"{state.spec.family} samples by its own generate, which is slower, because {reason}")
+    if not way.equals_forward:
+        warn_once(
+            f"{state.spec.family} generates by other logits than it trains on; the log-probabilities are of those"
+        )
     # Some of the rules look at a row's padding too.
     return {(x.index, x.number) for x in slow}, replace(way, pads=way.pads and not settings.rules)
 
