@@ -20,6 +20,7 @@ NAMES = (
     "long_hybrid",
     "qlora",
     "objectives",
+    "sampling",
     "context",
     "length",
     "quantizing",

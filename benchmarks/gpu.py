@@ -7,12 +7,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from transformers import LlamaConfig
 
-from benchmarks import harness, page, shapes
+from benchmarks import harness, page, sampling, shapes
 from shardwright.kernels import installed
 
 SECONDS = 460  # for a part
@@ -166,6 +167,29 @@ def qlora(part: Part) -> str:
 {_compared(part, ways, 2)}"""
 
 
+def sample(part: Part) -> str:
+    scale, model = part.scale, part.folder / "model"
+    layers, prompts, length = (1, 4, 16) if scale is TINY else (8, 32, 1024)
+    harness.random_model(model, torch.bfloat16, **scale.sizes, num_hidden_layers=layers)
+    asked = sampling.work(prompts, 8, scale.sizes["vocab_size"], length, (length // 8, length // 2))
+    file = sampling.written(part.folder, "work", {"work": asked})
+
+    def way(name: str, **options: object) -> dict[str, float]:
+        report = part.run(sampling.command(name, model, file, **options)).report["work"]
+        # The table divides by the count of GPUs, of which this uses one.
+        return {
+            "tokens_per_second": part.ranks * report["tokens"] / report["seconds"],
+            "peak_memory_bytes": report["peak"],
+        }
+
+    ways = {"ours": partial(way, "ours", layout="fsdp"), "transformers' `generate`": partial(way, "generate")}
+    if torch.cuda.is_available():
+        ways["transformers' continuous batching"] = partial(way, "continuous")
+    return f"""One GPU draws 8 samples each of {prompts} prompts of {length:,} tokens, with limits from {length // 8} to {length // 2} tokens. The model is {scale.name} in bfloat16, cut to {layers} layers.
+
+{_compared(part, dict(ways), 1)}"""
+
+
 def longest(peak: Callable[[int], float], start: int, memory: int, limit: int) -> int:
     """The longest sequence that really ran. Each try aims at where the line through the last two peaks meets `memory`,
     and after a failure, halves the gap.
@@ -243,6 +267,7 @@ PARTS = {
     "speed": ("Speed", speed),
     "mixture": ("A Qwen3.5 mixture", mixture),
     "qlora": ("QLoRA", qlora),
+    "sample": ("Sampling", sample),
     "context": ("Longest context", context),
     "peer-context": ("The peer's longest context", peer_context),
     "gptq": ("GPTQ", gptq),

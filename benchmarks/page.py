@@ -19,6 +19,7 @@ TITLES = (
     "Long hybrid",
     "QLoRA",
     "Objectives",
+    "Sampling",
     "Context",
     "Length",
     "Quantizing",

@@ -11,11 +11,14 @@ from pathlib import Path
 
 import torch
 
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+DTYPE = "float32" if DEVICE.type == "cpu" else "bfloat16"
+
 
 def ours(model, layout):
     import shardwright as sw
 
-    laid_out = sw.load(model, layout, "float32")
+    laid_out = sw.load(model, layout, DTYPE)
 
     def sample(prompts, limits, n):
         found = sw.generate(laid_out, prompts, n=n, max_new_tokens=limits, temperature=1, stop=[])
@@ -28,7 +31,7 @@ def _plain(model):
     import onednn
     from transformers import AutoModelForCausalLM
 
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE).to(DEVICE)
     loaded.generation_config.eos_token_id = None
     onednn.SMALLEST = 0  # as ours, when it decodes
     return loaded
@@ -38,7 +41,10 @@ def generate(model):
     loaded = _plain(model)
 
     def sample(prompts, limits, n):
-        ids, ends = torch.tensor(prompts), torch.tensor(limits).repeat_interleave(n) + len(prompts[0])
+        ids, ends = (
+            torch.tensor(prompts).to(DEVICE),
+            torch.tensor(limits).repeat_interleave(n).to(DEVICE) + len(prompts[0]),
+        )
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": n, "max_new_tokens": max(limits)}
         loaded.generate(ids, stopping_criteria=[lambda ids, _, **__: ids.shape[1] >= ends], **options)
         return n * sum(limits)
@@ -64,7 +70,7 @@ def continuous(model, **tuning):
 def vllm(model, **tuning):
     from vllm import LLM, SamplingParams
 
-    engine = LLM(model, dtype="float32", skip_tokenizer_init=True, max_model_len=512, **tuning)
+    engine = LLM(model, dtype=DTYPE, skip_tokenizer_init=True, max_model_len=512, **tuning)
 
     def sample(prompts, limits, n):
         options = {"n": n, "temperature": 1, "ignore_eos": True, "detokenize": False}
@@ -77,6 +83,8 @@ def vllm(model, **tuning):
 
 
 def peak():
+    if DEVICE.type != "cpu":
+        return torch.accelerator.max_memory_allocated()
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
@@ -87,7 +95,7 @@ if __name__ == "__main__":
         sample([prompt[::-1] for prompt in prompts[:4]], [3, 4, 5, 6], n)
         began = time.perf_counter()
         tokens = sample(prompts, limits, n)
-        report[name] = {"seconds": time.perf_counter() - began, "peak": peak()}
+        report[name] = {"seconds": time.perf_counter() - began, "peak": peak(), "tokens": tokens}
         assert tokens == n * sum(limits), f"{tokens} tokens were written"
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(report))

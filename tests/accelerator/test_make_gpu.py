@@ -76,3 +76,8 @@ def test_the_search_ends_on_a_length_that_ran_and_is_near_the_limit(hidden_cost)
     assert gpu.longest(peak, 8192, 80_000, 1 << 20) == max(ran)
     with pytest.raises(RuntimeError):
         peak(int(1.15 * max(ran)))
+
+
+@pytest.mark.thorough
+def test_sampling(tmp_path):
+    assert re.search(r"\| ours \| [1-9].*\n\| transformers' `generate` \| [1-9]", make_gpu("sample", tmp_path))

@@ -11,7 +11,7 @@ from shardwright.config.layout import RANK_AXES
 from shardwright.parallel.state import state_of
 from shardwright.step import prefixes, shares
 from shardwright.step.batch import Batch
-from tests.support import objectives, tiny
+from tests.support import objectives, published, tiny
 from tests.support.equal import assert_equal, ranks_of
 
 
@@ -83,3 +83,7 @@ def test_a_batch_without_alike_rows_is_left_as_it_is(folder_of):
     work = shares.divide("test", state_of(sw.load(folder_of())), tiny.plain(4), 2)
     assert [micro.tree for micro in work.micro_batches] == [None, None]
     assert torch.equal(torch.from_numpy(work.batch.ids), tiny.plain(4)["input_ids"].flatten())
+
+
+def test_a_table_of_positions_that_counts_the_row_is_right_for_shared_prefixes():
+    published.assert_equal("bart", "fsdp", objectives.forked(), 7)

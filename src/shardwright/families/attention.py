@@ -66,9 +66,12 @@ def with_true_positions(forward: Callable[..., Any], module: Any, hidden_states:
     return forward(module, hidden_states, **kwargs | {"cache" if "cache" in kwargs else "past_key_values": cache})
 
 
-def at_true_positions(forward: Callable[..., Any], *args: Any, position_ids: Tensor, **kwargs: Any) -> Any:
-    """Looks up a table of positions, as BART and its kin have, for which the model has counted the row's tokens."""
-    return forward(*args, position_ids=current().positions(position_ids), **kwargs)
+def at_true_positions(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Looks up a table of positions. BART and its kin give it their own count of the row's tokens, as one vector."""
+    if (counted := kwargs.get("position_ids")) is not None and counted.ndim == 1:
+        given = current().inputs.get("position_ids")  # which also knows of shared prefixes
+        kwargs["position_ids"] = current().positions(counted) if given is None else given[0]
+    return forward(*args, **kwargs)
 
 
 def _attention(

@@ -5,7 +5,7 @@ thread has its own, and to any other thread the model runs as transformers wrote
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -84,6 +84,7 @@ class ForwardContext:
     row: Row | None = None  # None where the model runs its own attention, on padded rows
     lengths: np.ndarray | None = None  # of each slot's document, where the rotary frequencies depend on that
     past: Past | None = None  # in the sampler, whose row goes on from earlier ones
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # that the model was given with the row
     # Each of these three belongs to a module that imports this one.
     records: Any = None  # `gathered.Records`, where some layers run on the gathered sequence
     prefetcher: Any = None  # `fsdp.unit.Prefetcher`, while a laid-out model gathers its weights

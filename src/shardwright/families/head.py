@@ -186,6 +186,8 @@ class Trunk:
 
         if getattr(spec.config, "output_router_logits", False):
             inputs["output_router_logits"] = False  # its own router loss would be of this rank's tokens alone
+        if current().row is not None:
+            current().inputs = inputs
         spec.model.set_submodule(spec.head_name, Substitute(head, take))
         try:
             logits = spec.model(**inputs, use_cache=False, return_dict=True).logits

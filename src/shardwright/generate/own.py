@@ -133,11 +133,12 @@ def run(
     batch: list[Request],
     distribution: Distribution,
     stops: Stops,
-    options: Mapping[str, Any],
+    rules: Mapping[str, Any],
+    way: Way,
     peers: Group,
     listener: Listener,
 ) -> None:
-    """Samples one batch, which all of `peers` run. `options` go to `generate`."""
+    """Samples one batch, which all of `peers` run. `rules` are options of `generate`."""
     completions, device = [Completion() for _ in batch], state.mesh.device
     tensor = partial(torch.tensor, device=device)
     seeds, steps = tensor([request.seed for request in batch]), tensor([0] * len(batch))
@@ -151,8 +152,8 @@ def run(
                 listener(request, completion)
         return drawn[:, 0].long(), tensor([bool(completion.finish_reason) for completion in completions])
 
-    options = {"repetition_penalty": distribution.repetition_penalty, **options}
-    if len(batch[0].prompt) == 1:  # RecurrentGemma would take it for a later step, and go on from the last call's state
-        options["use_cache"] = False
+    options = {"repetition_penalty": distribution.repetition_penalty, **rules}
+    # RecurrentGemma would take a prompt of one token for a later step, and go on from the last call's state.
+    options["use_cache"] = way.caches and (len(batch[0].prompt) > 1 or not way.equals_forward)
     options["eos_token_id"] = sorted(stops.tokens) or None  # which some rules hold back or force
     _generate(state.spec, [x.prompt for x in batch], max(x.limit for x in batch), choose, options, device)

@@ -68,11 +68,9 @@ def sample(state: ParallelState, requests: Sequence[Request], settings: Settings
             # `generate` cannot lend weights between its own steps, so ranks in lockstep all run the same batches.
             rest = [request for request in requests if (request.index, request.number) in slow]
             mine, peers = (rest, mesh.world) if in_lockstep else (deal(rest, apart.size)[apart.index], together)
-            options = {**settings.rules, "use_cache": way.caches}
+            shared = settings.distribution, settings.stops, settings.rules, way, peers
             for batch in own.batches(state, mine, settings.batch_size or own.BATCH, way.pads):
-                own.run(
-                    state, batch, settings.distribution, settings.stops, options, peers, listen_if(peers.index == 0)
-                )
+                own.run(state, batch, *shared, listen_if(peers.index == 0))
 
 
 def collected(

@@ -60,19 +60,15 @@ def _places(classes: frozenset[type]) -> dict[Place, Callable[..., Any]]:
             found[kind, "forward"] = indexer.choose
         elif kind.__name__ == "Llama4TextAttention":
             found[kind, "forward"] = attention.with_true_positions
-        elif issubclass(kind, nn.Embedding) and _is_counted_for(kind):
+        elif issubclass(kind, nn.Embedding) and "position_ids" in signature(kind.forward).parameters:
             found[kind, "forward"] = attention.at_true_positions
     return found
 
 
-def _is_counted_for(table: Any) -> bool:
-    """OPT's table, which takes a mask too, is given the true positions."""
-    return {"position_ids", "attention_mask"}.intersection(signature(table.forward).parameters) == {"position_ids"}
-
-
 def only_attends(spec: ModelSpec) -> bool:
     """Returns whether the model's tokens meet only in attention, whole or in a sliding window."""
-    return all(name in FASTER for _, name in _places(spec.classes))
+    places = _places(spec.classes).items()
+    return all(name in FASTER or ours is attention.at_true_positions for (_, name), ours in places)
 
 
 @cache  # so that a compiled block meets the same function each time
