@@ -15,6 +15,7 @@ from shardwright.config.check import CheckOptions
 from shardwright.config.data import named_or_in_memory
 from shardwright.config.declaration import Options
 from shardwright.config.layout import is_auto
+from shardwright.config.online import CODE, named_or_code
 from shardwright.config.plan import PlanOptions, SearchOptions
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.shared import ParallelOptions
@@ -313,13 +314,14 @@ def train(model: str | PathLike[str], data: Any, **options: Any) -> "TrainReport
     """Runs `shardwright train` on the ranks of this job, with its flags as keywords, and returns its report.
 
     A flag that may be repeated takes a list. `data` and `eval_data` may also be a `datasets.Dataset`, or a list of
-    rows that are dicts.
+    rows that are dicts. `reward` and `tools` may be functions, and `environment` a class.
     """
     from shardwright.jobs.train import run
 
     for name, given in {"data": data, "eval_data": options.get("eval_data")}.items():
         is_repeated = isinstance(given, list | tuple) and all(isinstance(one, str | PathLike) for one in given)
         options[name] = given if is_repeated else named_or_in_memory(given)
+    options |= {name: named_or_code(options.get(name)) for name in CODE}
     return run.train(TrainOptions.of(options | {"model": model}))
 
 

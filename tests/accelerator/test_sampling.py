@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardwright as sw
+from shardwright.runtime.patching import wrap_forward
 from tests.accelerator.test_costs import starting_with
 from tests.generate.test_generate import model_of, on_one_device, tokens_under
 from tests.support import generating
@@ -60,10 +61,13 @@ def test_a_split_model_decodes_without_waiting_for_each_token(on_accelerator, fa
 
 
 @pytest.mark.simulated
-def test_a_forward_that_waits_for_the_device_is_not_captured(on_accelerator):
+@pytest.mark.parametrize("is_hook", [False, True])
+def test_a_forward_that_waits_for_the_device_or_has_a_users_hook_is_not_captured(on_accelerator, is_hook):
     def watch(model):
-        model.model.norm.register_forward_hook(lambda _, __, out: None if out.isfinite().all() else out * 0)
+        if is_hook:
+            model.model.norm.register_forward_hook(lambda *_: None)
+        else:
+            wrap_forward(model.model.norm, lambda forward, x: forward(x if x.isfinite().all() else x * 0))
 
-    assert [
-        counts["graph replay"] for counts in on_accelerator(2, forty_more_steps, "llama", "ddp", "float32", watch)
-    ] == [0, 0]
+    counts = on_accelerator(2, forty_more_steps, "llama", "ddp", "float32", watch)
+    assert [one["graph replay"] for one in counts] == [0, 0]

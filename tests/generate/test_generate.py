@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import peft
 import pytest
+import tokenizers
 import torch
 
 import shardwright as sw
@@ -250,6 +251,19 @@ def test_a_cache_that_runs_out_gives_the_same_samples_within_its_budget(family):
     assert 0.7 * allowed < sum(x.nbytes for x in made) <= allowed
 
 
+def test_an_answer_that_might_outgrow_the_free_memory_is_still_written():
+    with patch.object(budget, "free_bytes", return_value=10**6):
+        (one,), (other,) = sw.generate(laid_out(), [[5], [7]], max_new_tokens=[10**6, 3], stop=range(tiny.VOCABULARY))
+    assert_logprobs(model_of("llama"), [[5], [7]], [[one], [other]])
+
+
+def test_a_stop_string_is_found_after_a_character_of_several_byte_tokens():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{x:02X}>": x for x in range(256)}, [], byte_fallback=True))
+    core.decoder, one = tokenizers.decoders.ByteFallback(), sw.Completion()
+    stops = sampler.Stops(frozenset(), ("\n",), core)
+    assert [stops.add(one, byte, 0.0, 9) for byte in "a🐋\n".encode()] == [False] * 5 + [True]
+
+
 def test_memory_is_flat_in_the_prompts_and_all_of_it_is_freed():
     model, ids, options = laid_out(), tiny.ids(40, 70), {"max_new_tokens": 3, "batch_size": 4}
     sw.generate(model, ids[:1], **options)
@@ -286,7 +300,7 @@ def test_prompts_may_be_what_a_tokenizer_gives_and_stops_may_be_strings(tmp_path
         part.save_pretrained(tmp_path)
     model, ids = sw.load(tmp_path, dtype="float32"), tokenizer("Why?").input_ids
     padded = {"input_ids": [0, 0, *ids], "attention_mask": [0, 0] + [1] * len(ids)}
-    forms = [ids, torch.tensor(ids), tokenizer("Why?"), tokenizer("Why?", return_tensors="pt"), padded]
+    forms = [ids, torch.tensor(ids).to(torch.uint16), tokenizer("Why?"), tokenizer("Why?", return_tensors="pt"), padded]
     (whole,), *others = tokens_of(sw.generate(model, forms, max_new_tokens=40, stop=[]))
     assert others == [[whole]] * 4
     end = next(

@@ -186,13 +186,19 @@ def test_the_command_resumes_after_sigkill(asked, tmp_path):
     assert asked["out"].read_bytes() == (tmp_path / "whole").read_bytes()
 
 
-@pytest.mark.parametrize("change", ["seed", "model", "prompts", "the prompts themselves", "notes"])
+@pytest.mark.parametrize(
+    "change", ["seed", "model", "prompts", "columns", "stop tokens", "the prompts themselves", "notes"]
+)
 def test_a_file_that_this_run_would_not_have_written_is_refused_and_kept(asked, change):
     generate(**asked)
     if change == "model":
         tiny.model(seed=1, vocab_size=len(TOKENIZER)).save_pretrained(asked["model"])
     elif change == "prompts":
         asked["prompts"].write_text(asked["prompts"].read_text().replace("whale", "shark"))
+    elif change == "columns":
+        asked["prompts"].write_text(asked["prompts"].read_text().replace("null", "1"))
+    elif change == "stop tokens":
+        (asked["model"] / "generation_config.json").write_text('{"eos_token_id": [2, 3]}')
     elif change == "notes":
         asked["out"].write_text("one line with no end")
     asked |= {"seed": {"seed": 1}, "the prompts themselves": {"out": asked["prompts"]}}.get(change, {})

@@ -1,5 +1,7 @@
 """Rows that begin alike share that work, with the same result."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES
+from shardwright.families.mixers import recurrence
 from shardwright.parallel.state import state_of
 from shardwright.step import prefixes, shares
 from shardwright.step.batch import Batch
@@ -48,10 +51,26 @@ def test_a_loss_that_couples_rows_finds_them_in_their_own_order(on_ranks, folder
     on_ranks(2, objectives.assert_loss_fn, folder_of(), "fsdp", [objectives.forked()])
 
 
-@pytest.mark.parametrize("family", ["mamba", "bloom"])
-def test_other_mixers_share_nothing(folder_of, family):
-    assert computed(folder_of(family)) == 1
-    assert_equal(folder_of(family), "fsdp", [objectives.forked()])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "kimi_linear", "nemotron_h", "jamba", "lfm2"])
+@pytest.mark.parametrize("layout", ["fsdp", "ring", "ulysses", "tpsp"])
+@pytest.mark.sample
+def test_recurrent_and_convolution_state_goes_down_the_tree(on_ranks, family, layout):
+    def main():
+        with (
+            patch.dict(recurrence.SEGMENT_TOKENS, cpu=7),
+            patch.object(shares, "_placed", wraps=shares._placed) as placed,
+        ):
+            published.assert_equal(family, layout, objectives.forked(), 7, grad_checkpoint=layout == "ring")
+        return any(call.args[3] for call in placed.call_args_list)
+
+    assert any(on_ranks(2, main))
+
+
+@pytest.mark.parametrize("family", ["bloom", "deepseek_v32", "llama4_text"])
+def test_other_mixers_share_nothing(tmp_path, family):
+    published.model(family).save_pretrained(tmp_path)
+    assert computed(tmp_path) == 1
+    published.assert_equal(family, "fsdp", objectives.forked())
 
 
 def test_rows_share_nothing_while_they_drop_activations(folder_of):

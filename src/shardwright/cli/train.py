@@ -1,5 +1,6 @@
 """`shardwright train`."""
 
+import math
 import signal
 from contextlib import suppress
 from typing import Any
@@ -60,9 +61,11 @@ def _ranks_before(options: Flags) -> int | None:
 def _text(report: Any) -> str:
     if not report.finished:
         return f"Stopped after step {report.step}." + (" --resume goes on from there." if report.out else "")
-    before, after = report.first_batch_loss
+    what, (before, after) = "loss on the first batch", report.first_batch_loss
+    if math.isnan(after) and (values := report.rewards or report.losses):  # each step has samples of its own
+        what, before, after = "mean reward" if report.rewards else "loss", values[0], values[-1]
     return (
-        f"The loss on the first batch went from {before:.4f} to {after:.4f} in {report.step} steps, at "
+        f"The {what} went from {before:.4f} to {after:.4f} in {report.step} steps, at "
         f"{report.tokens_per_second:,.0f} tokens/s and {size_text(report.peak_memory_bytes)} on the largest rank."
         + (f" Saved to {report.out}." if report.out else "")
     )

@@ -135,9 +135,9 @@ class TrainDataOptions(LabelOptions, SeedOptions):
     add_tokens: list[str] | None = option(
         None, "New tokens, such as '<plan>,</plan>'. May be repeated.", parse=_tokens, resume=FIXED
     )
-    objective: Literal["sft", "dpo", "kto", "distill"] = option(
+    objective: Literal["sft", "dpo", "kto", "distill", "grpo"] = option(
         "sft",
-        "sft trains on the labels; dpo and kto on preferences; distill on a teacher's distribution.",
+        "sft trains on the labels; dpo and kto on preferences; distill on a teacher's distribution; grpo on rewards.",
         resume=FIXED,
     )
 
@@ -169,5 +169,7 @@ class PreviewOptions(ModelOptions, TrainDataOptions):
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        if self.objective == "grpo":
+            yield "--objective grpo has no labels to show; to see its prompts answered, run generate --prompts"
         if self.data == ["random"]:
             yield "--data random has no rows to show; give a file, a folder or a hub data set"

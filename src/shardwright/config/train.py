@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from shardwright.config import shared
 from shardwright.config.data import InMemory, TrainDataOptions, sources
 from shardwright.config.declaration import AMOUNT, COUNT, Options, Range, Resume, option
+from shardwright.config.online import OnlineOptions
 from shardwright.errors import ShardwrightError
 
 FIXED, LOGGED, FORGOTTEN = Resume.REFUSES_CHANGE, Resume.LOGS_CHANGE, Resume.FORGETS
@@ -54,6 +55,7 @@ class TrainOptions(
     shared.LayoutOptions,
     shared.BatchOptions,
     OptimizerOptions,
+    OnlineOptions,
     shared.LoraOptions,
     shared.MergeOptions,
     shared.ParallelOptions,
@@ -69,7 +71,12 @@ class TrainOptions(
         None, "Sequences that a rank runs at once. By default its whole share of the batch.", COUNT
     )
 
-    beta: float | None = option(None, "The beta of DPO and KTO. By default 0.1.", Range(1e-6, 1e3), resume=LOGGED)
+    beta: float | None = option(
+        None,
+        "The weight of the KL from the first model. By default 0.1, or 0 for GRPO.",
+        Range(1e-6, 1e3, or_zero=True),
+        resume=LOGGED,
+    )
     teacher: str | None = option(None, "The model to distil from. It needs the same vocabulary.", resume=LOGGED)
     teacher_packed: bool = option(
         False, "Keep the teacher in 4 bits, or in its own quantized format.", needs="teacher", resume=LOGGED
@@ -138,8 +145,19 @@ class TrainOptions(
             yield "--teacher needs --objective distill; give that too"
         if self.teacher is not None and self.layout == "auto":
             yield "the layout auto does not count a teacher's memory; name a layout, such as fsdp"
-        if self.beta is not None and not self.prefers:
-            yield "--beta needs --objective dpo or kto; give one of them"
+        if self.beta is not None and not (self.prefers or self.objective == "grpo"):
+            yield "--beta needs --objective dpo, kto or grpo; give one of them"
+        if self.beta == 0 and self.prefers:
+            yield f"--beta is 0, at which {self.objective} has no gradient; give more, such as 0.1"
+        yield from self.online_conflicts(self.objective)
+        for name, value in (self._for_labels_only() | {"--data-weights": self.data_weights}).items():
+            if value and self.is_online:
+                yield f"the run samples its own answers to each of the data's prompts; leave out {name}"
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the run trains on the model's own samples."""
+        return self.objective == "grpo" or self.on_policy
 
     def _for_labels_only(self) -> dict[str, Any]:
         return super()._for_labels_only() | {"--eval-data random": "random" in (self.eval_data or ())}

@@ -25,7 +25,7 @@ class Prompter:
         Yields each one's place for messages, its row or its line, and its tokens.
         """
         place = None
-        for place, row in _rows(name):
+        for place, row in rows_of(name):
             try:
                 ids = self.ids(row)
             except ShardwrightError as error:
@@ -54,9 +54,10 @@ class Prompter:
         return ids
 
 
-def _rows(name: str) -> Iterator[tuple[str, Any]]:
-    if (files := sources.files_of(name)) is None:
-        yield from sources.rows_in(sources.hub_dataset(name))
+def rows_of(name: str, held_out: bool = False) -> Iterator[tuple[str, Any]]:
+    """Yields the rows, or the lines of plain text, of a file, a folder or a hub data set, each with its place."""
+    if (files := sources.files_of(name, held_out)) is None:
+        yield from sources.rows_in(sources.hub_dataset(name, held_out))
     for file in files or ():
         if (rows := sources.rows_of(file, shapes.COLUMNS, False)) is not None:
             yield from rows

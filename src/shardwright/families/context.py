@@ -85,7 +85,8 @@ class ForwardContext:
     lengths: np.ndarray | None = None  # of each slot's document, where the rotary frequencies depend on that
     past: Past | None = None  # in the sampler, whose row goes on from earlier ones
     inputs: Mapping[str, Any] = field(default_factory=dict)  # that the model was given with the row
-    # Each of these three belongs to a module that imports this one.
+    # Each of these four belongs to a module that imports this one.
+    routing: Any = None  # `routing.Routing`, where the choice of experts is recorded or replayed
     records: Any = None  # `gathered.Records`, where some layers run on the gathered sequence
     prefetcher: Any = None  # `fsdp.unit.Prefetcher`, while a laid-out model gathers its weights
     offloader: Any = None  # `activation.offload.ActivationOffloader`

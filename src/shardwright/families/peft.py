@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import swapped
 from shardwright.families.internals import LINEAR, Conv1D
-from shardwright.runtime.patching import wrap_forward
+from shardwright.runtime.patching import replace_attributes, wrap_forward
 
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _ADDED = re.compile(r"\.(lora_\w+|modules_to_save)\.([^.]+)")
@@ -70,6 +71,14 @@ def stored_name(name: str) -> str:
 def factors(layer: Any) -> list[tuple[nn.Linear, nn.Linear]]:
     """Returns A and B of each LoRA adapter of a linear layer, whose output gains B(A(x))."""
     return [(a, layer.lora_B[name]) for name, a in getattr(layer, "lora_A", {}).items()]
+
+
+def without_adapters(model: nn.Module) -> ExitStack:
+    """Returns a context in which the model is its base. peft's own switch would change what is trainable."""
+    undo = ExitStack()
+    for module in (module for module in model.modules() if "_disable_adapters" in vars(module)):
+        undo.enter_context(replace_attributes(module, _disable_adapters=True))
+    return undo
 
 
 def _active(layer: Any) -> list[str]:

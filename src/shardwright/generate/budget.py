@@ -17,6 +17,7 @@ PAGE = 64  # tokens
 # By default: sequences that run at once, and tokens of prompts in a forward.
 LIMITS = {"cpu": (128, 1024)}
 ACCELERATOR_LIMITS = (256, 4096)
+SLACK = 8  # pages and slots
 WEIGHTS_SHARE = 0.6  # of the free memory, that gathered weights may take
 CACHE_SHARE = 0.7  # of what is left. The rest is for a forward's activations and logits
 
@@ -29,6 +30,11 @@ def free_bytes(device: torch.device, call: str) -> int:
     return (usage.free_bytes(device) + unused) // control.gather(call, name := devices.identity(device)).count(name)
 
 
+def outgrows(tokens: int, footprint: Footprint, budget: int) -> bool:
+    """Returns whether one sequence may need more than the budget, with room for a few shared prefixes."""
+    return (tokens + SLACK * PAGE) * footprint.token_bytes + SLACK * footprint.slot_bytes > budget
+
+
 def capacity(samples: Sequence[Sample], footprint: Footprint, budget: int, sequences: int, chunk: int) -> Capacity:
     """Returns the cache for these samples. It refuses a budget that does not hold each of them alone."""
     paths = [sample.path() for sample in samples]
@@ -39,7 +45,7 @@ def capacity(samples: Sequence[Sample], footprint: Footprint, budget: int, seque
     least = max(alone, default=0), max(depths, default=0)
     # The scheduler keeps some pages spare as it admits.
     wanted = (
-        min(sum(pages.values()), sum(alone[:sequences])) + sequences // 4,
+        min(sum(pages.values()), sum(alone[:sequences])) + min(sequences, len(samples)) // 4,
         min(len(pages), 2 * sequences + least[1]),
     )
 

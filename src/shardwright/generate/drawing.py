@@ -42,6 +42,7 @@ class Distribution:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    vocabulary: int | None = None  # only so many of the first tokens exist
     # transformers' warpers, where a generation config has a rarer cut. None of them reads the tokens so far.
     warper: Callable[[None, Tensor], Tensor] | None = None
 
@@ -52,6 +53,7 @@ class Distribution:
 
     def draw(self, logits: Tensor, seeds: Tensor, steps: Tensor) -> Tensor:
         """Returns a token and its log-probability (B, 2) for each row of logits (B, V) in float32 or wider."""
+        logits = logits[:, : self.vocabulary].contiguous()
         logits = logits if self.temperature in (0, 1) else logits / self.temperature
         chances = logits.softmax(-1)
         if self.temperature:

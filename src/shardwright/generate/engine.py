@@ -5,21 +5,22 @@ the device, where the next step reads it. The host learns of it a few steps late
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shardwright.families.head import VocabularyHead
+from shardwright.families.routing import UNKNOWN, Routing
 from shardwright.generate import graphs
 from shardwright.generate.cache import Cache, CachedRow, Footprint
 from shardwright.generate.drawing import Distribution
 from shardwright.generate.requests import Completion, Request, Stops
 from shardwright.generate.scheduler import Capacity, Scheduler, Step
-from shardwright.generate.tree import Sample
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel import pipeline
 from shardwright.parallel.fsdp.shard import HEAD, unsharded
@@ -48,13 +49,16 @@ class _Drawn:
 class Engine:
     """One call's forwards. With `in_lockstep`, they need the ranks that have other samples, so all stop at once."""
 
-    def __init__(self, state: ParallelState, cache: Cache, distribution: Distribution, in_lockstep: bool) -> None:
+    def __init__(
+        self, state: ParallelState, cache: Cache, distribution: Distribution, in_lockstep: bool, routers: int = 0
+    ) -> None:
+        """With `routers`, their count, each token's experts are recorded."""
         assert isinstance(state.head, VocabularyHead)
         self._state, self._head, self._cache, self._distribution = state, state.head, cache, distribution
         self._stages, self._device, self._in_lockstep = state.mesh.pipeline, state.mesh.device, in_lockstep
         self._peers = state.mesh.group("pp", "tensor", purpose="samples")
         self._is_last = self._stages.index == self._stages.size - 1
-        self._sending: deque[Pending[list[Tensor]]] = deque()
+        self._routers, self._sending = routers, deque[Pending[list[Tensor]]]()
         self._seen: Tensor | None = None  # (slots, V), for the repetition penalty
         if distribution.repetition_penalty != 1:
             self._seen = torch.zeros(len(cache.newest), state.head.outputs, dtype=torch.bool, device=self._device)
@@ -68,10 +72,11 @@ class Engine:
         engine._finish_sends(0)
         return cache.stop_measuring()
 
-    def run(self, scheduler: Scheduler, listener: Listener, may_capture: bool) -> None:
+    def run(self, scheduler: Scheduler, listener: Listener, may_capture: bool, on_tick: Callable[[], None]) -> None:
         """Runs until all the scheduler's samples have ended."""
         is_gpu = accelerators.of(self._device.type).cuda_like
         may_capture = may_capture and self._peers.size == 1 and not self._in_lockstep
+        may_capture = may_capture and not graphs.has_users_hooks(self._state.spec.model)
         replay = graphs.Graphs(self._device) if is_gpu and may_capture else None
         flying, downloads = deque[_Drawn](), _Downloads(self._device)
         try:
@@ -79,12 +84,11 @@ class Engine:
             for tick in count():
                 while flying and flying[0].tick <= tick - self._stages.size:
                     result = (drawn := flying.popleft()).result.wait()
-                    self._cache.newest.index_copy_(0, drawn.slots, result[:, 0].long())
-                    downloads.add(drawn.step.samples, result)
-                for sample, token, logprob in downloads.arrived(is_idle):
-                    if not sample.completion.finish_reason:  # or it has run on past its stop
-                        scheduler.accept(sample, token, logprob)
-                        listener(sample.request, sample.completion)
+                    self._cache.newest.index_copy_(0, drawn.slots, result[len(result) - len(drawn.slots) :, 0].long())
+                    downloads.add(drawn.step, result)
+                for step, values in downloads.arrived(is_idle):
+                    self._take(step, values, scheduler, listener)
+                on_tick()
                 if self._all_have_ended(tick, not scheduler.unfinished):
                     break
                 reading, decoding = scheduler.plan(tick)
@@ -95,9 +99,9 @@ class Engine:
                 step = scheduler.step(reading, decoding, graphs.padded(len(decoding)) if graph else int(is_idle))
                 self._note_prompts(step)
                 result = graph.run(self._forward, step) if graph else self._forward(step)
-                if step.samples:
+                if rows := sum(len(part) for _, part in step.parts) if self._routers else len(step.samples):
                     slots = transfer.upload(step.by_sample[1, : len(step.samples)], self._device)
-                    flying.append(_Drawn(tick, step, slots, collectives.all_reduce(result[: len(slots)], self._peers)))
+                    flying.append(_Drawn(tick, step, slots, collectives.all_reduce(result[:rows], self._peers)))
             for drawn in flying:
                 drawn.result.wait()
             self._finish_sends(0)
@@ -105,6 +109,22 @@ class Engine:
             self._cache.clear()
             if replay:
                 replay.close()
+
+    def _take(self, step: Step, values: np.ndarray, scheduler: Scheduler, listener: Listener) -> None:
+        done = 0
+        for node, part in step.parts if self._routers else ():
+            routes = values[done : (done := done + len(part)), 2:].reshape(len(part), self._routers, -1)
+            if node.routes is None:
+                node.routes = np.zeros((node.most, *routes.shape[1:]), np.int16)
+            node.routes[part.start : part.stop] = routes + UNKNOWN
+        drawn = values[len(values) - len(step.samples) :, :2].tolist()
+        for sample, (token, logprob) in zip(step.samples, drawn, strict=True):
+            if not (completion := sample.completion).finish_reason:  # or it has run on past its stop
+                scheduler.accept(sample, int(token), logprob)
+                if completion.finish_reason and sample.routes is not None:
+                    *shared, own = (node.routes for node in sample.path() if node.routes is not None)
+                    completion.routes = [*shared, own[: len(sample.given) + len(completion.token_ids) - 1]]
+                listener(sample.request, completion)
 
     def _all_have_ended(self, tick: int, has_ended: bool) -> bool:
         if not self._in_lockstep:
@@ -121,13 +141,17 @@ class Engine:
             self._seen.index_copy_(0, slots, transfer.upload(seen, self._device))
 
     def _forward(self, step: Step, message: Tensor | None = None) -> Tensor:
-        """Returns each sample's token and its log-probability (B, 2) on the rank that draws, and zeros elsewhere."""
+        """Returns each sample's token and its log-probability (B, 2) on the rank that draws, and zeros elsewhere.
+
+        Where experts are recorded, there is a row for every token, with those of this rank's routers after that.
+        """
         state, stages, row = self._state, self._stages, CachedRow(self._cache, step, message)
         received, logits = None, None
         if stages.index:
             empty = pipeline.between_stages(state, 1, len(row.positions))
             received = collectives.send_receive([], [(stages.index - 1, empty)], stages).wait()[0]
         with state.forward(row.mode, row, past=row) as context:
+            context.routing = routing = Routing() if self._routers else None
             output = pipeline.run_stage(state, row.inputs(), received)
             if self._is_last:
                 with unsharded(context, HEAD):
@@ -136,6 +160,16 @@ class Engine:
             pipeline.verify_output(state, output, pipeline.between_stages(state, 1, len(row.positions), "meta"))
             self._sending.append(collectives.send_receive([(stages.index + 1, output)], [], stages))
             self._finish_sends(stages.size)
+        drawn = self._draw(row, logits)
+        if routing is None:
+            return drawn
+        routes = drawn.new_zeros(len(row.positions), self._routers, state.spec.top_k or 0)
+        for router, chosen in routing.made.items() if state.mesh.tensor.index == 0 else ():
+            routes[:, router] = chosen - UNKNOWN
+        return torch.cat([pad(drawn, (0, 0, row.decoding.start, 0)), routes.flatten(1)], 1)
+
+    def _draw(self, row: CachedRow, logits: Tensor | None) -> Tensor:
+        state = self._state
         if logits is not None and len(logits):
             logits = self._head.gathered(logits)
         if logits is None or not len(logits) or state.mesh.tensor.index:
@@ -153,33 +187,29 @@ class Engine:
 
 
 class _Downloads:
-    """Copies tokens to the host a few steps at a time, and waits for a copy only once the next has been issued."""
+    """Copies results to the host a few steps at a time, and waits for a copy only once the next has been issued."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._lags = device, devices.is_accelerator(device)
-        self._samples, self._results = list[Sample](), list[Tensor]()
-        self._copies = deque[tuple[list[Sample], Tensor, torch.Event | None]]()
+        self._added = list[tuple[Step, Tensor]]()
+        self._copies = deque[tuple[list[tuple[Step, int]], Tensor, torch.Event | None]]()
 
-    def add(self, samples: list[Sample], result: Tensor) -> None:
-        self._samples += samples
-        self._results.append(result)
+    def add(self, step: Step, result: Tensor) -> None:
+        self._added.append((step, result))
 
-    def arrived(self, is_idle: bool) -> list[tuple[Sample, int, float]]:
-        """Returns the tokens that are due. With nothing else for the device to do, that is all of them."""
+    def arrived(self, is_idle: bool) -> Iterator[tuple[Step, np.ndarray]]:
+        """Yields the results that are due. With nothing else for the device to do, that is all of them."""
         takes_all = is_idle or not self._lags
-        if len(self._results) >= (1 if takes_all else STEPS_A_DOWNLOAD):
-            values, done = torch.cat(self._results), None
+        if len(self._added) >= (1 if takes_all else STEPS_A_DOWNLOAD):
+            values, done = torch.cat([result for _, result in self._added]), None
             if self._lags:
                 values = transfer.host_buffer(values.shape, values.dtype, self._device).copy_(values, non_blocking=True)
                 done = torch.accelerator.current_stream(self._device).record_event()
-            self._copies.append((self._samples, values, done))
-            self._samples, self._results = [], []
-        found = []
+            self._copies.append(([(step, len(result)) for step, result in self._added], values, done))
+            self._added = []
         while len(self._copies) > (not takes_all):
-            samples, values, done = self._copies.popleft()
+            steps, values, done = self._copies.popleft()
             if done is not None:
                 done.synchronize()
-            found += [
-                (sample, int(token), logprob) for sample, (token, logprob) in zip(samples, values.tolist(), strict=True)
-            ]
-        return found
+            for (step, _), part in zip(steps, values.split([rows for _, rows in steps]), strict=True):
+                yield step, part.numpy()

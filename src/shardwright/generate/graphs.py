@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwright.generate.cache import packed
 from shardwright.generate.scheduler import Step
+from shardwright.runtime import private
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.memory.transfer import upload
 
@@ -19,6 +20,13 @@ EAGER_STEPS = 2  # of each size, before it is captured. The first compiles and t
 def padded(samples: int) -> int:
     """Returns the size of the graph that takes so many samples: a power of two, or from 64 on a multiple of that."""
     return 1 << (samples - 1).bit_length() if samples <= 64 else samples + -samples % 64
+
+
+def has_users_hooks(model: nn.Module) -> bool:
+    """Returns whether the model has hooks that a replay would leave out, or that might break a capture."""
+    hooks = (getattr(hook, "func", hook) for module in model.modules() for hook in private.forward_hooks(module))
+    packages = (str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks)
+    return any(package not in ("shardwright", "transformers", "peft") for package in packages)
 
 
 class Graphs:

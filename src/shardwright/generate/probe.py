@@ -8,7 +8,7 @@ import torch
 from shardwright.families.context import ForwardContext
 from shardwright.families.mixers.patches import running
 from shardwright.families.probe.trial import Failed, Trial, close
-from shardwright.families.probe.verdicts import probed
+from shardwright.families.probe.verdicts import PackingVerdict, as_failure, probed
 from shardwright.families.spec import ModelSpec
 from shardwright.generate import tree
 from shardwright.generate.cache import Cache, CachedRow
@@ -18,15 +18,20 @@ from shardwright.generate.scheduler import Capacity, Scheduler
 
 def obstacle(spec: ModelSpec) -> str | None:
     """Returns why the model cannot run over our cache, or None if it can."""
+    return probed(spec, "sampling", _verdict).obstacle
+
+
+def _verdict(trial: Trial) -> PackingVerdict:
     try:
-        probed(spec, "sampling", _verify_cached)
+        with as_failure():
+            _verify_cached(trial)
     except Failed as reason:
-        return str(reason)
-    return None
+        return PackingVerdict(str(reason))
+    return PackingVerdict()
 
 
 @torch.no_grad()
-def _verify_cached(trial: Trial) -> bool:
+def _verify_cached(trial: Trial) -> None:
     """Decodes the trial's documents from prompts that share a prefix, in short chunks and pages."""
     documents, head, found, expected = trial.ids.numpy().astype(np.int32), trial.head, [], []
     prompts = [(0, 6), (0, 6), (0, 8), (1, 1), (1, 9)]
@@ -46,4 +51,3 @@ def _verify_cached(trial: Trial) -> bool:
             scheduler.accept(sample, token, 0.0)
     if not close(torch.cat(found), torch.stack(expected)):
         raise Failed("it mixes tokens, or counts them, in a way of its own")
-    return True

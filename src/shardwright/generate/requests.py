@@ -25,6 +25,8 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)  # the stop token included
     logprobs: list[float] = field(default_factory=list)  # at the temperature, or at 1 if greedy; before any cut
     finish_reason: str = ""  # "stop" or "length"
+    # For training: the experts (tokens, routers, K) of the prompt's tokens and of its own, in consecutive parts.
+    routes: list[np.ndarray] = field(default_factory=list, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,10 @@ class Stops:
 
     def _ends_a_string(self, ids: list[int]) -> bool:
         # A token has at least one byte. Some tokenizers drop the space before the first that they decode.
-        tail = self.tokenizer.decode(ids[-max(len(string.encode()) for string in self.strings) - 1 :])
+        count = max(len(string.encode()) for string in self.strings) + 1
+        for more in range(4):  # a run of byte tokens that begins within a character is all decoded as unknown
+            if not (tail := self.tokenizer.decode(ids[-count - more :])).startswith("\N{REPLACEMENT CHARACTER}"):
+                break
         return any(string in tail for string in self.strings)
 
 
@@ -73,6 +78,7 @@ def token_ids(prompt: Any, what: str, vocabulary: int) -> np.ndarray:
         prompt, mask = prompt.get("input_ids"), prompt.get("attention_mask")
     try:
         ids = torch.as_tensor(prompt).cpu()
+        ids = ids if ids.is_floating_point() or ids.dtype == torch.bool else ids.long()
         ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
         ids = ids if mask is None or ids.ndim != 1 else ids[torch.as_tensor(mask).cpu().flatten().bool()]
     except (TypeError, ValueError, RuntimeError, IndexError, OverflowError):

@@ -38,6 +38,7 @@ class Step:
     sequences: Sequences
     chunks: list[Chunk]
     samples: list[Sample]
+    parts: list[tuple[Node, range]]  # for each chunk and then each sample, which of the node's tokens these are
     by_token: np.ndarray  # (3, T): the token, or -1 for the newest of its slot; its page; its place in the page
     by_sample: np.ndarray  # (4, B): the slot of the state before it, its own slot, its seed, and its count of tokens
     begun: list[int]  # of the samples, those that decode for the first time in their slot
@@ -104,7 +105,8 @@ class Scheduler:
         """Lays a plan out, and counts it as done. With `rows`, it pads to so many samples, and to the whole table."""
         decoding = sorted(decoding, key=lambda sample: self._counts[sample.slot], reverse=True)
         chunks, tokens, page, done = [], [], self.capacity.page, 0
-        for node, part in sorted(reading, key=lambda pair: pair[0].start + pair[1].start):  # parents stay first
+        reading = sorted(reading, key=lambda pair: pair[0].start + pair[1].start)  # parents stay first
+        for node, part in reading:
             chunks.append(Chunk(slice(done, done := done + len(part)), _source(node, part.start), node.slot))
             places = np.arange(part.start, part.stop)
             pages = np.array(node.pages)[places // page]
@@ -119,10 +121,12 @@ class Scheduler:
         groups = [(range(rows), width)] if rows else _groups(self._counts[columns[5]].tolist())
         table, spans = (self._pages[slots, :width], self._starts[slots, : width + 1]), [x.rows for x in chunks]
         sequences = Sequences(*table, by_token[0], [range(x.start, x.stop) for x in spans], groups, page, self._depth)
+        parts = [*reading, *((sample, range(sample.read, sample.read + 1)) for sample in decoding)]
         made = Step(
             sequences,
             chunks,
             decoding,
+            parts,
             by_token[1:],
             columns[4:],
             [index for index, x in enumerate(decoding) if not x.is_fed],

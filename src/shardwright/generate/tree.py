@@ -27,6 +27,7 @@ class Node:
     read: int = 0  # tokens whose forward has been issued
     slot: int = 0  # of its recurrent state and its row of the block table; 0 while it has none
     pages: list[int] = field(default_factory=list)
+    routes: np.ndarray | None = None  # (most, routers, K), if its experts are recorded
 
     def path(self) -> list["Node"]:
         """Returns its ancestors, from the root, and itself."""

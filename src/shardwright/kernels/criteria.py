@@ -18,6 +18,7 @@ from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import ALONE, Group
 
 Compared = tuple[Tensor, Tensor | None]
+ABSENT = -1e4  # the logit of a token that only the other model has
 COLUMNS = 4096  # logits that a fused kernel takes at once
 
 
@@ -90,6 +91,32 @@ class Distribution:
         function = KL_DIVERGENCE.choose(logits, logits.shape[1], transform, self.transform)
         divergences, errors = function(logits, transform, self.teacher(part), self.transform, self.group, with_errors)
         return -divergences, errors
+
+
+@dataclass(frozen=True)
+class Reversed:
+    """Scores each token by -KL(model || teacher), over the first `common` of this rank's columns."""
+
+    given: Distribution
+    common: int
+    buffers = 4
+
+    def compare(self, logits: Tensor, transform: LogitTransform, part: slice, with_errors: bool) -> Compared:
+        q, group = transform.widened(logits), self.given.group
+        slope = transform.slope(q) if with_errors else None
+        q[:, self.common :] = ABSENT
+        p = self.given.transform.widened(self.given.teacher(part)).to(q.dtype)
+        for x in (q, p):
+            sums = collectives.all_gather(x.sub_(_largest(x, group)).logsumexp(1, keepdim=True), group)
+            x.sub_(sums.logsumexp(0))
+        gaps = p.neg_().add_(q)
+        divergences = collectives.all_gather(torch.linalg.vecdot(q.exp_(), gaps), group).sum(0)
+        errors = _errors(q.mul_(gaps.sub_(divergences[:, None])), slope, logits) if with_errors else None
+        return -divergences, errors
+
+
+def _largest(x: Tensor, group: Group) -> Tensor:
+    return collectives.all_gather(x.amax(1, keepdim=True), group).amax(0)
 
 
 def kl_divergence(p: Tensor, q: Tensor, group: Group = ALONE) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+CARRIED_TILE = 128  # tokens
+
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
     """(B, G, ...) to (B, H, ...)."""
@@ -81,3 +83,26 @@ def mamba_1(
     dt = softplus(dt) if delta_softplus else dt
     state.mul_((dt[..., None] * a).exp_()).addcmul_((x * dt)[..., None], b[:, None])
     return _skip_and_gate((state @ c[..., None])[..., 0], x, more.get("D"), more.get("z"))
+
+
+def mamba_1_carried(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    **more: Any,
+) -> Tensor:
+    """Returns what one sequence's state (1, C, N) adds to the outputs of its next tokens, and decays it over them.
+
+    Mamba 1's function cannot be given a state, but is linear in it.
+    """
+    dt = dt.to(state.dtype) if delta_bias is None else dt.to(state.dtype) + delta_bias
+    elapsed = (softplus(dt) if delta_softplus else dt).cumsum(0)
+    tiles = zip(elapsed.split(CARRIED_TILE), c.to(state.dtype).split(CARRIED_TILE), strict=True)
+    out = torch.cat([((time[..., None] * a).exp_().mul_(state) @ read[..., None])[..., 0] for time, read in tiles])
+    state.mul_((elapsed[-1, :, None] * a).exp_())
+    return _skip_and_gate(out, x, None, more.get("z"))

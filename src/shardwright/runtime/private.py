@@ -83,6 +83,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after the module's forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def local(tensor: Tensor) -> Tensor:
     """Returns a DTensor's local shard, or a plain tensor itself, outside autograd. `to_local` costs ten times more."""
     return getattr(tensor, "_local_tensor", tensor).detach()

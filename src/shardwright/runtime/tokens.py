@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwright.runtime.comm import collectives, mappings
-from shardwright.runtime.comm.collectives import Group
+from shardwright.runtime.comm.collectives import ALONE, Group
 from shardwright.runtime.memory.transfer import upload
 from shardwright.runtime.partition import pick
 
@@ -36,9 +36,15 @@ class TokenPlacement:
     """The placement of packed documents' tokens on a group of ranks, with the collectives that reorder them.
 
     `held` is (ranks, T'): each slot's token among the joined documents, or -1 for padding.
+
+    With `parents`, the documents are the segments of a tree of shared prefixes, depth first. Each goes on from its
+    parent, unless that is -1.
     """
 
-    def __init__(self, group: Group, held: np.ndarray, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, group: Group, held: np.ndarray, lengths: Sequence[int], device: torch.device, parents: Sequence[int] = ()
+    ) -> None:
+        self.parents = list(parents)
         self.group, self.held, self.lengths, self.device = group, held, list(lengths), device
         self.starts = np.cumsum([0, *lengths])
         flat = held.reshape(-1)
@@ -52,8 +58,38 @@ class TokenPlacement:
         return self.starts[np.searchsorted(self.starts, tokens, "right") - 1]
 
     @cached_property
+    def _previous(self) -> np.ndarray:
+        """(N + 1,): the token before each, or -1. The last entry is that of -1."""
+        previous = np.append(np.arange(-1, self.starts[-1] - 1), -1)
+        parents = np.array(self.parents or [-1] * len(self.lengths))
+        previous[self.starts[:-1]] = self.starts[parents + 1] - 1
+        return previous
+
+    @cached_property
+    def unshared(self) -> tuple["TokenPlacement", Tensor, Tensor]:
+        """The tree as whole documents on one rank: those, each of their tokens among ours, and one of them for ours."""
+        paths: list[np.ndarray] = []
+        for index, parent in enumerate(self.parents):
+            own = np.arange(*self.starts[index : index + 2])
+            paths.append(own if parent < 0 else np.concatenate([paths[parent], own]))
+        leaves = [path for index, path in enumerate(paths) if index not in self.parents]
+        copies = np.concatenate(leaves)
+        whole = TokenPlacement(ALONE, np.arange(len(copies))[None], list(map(len, leaves)), self.device)
+        return whole, upload(copies, self.device), upload(np.unique(copies, return_index=True)[1], self.device)
+
+    @cached_property
+    def levels(self) -> list[tuple[list[int], "TokenPlacement"]]:
+        """The tree's segments by their depth, from the roots: their indices, and those segments alone on one rank."""
+        found, level = [], [-1]
+        while level := [index for index, parent in enumerate(self.parents) if parent in level]:
+            lengths = [self.lengths[index] for index in level]
+            found.append((level, TokenPlacement(ALONE, np.arange(sum(lengths))[None], lengths, self.device)))
+        return found
+
+    @cached_property
     def positions(self) -> Tensor:
         """(T',): the position of each of this rank's tokens in its document."""
+        assert not self.parents
         mine = self.held[self.group.index].clip(0)
         return upload(mine - self.start_of(mine), self.device)
 
@@ -170,10 +206,13 @@ class TokenPlacement:
     def _windows(self, rank: int, reach: int) -> tuple[np.ndarray, np.ndarray]:
         """A rank's slots in the halo, and for each the slots among all ranks' that it looks at; -1 for a zero."""
         held = self.held[rank]
-        runs = [run for run in self.runs(rank) if run.start or held[0] != self.start_of(held[0])]
+        runs = [run for run in self.runs(rank) if run.start or self._previous[held[0]] >= 0]
         slots = np.array([slot for run in runs for slot in run[:reach]], np.int64)
-        tokens = held[slots, None] + np.arange(-reach, 1)
-        return slots, np.where(tokens >= self.start_of(held[slots, None]), self._where[tokens.clip(0)], -1)
+        columns = [held[slots]]
+        for _ in range(reach):
+            columns.insert(0, self._previous[columns[0]])
+        tokens = np.stack(columns, 1)
+        return slots, np.where(tokens >= 0, self._where[tokens.clip(0)], -1)
 
     def _halo(self, reach: int) -> Halo | None:
         group, length = self.group, self.held.shape[1]

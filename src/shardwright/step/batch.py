@@ -18,6 +18,7 @@ IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 # transformers' flattening collator adds these, which mark documents as the positions do.
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+ROUTES = "routes"  # a column (T, routers, K) of the experts that each token itself must go to
 _OWN_COLUMNS = ("ids", "positions", "targets", "places", "starts")
 Media = Mapping[str, torch.Tensor]  # what a processor gives for one document besides its tokens
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shardwright.families.head import VocabularyHead
-from shardwright.kernels.criteria import IDENTITY, Distribution, Labels, kl_divergence
+from shardwright.kernels.criteria import ABSENT, IDENTITY, Distribution, Labels, kl_divergence
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control
 from shardwright.step import shares
@@ -37,10 +38,13 @@ def vocabulary_of(state: ParallelState) -> VocabularyHead:
 
 
 @torch.no_grad()
-def predictions(state: ParallelState, work: Work) -> Iterator[Distribution]:
+def predictions(
+    state: ParallelState, work: Work, other: VocabularyHead, temperature: float = 1.0
+) -> Iterator[Distribution]:
     """Runs a model on another's micro-batches, and returns its distributions at the labelled tokens of each in turn.
 
-    Only the head and its input are kept. Logits are made from those a chunk at a time, when they are asked for.
+    Only the head and its input are kept. Logits are made from those a chunk at a time, when they are asked for. They
+    have the columns of the head `other`, whose vocabulary may be padded to another size.
     """
     projections, device = list[Callable[[Tensor], Tensor]](), state.mesh.device
     # So that the device's memory does not grow with the count of micro-batches.
@@ -51,8 +55,16 @@ def predictions(state: ParallelState, work: Work) -> Iterator[Distribution]:
         return micro.labelled(hidden).to(home)
 
     def distribution(hidden: Tensor) -> Distribution:
+        head, transform = vocabulary_of(state), vocabulary_of(state).transform.at(temperature)
         teacher = torch.no_grad()(lambda part: projections[0](hidden[part]))
-        return Distribution(teacher, vocabulary_of(state).transform, state.mesh.tensor)
+        if head.outputs == other.outputs:
+            return Distribution(teacher, transform, head.group)
+
+        def aligned(part: slice) -> Tensor:
+            held = transform.widened(head.gathered(teacher(part))[:, other.own.start : other.own.stop])
+            return pad(held, (0, len(other.own) - held.shape[1]), value=ABSENT)
+
+        return Distribution(aligned, IDENTITY, head.group)
 
     kept = Schedule(state, keep).forward_only([micro.for_model(state) for micro in work.micro_batches])
     return (distribution(kept.pop(0).to(device)) for _ in range(len(kept)))
@@ -69,7 +81,7 @@ def _likeliest(logits: Tensor, head: VocabularyHead) -> Tensor:
 def compare(state: ParallelState, other: ParallelState, batch: Any, micro_batch_size: int | None = None) -> Sums:
     """Returns KL(other || model), both cross-entropies and the top tokens' agreement, for models under one layout."""
     work, head = shares.divide("scoring", state, batch, micro_batch_size, others=[other]), vocabulary_of(state)
-    theirs = predictions(other, work)
+    theirs = predictions(other, work, head)
 
     def measure(micro: MicroBatch, hidden: Tensor) -> Tensor:
         hidden, project, given = micro.labelled(hidden), head.projection(), next(theirs)

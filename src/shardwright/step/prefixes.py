@@ -1,6 +1,7 @@
 """Finds the documents that begin alike, so that what they share is computed once. All of it is host work.
 
-They form a tree. Each node is a segment of tokens, which attends causally to itself, and to all its ancestors.
+They form a tree. Each node is a segment of tokens, which attends causally to itself, and to all its ancestors. A
+recurrence or a convolution goes on from its parent's state.
 """
 
 import re
@@ -10,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
-from shardwright.families.mixers.patches import only_attends
+from shardwright.families.mixers.patches import follows_prefix_trees
 from shardwright.parallel.state import ParallelState
 from shardwright.step.batch import Batch
 
@@ -42,10 +43,10 @@ def _is_noisy(module: nn.Module) -> bool:
 def is_exact(state: ParallelState) -> bool:
     """Returns whether sharing prefixes gives this model's own numbers.
 
-    A recurrence would have to fork its state, and under dropout each row draws its own masks.
+    Under dropout it does not, since each row draws its own masks.
     """
-    attends = only_attends(state.spec) and not (state.packing.obstacle or state.packing.gathering)
-    return attends and not any(map(_is_noisy, state.spec.model.modules()))
+    is_able = follows_prefix_trees(state.spec) and not (state.packing.obstacle or state.packing.gathering)
+    return is_able and not any(map(_is_noisy, state.spec.model.modules()))
 
 
 def _documents(batch: Batch, spans: list[range]) -> list[np.ndarray]:

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from shardwright.families.context import Mode
+from shardwright.families.routing import Routing
 from shardwright.parallel import pipeline
 from shardwright.parallel.fsdp.shard import HEAD, unsharded
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives
+from shardwright.step.batch import ROUTES
 from shardwright.step.shares import MicroBatch
 
 # Runs on the last stage with the head's weights unsharded, on the head's input (T', C).
@@ -55,6 +57,9 @@ class Schedule:
             recording as router_logits,
             state.forward(Mode.TRAIN, micro.attention, micro.lengths(state.unscaled_length), documents) as context,
         ):
+            if (routes := micro.batch.columns.get(ROUTES)) is not None:
+                given = micro.on_device(routes[micro.tokens.ravel()]).long()
+                context.routing = Routing(given, state.mesh.tensor.index)
             output = pipeline.run_stage(state, micro.inputs(), received)
             if self.is_last:
                 with unsharded(context, HEAD) as outputs:

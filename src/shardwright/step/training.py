@@ -103,6 +103,12 @@ def _summed_across_stages(state: ParallelState) -> Iterator[None]:
         weight.parameter.grad = weight.distributed(local if earlier is None else private.local(earlier).add_(local))
 
 
+def zero_gradients(state: ParallelState) -> None:
+    """Gives each trained parameter a gradient of zeros, with which an optimizer still follows its momentum."""
+    for weight in (weight for weight in state.params if weight.parameter.requires_grad):
+        weight.parameter.grad = weight.distributed(torch.zeros_like(weight.local))
+
+
 def gradient_norm(state: ParallelState) -> Tensor:
     """Returns the norm of the whole model's gradient, counting each shard once over all ranks."""
     device = state.mesh.device

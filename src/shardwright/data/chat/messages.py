@@ -49,6 +49,13 @@ class Message:
         return self.reasoning.join(self.frame) + self.content if self.frame else self.content
 
 
+def as_dict(message: Message) -> dict[str, Any]:
+    """Returns a message as transformers and TRL write one."""
+    calls = [{"type": "function", "function": {"name": x.name, "arguments": x.arguments}} for x in message.calls]
+    more = {"reasoning_content": message.reasoning, "tool_calls": calls}
+    return {"role": message.role, **message.others, "content": message.content} | {k: x for k, x in more.items() if x}
+
+
 def messages_of(turns: Any, notes: Notes) -> list[Message]:
     """Parses a conversation, in any of the supported formats, into messages."""
     turns = [parsed(turn, "a message") for turn in turns] if isinstance(turns, list | tuple) else None
@@ -107,7 +114,7 @@ def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:
         raise ShardwrightError(f"a {role} message has tool calls or reasoning; give them to the assistant")
     message = Message(role, "".join(texts), reasoning, calls, trained, None, fields)
     if role in ("assistant", "call") and not reasoning:
-        message = _with_inline_reasoning(message)
+        message = with_inline_reasoning(message)
     if role == "call":
         text = re.sub(r"^\s*<tool_call>|</tool_call>\s*$", "", message.content)
         message = replace(message, role="assistant", content="", calls=calls + _calls(text))
@@ -137,7 +144,8 @@ def _is_trained(role: str, fields: dict[str, Any], notes: Notes) -> bool:
     return trained
 
 
-def _with_inline_reasoning(message: Message) -> Message:
+def with_inline_reasoning(message: Message) -> Message:
+    """Moves what stands between <think> and </think> out of the content."""
     opening = _OPENING.match(message.content)
     if opening is None or (closing := message.content.find("</think>", opening.end())) < 0:
         return message

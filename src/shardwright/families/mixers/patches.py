@@ -65,10 +65,11 @@ def _places(classes: frozenset[type]) -> dict[Place, Callable[..., Any]]:
     return found
 
 
-def only_attends(spec: ModelSpec) -> bool:
-    """Returns whether the model's tokens meet only in attention, whole or in a sliding window."""
-    places = _places(spec.classes).items()
-    return all(name in FASTER or ours is attention.at_true_positions for (_, name), ours in places)
+def follows_prefix_trees(spec: ModelSpec) -> bool:
+    """Returns whether all of the model's layers can go on from a shared prefix. Indexers and chunks cannot."""
+    unable = indexer.choose, attention.with_true_positions
+    is_chunked = getattr(spec.config, "attention_chunk_size", None)
+    return not is_chunked and not any(ours in unable for ours in _places(spec.classes).values())
 
 
 @cache  # so that a compiled block meets the same function each time

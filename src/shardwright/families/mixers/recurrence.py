@@ -174,9 +174,30 @@ class _Recurrence:
         return {"cu_seqlens": tokens.cu_seqlens, "cu_seqlens_cpu": tokens.cu_seqlens_on_host}
 
     def over(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
-        if self._is_fast_kernel(inputs):
-            return self._call(inputs, **self._boundaries(tokens))[0]
-        return self._plainly(inputs, tokens)
+        signature, is_fast = self.signature, self._is_fast_kernel(inputs)
+        if tokens.parents and (not signature.initial_state or (is_fast and signature.boundaries == "seq_idx")):
+            # Mamba's kernels take no state for each document, so the scan alone reads a shared prefix again.
+            whole, copies, firsts = tokens.unshared
+            out = self.over({key: x.index_select(self._dim, copies) for key, x in inputs.items()}, whole)
+            return out.index_select(self._dim, firsts)
+        if not is_fast:
+            return self._plainly(inputs, tokens)
+        return self._by_level(inputs, tokens) if tokens.parents else self._call(inputs, **self._boundaries(tokens))[0]
+
+    def _by_level(self, inputs: Arguments, tokens: TokenPlacement) -> Tensor:
+        """One call for each depth of a tree of prefixes, in which each segment starts from its parent's last state."""
+        pieces, signature = self._pieces(inputs, tokens.lengths), self.signature
+        outs: dict[int, Tensor] = {}
+        states: dict[int, Tensor] = {}
+        for level, alone in tokens.levels:
+            joined = {key: torch.cat([pieces[index][key] for index in level], self._dim) for key in inputs}
+            more: dict[str, Any] = {signature.final_state: any(index in tokens.parents for index in level)}
+            if states:
+                more[signature.initial_state or ""] = torch.stack([states[tokens.parents[index]] for index in level])
+            out, last = self._call(joined, **more, **self._boundaries(alone))
+            outs |= zip(level, out.split(alone.lengths, self._dim), strict=True)
+            states = {} if last is None else dict(zip(level, last.unbind(), strict=True))
+        return torch.cat([outs[index] for index in range(len(pieces))], self._dim)
 
     def go_on(self, inputs: Arguments, past: Past) -> Tensor:
         """Runs the sampler's row, in which each sequence goes on from its state."""
@@ -188,23 +209,22 @@ class _Recurrence:
 
         with nullcontext(self) if not past.chunks or self._is_fast_kernel(inputs) else self._plain(inputs) as way:
             for rows, source, slot in past.chunks:
-                if signature.initial_state or not source:
-                    before = {signature.initial_state or "": states[source][None]} if source else {}
-                    out, state = way._call(part(rows), **before, **{signature.final_state: True})
-                    outs.append(out)
-                else:  # Mamba 1's function cannot be given a state
-                    state = states[source][None].clone()
-                    outs += [self._step(state, part(slice(row, row + 1))) for row in range(rows.start, rows.stop)]
+                before = {signature.initial_state: states[source][None]} if source and signature.initial_state else {}
+                out, state = way._call(part(rows), **before, **{signature.final_state: True})
+                if source and not before:
+                    out = out + self._step(recurrent.mamba_1_carried, left := states[source][None].clone(), part(rows))
+                    state = state + left
+                outs.append(out)
                 states[slot] = state[0]
         if len(past.slots):
-            outs.append(self._step(state := states.index_select(0, past.sources), part(past.decoding)))
+            outs.append(self._step(signature.step, state := states.index_select(0, past.sources), part(past.decoding)))
             states.index_copy_(0, past.slots, state)
         return torch.cat([out.to(values.dtype) for out in outs], dim)
 
-    def _step(self, state: Tensor, inputs: Arguments) -> Tensor:
+    def _step(self, step: Callable[..., Tensor], state: Tensor, inputs: Arguments) -> Tensor:
         given = self.fixed | {key: x[0].movedim(self._dim - 1, 0) for key, x in inputs.items()}
         args = [value for key, value in given.items() if isinstance(key, int)]
-        out = self.signature.step(state, *args, **{key: x for key, x in given.items() if isinstance(key, str)})
+        out = step(state, *args, **{key: x for key, x in given.items() if isinstance(key, str)})
         return out.movedim(0, self._dim - 1)[None]
 
     @contextmanager
@@ -223,14 +243,19 @@ class _Recurrence:
         if device.type == "meta":
             return self._dry_run(inputs, sum(lengths))
         most = SEGMENT_TOKENS.get(device.type, ACCELERATOR_SEGMENT_TOKENS) if signature.initial_state else max(lengths)
-        segments = [
-            (start, min(most, length - start), length) for length in lengths for start in range(0, length, most)
+        parts = [
+            (i, start, min(most, length - start))
+            for i, length in enumerate(lengths)
+            for start in range(0, length, most)
         ]
-        outs, state = [], None
-        for (start, size, length), piece in zip(segments, self._pieces(inputs, [s[1] for s in segments]), strict=True):
-            more = {signature.initial_state or "": state} if start else {}
-            out, state = self._call(piece, **more, **{signature.final_state: start + size < length})
+        outs, states, parents = [], dict[int, Any](), tokens.parents or [-1] * len(lengths)
+        for (index, start, size), piece in zip(parts, self._pieces(inputs, [part[2] for part in parts]), strict=True):
+            before = index if start else parents[index]
+            more = {signature.initial_state or "": states[before]} if before >= 0 else {}
+            goes_on = start + size < lengths[index] or index in tokens.parents
+            out, state = self._call(piece, **more, **{signature.final_state: goes_on})
             outs.append(out)
+            states[index] = state if goes_on else None
         return torch.cat(outs, self._dim) if len(outs) > 1 else outs[0]
 
     def _dry_run(self, inputs: Arguments, length: int) -> Tensor:

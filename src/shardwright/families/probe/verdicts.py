@@ -65,7 +65,7 @@ def _gathering(trial: Trial) -> PackingVerdict:
 def _packing(trial: Trial) -> PackingVerdict:
     tokens.verify_loss(trial)
     try:
-        with _as_failure():
+        with as_failure():
             return PackingVerdict(mixes=tokens.verify_packing(trial))
     except Failed as reason:
         tokens.verify_padding(trial)
@@ -128,7 +128,7 @@ def probed(spec: ModelSpec, question: object, probe: Callable[[Trial], T]) -> T:
 
 def _attempt(spec: ModelSpec, probe: Callable[[Trial], T], seed: int) -> T | Failed:
     try:
-        with _as_failure():
+        with as_failure():
             return probe(_trial(spec.model, seed))
     except Failed as failure:
         return failure
@@ -147,7 +147,8 @@ def _trial(model: Any, seed: int) -> Trial:
 
 
 @contextmanager
-def _as_failure() -> Iterator[None]:
+def as_failure() -> Iterator[None]:
+    """Turns whatever a probe raises into `Failed`."""
     try:
         yield
     except Failed:

@@ -31,7 +31,7 @@ class Answers:
     tokens: int
 
 
-def weights_digest(files: Sequence[Path]) -> str:
+def files_digest(files: Sequence[Path]) -> str:
     """Hashes evenly spaced parts of each file, so that a model is recognized quickly wherever it has been moved."""
     hashed = hashlib.sha256()
     for file in files:
@@ -52,6 +52,11 @@ def columns_of(place: str, row: Any) -> dict[str, Any]:
 def _plain(value: Any) -> str:
     """Parquet has values that JSON has not, such as dates and bytes."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def as_json(row: Mapping[str, Any]) -> str:
+    """Returns a row as one line."""
+    return json.dumps(row, ensure_ascii=False, default=_plain)
 
 
 class Output:
@@ -86,8 +91,7 @@ class Output:
 
     def _take_up(self, number: int, line: bytes) -> None:
         start = json.dumps({NOTE: {"version": VERSION}}).encode().rstrip(b"}")
-        if not line.endswith(b"\n") and start.startswith(line[: len(start)]):
-            return
+        row = None
         try:
             row = json.loads(line)
             version, index, digest, tokens = (row[NOTE][key] for key in ("version", "index", "digest", "tokens"))
@@ -95,7 +99,9 @@ class Output:
             answers = Answers(row[SAMPLES], row[REASONS], tokens)
         except (ValueError, TypeError, KeyError, IndexError):
             is_ours = False
-        if not (is_ours and line.endswith(b"\n")) and line.strip():
+        if not line.endswith(b"\n") and (is_ours or (row is None and start.startswith(line[: len(start)]))):
+            return
+        if not is_ours and line.strip():
             raise ShardwrightError(
                 f"{self._path}, line {number}, was not written for this model, these prompts and these options; "
                 "choose another --out, or remove the file"
@@ -108,7 +114,7 @@ class Output:
         """Appends a prompt's row."""
         note = {"version": VERSION, "index": index, "digest": self._digests[index], "tokens": answers.tokens}
         row = {NOTE: note, **self._columns[index], SAMPLES: answers.texts, REASONS: answers.finish_reasons}
-        line = rest = f"{json.dumps(row, ensure_ascii=False, default=_plain)}\n".encode(errors="backslashreplace")
+        line = rest = f"{as_json(row)}\n".encode(errors="backslashreplace")
         with output.explained(self._path):
             while rest:
                 rest = rest[self._file.write(rest) :]

@@ -62,15 +62,19 @@ def generate(
     if options.samples > 1 and not options.temperature:
         log.warning("the --samples of a prompt will all be its likeliest answer; for others, give a --temperature")
     chosen = settings.settings(generation, options, tokenizer)
+    rules = sorted(followed.items()), sorted(chosen.stops.tokens)
     decoder = Decoder(chosen.stops, tuple(options.stop or ()))
     with ExitStack() as stack:
         collector = _Collector(options.samples, prompts.places, progress)
         if options.out is not None:
-            control.from_first(CALL, lambda: collector.resume(stack, _output(options, blueprint, prompts, followed)))
+            control.from_first(CALL, lambda: collector.resume(stack, _output(options, blueprint, prompts, rules)))
         done, mail = control.from_first(CALL, lambda: set(collector.answers)), Mailbox()
         layout = _layout(options, blueprint, len(ids) * options.samples)
         state = state_of(inference.load(blueprint, replace(options, layout=layout)))
         stream = Stream(decoder, write) if write and job.rank() == 0 else None
+
+        def take() -> None:
+            collector.take(mail.arrived())
 
         def listen(request: Request, completion: Completion) -> None:
             if stream:
@@ -78,11 +82,13 @@ def generate(
             if reason := completion.finish_reason:
                 mail.send((request.index, request.number, decoder.text(completion), reason, len(completion.token_ids)))
                 completion.token_ids, completion.logprobs = [], []  # the call holds it to its end
-            collector.take(mail.arrived())
+            take()
 
         every = requests.for_prompts(ids, [options.max_new_tokens] * len(ids), options.samples, options.seed)
-        sampler.sample(state, [request for request in every if request.index not in done], chosen, listen)
+        sampler.sample(state, [request for request in every if request.index not in done], chosen, listen, take)
         collector.take(mail.close())
+        if write and job.rank() == 0 and done:
+            write(collector.answers[0].texts[0])
         return control.from_first(CALL, collector.report)
 
 
@@ -111,7 +117,8 @@ def _layout(options: GenerateOptions, blueprint: Blueprint, answers: int) -> str
     if not layouts.is_auto(options.layout) or job.size() == 1:
         return "fsdp" if layouts.is_auto(options.layout) else options.layout
     device, spec = job.join().device, ModelSpec.of(blueprint.build(torch.float32))
-    size = sum(p.numel() for p in spec.model.parameters()) * (2 if devices.is_accelerator(device) else 4)
+    usual = devices.fast_dtype(device) if devices.is_accelerator(device) else torch.float32
+    size = sum(p.numel() for p in spec.model.parameters()) * (devices.parse_dtype(options.dtype) or usual).itemsize
     fits = all(control.gather(CALL, size <= budget.WEIGHTS_SHARE * budget.free_bytes(device, CALL)))
     chosen = "ddp" if fits and answers >= job.size() and not options.offload else "tp"
     try:
@@ -123,11 +130,14 @@ def _layout(options: GenerateOptions, blueprint: Blueprint, answers: int) -> str
     return chosen
 
 
-def _output(options: GenerateOptions, blueprint: Blueprint, prompts: _Prompts, followed: dict[str, Any]) -> Output:
-    weights = [*blueprint.source.weight_files(), *([blueprint.adapter.file] if blueprint.adapter else [])]
-    names = "max_new_tokens samples temperature top_k top_p min_p stop seed".split()
-    run = output.weights_digest(weights), [getattr(options, name) for name in names], sorted(followed.items())
-    digests = [f"{seeds.derive(run, requests.digest(ids)):014x}" for ids in prompts.ids]
+def _output(options: GenerateOptions, blueprint: Blueprint, prompts: _Prompts, rules: object) -> Output:
+    source, adapter = blueprint.source, blueprint.adapter
+    files = [*source.weight_files(), source.folder / source.config_name]
+    files += [adapter.file, adapter.source.folder / "adapter_config.json"] if adapter else []
+    names = "max_new_tokens samples temperature top_k top_p min_p stop seed dtype".split()
+    run = output.files_digest(files), [str(getattr(options, name)) for name in names], rules
+    rows = zip(map(requests.digest, prompts.ids), map(output.as_json, prompts.columns), strict=True)
+    digests = [f"{seeds.derive(run, row):014x}" for row in rows]
     return Output(paths.given(str(options.out)), prompts.columns, digests)
 
 

@@ -68,10 +68,11 @@ class Metrics:
             self._wandb.finish()
         figure, rows = Figure(figsize=(7, 4), layout="constrained"), self._rows()
         axes = figure.subplots()
-        for key, label, style in (("loss", "training", "-"), ("eval_loss", "held out", "o-")):
+        name = "reward" if any("reward" in row for row in rows) else "loss"  # a policy gradient's loss says nothing
+        for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
             if points := [(row["step"], row[key]) for row in rows if key in row]:
                 axes.plot(*zip(*points, strict=True), style, label=label)
                 axes.legend()
-        axes.set(xlabel="step", ylabel="loss")
+        axes.set(xlabel="step", ylabel=name)
         with suppress(OSError):  # a full disk has been reported already
             figure.savefig(self._file.with_name("loss.png"), dpi=120)

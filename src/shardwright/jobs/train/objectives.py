@@ -1,28 +1,32 @@
 """Joins the objective that `train` minimises, which is one of `step`'s, to the run's data and its teacher."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
+from shardwright.data.questions import Questions
 from shardwright.families import peft
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
+from shardwright.jobs.train import feed
+from shardwright.jobs.train.feed import Fed
 from shardwright.models import control_tokens, loading, quantized
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.options import Options
 from shardwright.parallel.state import ParallelState, state_of
 from shardwright.step import distillation, training
-from shardwright.step.batch import Batch
 from shardwright.step.objectives import CrossEntropy, Objective, Totals
 
 Figures = dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Task:
     """Applies a run's objective to its data: a step on some sequences, or the figures of any number of them."""
 
@@ -30,11 +34,15 @@ class Task:
     settings: TrainOptions
     objective_for: Callable[[Corpus, Sequence[int]], Objective] = lambda data, indices: CrossEntropy()
 
-    def step(self, data: Corpus, indices: Sequence[int], batch: Batch) -> tuple[Tensor, Figures]:
-        """Adds the gradient of the batch of these sequences. Returns its loss, and the objective's other figures."""
-        objective = self.objective_for(data, indices)
-        loss = training.forward_backward(self.state, batch, self.settings.micro_batch_size, objective=objective)
-        return loss, objective.figures().means()
+    def batches(self, data: Corpus, order: corpus.Order, left: range, out: Path | None) -> Generator[Fed, None, None]:
+        """Yields the batches of these positions of a run, whose folder is `out`."""
+        return feed.batches(self.state, data, order, left, self.settings.batch_size or 1)
+
+    def updates(self, data: Corpus, fed: Fed) -> Iterator[tuple[Tensor, Figures]]:
+        """Adds the gradient of each of a batch's updates, and yields its loss and the objective's other figures."""
+        objective = self.objective_for(data, fed.indices)
+        loss = training.forward_backward(self.state, fed.batch, self.settings.micro_batch_size, objective=objective)
+        yield loss, objective.figures().means()
 
     def summed(self, data: Corpus, indices: Sequence[int]) -> Totals:
         """Scores any number of sequences, without gradients or dropout."""
@@ -62,21 +70,28 @@ def batches(indices: Sequence[int], settings: TrainOptions) -> Iterator[Sequence
 
 def distilling(state: ParallelState, settings: TrainOptions, teacher: Blueprint) -> Task:
     """Loads the teacher, and returns the task of minimising KL(teacher || model)."""
-    objective = distillation.Distillation(state, _load_teacher(teacher, state.options, settings))
+    objective = distillation.Distillation(state, load_teacher(teacher, state.options, settings), may_be_padded=True)
     return Task(state, settings, lambda data, indices: objective)
 
 
 def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: Corpus) -> Blueprint:
     """Reads the teacher's config, and refuses what that and the tokenizers already show."""
     teacher = Blueprint.read(name, None, trust_remote_code)
-    distillation.verify_vocabulary(teacher.vocabulary, student.vocabulary)
     teacher.length(data.length)
     ours, theirs = (one.tokenizer_if_any() for one in (student, teacher))
-    control_tokens.verify_same_meaning(ours, theirs, corpus.tokens_used(data), "the teacher")
+    if ours is None or theirs is None or len(ours) > min(teacher.vocabulary, student.vocabulary):
+        distillation.verify_vocabulary(teacher.vocabulary, student.vocabulary)  # otherwise the rest is padding
+    used = (
+        {int(x) for row in data.rows for x in np.unique(row.ids)}
+        if isinstance(data, Questions)
+        else corpus.tokens_used(data)
+    )
+    control_tokens.verify_same_meaning(ours, theirs, used, "the teacher")
     return teacher
 
 
-def _load_teacher(teacher: Blueprint, student: Options, settings: TrainOptions) -> ParallelState:
+def load_teacher(teacher: Blueprint, student: Options, settings: TrainOptions) -> ParallelState:
+    """Loads the teacher frozen, under the student's layout."""
     has_experts = Experts.all_of(ModelSpec.of(teacher.build(student.dtype)))
     layout = student.layout if has_experts else replace(student.layout, ep=1)
     # Packed weights are small, so each rank keeps its own in host memory.

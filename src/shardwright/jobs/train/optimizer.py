@@ -19,11 +19,11 @@ def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
     Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
     So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
     which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
-    A loss on preferences sums over an answer's tokens and has nothing that holds the text fluent, so it gets TRL's.
+    Losses on preferences, and on the model's own samples, have nothing that holds the text fluent, so they get TRL's.
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
-    if settings.prefers:
+    if settings.prefers or settings.is_online:
         return 1e-5 if peft.configs(state.spec.model) else 1e-6
     if peft.configs(state.spec.model):
         return 2e-4

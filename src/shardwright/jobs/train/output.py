@@ -22,6 +22,7 @@ from shardwright.runtime.logs import log
 
 OPTIONS = "options.yaml"
 RECORDS = (OPTIONS, "metrics.jsonl", "loss.png")
+ROLLOUTS = "rollouts.jsonl"  # one more, of a run that samples
 # Under --overwrite, the old run's records wait here until the new run has something whole. While it exists, the
 # checkpoints are the old run's.
 EARLIER = ".earlier-run"
@@ -71,6 +72,10 @@ def saved_options(out: Path) -> dict[str, Any]:
     return {}
 
 
+def _samples(options: dict[str, Any]) -> bool:
+    return options.get("objective") == "grpo" or bool(options.get("on_policy"))
+
+
 class Output:
     """The output folder of a training run.
 
@@ -79,7 +84,7 @@ class Output:
 
     def __init__(self, settings: TrainOptions) -> None:
         """All ranks make one, and rank 0 alone touches the folder."""
-        self._settings = settings
+        self._settings, self._records = settings, (*RECORDS, *[ROLLOUTS] * settings.is_online)
         self.path = None if settings.out is None else paths.given(settings.out)
         self._saving: Saving | None = None
         self._owned, self._serial = ExitStack(), 0
@@ -97,7 +102,7 @@ class Output:
         if out is None:
             log.info("there is no --out, so the result will not be saved")
             return named
-        output.verify_apart([*settings.data, *(settings.eval_data or ())], out, RECORDS)
+        output.verify_apart([*settings.data, *(settings.eval_data or ())], out, self._records)
         owner = self._owned.enter_context(output.owning(out, settings.overwrite))
         with output.explained(out):
             folder.recover(out, "checkpoint-[0-9]*")
@@ -115,9 +120,11 @@ class Output:
                 f"{out} already holds another run; pass --resume, choose another --out, or pass --overwrite"
             )
         # A run of ours that stopped before it saved anything has left only its records.
-        owner.verify_vacant(*(() if saved_options(out).keys() >= {"model", "data", "layout"} else RECORDS))
+        owner.verify_vacant(*(() if saved_options(out).keys() >= {"model", "data", "layout"} else self._records))
         if settings.resume and named is None:
             log.info(f"{out} holds no checkpoint, so the run starts at its first step")
+        if settings.is_online and not _samples(saved_options(out)):
+            owner.verify_vacant(ROLLOUTS)
         self._replaces = settings.overwrite
         return named
 
@@ -154,7 +161,7 @@ class Output:
             with output.explained(out):
                 if self._replaces:
                     (out / EARLIER).mkdir(exist_ok=True)
-                    for name in (name for name in RECORDS if (out / name).exists()):
+                    for name in (name for name in self._records if (out / name).exists()):
                         (out / name).replace(out / EARLIER / name)
                 else:
                     durable.remove(out / EARLIER)

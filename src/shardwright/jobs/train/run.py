@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, partial
@@ -23,11 +23,14 @@ from shardwright.config.train import PLACEMENT, TrainOptions
 from shardwright.data import corpus
 from shardwright.data.rows import LABELS
 from shardwright.errors import JobError, ShardwrightError, some
-from shardwright.families import peft
+from shardwright.families import internals, peft
 from shardwright.jobs import preview
 from shardwright.jobs.train import best, feed, metrics, objectives, preferences
 from shardwright.jobs.train.held_out import HeldOut
 from shardwright.jobs.train.meter import Meter
+from shardwright.jobs.train.online import setting as online_setting
+from shardwright.jobs.train.online import tasks
+from shardwright.jobs.train.online.calling import Interrupted
 from shardwright.jobs.train.optimizer import peak_rate
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
@@ -46,12 +49,15 @@ from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, announced, silent
 from shardwright.step import optimizers, training
 
+GENERATIONS = 8
+
 
 @dataclass(frozen=True)
 class Report:
     """What `train` prints with `--json`, and `sw.train` returns."""
 
     losses: list[float]
+    rewards: list[float]  # each step's mean, under GRPO
     first_batch_loss: tuple[float, float]  # before and after: unlike the steps' losses, these two are comparable
     step: int  # the last that is done
     finished: bool  # False after SIGTERM
@@ -84,6 +90,7 @@ class _Run:
         self.train_state = train_state = control.from_first(
             "train", lambda: TrainState.read(resumes) if resumes else TrainState()
         )
+        train_state.code = online_setting.code_names(settings, train_state.code)
         settings = asked = train_state.inherited(settings)
         control.from_first("train", lambda: metrics.verify(asked))
         settings, earlier_type = _with_inherited_type(settings, resumes)
@@ -93,7 +100,10 @@ class _Run:
         tokenizer = cache(blueprint.tokenizer)
         if not resumes:
             train_state.keeps_rows_whole, train_state.adds_router_loss = settings.length is None, settings.prefers
-        self._read_data(blueprint, settings, tokenizer)
+            train_state.adds_router_loss |= settings.objective == "grpo"
+        setting = self._read_prompts(blueprint, settings) if settings.is_online else None
+        if setting is None:
+            self._read_data(blueprint, settings, tokenizer)
         length, parts = self.data.length, corpus.sources_of(self.data)
         teacher = settings.teacher and objectives.read_teacher(
             settings.teacher, blueprint, settings.trust_remote_code, self.data
@@ -105,18 +115,22 @@ class _Run:
         if train_state.adds_router_loss:
             blueprint = preferences.with_router_loss(blueprint)
         settings = replace(settings, length=length)
+        if setting:
+            settings = replace(settings, generations=settings.generations or (1 if settings.on_policy else GENERATIONS))
         if is_auto(settings.layout):
             settings = replace(settings, batch_size=settings.batch_size or job.size())
             compute = devices.parse_dtype(settings.dtype) or earlier_type
             settings = replace(settings, **_planned(blueprint, compute, settings, adapter, packed))
         options = loading.options(settings.layout, settings.dtype, earlier_type, **ParallelOptions.pick(settings))
         settings = replace(settings, batch_size=settings.batch_size or options.layout.data)
+        if setting and options.layout.pp > 1:  # a group shares its prompt only within a micro-batch
+            settings = replace(settings, micro_batch_size=settings.micro_batch_size or settings.generations)
         self.steps, self.end = train_state.ends(settings, self.data)
 
         torch.manual_seed(settings.seed)
         frozen = settings.freeze or ()
         loaded = loading.load(blueprint, options, settings.random_init, adapter=adapter, packed=packed, frozen=frozen)
-        model = peft.unwrapped(loaded).train(not settings.prefers)
+        model = peft.unwrapped(loaded).train(not (settings.prefers or setting))
         if settings.merge:
             merging.verify_mergeable(model)
         elif peft.configs(model) and settings.out is not None:
@@ -139,7 +153,10 @@ class _Run:
         self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
         if resumes:
             control.from_first("train", lambda: verify_config(resumes, model.config))
-        self.objective = self._objective(teacher or None, earlier_type in (None, options.dtype))
+        if setting:
+            self.objective = self._on_policy(setting, blueprint, teacher or None, packed)
+        else:
+            self.objective = self._objective(teacher or None, earlier_type in (None, options.dtype))
         if resumes:
             resuming.load(resumes, self.state, self.optimizer)
             for group in (self.optimizer.param_groups[0], *self.optimizer.param_groups[2:]):
@@ -154,6 +171,24 @@ class _Run:
         self.expert_load = ExpertLoad(self.state) if self.state.experts else None
         self.eval_figures: dict[int, dict[str, float]] = {}
         self.metrics: metrics.Metrics | None = None
+
+    def _read_prompts(self, blueprint: Blueprint, settings: TrainOptions) -> online_setting.Setting:
+        with internals.templates_dated(date.fromisoformat(self.train_state.day)):
+            setting = online_setting.Setting(settings, blueprint)
+            self.data: corpus.Corpus = setting.read(settings.data)
+            sets: dict[str, corpus.Corpus] = {str(x): setting.read([x], True) for x in settings.eval_data or ()}
+        self.held_out = HeldOut(sets, self.data) if sets else None
+        return setting
+
+    def _on_policy(
+        self, setting: online_setting.Setting, blueprint: Blueprint, teacher: Blueprint | None, packed: Any
+    ) -> objectives.Task:
+        state, settings = self.state, self.settings
+        shared = state, settings, setting, self.data, self.train_state
+        if teacher:
+            return tasks.OnPolicyDistillation(objectives.load_teacher(teacher, state.options, settings), *shared)
+        reference = tasks.reference(state, settings, blueprint, packed) if settings.beta else None
+        return tasks.Grpo(reference, *shared)
 
     def _read_data(self, blueprint: Blueprint, settings: TrainOptions, tokenizer: Callable[[], Any]) -> None:
         """With no --length, the length grows until no chat is cut."""
@@ -208,8 +243,10 @@ class _Run:
 
     def run(self, progress: Progress) -> Report:
         train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
-        losses: list[float] = []
+        losses, rewards = list[float](), list[float]()
         with ExitStack() as stack:
+            stack.enter_context(internals.templates_dated(date.fromisoformat(train_state.day)))
+            stack.enter_context(self._keeping_progress())
             told_to_stop = stack.enter_context(noting_sigterm())
             output.begin(settings, self.resolved, range(train_state.step + 1, self.steps + 1))
             control.from_first("train", lambda: self._open_metrics(stack))
@@ -225,18 +262,21 @@ class _Run:
             stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
             progress(train_state.step, self.steps, "")
             stopping, left = False, range(train_state.position, self.end)
-            fed = stack.enter_context(
-                closing(feed.batches(self.state, self.data, self.order, left, settings.batch_size or 1))
-            )
+            fed = stack.enter_context(closing(self.objective.batches(self.data, self.order, left, output.path)))
             while train_state.step < self.steps and not stopping:
                 values, stopping, writing = self._step(fed, told_to_stop)
                 stepped()
                 losses.append(values["loss"])
+                rewards += [values.get("reward", math.nan)] * (settings.objective == "grpo")
                 last = train_state.step == self.steps
                 if self.held_out is not None and (last or _is_due(train_state.step, settings.eval_every)):
                     values |= self._evaluate()
                 self._record(values)
-                progress(train_state.step, self.steps, f"loss {losses[-1]:.4f}  {self.meter}")
+                progress(
+                    train_state.step,
+                    self.steps,
+                    f"{'reward' if rewards else 'loss'} {(rewards or losses)[-1]:.4f}  {self.meter}",
+                )
                 self._checkpoint(stopping, writing, last)
             output.finish()
             finished = train_state.step == self.steps
@@ -244,9 +284,11 @@ class _Run:
                 self._finish()
             self._compare_held_out()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
-        after = self.objective.means(self.objective.summed(self.data, first))["loss"] if finished else math.nan
+        is_comparable = finished and not settings.is_online
+        after = self.objective.means(self.objective.summed(self.data, first))["loss"] if is_comparable else math.nan
         return Report(
             losses=losses,
+            rewards=rewards,
             first_batch_loss=(train_state.first_loss, after),
             step=train_state.step,
             finished=finished,
@@ -257,6 +299,19 @@ class _Run:
             out=settings.out,
             eval_figures=self.eval_figures,
         )
+
+    @contextmanager
+    def _keeping_progress(self) -> Iterator[None]:
+        """Writes a checkpoint if a reward or a server ends the run, which happens on all ranks and between updates."""
+        begun, state = self.train_state.step, self.train_state
+        try:
+            yield
+        except Interrupted as error:
+            if self.output.path is None or state.step == begun:
+                raise ShardwrightError(str(error)) from None
+            self.optimizer.zero_grad()
+            self._checkpoint(stopping=True, writing=False, last=False)
+            raise JobError(f"{error}. Step {state.step} is saved, and --resume goes on from it") from None
 
     def _restore_best(self) -> bool:
         """Whether the run has a best model to go on from."""
@@ -286,22 +341,12 @@ class _Run:
     def _step(self, fed: Iterator[feed.Fed], told_to_stop: Callable[[], bool]) -> tuple[dict[str, float], bool, bool]:
         """Its figures, whether any rank has been told to stop, and whether any is still writing a checkpoint."""
         began, train_state, settings = time.perf_counter(), self.train_state, self.settings
-        indices, batch = next(fed)
-        loss, own = self.objective.step(self.data, indices, batch)
-        norm = training.clip_grad_norm(self.state, settings.max_grad_norm or math.inf)
-        if not (loss + norm).isfinite():
-            self.output.finish()
-            raise JobError(
-                f"step {train_state.step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
-                f"and was not applied; "
-                "lower --learning-rate, or use --dtype float32"
-            )
-        rate = train_state.rate(settings, train_state.step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        mesh = self.state.mesh
+        indices, batch = given = next(fed)
+        rate, losses = train_state.rate(settings, train_state.step), []
+        for loss, found in self.objective.updates(self.data, given):
+            norm, own = self._update(loss, rate), found
+            losses.append(loss)
+        loss, mesh = torch.stack(losses).mean(), self.state.mesh
         # Reading these back also waits for the device, so the step's time is whole.
         mine = np.array([usage.peak_bytes(mesh.device), told_to_stop(), self.output.is_writing])
         peak, stopping, writing = (
@@ -317,6 +362,21 @@ class _Run:
         }
         figures = {"loss": float(loss), "grad_norm": float(norm), "learning_rate": rate} | own | speed
         return figures | (self.expert_load.take() if self.expert_load else {}), bool(stopping), bool(writing)
+
+    def _update(self, loss: torch.Tensor, rate: float) -> torch.Tensor:
+        """Applies the gradient, and returns the norm that it had."""
+        norm = training.clip_grad_norm(self.state, self.settings.max_grad_norm or math.inf)
+        if not (loss + norm).isfinite():
+            self.output.finish()
+            raise JobError(
+                f"step {self.train_state.step + 1} has a loss of {loss:.4g} and a gradient norm of {norm:.4g}, "
+                "and was not applied; lower --learning-rate, or use --dtype float32"
+            )
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
 
     def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
         every = self.settings.save_every
@@ -416,6 +476,8 @@ def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
 def _planned(blueprint: Blueprint, dtype: torch.dtype | None, settings: TrainOptions, *tuning: Any) -> dict[str, Any]:
     """What the layout auto stands for. A DPO pair is planned as two rows, which is the most that it can take."""
     rows = 2 if settings.objective == "dpo" else 1
+    if settings.is_online:  # here --batch-size counts prompts, and --micro-batch-size answers
+        settings = replace(settings, batch_size=(settings.batch_size or 1) * (settings.generations or 1))
 
     def choose(micro_batch_size: int | None) -> dict[str, Any]:
         given = ParallelOptions.pick(settings) | {"micro_batch_size": micro_batch_size and rows * micro_batch_size}

@@ -50,7 +50,8 @@ class TrainState:
     rate_scale: float = 1.0  # of the schedule, which is stretched when a run's length changes
     keeps_rows_whole: bool = False  # we chose the length
     trains_vocabulary: bool = False  # beside LoRA, for control tokens that the base has not learned
-    adds_router_loss: bool = False  # to a loss on preferences
+    adds_router_loss: bool = False  # to a loss on preferences or rewards
+    code: dict[str, list[str]] = field(default_factory=dict)  # the names of its rewards, tools and environments
 
     @classmethod
     def read(cls, path: Path) -> "TrainState":

@@ -21,6 +21,15 @@ def bytes_needed(state: ParallelState) -> int:
     return sum(param.used_shape.numel() * param.codec.compute.itemsize for bucket in made for param in bucket.params)
 
 
+def bytes_in_transit(state: ParallelState) -> int:
+    """Returns the most that a forward holds without `weights`: the root unit, a block, and the block after it."""
+    root, *others = (
+        sum(p.module_shape.numel() for bucket in unit.buckets for p in bucket.params) * state.options.dtype.itemsize
+        for unit in state.units
+    )
+    return root + sum(sorted(others)[-2:])
+
+
 def is_shared(state: ParallelState) -> bool:
     """Returns whether ranks gather weights from others that have other tokens."""
     return state.mesh.size("shard", "expert_shard") > 1 and not state.options.offload

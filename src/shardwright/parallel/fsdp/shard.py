@@ -98,7 +98,7 @@ def _root(on_host: bool, device: torch.device, context: ForwardContext) -> Itera
     with context.scope(partial(swapped, context.prefetcher.unshard(0)[1])):
         yield
     context.prefetcher.close()
-    if on_host:
+    if on_host and context.past is None:
         transfer.finish_uploads(device)  # the optimizer may be next
 
 

@@ -49,7 +49,6 @@ class PackedAttention:
         return ulysses.attend(q, k, v, sinks, self.ulysses_group, partial(ring.attend, ring=around))
 
     def tokens(self, x: Tensor) -> TokenPlacement:
-        assert not self.zigzag.parents, "only attention knows of shared prefixes"
         if len(x) not in self._tokens:
             zigzag, held = self.zigzag, np.full((self.zigzag.ranks, self.slots), -1)
             group = next((group for group in self.holders if group.size * len(x) == held.size), None)
@@ -59,5 +58,7 @@ class PackedAttention:
                 held[rank, : zigzag.count(rank)] = zigzag.tokens(rank)
             if not zigzag.lengths:  # padding alone still takes every step, so that all ranks' graphs are alike
                 held[0, 0] = 0
-            self._tokens[len(x)] = TokenPlacement(group, held.reshape(group.size, -1), zigzag.lengths or [1], x.device)
+            self._tokens[len(x)] = TokenPlacement(
+                group, held.reshape(group.size, -1), zigzag.lengths or [1], x.device, zigzag.parents
+            )
         return self._tokens[len(x)]

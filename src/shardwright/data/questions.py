@@ -1,0 +1,92 @@
+"""The prompts of a run that samples its own answers, each with the columns that its rewards get."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardwright.config.data import InMemory
+from shardwright.data import prompts, shapes, sources
+from shardwright.data.chat.messages import as_dict
+from shardwright.data.examples import Chat, Completion
+from shardwright.data.fields import Notes, is_blank, key_of, verify_no_media
+from shardwright.errors import ShardwrightError, some
+
+
+@dataclass(frozen=True)
+class Question:
+    """One row."""
+
+    place: str
+    example: Chat | Completion
+    columns: dict[str, Any]  # all but the prompt
+    ids: np.ndarray
+
+    @property
+    def prompt(self) -> Any:
+        """As TRL gives it to a reward: a string, or a list of messages."""
+        return list(map(as_dict, self.example.prompt)) if isinstance(self.example, Chat) else self.example.prompt
+
+
+class Questions:
+    """A corpus of prompts. `length` is the most tokens that a prompt and its answer may have."""
+
+    endless = False
+
+    def __init__(self, rows: list[Question], length: int) -> None:
+        self.rows, self.length = rows, length
+        self.names = list(dict.fromkeys(name for row in rows for name in row.columns))
+        hashed = hashlib.sha256()
+        for row in rows:
+            hashed.update(repr((row.ids.tobytes(), sorted(row.columns.items()))).encode(errors="backslashreplace"))
+        self.digest = hashed.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def documents(self, index: int) -> list[np.ndarray]:
+        return [~self.rows[index].ids]
+
+
+def read(
+    names: Sequence[str | InMemory],
+    has_template: bool,
+    encode: Callable[[Chat | Completion, dict[str, Any]], np.ndarray],
+    held_out: bool = False,
+    may_be_empty: bool = False,
+) -> list[Question]:
+    """Reads rows of prompts. `encode` gets each one's example and columns. With `may_be_empty`, a row needs none."""
+    found = []
+    for name in names:
+        rows = sources.rows_in(name.rows) if isinstance(name, InMemory) else prompts.rows_of(name, held_out)
+        for place, row in rows:
+            try:
+                example, columns = _parsed(row, has_template, may_be_empty)
+                found.append(Question(place, example, columns, encode(example, columns)))
+            except ShardwrightError as error:
+                raise ShardwrightError(f"{place}: {error}") from None
+    if not found:
+        raise ShardwrightError(f"{some(map(str, names))} has no prompts; give it a row with a prompt for each")
+    return found
+
+
+def _parsed(row: Any, has_template: bool, may_be_empty: bool) -> tuple[Chat | Completion, dict[str, Any]]:
+    """As in TRL, a `prompt` is the whole prompt, and a string there is plain text. Other columns are for rewards."""
+    if isinstance(row, str):
+        row = {"prompt": [{"role": "user", "content": row}] if has_template else row}
+    if not isinstance(row, Mapping):
+        raise ShardwrightError(f"a row must be an object with a prompt, and this is of type {type(row).__name__}")
+    given = {key_of(name): value for name, value in row.items() if not is_blank(value)}
+    verify_no_media(given, "the row")
+    if may_be_empty and not given.keys() & {"prompt", "text", *shapes.CHATS, *shapes.QUESTIONS}:
+        given["prompt"] = [{"role": "user", "content": ""}]
+    if "prompt" in given:
+        given = {name: value for name, value in given.items() if name in ("prompt", *shapes.SETTING)}
+        has_template &= not isinstance(given["prompt"], str) or len(given) > 1
+    example = shapes.Reader(lambda: has_template, "prompt").read(given, Notes()).example
+    if not isinstance(example, Chat | Completion) or not example.prompt:
+        raise ShardwrightError("the conversation has nothing before its answer; give it a question")
+    asked = replace(example, answers=[]) if isinstance(example, Chat) else Completion(example.prompt, [])
+    return asked, {str(name): value for name, value in row.items() if key_of(name) != "prompt"}
