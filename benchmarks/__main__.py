@@ -21,6 +21,7 @@ NAMES = (
     "qlora",
     "objectives",
     "sampling",
+    "grpo",
     "context",
     "length",
     "quantizing",

@@ -20,6 +20,7 @@ TITLES = (
     "QLoRA",
     "Objectives",
     "Sampling",
+    "GRPO",
     "Context",
     "Length",
     "Quantizing",

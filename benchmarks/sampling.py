@@ -11,7 +11,7 @@ from tests.servers import vllm
 
 SCRIPT, LENGTH, SHORTEST, LONGEST = harness.PEERS / "sample.py", 256, 16, 128
 EIGHT, ONE = "8 prompts, 8 samples each", "64 prompts, 1 sample each"
-# The best of those that were tried, for each.
+# The best of those that were tried, for each. vLLM's default block of 128 tokens reads half of each prompt again.
 CONTINUOUS = {"page_size": 64, "max_batch_tokens": 256, "num_blocks": 512}
 VLLM = {"kv_cache_memory_bytes": 1 << 31, "block_size": 32}
 
@@ -67,7 +67,7 @@ def section(bench: harness.Bench) -> str:
     counts = written(bench.folder, "counts", {str(count): work(count, 2, size, 16, (2, 8)) for count in (128, 1280)})
     few, many = harness.run(command("ours", model, counts, layout="fsdp"), 60, **environment).report.values()
     return f"""SmolLM2-135M samples in float32 at temperature 1, in one process with all cores. Prompts are {LENGTH} random tokens. Each has a limit of its own, from {SHORTEST} to {LONGEST} new
-tokens, and there is no stop token, so all write the same tokens' worth. The time is of one call after a short warm-up, with the prompts' reading, in {bench.repeats} turns.
+tokens, and there is no stop token, so all write the same number of tokens. The time is of one call after a short warm-up, with the prompts' reading, in {bench.repeats} turns.
 All have {harness.SETTINGS}{harness.LINEAR_ONLY}. Continuous batching has `{json.dumps(CONTINUOUS)}`. vLLM is the third-party CPU build, compiled, with its threads bound,
 prefix caching, `{json.dumps(VLLM)}`, and a copy of the weights that is packed for its products.
 

@@ -57,6 +57,14 @@ def test_every_gradient_is_that_of_plain_transformers(with_fla, folder_of):
         assert "ChunkGatedDeltaRule" in node
 
 
+@pytest.mark.timeout(900)
+def test_its_state_goes_down_a_tree_of_shared_prefixes(with_fla, folder_of):
+    folder, ids = folder_of("qwen3_5_text", **SIZES), tiny.ids(3, 30)
+    ids[:, :19] = ids[0, :19]
+    for lengths, _ in with_fla(step, folder, {"input_ids": ids}, oracle.run(oracle.load(folder), {"input_ids": ids})):
+        assert lengths == [11, 11, 11]
+
+
 @pytest.mark.simulated
 @pytest.mark.timeout(900)
 def test_fast_decays_cost_fla_digits_with_or_without_us(with_fla, tmp_path):

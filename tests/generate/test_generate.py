@@ -105,7 +105,8 @@ def test_neither_padding_nor_an_earlier_call_reaches_the_own_generate(family):
 
 def test_the_own_generate_draws_what_the_cache_draws_and_the_log_says_so():
     with patch.object(sampler.probe, "obstacle", return_value="of a test"), patch.object(sampler, "warn_once") as said:
-        assert assert_sampled(model_of("llama"), "fsdp", is_fast=False) == on_one_device("llama")
+        found = assert_sampled(model_of("llama"), "fsdp", is_fast=False)
+    assert found == on_one_device("llama")
     assert "samples by its own generate, which is slower, because of a test" in said.call_args.args[0]
 
 

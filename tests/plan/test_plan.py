@@ -13,6 +13,7 @@ import transformers
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES, parse
 from shardwright.config.shared import LoraOptions
+from shardwright.generate import sampler
 from shardwright.kernels.attention.products import Products
 from shardwright.models import lora
 from shardwright.models.blueprint import Blueprint
@@ -23,7 +24,7 @@ from shardwright.plan.cost import DRY_RUN_MARGIN
 from shardwright.plan.model import PlannedModel
 from shardwright.plan.run import Planner
 from shardwright.runtime import hardware
-from tests.support import cli, oracle, tiny
+from tests.support import cli, oracle, published, tiny
 from tests.support.allocations import measured, peak_above_start
 from tests.support.equal import assert_step, ranks_of
 
@@ -257,3 +258,17 @@ def test_a_hardware_file_takes_units_and_names_its_mistakes(tmp_path):
         (tmp_path / "cluster.yaml").write_text(text)
         with pytest.raises(sw.ShardwrightError, match=message):
             hardware.read(tmp_path / "cluster.yaml")
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma4_text"])
+def test_the_cache_that_is_planned_is_the_one_that_sampling_makes(tmp_path, family):
+    published.model(family).save_pretrained(tmp_path)
+    options = {"ranks": 2, "layout": "fsdp", "hardware": "h100", "dtype": "float32", "length": 64}
+    (one, *_), model = (
+        sw.plan(tmp_path, batch_size=3, generations=4, **options).candidates,
+        sw.load(tmp_path, dtype="float32"),
+    )
+    sw.generate(model, [[5]], max_new_tokens=1)
+    kept = sampler._footprints[state_of(model)]
+    assert one.cache_bytes == 6 * (64 * kept.token_bytes + kept.slot_bytes) < one.sampling_memory_bytes
+    assert "--batch-size 3 " in one.command and "--generations 4" in one.command

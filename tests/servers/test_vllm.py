@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+import peft
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 from tests.jobs.quantize.test_quantize import tensors
 from tests.servers import plain, vllm
 from tests.servers.outputs import NEW_TOKENS, TEXT, documents
+from tests.support import online, oracle, tiny
 
 # Limits on the mean gap in a token's log-probability. Both programs in float32 differ by the order of their sums. Most
 # of vLLM's kernels take only 16-bit types. An activation that is rounded again turns a last digit into a whole step.
@@ -148,3 +150,36 @@ def test_what_a_run_warned_of_is_true(place, outputs, name, options, note, error
     assert note in log
     with pytest.raises(vllm.Refused, match=error):
         vllm.logprobs(place, outputs.base(name), documents(), adapter)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": 8, "learning_rate": 2e-3}], ids=["weights", "adapter"])
+def test_grpo_samples_on_the_server_with_the_weights_that_it_hands_over(place, tmp_path, options):
+    flags = "--dtype float32 --max-model-len 256 --logprobs-mode processed_logprobs".split() + ["--enable-lora"] * bool(
+        options
+    )
+    options = {
+        "learning_rate": 1e-4,
+        "steps": 3,
+        "temperature": 0.8,
+        "batch_size": 2,
+        "out": tmp_path / "out",
+    } | options
+    with vllm.serving(place, tiny.SMOL, *flags) as url:
+        found = online.seen(tiny.SMOL, sampler=url, reward=online.evenness, **options)
+    documents = [episode.documents[0] for group in found.episodes[2].values() for episode in group]
+
+    def gap(weights):
+        model = oracle.load(tiny.SMOL)
+        if "lora" in options:
+            model = peft.PeftModel.from_pretrained(model, tmp_path / "out").base_model.model
+        for name, (weight, _) in weights.items():
+            model.get_parameter(name).data.copy_(weight)
+        gaps = []
+        for document in documents:
+            ids = torch.tensor(document.ids).long()
+            table = (model(ids[None]).logits[0, :-1].detach() / 0.8).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+            gaps.append((table - torch.tensor(document.logprobs[1:]))[document.tokens[1:] >= 0])
+        return float(torch.cat(gaps).abs().mean())
+
+    # The third batch was sampled during the second update.
+    assert gap(found.updates[1][1]) < FLOAT32 < 10 * FLOAT32 < gap(found.updates[0][1])

@@ -2,10 +2,15 @@
 
 import json
 import os
+import socket
 import subprocess
 import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from safetensors.torch import load
 
 # vLLM would otherwise report its usage, and find this host's address by way of an outside one.
@@ -49,6 +54,31 @@ def _run(place, task, **request):
         if not answer.exists():
             raise Refused(done.stdout[-12000:])
         return answer.read_bytes()
+
+
+@contextmanager
+def serving(place, folder, *flags):
+    """Starts the server on loopback, and gives its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [interpreter(place), "-m", "vllm.entrypoints.openai.api_server", "--model", folder, *flags]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager", "--kv-cache-memory-bytes", str(1 << 29)]
+    open_to_us = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "TORCHDYNAMO_DISABLE": "1"}
+    with tempfile.TemporaryFile("w+") as said:
+        process = psutil.Popen(command, env=foreign_environment() | LOCAL | open_to_us, stdout=said, stderr=said)
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+                    break
+                time.sleep(1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            with suppress(psutil.Error):
+                for one in (*process.children(recursive=True), process):
+                    one.kill()
+            said.seek(0)
+            print(said.read()[-6000:])
 
 
 def logprobs(place, folder, documents, adapter=None, is_3d_lora_weight=False, **engine):

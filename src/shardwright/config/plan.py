@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwright.config import shared
 from shardwright.config.data import DataOptions
-from shardwright.config.declaration import COUNT, Range, option
+from shardwright.config.declaration import COUNT, ROWS, Range, option
 from shardwright.errors import ShardwrightError
 
 
@@ -46,6 +46,9 @@ class PlanOptions(
     length: Any = option(None, "Tokens in a sequence, or max for the longest that fits.", parse=_length)
     batch_size: int | None = option(
         None, "Sequences in a step, over all ranks. By default one for each rank, or one with --length max."
+    )
+    generations: int | None = option(
+        None, "Plan GRPO, with so many answers a prompt. --batch-size then counts prompts, and --length has both.", ROWS
     )
     layout: str = option("auto", "Plan this layout alone. With auto, all are ranked.")
     top: int = option(10, "How many layouts to list.", COUNT)

@@ -20,6 +20,7 @@ from shardwright.kernels.attention import paged
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.pages import BlockTable
 from shardwright.kernels.attention.tiled import Softmax, wide
+from shardwright.runtime import private
 from shardwright.runtime.memory.transfer import upload
 from shardwright.runtime.tokens import TokenPlacement
 
@@ -63,7 +64,9 @@ class Cache:
         """Returns the first call of a forward that has these very keys and values, as in Gemma's sharing layers."""
         if self._attended is not None:
             self._attended[call] = k, v
-            same = (i for i, (a, b) in self._attended.items() if a.is_set_to(k) and b.is_set_to(v))
+            same = (
+                i for i, (a, b) in self._attended.items() if private.are_one_view(a, k) and private.are_one_view(b, v)
+            )
             self.footprint.borrowed[call] = next(same, call)
         return self.footprint.borrowed.get(call, call)
 

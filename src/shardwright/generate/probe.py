@@ -1,19 +1,22 @@
 """The probe of whether a model gives its own logits over the sampler's cache."""
 
+from contextlib import ExitStack
 from itertools import count
 
 import numpy as np
 import torch
 
 from shardwright.families.context import ForwardContext
+from shardwright.families.experts import Experts, arguments
 from shardwright.families.mixers.patches import running
 from shardwright.families.probe.trial import Failed, Trial, close
 from shardwright.families.probe.verdicts import PackingVerdict, as_failure, probed
 from shardwright.families.spec import ModelSpec
 from shardwright.generate import tree
-from shardwright.generate.cache import Cache, CachedRow
+from shardwright.generate.cache import Cache, CachedRow, Footprint
 from shardwright.generate.requests import Request, Stops
 from shardwright.generate.scheduler import Capacity, Scheduler
+from shardwright.runtime.patching import wrap_forward
 
 
 def obstacle(spec: ModelSpec) -> str | None:
@@ -51,3 +54,17 @@ def _verify_cached(trial: Trial) -> None:
             scheduler.accept(sample, token, 0.0)
     if not close(torch.cat(found), torch.stack(expected)):
         raise Failed("it mixes tokens, or counts them, in a way of its own")
+
+
+@torch.no_grad()
+def footprint(spec: ModelSpec) -> Footprint:
+    """Finds what one device would keep, from a model on the meta device. It needs no `obstacle`."""
+    capacity = Capacity(0, 0, 16, 1, 1)
+    row = CachedRow(
+        cache := Cache(capacity, torch.device("meta")), Scheduler([], capacity, Stops()).step([], [], rows=1)
+    )
+    with ExitStack() as undo, running(ForwardContext(row.mode, spec, row, past=row)):
+        for experts in Experts.all_of(spec):  # they keep nothing, and count their tokens
+            undo.enter_context(wrap_forward(experts.module, lambda _, *args, **kwargs: arguments(args, kwargs)[0]))
+        spec.head_kind(spec).input_of(**row.inputs())
+    return cache.stop_measuring()

@@ -41,6 +41,9 @@ class Candidate(Choice):
     tokens_per_second: float  # of all ranks
     confirmed: bool  # memory and bytes are from a dry run: the real step, on meta tensors
     command: str
+    # With --generations: a rank's KV cache for all its answers at once, and its memory while it samples with that.
+    cache_bytes: int = 0
+    sampling_memory_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,12 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def are_one_view(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are the same memory in the same order. Unlike `is_set_to`, it works on meta."""
+    places = [(x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride()) for x in (a, b)]
+    return places[0] == places[1]
+
+
 def write_count(tensor: Tensor) -> int:
     """Returns the tensor's version counter, which each in-place write raises."""
     return tensor._version

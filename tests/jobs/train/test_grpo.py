@@ -29,13 +29,16 @@ VARIANTS = {
     "defaults": {},
     "beta": {"beta": 0.3, "iterations": 2, "temperature": 0.7, "reward_weights": "1,0.5"},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "iterations": 3, "epsilon_high": 0.28},
-    "sequence": {"importance_sampling_level": "sequence", "loss_type": "grpo", "iterations": 3, "epsilon": 0.02},
+    "sequence": {"importance_sampling_level": "sequence", "loss_type": "grpo", "iterations": 2, "epsilon": 0.1},
     "truncated": {
         "mask_truncated_completions": True,
         "scale_rewards": "batch",
         "importance_sampling_level": "sequence",
     },
 }
+
+
+VARIANTS["sequence"]["learning_rate"] = 1e-4
 
 
 def as_config(options):

@@ -1,6 +1,7 @@
 """Episodes of several turns, on real templates. A script stands in for the model, which could not write a call."""
 
 import asyncio
+import re
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -42,12 +43,14 @@ def test_calls_are_read_back_from_the_real_templates():
         if (syntax := CallSyntax.of(template, TOOLS)) is None:
             unread.append(name)
             continue
-        said = text[text.index("{") :] if not syntax.opening.strip() else text
+        prompt = template.attempt([asked], True, tools=TOOLS).rpartition("Rain?")[2]
+        shared = re.split("<think>|</think>", prompt)[0]  # reasoning is taken out first
+        said = text.removeprefix(shared).rpartition("</think>")[2] if text.startswith(shared) else text
         assert syntax.read(said, TYPES).calls == (replace(call, id=None),), name
         assert not syntax.read('It will rain. {"days": 3}', TYPES).calls, name
         assert not syntax.read(said[: said.index("007")], TYPES).calls, name
         read.append(name)
-    assert len(read) >= 60 and len(unread) <= len(read) / 10, unread
+    assert len(read) >= 70 and not unread
 
 
 def multiply(a: int, b: int) -> int:

@@ -18,6 +18,7 @@ from shardwright.data.chat.template import ANSWER, ASKED, CALL, USER, Template
 
 NAME, OTHER, WORD = "Qtool", "Qother", r"([\w.-]+)"
 ID = CALL.calls[0].id or ""
+ARGUMENTS = ("arguments", "parameters", "args")
 Types = Mapping[str, Mapping[str, Any]]  # for each tool, the JSON type of each of its arguments
 _decoder = json.JSONDecoder(strict=False)
 
@@ -67,7 +68,7 @@ class CallSyntax:
             strings, numbers = (shown(Call(NAME, {"Qa": a, "Qb": b}, ident)) for a, b in (("Qx", "Qy"), (7171, 7272)))
             if NAME not in strings or "Qy" not in strings:
                 continue
-            head = re.sub(r"<[^<>]*$|\w+$", "", _common(shown(), strings))
+            head = re.sub(r"(<[^<>]*|Q)\Z", "", _common(shown(), strings))
             twice = shown(Call(NAME, {"Qa": "Qx"}, ident), Call(OTHER, {"Qa": "Qy"}, ident))
             made = cls._derived(strings.removeprefix(head), numbers, twice)
             both = Call(NAME, {"Qa": "one, two", "Qb": 3}, ident), Call(OTHER, {"Qa": "four"}, ident)
@@ -78,7 +79,9 @@ class CallSyntax:
 
     @classmethod
     def _derived(cls, strings: str, numbers: str, twice: str) -> "CallSyntax":
-        opening, between = strings.partition(NAME)[0], _between(twice, "Qx", OTHER)
+        if strings.count(NAME) == 2:  # a message's header names the tool too
+            strings = strings.partition(NAME)[2]
+        opening, between = strings.partition(NAME)[0], twice.partition("Qx")[2].rpartition(OTHER)[0]
         for start in (index for index, letter in enumerate(strings) if letter == "{" and index < len(opening)):
             with suppress(ValueError):
                 if _as_call(_decoder.raw_decode(strings, start)[0]):
@@ -143,7 +146,7 @@ def _as_call(value: Any) -> Call | None:
     if not isinstance(value, dict):
         return None
     inner = value["function"] if isinstance(value.get("function"), dict) else value
-    name, arguments = inner.get("name", inner.get("tool_name")), inner.get("arguments", inner.get("parameters", {}))
+    name, arguments = inner.get("name", inner.get("tool_name")), next((inner[x] for x in ARGUMENTS if x in inner), {})
     return Call(name, arguments) if isinstance(name, str) and isinstance(arguments, dict) else None
 
 
