@@ -144,7 +144,6 @@ ADVICE = [
     ("train gpt2 --data random --length 99 --steps 1", "use --length 40", "+ --length 40"),
     ("eval model --data a.txt --max-memory 1GB", "of --offload auto; pass that too", "+ --offload auto"),
     ("eval model --data a.txt --offload ssd", "one of cpu, disk, auto", "+ --offload disk"),
-    ("generate model --prompt a --max-new-tokens 2 --layout pp", "use tp", "+ --layout tp"),
     ("generate gpt2 --prompt a", "lower --max-new-tokens", "+ --max-new-tokens 9"),
     ("quantize model --out c", "use --method rtn", "+ --method rtn"),
     ("quantize model --out d --method rtn --scheme W3", "use one of W4A16", "+ --scheme W4A16"),

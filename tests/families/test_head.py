@@ -36,7 +36,7 @@ class TokenScores(Head):
     def gathered(self, logits):
         return logits
 
-    def label_scores(self, hidden, labels, weights=None):
+    def label_scores(self, hidden, labels, weights=None, temperature=1.0):
         scores = -cross_entropy(self.logits(hidden), labels, reduction="none")
         return scores if weights is None else (scores * weights).sum()
 

@@ -167,3 +167,8 @@ def separate_experts(model: nn.Module) -> dict[str, Any]:
         for name, patch in found.items()
         if patch and "compressed-tensors" in patch["quantization_methods"]  # type: ignore[operator]
     }
+
+
+def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
+    """Describes a function to a model, from its type hints and its docstring."""
+    return chat_template_utils.get_json_schema(function)

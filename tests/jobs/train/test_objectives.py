@@ -20,6 +20,7 @@ from shardwright.jobs.train.preferences import Reference
 from shardwright.parallel.state import state_of
 from shardwright.step import training as step
 from tests.jobs.train.test_runs import run
+from shardwright.jobs.train.feed import Fed
 from tests.support import cli, objectives, oracle, preferences, tiny
 from tests.support.equal import assert_close, assert_gradients
 from tests.support.options import selected
@@ -93,7 +94,8 @@ def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, s
             made = Reference(state_of(model), settings)
             stored = made.refer([(data, indices)], stored)
         task = Task(made.state, settings, made.objective_for)
-        assert_close(task.step(data, indices, corpus.batch_of(data, indices))[0], expected.loss, "loss")
+        ((loss, _),) = task.updates(data, Fed(indices, corpus.batch_of(data, indices)))
+        assert_close(loss, expected.loss, "loss")
         assert_gradients(model, expected)
 
     rows, mismatched = preferences.rows(shape), None
@@ -172,7 +174,7 @@ def test_the_first_loss_of_a_distillation_is_the_divergence(folder_of, tmp_path,
         ({"objective": "ppo"}, "use one of sft, dpo, kto, distill"),
         ({"objective": "distill"}, "needs --teacher"),
         ({"teacher": "other"}, "needs --objective distill"),
-        ({"beta": 0.1}, "needs --objective dpo or kto"),
+        ({"beta": 0.1}, "needs --objective dpo, kto or grpo"),
         ({"objective": "dpo"}, "leave out --data random"),
         ({"optimizer": "sgd"}, "use one of adamw, muon, adamw8bit"),
     ],

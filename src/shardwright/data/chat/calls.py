@@ -146,7 +146,8 @@ def _as_call(value: Any) -> Call | None:
     if not isinstance(value, dict):
         return None
     inner = value["function"] if isinstance(value.get("function"), dict) else value
-    name, arguments = inner.get("name", inner.get("tool_name")), next((inner[x] for x in ARGUMENTS if x in inner), {})
+    name = inner.get("name", inner.get("tool_name"))
+    arguments: Any = next((inner[x] for x in ARGUMENTS if x in inner), {})
     return Call(name, arguments) if isinstance(name, str) and isinstance(arguments, dict) else None
 
 

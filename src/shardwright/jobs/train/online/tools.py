@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from transformers.utils import get_json_schema
-
 from shardwright.config.online import OnlineOptions
 from shardwright.data.chat import messages
 from shardwright.data.chat.messages import Message
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.questions import Question
 from shardwright.errors import ShardwrightError, brief, some
+from shardwright.families import internals
 from shardwright.jobs.train.online import calling
 from shardwright.jobs.train.online.calling import Call, Interrupted, described
 
@@ -28,7 +27,7 @@ def _schemas(functions: Functions) -> list[dict[str, Any]]:
     found = []
     for name, function in functions.items():
         try:
-            found.append(get_json_schema(function))
+            found.append(internals.tool_schema(function))
         except Exception as error:  # transformers has no common base for these
             raise ShardwrightError(
                 f"the tool {name} cannot be described to the model ({brief(error)}); give it type hints, and a "
