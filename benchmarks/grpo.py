@@ -21,7 +21,7 @@ def _hybrid(bench: harness.Bench) -> str:
     return folder
 
 
-def _compared(bench: harness.Bench, name: str, model: str, steps: int, at_once: int) -> list[list[str]]:
+def _compared(bench: harness.Bench, name: str, model: str, steps: int) -> list[list[str]]:
     tokenizer, draw = AutoTokenizer.from_pretrained(model), random.Random(0)
     words = [word.lstrip("Ġ") for word in sorted(tokenizer.get_vocab()) if word[0] in "Ġw" and word[1:].isalnum()]
     words = [word for word in words if len(tokenizer(f" {word}").input_ids) == 1]
@@ -29,15 +29,15 @@ def _compared(bench: harness.Bench, name: str, model: str, steps: int, at_once: 
     (file := bench.folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = "--objective", "grpo", "--reward", harness.PEERS / "timed_reward.py:parity", "--dtype", "float32"
     config = {"max_steps": steps, "num_generations": ANSWERS, "max_completion_length": LONGEST}
-    config |= {"per_device_train_batch_size": at_once, "gradient_accumulation_steps": ANSWERS // at_once}
     ways = {
         "ours, `fsdp=2`": harness.ours(
             "train", model, "--data", file, *flags, "--max-new-tokens", LONGEST, "--ranks", 2
         ),
-        "TRL, DDP": harness.torchrun(
-            2, harness.PEERS / "trl_grpo.py", model, file, bench.folder / "out", json.dumps(config)
-        ),
     }
+    for rows_at_once in (2, ANSWERS):
+        config |= {"per_device_train_batch_size": rows_at_once, "gradient_accumulation_steps": ANSWERS // rows_at_once}
+        given = model, file, bench.folder / "out", json.dumps(config)
+        ways[f"TRL, {rows_at_once} rows at once"] = harness.torchrun(2, harness.PEERS / "trl_grpo.py", *given)
     seconds, peaks = ({way: list[float]() for way in ways} for _ in range(2))
     for turn in range(bench.repeats):
         for way in list(ways)[:: -1 if turn % 2 else 1]:
@@ -45,7 +45,7 @@ def _compared(bench: harness.Bench, name: str, model: str, steps: int, at_once: 
             peaks[way].append(harness.equipped(ways[way], STEP_TIMES=str(times)).report["peak_memory_bytes"] / 1e9)
             _, second, *_, last = map(float, times.read_text().split())
             seconds[way].append((last - second) / (steps - 2))
-    theirs = seconds["TRL, DDP"]
+    theirs = min((x for way, x in seconds.items() if "TRL" in way), key=sum)
     return [
         [name, way, harness.spread(x), harness.ratios(theirs, x), harness.spread(peaks[way])]
         for way, x in seconds.items()
@@ -53,11 +53,11 @@ def _compared(bench: harness.Bench, name: str, model: str, steps: int, at_once: 
 
 
 def section(bench: harness.Bench) -> str:
-    rows = _compared(bench, "SmolLM2-135M", harness.downloaded(harness.SMOL), 4, 2)
-    rows += _compared(bench, "[the small hybrid](#hybrids)", _hybrid(bench), 12, 2)
+    rows = _compared(bench, "SmolLM2-135M", harness.downloaded(harness.SMOL), 4)
+    rows += _compared(bench, "[the small hybrid](#hybrids)", _hybrid(bench), 12)
     return f"""Whole steps of `train --objective grpo` against TRL {version("trl")}'s `GRPOTrainer`: sampling, rewards and the update of all weights. Each of two ranks has one thread and one prompt
 of {LENGTH} random words, and samples {ANSWERS} answers of up to {LONGEST} tokens in float32. The reward differs within every group, so none is skipped. Both have {harness.SETTINGS}{harness.LINEAR_ONLY},
-and no gradient checkpointing. TRL samples with transformers' `generate`, which [is faster here](#sampling) than its continuous batching, and updates in micro-batches of two rows.
+and no gradient checkpointing. TRL samples with transformers' `generate`, which [is faster here](#sampling) than its continuous batching, and updates under DDP.
 A step is timed from one call of the reward to the next, after the second, in {bench.repeats} turns.
 
-{harness.table(["model", "setup", "seconds a step", "steps a second, relative to TRL", "peak GB per rank"], rows)}"""
+{harness.table(["model", "setup", "seconds a step", "steps a second, relative to TRL's faster setup", "peak GB per rank"], rows)}"""

@@ -1,6 +1,6 @@
 """Runs the two real runs of docs/reinforcement.md on SmolLM2, and scores what they saved with plain transformers.
 
-python -m scripts.reinforcement FOLDER [larger] [tool]
+python -m scripts.reinforcement FOLDER [sums] [tool]
 """
 
 import json
@@ -18,11 +18,14 @@ from examples.rewards import correct, multiply
 MODEL, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", 100
 # SmolLM2's own template has no place for tools.
 TEMPLATE = """{% if tools %}<|im_start|>system
-Tools:{% for tool in tools %} {{ tool.function.name }}({{ tool.function.parameters.properties | join(", ") }}){% endfor %}<|im_end|>
+Tools:{% for tool in tools %} {{ tool.function.name }}\
+({{ tool.function.parameters.properties | join(", ") }}){% endfor %}<|im_end|>
 {% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for call in m.tool_calls or [] %}Call {{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}<|im_end|>
+{{ m.content }}{% for call in m.tool_calls or [] %}\
+Call {{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
+GRPO = "--objective grpo --reward examples/rewards.py:correct --learning-rate 2e-5"
 
 
 def say(role, content, **more):
@@ -35,7 +38,7 @@ def written(file, rows):
 
 
 def pairs(count):
-    return random.Random(0).sample([(a, b) for a in range(12, 100) for b in range(12, 100) if a != b], count)
+    return random.Random(0).sample([(a, b) for a in range(12, 100) for b in range(12, a)], count)
 
 
 def train(model, flags):
@@ -62,22 +65,18 @@ def accuracy(folder, rows, longest, tools=None):
                 chat.append(say("assistant", text))
                 if call := re.fullmatch(r'Call multiply {"a": (\d+), "b": (\d+)}', text):
                     chat.append(say("tool", str(multiply(*map(int, call.groups())))))
-    print(
-        folder,
-        "has an accuracy of",
-        sum(correct(chats, [row["answer"] for row in rows])) / len(rows),
-        chats[0],
-        flush=True,
-    )
+    score = sum(correct(chats, [row["answer"] for row in rows])) / len(rows)
+    print(f"{folder} has an accuracy of {score} within {longest} tokens. For example: {chats[0]}", flush=True)
 
 
-def larger(folder):
-    rows = [{"prompt": [say("user", f"Which is larger, {a} or {b}?")], "answer": max(a, b)} for a, b in pairs(900)]
-    data, held_out = written(folder / "larger.jsonl", rows[HELD_OUT:]), written(folder / "test.jsonl", rows[:HELD_OUT])
-    flags = f"--objective grpo --reward examples/rewards.py:correct --data {data} --eval-data {held_out} --out {folder}/larger"
-    train(MODEL, f"{flags} --batch-size 8 --max-new-tokens 12 --steps 40 --learning-rate 2e-5")
-    for model in (MODEL, folder / "larger"):
-        accuracy(model, rows[:HELD_OUT], 12)
+def sums(folder):
+    """The answer is not in the prompt, so guessing does not pay. Both models are also scored with room to explain."""
+    rows = [{"prompt": [say("user", f"What is {a} + {b}?")], "answer": a + b} for a, b in pairs(900)]
+    data, held_out = written(folder / "sums.jsonl", rows[HELD_OUT:]), written(folder / "test.jsonl", rows[:HELD_OUT])
+    flags = f"{GRPO} --data {data} --eval-data {held_out} --out {folder}/sums"
+    train(MODEL, f"{flags} --batch-size 8 --max-new-tokens 16 --steps 30")
+    for model, longest in ((MODEL, 16), (MODEL, 96), (folder / "sums", 16), (folder / "sums", 96)):
+        accuracy(model, rows[:HELD_OUT], longest)
 
 
 def tool(folder):
@@ -101,16 +100,13 @@ def tool(folder):
         written(folder / "times.jsonl", rows[HELD_OUT:260]),
         written(folder / "test.jsonl", rows[:HELD_OUT]),
     )
-    flags = f"--objective grpo --reward examples/rewards.py:correct --tools examples/rewards.py:multiply --data {data}"
-    train(
-        folder / "shown",
-        f"{flags} --eval-data {held_out} --out {folder}/tool --batch-size 4 --max-new-tokens 60 --steps 10 --learning-rate 2e-5",
-    )
+    flags = f"{GRPO} --tools examples/rewards.py:multiply --data {data} --eval-data {held_out} --out {folder}/tool"
+    train(folder / "shown", f"{flags} --batch-size 4 --max-new-tokens 60 --steps 10")
     for model in ("shown", "tool"):
         accuracy(folder / model, rows[:HELD_OUT], 24, [multiply])
 
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or ("larger", "tool"):
-        {"larger": larger, "tool": tool}[name](folder)
+    for name in sys.argv[2:] or ("sums", "tool"):
+        {"sums": sums, "tool": tool}[name](folder)

@@ -15,12 +15,12 @@ import shardwright as sw
 from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
+from shardwright.jobs.train.feed import Fed
 from shardwright.jobs.train.objectives import Task
 from shardwright.jobs.train.preferences import Reference
 from shardwright.parallel.state import state_of
 from shardwright.step import training as step
 from tests.jobs.train.test_runs import run
-from shardwright.jobs.train.feed import Fed
 from tests.support import cli, objectives, oracle, preferences, tiny
 from tests.support.equal import assert_close, assert_gradients
 from tests.support.options import selected
