@@ -22,7 +22,7 @@ import psutil
 import torch
 
 from shardwright.kernels.matmul import prefers_onednn
-from shardwright.runtime.environment import ALLOCATOR
+from shardwright.runtime.environment import ALLOCATOR, KERNEL_CACHES
 from shardwright.weights import hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +36,7 @@ NARROW = {
 }
 NARROW |= {"num_hidden_layers": 32, "max_position_embeddings": 65536}
 # Our settings that are not our design, for a peer's environment.
-EQUIPPED = ALLOCATOR | ({"PEER_ONEDNN": "1"} if prefers_onednn() else {})
+EQUIPPED = ALLOCATOR | KERNEL_CACHES | ({"PEER_ONEDNN": "1"} if prefers_onednn() else {})
 SETTINGS = "our allocator settings" + (" and oneDNN matmuls" if prefers_onednn() else "")
 LINEAR_ONLY = ", which in a peer apply only to plain linear layers" if prefers_onednn() else ""
 PEERS = Path(__file__).with_name("peers")

@@ -9,6 +9,8 @@ SHARE_DEVICES = "SHARDWRIGHT_SHARE_DEVICES"  # set to 1, it lets several ranks u
 
 # glibc otherwise maps and unmaps every large tensor, and the page faults cost up to a fifth of a CPU step.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+# oneDNN keeps up to a megabyte for each shape of a bfloat16 product, and every packed batch has new shapes.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the steps of SLURM's batch script and interactive shell
 
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from shardwright.config.shared import MOST_LOCAL_RANKS, LaunchOptions
 from shardwright.errors import JobError, ShardwrightError, brief
-from shardwright.runtime.environment import ALLOCATOR, job_size
+from shardwright.runtime.environment import ALLOCATOR, KERNEL_CACHES, job_size
 from shardwright.runtime.launch import sending
 from shardwright.runtime.launch.signals import STOPPING
 
@@ -98,7 +98,7 @@ def _environment(ranks: int, port: int) -> dict[str, str]:
         "KINETO_LOG_LEVEL": "6",
     }
     if not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
-        defaults |= ALLOCATOR
+        defaults |= ALLOCATOR | KERNEL_CACHES
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     return defaults | dict(os.environ) | {name: str(value) for name, value in job.items()}
 
