@@ -123,3 +123,36 @@ def configs(family, values=None):
         small = shrunk(values)  # rotary frequencies are divided among an image's three axes, to add up to half a head
         rope = small["text_config"]["rope_parameters"] | {"mrope_section": [half - half // 3 * 2, half // 3, half // 3]}
         yield True, small | {"text_config": small["text_config"] | {"rope_parameters": rope}}
+
+
+def seeing(values, patch, side):
+    """Makes a shrunk config's towers take images of `side` patches, and fit each other and the text model."""
+    width = (values.get("text_config") or values)["hidden_size"]
+    vision, merge = (
+        values.get("vision_config") or {},
+        (values.get("vision_config") or {}).get("spatial_merge_size") or 2,
+    )
+    inner = vision.get("hidden_size") or 64
+    sizes = {"patch_size": patch, "image_size": patch * side, "output_channels": 16, "mlp_dim": 48}
+    sizes |= {"num_position_embeddings": 36, "num_patches": 36, "position_embedding_size": 64}
+    sizes |= dict.fromkeys(("out_hidden_size", "text_hidden_size"), width)
+    for part in (values, *(x for name, x in values.items() if name.endswith("vision_config") and x)):
+        for name, size in sizes.items():
+            if part.get(name):
+                part[name] = [size] * len(part[name]) if isinstance(part[name], list | tuple) else size
+    changes = {
+        "depth": 2,
+        "deepstack_visual_indexes": [0, 1],
+        "fullatt_block_indexes": [1],
+        "global_attn_indexes": [1],
+        "window_size": 2 * merge * patch if "fullatt_block_indexes" in vision else 2,
+    }
+    vision |= {name: value for name, value in changes.items() if name in vision}
+    outer = {"mm_tokens_per_image": 9, "image_grid_pinpoints": [[patch * side, 2 * patch * side]]}
+    outer |= {"vision_feature_layers": [-1, -2], "insert_layer_id": 1, "projector_patch_to_query_dict": {side**2: 7}}
+    values |= {name: value for name, value in outer.items() if name in values}
+    if "pixel_shuffle_ratio" in vision:  # its adapter's widths follow from each other
+        vision["intermediate_size"] = 4 * inner
+    if "use_bidirectional_attention" in (text := values.get("text_config") or {}) and "per_layer" in str(list(text)):
+        text["use_bidirectional_attention"] = "vision"  # as Gemma 4's larger models have it
+    return values

@@ -80,6 +80,7 @@ def load(
     max_memory: Budget = None,
     adapter: Any = None,
     packed: bool | str | None = None,
+    train_towers: bool = False,
     **options: Any,
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
@@ -91,12 +92,15 @@ def load(
 
     `adapter` is a peft config or an adapter's folder, and so may `model` be; the result is then a peft model. With
     `packed` the base is frozen and stays quantized in memory: True keeps a checkpoint's own format, "nf4" makes one.
+
+    A vision-language model's towers are frozen, and read at the first image. `train_towers` trains them too.
     """
     job.join()
     asked, is_folder, kind = ParallelOptions.of(options), isinstance(adapter, str | PathLike), quantized.parse(packed)
     if kind and offload not in (None, "disk"):
         raise ShardwrightError(f"offload={offload!r} holds weights decoded; with packed, use cpu_offload=True instead")
     blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast, adapter if is_folder else None)
+    blueprint = blueprint.training_towers(train_towers)
     new = None if adapter is None or is_folder else lambda _: adapter
     if new and blueprint.adapter:
         raise ShardwrightError(f"{model} is an adapter already; name its base, or leave adapter= out")

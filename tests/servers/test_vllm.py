@@ -153,7 +153,9 @@ def test_what_a_run_warned_of_is_true(place, outputs, name, options, note, error
 
 
 # vLLM's CPU build keeps a packed copy of a tied head, which a reload does not renew.
-@pytest.mark.parametrize("options", [{"freeze": ["embed_tokens"]}, {"lora": 8, "learning_rate": 2e-3}], ids=["weights", "adapter"])
+@pytest.mark.parametrize(
+    "options", [{"freeze": ["embed_tokens"]}, {"lora": 8, "learning_rate": 2e-3}], ids=["weights", "adapter"]
+)
 def test_grpo_samples_on_the_server_with_the_weights_that_it_hands_over(place, tmp_path, options):
     flags = "--dtype float32 --max-model-len 256 --logprobs-mode processed_logprobs".split()
     flags += ["--enable-lora"] * ("lora" in options)

@@ -47,13 +47,13 @@ class Expected:
     norm: float
 
 
-def run(model, batch, objective=None):
-    """The gradients are those of the mean loss, or of `objective(logprobs)`."""
+def run(model, batch, objective=None, media=None):
+    """The gradients are those of the mean loss, or of `objective(logprobs)`. `media` has each document's own inputs."""
     ids = batch["input_ids"]
     labels = batch.get("labels", ids)
     logprobs, logits, routed, count = torch.zeros(ids.shape, dtype=torch.float64), None, [], 0
-    for row, columns in documents(batch):
-        output = model(input_ids=ids[row, columns][None], use_cache=False)
+    for index, (row, columns) in enumerate(documents(batch)):
+        output = model(input_ids=ids[row, columns][None], use_cache=False, **(media[index] if media else {}))
         if logits is None:
             logits = torch.zeros(*ids.shape, output.logits.shape[-1], dtype=output.logits.dtype)
         logits[row, columns] = output.logits[0].detach()

@@ -47,6 +47,8 @@ def load(path: Path, state: ParallelState, optimizer: torch.optim.Optimizer) -> 
     targets = [Piece(w.name, w.shape, w.box, private.local(w.parameter)) for w in state.params] + saved_buffers(model)
     stored_as = migrations.tensor_naming(shapes, bool(state.spec.towers))
     set_aside = tuple(f"model.{name}." for name in state.spec.towers)
+    if any(name.startswith(tuple(f"optimizer.{tower}." for tower in state.spec.towers)) for name in shapes):
+        raise ShardwrightError(f"{path} has trained towers, which would be lost; load the model with train_towers=True")
     if peft.configs(model):
         trained = {weight.name for weight in state.params if weight.parameter.requires_grad}
         targets = [

@@ -62,12 +62,15 @@ def _text(report: Any) -> str:
             f"{report.left_out_rows:,} have no label and are left out. That loses {report.cut_tokens:,} tokens, "
             f"{report.cut_labelled_tokens:,} of them labels."
         )
+    images = f"{report.images:,} images take {report.image_tokens:,} of the tokens"
+    images += f", or {report.image_tokens / max(1, report.images):,.0f} each."
     lines = [
         running.table(["data", "rows", "tokens", "sequences", "share", "fields not read"], rows),
         "",
         f"{report.labelled_tokens:,} of {report.tokens:,} tokens are trained on "
         f"({report.labelled_tokens / report.tokens:.0%}).",
         "Tokens in a document: " + ", ".join(f"{name} {count:,}" for name, count in report.lengths.items()) + ".",
+        *([images] if report.images else []),
         cut,
         f"The sequences are {report.fill:.1%} full.",
     ]

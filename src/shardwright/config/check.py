@@ -14,6 +14,7 @@ class CheckOptions(shared.ModelOptions, DataOptions, shared.ParallelOptions, sha
     model: Any = option(None, "A hub id or a folder. With none, a self-test.")
     layout: list[str] | None = option(None, "A layout to check, or all. May be repeated.")
     mode: Literal["correctness", "learning", "benchmark", "all"] = option("all", "What to compare.")
+    train_towers: bool = option(False, "Check images, and the towers' gradients. Without --data, images are drawn.")
     layers: int | None = option(None, "Cut the model to this depth.", shared.DEPTH)
     bench_iters: int = option(7, "Timed iterations, after two warm-ups.", ROWS)
     sharding_map: Any = option(None, "A sharding map's file to check, or tp_plan for the config's own.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, replace
 from os import PathLike
 from typing import Any, Literal
 
@@ -36,6 +36,8 @@ class Selection:
     weights: tuple[float, ...] | None = None
     chat_template: str | None = None  # a file or a model
     per_turn: bool = False
+    max_pixels: int | None = None
+    fetch_images: bool = False
 
 
 def sources(given: list[str | InMemory]) -> list[str | InMemory] | None:
@@ -58,7 +60,16 @@ def _tokens(given: list[str]) -> list[str] | None:
     return list(dict.fromkeys(tokens)) or None
 
 
-class DataOptions(Options):
+class ImageOptions(Options):
+    """How the images of rows are read."""
+
+    max_pixels: int | None = option(
+        None, "Scale larger images down to so many pixels, before the processor.", Range(16, 10**9), resume=FIXED
+    )
+    fetch_images: bool = option(False, "Download the images that rows name by a URL.", resume=Resume.FORGETS)
+
+
+class DataOptions(ImageOptions):
     """The data of any job."""
 
     data: list[str | InMemory] | None = option(
@@ -91,7 +102,9 @@ class DataOptions(Options):
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.data or (), self._weights(), self.chat_template)
+        return Selection(
+            self.data or (), self._weights(), self.chat_template, False, self.max_pixels, self.fetch_images
+        )
 
     def _weights(self) -> tuple[float, ...] | None:
         try:
@@ -126,7 +139,7 @@ class LabelOptions(DataOptions):
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.data, self._weights(), self.chat_template, self.per_turn)
+        return replace(super().selection, per_turn=self.per_turn)
 
 
 class TrainDataOptions(LabelOptions, SeedOptions):
@@ -149,7 +162,7 @@ class TrainDataOptions(LabelOptions, SeedOptions):
     @property
     def selection(self) -> Selection:
         """The template is left out, since it becomes the model's own."""
-        return Selection(self.data, self._weights(), None, self.per_turn)
+        return replace(super().selection, chat_template=None)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from shardwright.config import shared
-from shardwright.config.data import LabelOptions
+from shardwright.config.data import ImageOptions, LabelOptions
 from shardwright.config.declaration import COUNT, ROWS, Range, option
 
 
@@ -40,10 +40,11 @@ class SamplingOptions(shared.SeedOptions):
     cache_memory: str | None = option(None, "A rank's budget for the KV cache, such as 8GB.", metavar="SIZE")
 
 
-class GenerateOptions(shared.ModelOptions, SamplingOptions, InferenceOptions):
+class GenerateOptions(shared.ModelOptions, SamplingOptions, ImageOptions, InferenceOptions):
     """The options of `shardwright generate`."""
 
     prompt: str | None = option(None, "What to answer, or with no chat template, to continue.")
+    image: list[str] | None = option(None, "An image for --prompt. May be repeated.", needs="prompt", metavar="FILE")
     prompts: str | None = option(
         None, "Many prompts: one on each line, or rows with a prompt or messages.", metavar="FILE"
     )
@@ -58,5 +59,7 @@ class GenerateOptions(shared.ModelOptions, SamplingOptions, InferenceOptions):
         yield from super().conflicts()
         if (self.prompt is None) == (self.prompts is None):
             yield "give either --prompt with some text, or --prompts with a file"
+        if self.image and self.raw:
+            yield "--image needs the chat template, which has its place; leave out --raw"
         if "" in (self.stop or ()):
             yield "--stop is empty, and would end every answer at once; give it some text"

@@ -37,6 +37,7 @@ class PlanOptions(
     shared.BatchOptions,
     shared.LayoutOptions,
     shared.LoraOptions,
+    shared.TowerOptions,
     shared.TypeOptions,
 ):
     """The options of `shardwright plan` and `sw.plan`."""
@@ -50,6 +51,7 @@ class PlanOptions(
     generations: int | None = option(
         None, "Plan GRPO, with so many answers a prompt. --batch-size then counts prompts, and --length has both.", ROWS
     )
+    images: bool = option(False, "Plan for rows with images: count the towers, and the features of a step.")
     layout: str = option("auto", "Plan this layout alone. With auto, all are ranked.")
     top: int = option(10, "How many layouts to list.", COUNT)
     plot: str | None = option(None, "A PNG, SVG or PDF file for a plot of speed against memory.", parse=_plot)

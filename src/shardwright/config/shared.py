@@ -149,6 +149,14 @@ class LoraOptions(Options):
     )
 
 
+class TowerOptions(Options):
+    """Whether a vision-language model's towers are trained."""
+
+    train_towers: bool = option(
+        False, "Also train the vision encoder and its projector; with LoRA, adapt them.", resume=Resume.REFUSES_CHANGE
+    )
+
+
 class MergeOptions(Options):
     """Whether an adapter is saved alone, or merged into its base."""
 

@@ -57,6 +57,7 @@ class TrainOptions(
     OptimizerOptions,
     OnlineOptions,
     shared.LoraOptions,
+    shared.TowerOptions,
     shared.MergeOptions,
     shared.ParallelOptions,
     shared.TypeOptions,

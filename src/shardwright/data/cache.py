@@ -21,13 +21,18 @@ import numpy as np
 from shardwright.data import sources, tokenizing, workers
 from shardwright.data.fields import UNREAD, Notes
 from shardwright.data.files import decoding
-from shardwright.data.rows import Document, Encoder
+from shardwright.data.images import index as image_index
+from shardwright.data.images.index import ImageIndex
+from shardwright.data.rows import Document, Encoder, Reading
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families.vision.images import content, images_of
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import scratch
 
-VERSION = 3  # part of the key: change it whenever the same data would give other tokens
+VERSION = 4  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])
+FILES = ("tokens", "documents", *image_index.FILES)
+IMAGE_BYTES = 1 << 13  # that a row counts for if it may have an image, since a short row can name a large one
 BATCH_BYTES = 1 << 17  # of rows that a worker gets at once
 PROGRESS_SECONDS = 5.0
 MOST_NOTES = 1000
@@ -44,6 +49,7 @@ class Cached:
     is_text: bool  # plain text files, not rows
     rows: int
     notes: dict[str, tuple[int, str]]  # how often, and where first
+    images: ImageIndex
 
     @property
     def longest_row(self) -> int:
@@ -52,14 +58,15 @@ class Cached:
         return int(np.diff(self.documents["stop"], prepend=0)[is_row].max(initial=0))
 
     @classmethod
-    def open(cls, folder: Path) -> "Cached":
+    def open(cls, folder: Path, reading: Reading) -> "Cached":
         """Maps the cache in `folder`. Raises ValueError if it is damaged."""
         about = json.loads((folder / "about.json").read_text())
         tokens = np.memmap(folder / "tokens", "<i4", "r") if about["tokens"] else np.zeros(0, "<i4")
         documents = np.fromfile(folder / "documents", DOCUMENT)
         if (len(tokens), len(documents)) != (about["tokens"], about["documents"]):
             raise ValueError("the cache is damaged")
-        return cls(tokens, documents, about["digest"], about["is_text"], about["rows"], about["notes"])
+        images = ImageIndex.open(folder, about["images"]).of(reading.images)
+        return cls(tokens, documents, about["digest"], about["is_text"], about["rows"], about["notes"], images)
 
 
 def build(data: Any, encoder: Encoder, tokenizer_key: str, held_out: bool = False) -> Path:
@@ -84,13 +91,13 @@ def build(data: Any, encoder: Encoder, tokenizer_key: str, held_out: bool = Fals
         _remove_abandoned(folder.parent)
         _make_private(folder.parent)
         with suppress(OSError, ValueError, KeyError):
-            if identity is not None and Cached.open(folder):
+            if identity is not None and Cached.open(folder, encoder.reading).images.is_current():
                 return folder
         with _partial(folder.parent) as made:
             digest = _write(made, encoder, _tasks(files, rows, encoder))
             folder = folder if identity is not None else folder.with_name(f"{digest[:32]}-{os.getuid()}")
             folder.mkdir(PRIVATE, exist_ok=True)
-            for name in ("tokens", "documents", "about.json"):  # each move is atomic, and twin jobs move the same bytes
+            for name in (*FILES, "about.json"):  # each move is atomic, and twin jobs move the same bytes
                 (made / name).chmod(PRIVATE & 0o666)
                 (made / name).replace(folder / name)
     except OSError as error:
@@ -134,32 +141,34 @@ class _Task:
 
     file: str | None
     content: Any
+    folder: Path = Path()  # that the rows' paths are relative to
 
 
 def _tasks(files: list[Path] | None, rows: Any, encoder: Encoder) -> Iterator[_Task]:
+    sees = encoder.reading.images is not None
     if files is None:
-        yield from _batches(sources.rows_in(rows))
+        yield from _batches(sources.rows_in(rows), Path(), sees)
     for file in files or ():
         if (found := sources.rows_of(file, encoder.columns, encoder.column is not None)) is not None:
-            yield from _batches(found)
+            yield from _batches(found, file.parent, sees)
         elif encoder.tokenizer.is_fast:
             yield from (_Task(str(file), window) for window in tokenizing.windows(decoding.chunks(file)))
         else:
             yield _Task(str(file), (0, "".join(decoding.chunks(file))))
 
 
-def _batches(rows: Iterator[tuple[str, Any]]) -> Iterator[_Task]:
+def _batches(rows: Iterator[tuple[str, Any]], folder: Path, sees: bool) -> Iterator[_Task]:
     batch, size = [], 0
     for place, row in rows:
         try:
             batch.append((place, pickle.dumps(row)))
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise ShardwrightError(f"{place}: the row is not plain data ({brief(error)}); mend it") from None
-        if (size := size + len(batch[-1][1])) >= BATCH_BYTES:
-            yield _Task(None, batch)
+        if (size := size + len(batch[-1][1]) + IMAGE_BYTES * (sees and b"image" in batch[-1][1])) >= BATCH_BYTES:
+            yield _Task(None, batch, folder)
             batch, size = [], 0
     if batch:
-        yield _Task(None, batch)
+        yield _Task(None, batch, folder)
 
 
 def _encode(encoder: Encoder, task: _Task) -> _Task:
@@ -171,14 +180,15 @@ def _encode(encoder: Encoder, task: _Task) -> _Task:
     encoded = []
     for place, row in task.content:
         try:
-            encoded.append((place, encoder.row(pickle.loads(row), notes := Notes()), notes))
+            encoded.append((place, encoder.row(pickle.loads(row), notes := Notes(), task.folder), notes))
         except ShardwrightError as error:
             raise ShardwrightError(f"{place}: {error}") from None
     return _Task(None, encoded)
 
 
 class _Writer:
-    def __init__(self, tokens: BinaryIO, index: BinaryIO) -> None:
+    def __init__(self, tokens: BinaryIO, index: BinaryIO, *images: BinaryIO) -> None:
+        self.images = image_index.Writer(*images)
         self._tokens, self._index, self.digest, self._told = tokens, index, hashlib.sha256(), time.monotonic()
         self.about: dict[str, Any] = {"tokens": 0, "documents": 0, "rows": 0, "is_text": True, "notes": {}}
 
@@ -200,6 +210,9 @@ class _Writer:
 
     def add_row(self, place: str, documents: list[Document], notes: Notes) -> None:
         for document in documents or [Document(np.zeros(0, "<i4"))]:
+            if images_of(document.tokens):
+                self.images.add(document.tokens, self.about["tokens"])
+                self.digest.update(content(document.tokens))
             self.add([document.tokens], document.continuous)
         self.about["rows"], self.about["is_text"], known = self.about["rows"] + 1, False, self.about["notes"]
         for note, count in notes.items():
@@ -217,7 +230,7 @@ def _write(folder: Path, encoder: Encoder, tasks: Iterator[_Task]) -> str:
             yield ids.astype("<i4")
 
     with ExitStack() as stack:
-        writer = _Writer(*(stack.enter_context((folder / name).open("wb")) for name in ("tokens", "documents")))
+        writer = _Writer(*(stack.enter_context((folder / name).open("wb")) for name in FILES))
         results = stack.enter_context(closing(workers.ordered_map(partial(_encode, encoder), tasks)))
         for file, done in groupby(results, lambda task: task.file):
             if file is not None:
@@ -226,5 +239,6 @@ def _write(folder: Path, encoder: Encoder, tasks: Iterator[_Task]) -> str:
                 continue
             for row in chain.from_iterable(task.content for task in done):
                 writer.add_row(*row)
-    (folder / "about.json").write_text(json.dumps(writer.about | {"digest": writer.digest.hexdigest()}))
+    totals = {"digest": writer.digest.hexdigest(), "images": writer.images.count}
+    (folder / "about.json").write_text(json.dumps(writer.about | totals))
     return writer.digest.hexdigest()

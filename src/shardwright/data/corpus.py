@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from shardwright.config.data import InMemory, Selection
 from shardwright.data import cache, preferences
@@ -21,6 +20,7 @@ from shardwright.data.rows import Encoder, Reading
 from shardwright.data.sequences import Tokenized
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
+from shardwright.families.vision.images import IMAGES, Image, content, images_of, types_of
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
@@ -140,7 +140,7 @@ def read(
     if name := data.chat_template:
         found = control.together(CALL, lambda: with_template(needed(), name)[0])
     paired = preferences.SOURCES.get(reading.objective)
-    reading = replace(reading, per_turn=data.per_turn)
+    reading = replace(reading, per_turn=data.per_turn).with_images(data.max_pixels, data.fetch_images)
     encoder = (preferences.PreferenceEncoder if paired else Encoder)(needed, reading)
     day = control.gather(CALL, day or date.today())[0]
 
@@ -148,7 +148,7 @@ def read(
         given = one.rows if isinstance(one, InMemory) else one
         with internals.templates_dated(day):
             folder = control.once_a_host(CALL, lambda: cache.build(given, encoder, _identity(found, day), held_out))
-        return str(one), control.together(CALL, lambda: cache.Cached.open(folder))
+        return str(one), control.together(CALL, lambda: cache.Cached.open(folder, reading))
 
     opened = list(map(source, data.sources))
     length = max(length, min(longest or 0, max(cached.longest_row for _, cached in opened)))
@@ -176,6 +176,12 @@ def tokens_used(corpus: Corpus, labelled: bool = False) -> set[int]:
     return {token for part in sources_of(corpus) for token in part.tokens_used(labelled)}
 
 
+def first_image(corpus: Corpus) -> Image | None:
+    """Returns an image of the corpus, if it has any."""
+    parts = (part for part in sources_of(corpus) if part.images()[0])
+    return next((image for part in parts for document in part.in_file_order() for image in images_of(document)), None)
+
+
 def shared_documents(held_out: Corpus, trained: Corpus) -> int:
     """Counts how many of the held-out documents are also trained on."""
     ours = sources_of(held_out)
@@ -183,7 +189,7 @@ def shared_documents(held_out: Corpus, trained: Corpus) -> int:
 
     def digests(corpus: Corpus) -> Iterator[bytes]:
         documents = (document for part in sources_of(corpus) for document in part.whole_documents(lengths))
-        return (hashlib.blake2b(document.tobytes(), digest_size=8).digest() for document in documents)
+        return (hashlib.blake2b(content(document), digest_size=8).digest() for document in documents)
 
     counts = Counter(digests(held_out))
     return sum(counts.pop(digest, 0) for digest in digests(trained))
@@ -236,12 +242,12 @@ class Order:
         return int(self._shuffle[offset])
 
 
-def batch_of(corpus: Corpus, indices: Sequence[int]) -> dict[str, Tensor]:
+def batch_of(corpus: Corpus, indices: Sequence[int]) -> dict[str, Any]:
     """Collates the sequences at `indices` into a batch."""
     return as_batch([corpus.documents(index) for index in indices])
 
 
-def as_batch(sequences: Sequence[list[np.ndarray]]) -> dict[str, Tensor]:
+def as_batch(sequences: Sequence[list[np.ndarray]]) -> dict[str, Any]:
     """Collates sequences of documents into right-padded `input_ids`, `labels`, `attention_mask` and `position_ids`."""
     shape = len(sequences), max(sum(map(len, documents)) for documents in sequences)
     stored, positions, mask = (np.zeros(shape, np.int64) for _ in range(3))
@@ -256,4 +262,9 @@ def as_batch(sequences: Sequence[list[np.ndarray]]) -> dict[str, Tensor]:
         "attention_mask": mask,
         "position_ids": positions,
     }
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    batch: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    if images := [image for documents in sequences for document in documents for image in images_of(document)]:
+        types = np.zeros(shape, np.int8)
+        types[mask > 0] = np.concatenate([types_of(document) for documents in sequences for document in documents])
+        batch[IMAGES] = images, types
+    return batch

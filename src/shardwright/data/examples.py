@@ -15,6 +15,7 @@ class Chat:
     trains_history: bool = False  # whether a fine-tune also learns the answers inside the prompt
     given: dict[str, Any] = field(default_factory=dict)  # its tools and documents
     options: dict[str, Any] = field(default_factory=dict)  # the template's variables
+    images: list[Any] = field(default_factory=list)  # as the row gives them; once read, each `Image` with its text
 
     @property
     def messages(self) -> list[Message]:

@@ -66,11 +66,15 @@ def as_turns(value: Any) -> list[Any] | None:
 
 
 def verify_no_media(fields: Mapping[str, Any], holder: str) -> None:
-    """Refuses fields with images, video or audio. `holder` names their row or message in the error."""
+    """Refuses unread fields with images, video or audio. `holder` names their row or message in the error."""
     for name in (name for name, value in fields.items() if _MEDIA.fullmatch(name) and not is_blank(value)):
+        if re.match("video|audio|pixel", name):
+            cause = "we read only text and image files from rows"
+        else:
+            cause = "images must be in a row's own fields or in its messages' parts, beside a question or a chat"
         raise ShardwrightError(
-            f"{holder} has {name}, and we read only text, so the model would answer without that; remove such rows, "
-            "or remove the field if the text does not need it"
+            f"{holder} has {name}, and {cause}, so the model would answer without that; remove such rows, or remove "
+            "the field if the text does not need it"
         )
 
 

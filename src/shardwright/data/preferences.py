@@ -13,6 +13,7 @@ from shardwright.data.fields import Notes
 from shardwright.data.rows import Document, Encoder, as_context
 from shardwright.data.sequences import Tokenized
 from shardwright.errors import ShardwrightError
+from shardwright.families.vision.images import like
 
 NONE = Document(np.zeros(0, "<i4"))
 
@@ -53,7 +54,8 @@ def _from_where_they_part(documents: list[Document]) -> list[Document]:
     firsts = [int(np.append(document.tokens >= 0, True).argmax()) for document in documents]
     shortest = min(map(len, ids))
     start = min(*firsts, int(np.append(ids[0][:shortest] != ids[-1][:shortest], True).argmax()))
-    return [Document(np.where(np.arange(len(x)) >= start, x, ~x)) for x in ids]
+    labelled = (np.where(np.arange(len(x)) >= start, x, ~x) for x in ids)
+    return [Document(like(document.tokens, x)) for document, x in zip(documents, labelled, strict=True)]
 
 
 class Pairs(Tokenized):
@@ -100,7 +102,7 @@ class Unpaired(Tokenized):
         It is always the same row, so the reference's score can be kept.
         """
         own, other = self._read(index), self._read(self._partners[index])
-        return np.concatenate([own[own < 0], other[other >= 0]])[: self.length]
+        return like(own, np.concatenate([own[own < 0], other[other >= 0]])[: self.length])
 
 
 def imbalance(parts: Sequence[Tokenized], weights: Sequence[float] | None) -> list[str]:

@@ -1,13 +1,17 @@
 """Prompts as token ids: from text, from a file with one on each line, or from rows as training reads them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shardwright.data import shapes, sources
 from shardwright.data.chat.messages import Message
 from shardwright.data.examples import Chat, Completion, Example
 from shardwright.data.fields import Notes
 from shardwright.data.files import decoding
+from shardwright.data.images.processing import Processing
 from shardwright.data.rows import Encoder, Reading
 from shardwright.errors import ShardwrightError
 
@@ -15,26 +19,26 @@ from shardwright.errors import ShardwrightError
 class Prompter:
     """Tokenizes prompts for generation. With `raw`, it leaves out the chat template."""
 
-    def __init__(self, tokenizer: Any, raw: bool) -> None:
-        self._raw, self._encoder = raw, Encoder(lambda: tokenizer, Reading(len(tokenizer)))
+    def __init__(self, tokenizer: Any, raw: bool, images: Processing | None = None) -> None:
+        self._raw, self._encoder = raw, Encoder(lambda: tokenizer, Reading(len(tokenizer), images=images))
         self._reader = shapes.Reader(lambda: bool(tokenizer.chat_template) and not raw, "raw" if raw else "prompt")
 
-    def read(self, name: str) -> Iterator[tuple[str, Any, list[int]]]:
+    def read(self, name: str) -> Iterator[tuple[str, Any, np.ndarray]]:
         """Reads a file, a folder or a hub data set of prompts.
 
         Yields each one's place for messages, its row or its line, and its tokens.
         """
         place = None
-        for place, row in rows_of(name):
+        for place, row, folder in rows_of(name):
             try:
-                ids = self.ids(row)
+                ids = self.ids(row, folder)
             except ShardwrightError as error:
                 raise ShardwrightError(f"{place}: {error}") from None
             yield place, row, ids
         if place is None:
             raise ShardwrightError(f"{name} has no prompts; give it one on each line")
 
-    def ids(self, row: Any) -> list[int]:
+    def ids(self, row: Any, folder: Path = Path()) -> np.ndarray:
         """Returns the tokens that training would put before the row's last answer.
 
         A string is one message of the user.
@@ -49,19 +53,22 @@ class Prompter:
             raise ShardwrightError("a conversation needs the chat template; leave out --raw")
         if not isinstance(example, Chat | Completion) or example.prompt == []:
             raise ShardwrightError("the conversation has nothing before its answer; give it a question")
-        if not (ids := self._encoder.prompt(example)):
+        if not len(ids := self._encoder.prompt(self._encoder.with_images(example, folder))):
             raise ShardwrightError("the prompt has no tokens; give it some text")
         return ids
 
 
-def rows_of(name: str, held_out: bool = False) -> Iterator[tuple[str, Any]]:
-    """Yields the rows, or the lines of plain text, of a file, a folder or a hub data set, each with its place."""
+def rows_of(name: str, held_out: bool = False) -> Iterator[tuple[str, Any, Path]]:
+    """Yields the rows, or the lines of plain text, of a file, a folder or a hub data set, each with its place.
+
+    The third value is the folder that the row's paths are relative to.
+    """
     if (files := sources.files_of(name, held_out)) is None:
-        yield from sources.rows_in(sources.hub_dataset(name, held_out))
+        yield from ((*found, Path()) for found in sources.rows_in(sources.hub_dataset(name, held_out)))
     for file in files or ():
         if (rows := sources.rows_of(file, shapes.COLUMNS, False)) is not None:
-            yield from rows
+            yield from ((*found, file.parent) for found in rows)
             continue
         for number, line in enumerate("".join(decoding.chunks(file)).split("\n"), 1):
             if line.strip():
-                yield f"{file}, line {number}", line.removesuffix("\r")
+                yield f"{file}, line {number}", line.removesuffix("\r"), file.parent

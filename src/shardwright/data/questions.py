@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from shardwright.data import prompts, shapes, sources
 from shardwright.data.chat.messages import as_dict
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.fields import Notes, is_blank, key_of, verify_no_media
+from shardwright.data.images.placing import image_fields
 from shardwright.errors import ShardwrightError, some
+from shardwright.families.vision.images import content
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Questions:
         self.names = list(dict.fromkeys(name for row in rows for name in row.columns))
         hashed = hashlib.sha256()
         for row in rows:
-            hashed.update(repr((row.ids.tobytes(), sorted(row.columns.items()))).encode(errors="backslashreplace"))
+            columns = sorted(item for item in row.columns.items() if not image_fields({key_of(item[0]): item[1]}))
+            hashed.update(repr((content(row.ids), columns)).encode(errors="backslashreplace"))
         self.digest = hashed.hexdigest()
 
     def __len__(self) -> int:
@@ -53,6 +57,7 @@ class Questions:
 def read(
     names: Sequence[str | InMemory],
     has_template: bool,
+    read_images: Callable[[Chat | Completion, Path], Chat | Completion],
     encode: Callable[[Chat | Completion, dict[str, Any]], np.ndarray],
     held_out: bool = False,
     may_be_empty: bool = False,
@@ -60,10 +65,11 @@ def read(
     """Reads rows of prompts. `encode` gets each one's example and columns. With `may_be_empty`, a row needs none."""
     found = []
     for name in names:
-        rows = sources.rows_in(name.rows) if isinstance(name, InMemory) else prompts.rows_of(name, held_out)
-        for place, row in rows:
+        given = ((*found, Path()) for found in sources.rows_in(name.rows)) if isinstance(name, InMemory) else None
+        for place, row, folder in given or prompts.rows_of(str(name), held_out):
             try:
                 example, columns = _parsed(row, has_template, may_be_empty)
+                example = read_images(example, folder)
                 found.append(Question(place, example, columns, encode(example, columns)))
             except ShardwrightError as error:
                 raise ShardwrightError(f"{place}: {error}") from None
@@ -79,11 +85,12 @@ def _parsed(row: Any, has_template: bool, may_be_empty: bool) -> tuple[Chat | Co
     if not isinstance(row, Mapping):
         raise ShardwrightError(f"a row must be an object with a prompt, and this is of type {type(row).__name__}")
     given = {key_of(name): value for name, value in row.items() if not is_blank(value)}
-    verify_no_media(given, "the row")
+    images = image_fields(given)
+    verify_no_media({name: value for name, value in given.items() if name not in images}, "the row")
     if may_be_empty and not given.keys() & {"prompt", "text", *shapes.CHATS, *shapes.QUESTIONS}:
         given["prompt"] = [{"role": "user", "content": ""}]
     if "prompt" in given:
-        given = {name: value for name, value in given.items() if name in ("prompt", *shapes.SETTING)}
+        given = {name: value for name, value in given.items() if name in ("prompt", *shapes.SETTING, *images)}
         has_template &= not isinstance(given["prompt"], str) or len(given) > 1
     example = shapes.Reader(lambda: has_template, "prompt").read(given, Notes()).example
     if not isinstance(example, Chat | Completion) or not example.prompt:

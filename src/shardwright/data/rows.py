@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,8 +13,12 @@ from shardwright.data.chat.labels import Labeller
 from shardwright.data.chat.messages import Message
 from shardwright.data.examples import Chat, Completion, Example, Text, TokenIds
 from shardwright.data.fields import Notes, key_of, parsed
+from shardwright.data.images.expanding import Expander
+from shardwright.data.images.processing import Processing
 from shardwright.errors import ShardwrightError
+from shardwright.families.vision.images import like, types_of
 
+E = TypeVar("E")
 LABELS = 3  # the version of the rules that turn rows into tokens and labels, which stored runs record
 
 
@@ -35,6 +40,11 @@ class Reading:
     per_turn: bool = False
     stops: Collection[int] = ()  # the tokens that end the model's generation
     objective: str = "sft"
+    images: Processing | None = None  # if the model takes them
+
+    def with_images(self, max_pixels: int | None, fetch: bool) -> "Reading":
+        """Returns it with the user's options for images."""
+        return replace(self, images=self.images and replace(self.images, max_pixels=max_pixels, fetch=fetch))
 
 
 def as_context(messages: list[Message]) -> list[Message]:
@@ -58,16 +68,35 @@ class Encoder:
 
     @cached_property
     def labeller(self) -> Labeller:
-        stops = [stop for stop in self.reading.stops if 0 <= stop < len(self.tokenizer)]
-        return Labeller(
-            self.tokenizer, {*self.tokenizer.convert_ids_to_tokens(stops), self.tokenizer.eos_token} - {None}
-        )
+        return self._labeller(self.tokenizer)
 
-    def row(self, row: Any, notes: Notes) -> list[Document]:
+    def _labeller(self, tokenizer: Any) -> Labeller:
+        stops = [stop for stop in self.reading.stops if 0 <= stop < len(tokenizer)]
+        return Labeller(tokenizer, {*tokenizer.convert_ids_to_tokens(stops), tokenizer.eos_token} - {None})
+
+    @cached_property
+    def _expander(self) -> Expander:
+        if self.reading.images is None:
+            raise ShardwrightError(
+                "the row has an image, and this model takes none, so it would answer without that; use a "
+                "vision-language model, or remove the images"
+            )
+        return Expander(self.reading.images, self.tokenizer, self._labeller)
+
+    def labeller_of(self, chat: Chat) -> Labeller:
+        """Returns what renders this chat."""
+        return self._expander.labeller if chat.images else self.labeller
+
+    def with_images(self, example: E, folder: Path) -> E:
+        """Reads and checks an example's images, if it has any. Relative paths are from `folder`."""
+        return self._expander.read(example, folder) if isinstance(example, Chat) and example.images else example  # type: ignore[return-value]
+
+    def row(self, row: Any, notes: Notes, folder: Path = Path()) -> list[Document]:
         """Tokenizes and labels one row, and counts in `notes` what the user should hear of."""
-        documents = self._documents(self._reader.read(row, notes), notes)
-        for document in documents:
-            self.verify(np.where(document.tokens < 0, ~document.tokens, document.tokens))
+        read = self._reader.read(row, notes)
+        documents = self._documents(shapes.Row(self.with_images(read.example, folder), read.is_good), notes)
+        for tokens in (document.tokens for document in documents):
+            self.verify(np.maximum(tokens, ~tokens)[types_of(tokens) == 0])
         return documents
 
     def verify(self, ids: np.ndarray) -> None:
@@ -77,11 +106,24 @@ class Encoder:
                 f"token {outside[0]} is outside the model's {self.reading.vocabulary}; use this model's tokenizer"
             )
 
-    def prompt(self, example: Chat | Completion) -> list[int]:
-        """Returns the tokens that come before the example's answer."""
+    def prompt(self, example: Chat | Completion) -> np.ndarray:
+        """Returns the tokens that come before the example's answer. Its images must have been read."""
+        if isinstance(example, Chat) and example.images:
+            stored = self._expander.stored(example, self._expander.labeller.prompt(example), [])
+            return like(stored, np.maximum(stored, ~stored).astype(np.int32))
         text = tokenizing.encodable(self.labeller.prompt(example) if isinstance(example, Chat) else example.prompt)
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids if isinstance(example, Chat) else [*self._start(ids[:1]), *ids]
+        ids = np.array(ids if isinstance(example, Chat) else [*self._start(ids[:1]), *ids], np.int32)
+        return self._without_images(ids, ids)
+
+    def _without_images(self, tokens: np.ndarray, context: np.ndarray) -> np.ndarray:
+        """Refuses a prompt that has an image's place, and no image."""
+        if (images := self.reading.images) and images.placeholder in context:
+            raise ShardwrightError(
+                f"the text has {self.tokenizer.convert_ids_to_tokens(images.placeholder)}, which stands for an image, "
+                "and the row has no image; give it one in a field images, or remove that"
+            )
+        return tokens
 
     def _documents(self, row: shapes.Row, notes: Notes) -> list[Document]:
         example: Example | None = row.example
@@ -97,13 +139,18 @@ class Encoder:
 
     def _chat(self, chat: Chat, messages: list[Message], notes: Notes) -> list[Document]:
         documents = []
-        for one in self.labeller.label(chat, messages, self.reading.per_turn, notes):
+        labelled = self.labeller_of(chat).label(chat, messages, self.reading.per_turn, notes)
+        for one in labelled:
             spans = one.spans
             if not self.reading.answers_only:
                 edges = [0, *(at for span in one.context for at in span), len(one.text)]
                 spans = list(zip(edges[::2], edges[1::2], strict=True))
             # The template writes every special token, so the tokenizer must add none.
-            documents.append(Document(tokenizing.stored(self.tokenizer, one.text, spans)))
+            if chat.images:
+                tokens = self._expander.stored(chat, one.text, spans, is_whole=len(labelled) == 1)
+            else:
+                tokens = self._without_images(stored := tokenizing.stored(self.tokenizer, one.text, spans), ~stored)
+            documents.append(Document(tokens))
         return documents
 
     def _completion(self, prompt: str, completion: str) -> Document:

@@ -42,7 +42,7 @@ class Tokenized:
         self._owner = owner = np.repeat(np.arange(len(sizes)), windows)
         within = np.arange(len(owner)) - np.repeat(np.cumsum(windows) - windows, windows)
         self._starts = (stops - sizes)[owner] + within * length  # in the order of the files
-        self._sizes = np.minimum(stops[owner] - self._starts, length)
+        self._sizes = cached.images.before_images(np.minimum(stops[owner], self._starts + length)) - self._starts
         self._order, self._offsets = np.arange(len(owner)), np.arange(len(owner) + 1)
         if packing and not cached.is_text:
             if seed is not None:
@@ -67,7 +67,10 @@ class Tokenized:
         return map(self._read, range(len(self._starts)))
 
     def _read(self, document: int) -> np.ndarray:
-        return self._copy(self._starts[document], self._sizes[document])
+        return self._document(self._starts[document], self._sizes[document])
+
+    def _document(self, start: int, size: int) -> np.ndarray:
+        return self.cached.images.given_to(self._copy(start, size), start)
 
     def _copy(self, start: int, size: int) -> np.ndarray:
         found = np.array(self.cached.tokens[start : start + size])
@@ -89,6 +92,13 @@ class Tokenized:
                 counts[index] += int((high - low).sum())
         return counts[0], counts[1]
 
+    def images(self) -> tuple[int, int]:
+        """Counts its images after any cut, and their placeholders."""
+        index = self.cached.images
+        first, last = index.between(self._starts, self._starts + self._sizes)
+        before = np.append(0, index.entries["tokens"].cumsum())
+        return int((last - first).sum()), int((before[last] - before[first]).sum())
+
     def tokens_used(self, labelled: bool = False) -> set[int]:
         """Returns the token ids that occur in it, or with `labelled`, those that are trained on."""
         found: set[int] = set()
@@ -101,7 +111,7 @@ class Tokenized:
     def whole_documents(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
         """Yields those of its uncut documents that have one of these lengths."""
         for index in np.flatnonzero(np.isin(self.lengths, lengths) & (self.lengths > 0)):
-            yield self._copy(self.cached.documents["stop"][index] - self.lengths[index], self.lengths[index])
+            yield self._document(self.cached.documents["stop"][index] - self.lengths[index], self.lengths[index])
 
     def _notes(self, sign: str) -> list[str]:
         return [note[1:] for note in self.cached.notes if note.startswith(sign)]
@@ -138,5 +148,7 @@ class Tokenized:
         rows, kind = self.cached.rows, "file" if self.cached.is_text else "row"
         return (
             f"{self.name}: {rows:,} {kind}{'' if rows == 1 else 's'}, {self.tokens:,} tokens, {len(self):,} sequences "
-            f"of up to {self.length:,}" + "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
+            f"of up to {self.length:,}"
+            + "; {:,} images take {:,} of the tokens".format(*self.images()) * bool(len(self.cached.images.entries))
+            + "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
         )

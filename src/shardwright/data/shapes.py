@@ -7,7 +7,7 @@ unless it only repeats what was read. docs/data.md lists the shapes.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -26,6 +26,7 @@ from shardwright.data.fields import (
     truth,
     verify_no_media,
 )
+from shardwright.data.images import placing
 from shardwright.errors import ShardwrightError, some
 
 CHATS = ("messages", "conversations", "conversation")
@@ -73,6 +74,7 @@ class Reader:
     has_template: Callable[[], bool]
     purpose: str = "sft"  # or dpo, kto, prompt, or raw for a prompt without the chat template
     column: str | None = None
+    has_images: bool = False  # of the row that is being read, which is then a chat
 
     @property
     def wants_prompt(self) -> bool:
@@ -91,7 +93,9 @@ class Reader:
             is_good = _label(fields)
         if not self.wants_prompt and not _is_wanted(fields, notes):
             return Row(None)
-        example = self._column(fields, notes) if self.column else self._shaped(fields, names, notes)
+        reader = replace(self, has_template=lambda: True, has_images=True) if placing.image_fields(fields) else self
+        example = reader._column(fields, notes) if self.column else reader._shaped(fields, names, notes)
+        example = placing.placed(example, fields, notes) if isinstance(example, Chat) else example
         if example is not None:
             self._verify_rest(example, {name: x for name, x in fields.items() if not is_blank(x)}, notes)
         return Row(example, is_good)
@@ -205,7 +209,7 @@ class Reader:
     def _of_strings(self, fields: Fields, names: list[str], answers: list[str], notes: Notes) -> Example:
         """`prompt` with `completion` or `chosen` is plain text, as in TRL. Any other question makes a chat."""
         continues = bool(names) and names[0] in ("completion", "chosen", "rejected")
-        is_bare = _has(fields, "prompt") and not _has(fields, *SETTING, "input", "context")
+        is_bare = _has(fields, "prompt") and not (_has(fields, *SETTING, "input", "context") or self.has_images)
         if not _has(fields, "prompt", *QUESTIONS):
             notes[UNASKED] += 1
             return self._implied(fields, answers)

@@ -1,7 +1,7 @@
 """The function that we register with transformers' `AttentionInterface`. It is on only while we run the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -105,6 +105,8 @@ def _attention(
         s_aux = None if s_aux is None else pick(s_aux, 0, own)
     context = current()
     assert context.row is not None
+    if context.both_ways[attention_mask.window is not None]:
+        attention_mask = replace(attention_mask, ahead=True)
     out = context.row(q, k, v, s_aux, attention_mask, softmax)
     context.calls["attention"] += 1
     if own is not None:

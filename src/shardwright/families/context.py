@@ -90,6 +90,7 @@ class ForwardContext:
     records: Any = None  # `gathered.Records`, where some layers run on the gathered sequence
     prefetcher: Any = None  # `fsdp.unit.Prefetcher`, while a laid-out model gathers its weights
     offloader: Any = None  # `activation.offload.ActivationOffloader`
+    both_ways: tuple[bool, bool] = (False, False)  # as in `Merge`, if the row has images
     own_attention: str = ""  # the implementation that the config names outside
     calls: Counter[str] = field(default_factory=Counter)  # of attention, and of each patched function
     scopes: list[Scope] = field(default_factory=list)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import date, datetime
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping as conversion_rules
 from transformers.core_model_loading import (
@@ -172,3 +174,20 @@ def separate_experts(model: nn.Module) -> dict[str, Any]:
 def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """Describes a function to a model, from its type hints and its docstring."""
     return chat_template_utils.get_json_schema(function)
+
+
+def processor_without_video(folder: Path, trust_remote_code: bool) -> Any:
+    """Loads a model's processor, but for its part for video, which would need torchvision."""
+    from transformers import processing_utils
+
+    loaders, nothing = processing_utils.MODALITY_TO_AUTOPROCESSOR_MAPPING, SimpleNamespace(from_pretrained=_none)
+    others = {name: nothing if name == "video_processor" else loaders[name] for name in loaders.keys()}  # noqa: SIM118
+    with (
+        replace_attributes(processing_utils, MODALITY_TO_AUTOPROCESSOR_MAPPING=others),
+        replace_attributes(processing_utils.ProcessorMixin, check_argument_for_proper_class=_none),
+    ):
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _none(*args: Any, **kwargs: Any) -> None:
+    return None

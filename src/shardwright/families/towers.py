@@ -1,7 +1,7 @@
 """The parts of a vision-language or audio-language model that text does not pass through.
 
-They keep their modules, so that the model is still of its published class, and lose their tensors. A save copies those
-from the checkpoint.
+By default they are set aside: they keep their modules, so that the model is still of its published class, and lose
+their tensors. A save copies those from the checkpoint. A model that is to train them holds them, as any other weights.
 """
 
 import re
@@ -21,7 +21,7 @@ from shardwright.families.spec import TOWERS, ModelSpec
 from shardwright.runtime import private
 
 MEDIA = re.compile(r"pixel|image|video|audio|input_features|input_values")  # in the name of an input
-_known: dict[tuple[object, ...], list[str]] = {}
+_known: dict[tuple[object, ...], tuple[list[str], list[str]]] = {}
 
 
 def auto_class(config: Any) -> Any:
@@ -38,9 +38,20 @@ def auto_class(config: Any) -> Any:
 
 def find(model: Any) -> list[str]:
     """Returns the model's towers: the outermost modules with parameters that text neither calls nor reads."""
+    return _found(model)[0]
+
+
+def parameters(model: Any) -> dict[str, nn.Parameter]:
+    """Returns the parameters that only media use: the towers', and those beside them, such as an image's newline."""
+    modules, loose = _found(model)
+    within = tuple(f"{name}." for name in modules)
+    return {name: p for name, p in model.named_parameters() if name.startswith(within) or name in loose}
+
+
+def _found(model: Any) -> tuple[list[str], list[str]]:
     config = model.config
     if config.get_text_config() is config and not any(re.search("vision|audio", name) for name in config.sub_configs):
-        return []
+        return [], []
     spec = ModelSpec.of(model)
     blocks = tuple(f"{name}." for name in spec.blocks)
     key = type(model), *(name for name, _ in model.named_modules() if not f"{name}.".startswith(blocks))
@@ -48,11 +59,11 @@ def find(model: Any) -> list[str]:
         try:
             _known[key] = probed(spec, "towers", _unused)
         except Failed:  # every layout will refuse it, and say why
-            return []
+            return [], []
     return _known[key]
 
 
-def _unused(trial: Trial) -> list[str]:
+def _unused(trial: Trial) -> tuple[list[str], list[str]]:
     model, called = trial.spec.model, set[nn.Module]()
     with ExitStack() as hooks:
         for module in model.modules():
@@ -67,7 +78,9 @@ def _unused(trial: Trial) -> list[str]:
             elif not set(module.children()) & set(trial.spec.blocks.values()):
                 yield from search(f"{name}.", module)
 
-    return list(search("", model))
+    found = list(search("", model))
+    parents = {name.rpartition(".")[0] for name in found}
+    return found, [name for name, p in model.named_parameters() if name.rpartition(".")[0] in parents and p not in read]
 
 
 def set_aside(model: Any) -> Any:
@@ -84,14 +97,21 @@ def set_aside(model: Any) -> Any:
 
 
 def _refuse(name: str, *_: Any) -> None:
-    raise ShardwrightError(f"{name} is not loaded, since we run only text; use plain transformers for that")
+    raise ShardwrightError(f"{name} is set aside, and cannot be called; load the model with train_towers=True")
 
 
-def verify_text(inputs: Mapping[str, Any]) -> None:
-    """Refuses inputs that have images, video or sound."""
-    if media := next((key for key, value in inputs.items() if MEDIA.search(str(key)) and value is not None), None):
+def media_in(inputs: Mapping[str, Any]) -> str | None:
+    """Returns the name of an input that has images, video or sound, if there is one."""
+    return next((key for key, value in inputs.items() if MEDIA.search(str(key)) and value is not None), None)
+
+
+def verify_no_media(inputs: Mapping[str, Any], family: str) -> None:
+    """Refuses media that are left among inputs, once those that the model takes have been taken."""
+    if name := media_in(inputs):
+        kind = "audio" if re.search("audio|input_", name) else "video" if "video" in name else "images"
         raise ShardwrightError(
-            f"the batch has {media}, and we run only the text of a model, with no images or sound; leave those out"
+            f"the batch has {name}, and we cannot give {family} {kind} in that form; leave it out, or use plain "
+            "transformers"
         )
 
 

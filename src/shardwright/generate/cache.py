@@ -17,7 +17,7 @@ from shardwright.families.context import Mode
 from shardwright.generate.scheduler import FIRST_PAGE, FIRST_SLOT, Capacity, Step
 from shardwright.kernels import fused
 from shardwright.kernels.attention import paged
-from shardwright.kernels.attention.geometry import Pattern
+from shardwright.kernels.attention.geometry import Blocks, Pattern, Spans, looking_ahead
 from shardwright.kernels.attention.pages import BlockTable
 from shardwright.kernels.attention.tiled import Softmax, wide
 from shardwright.runtime import private
@@ -91,7 +91,10 @@ class CachedRow:
     def __init__(self, cache: Cache, step: Step, message: Tensor | None = None) -> None:
         message, arrays = upload(packed(step), cache.device) if message is None else message, step.arrays()
         parts = (part.view(x.shape) for part, x in zip(message.split([x.size for x in arrays]), arrays, strict=True))
-        pages, starts, self.positions, by_token, by_sample = parts
+        pages, starts, self.positions, by_token, by_sample, *axes = parts
+        self._position_ids = axes[0][:, None] if axes else self.positions[None]
+        pairs = [looking_ahead(rows) for rows in step.images if len(rows) > 1]
+        self._ahead = Blocks(Spans([x for x, _ in pairs]), Spans([x for _, x in pairs]), True, None) if pairs else None
         self._cache, self._table, self._calls = (
             cache,
             BlockTable(step.sequences, pages, starts, self.positions),
@@ -106,7 +109,7 @@ class CachedRow:
     def inputs(self) -> dict[str, Tensor]:
         """Returns the arguments of the model's forward."""
         ids = self.ids[None]
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": self.positions[None]}
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": self._position_ids}
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, softmax: Softmax
@@ -120,7 +123,9 @@ class CachedRow:
         values = cache.pages((owner, "v"), (groups, page, width), v.dtype)
         if owner == call:
             keys[self._pages, :, :, self._offsets], values[self._pages, :, self._offsets] = k.to(keys.dtype), v
-        return paged.attend(q, k, v, paged.Call(keys, values, self._table, pattern, softmax, sinks is not None), sinks)
+        ahead = self._ahead if pattern.ahead else None
+        asked = paged.Call(keys, values, self._table, pattern, softmax, sinks is not None or ahead is not None)
+        return paged.attend(q, k, v, asked, sinks, ahead)
 
     def tokens(self, x: Tensor) -> TokenPlacement:
         raise ShardwrightError("a layer needs whole documents")

@@ -79,7 +79,9 @@ def _prompts(state: ParallelState, prompts: Any, limits: Any) -> tuple[list[np.n
         raise ShardwrightError(
             "prompts must be a list with an entry for each prompt, such as [tokenizer(text).input_ids]"
         )
-    ids = [requests.token_ids(prompt, f"prompt {index}", state.embedded) for index, prompt in enumerate(prompts)]
+    ids = [
+        requests.token_ids(x, f"prompt {index}", state.embedded, state.spec.model) for index, x in enumerate(prompts)
+    ]
     limits = limits.tolist() if isinstance(limits, torch.Tensor | np.ndarray) else limits
     counts = list(limits) if isinstance(limits, Iterable) else [limits] * len(ids)
     if len(counts) != len(ids) or not all(_is_whole(count) and count > 0 for count in counts):

@@ -6,6 +6,7 @@ the device, where the next step reads it. The host learns of it a few steps late
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
 
@@ -19,6 +20,7 @@ from shardwright.families.routing import UNKNOWN, Routing
 from shardwright.generate import graphs
 from shardwright.generate.cache import Cache, CachedRow, Footprint
 from shardwright.generate.drawing import Distribution
+from shardwright.generate.images import Sight
 from shardwright.generate.requests import Completion, Request, Stops
 from shardwright.generate.scheduler import Capacity, Scheduler, Step
 from shardwright.kernels.attention.tiled import wide
@@ -50,7 +52,13 @@ class Engine:
     """One call's forwards. With `in_lockstep`, they need the ranks that have other samples, so all stop at once."""
 
     def __init__(
-        self, state: ParallelState, cache: Cache, distribution: Distribution, in_lockstep: bool, routers: int = 0
+        self,
+        state: ParallelState,
+        cache: Cache,
+        distribution: Distribution,
+        in_lockstep: bool,
+        routers: int = 0,
+        sight: Sight | None = None,
     ) -> None:
         """With `routers`, their count, each token's experts are recorded."""
         assert isinstance(state.head, VocabularyHead)
@@ -58,6 +66,7 @@ class Engine:
         self._stages, self._device, self._in_lockstep = state.mesh.pipeline, state.mesh.device, in_lockstep
         self._peers = state.mesh.group("pp", "tensor", purpose="samples")
         self._is_last = self._stages.index == self._stages.size - 1
+        self._sight = sight
         self._routers, self._sending = routers, deque[Pending[list[Tensor]]]()
         self._seen: Tensor | None = None  # (slots, V), for the repetition penalty
         if distribution.repetition_penalty != 1:
@@ -97,6 +106,7 @@ class Engine:
                     continue
                 graph = replay if replay and replay.is_possible and not reading else None
                 step = scheduler.step(reading, decoding, graphs.padded(len(decoding)) if graph else int(is_idle))
+                step = self._sight.shown(step) if self._sight and reading else step
                 self._note_prompts(step)
                 result = graph.run(self._forward, step) if graph else self._forward(step)
                 if rows := sum(len(part) for _, part in step.parts) if self._routers else len(step.samples):
@@ -124,7 +134,8 @@ class Engine:
                 if completion.finish_reason and sample.routes is not None:
                     *shared, own = (node.routes for node in sample.path() if node.routes is not None)
                     completion.routes = [*shared, own[: len(sample.given) + len(completion.token_ids) - 1]]
-                listener(sample.request, completion)
+                request = sample.request
+                listener(self._sight.originals[request.index, request.number] if self._sight else request, completion)
 
     def _all_have_ended(self, tick: int, has_ended: bool) -> bool:
         if not self._in_lockstep:
@@ -136,7 +147,8 @@ class Engine:
             begun = [step.samples[index] for index in step.begun]
             seen = np.zeros((len(begun), self._seen.shape[1]), bool)
             for row, sample in zip(seen, begun, strict=True):
-                row[sample.request.prompt] = row[sample.completion.token_ids] = True
+                prompt = self._sight.real(sample.request.prompt) if self._sight else sample.request.prompt
+                row[prompt[prompt < len(row)]] = row[sample.completion.token_ids] = True
             slots = transfer.upload(step.by_sample[1, step.begun], self._device)
             self._seen.index_copy_(0, slots, transfer.upload(seen, self._device))
 
@@ -150,7 +162,8 @@ class Engine:
         if stages.index:
             empty = pipeline.between_stages(state, 1, len(row.positions))
             received = collectives.send_receive([], [(stages.index - 1, empty)], stages).wait()[0]
-        with state.forward(row.mode, row, past=row) as context:
+        seeing = step.insert.applied(state.spec, state.blocks) if step.insert else nullcontext()
+        with state.forward(row.mode, row, past=row) as context, seeing:
             context.routing = routing = Routing() if self._routers else None
             output = pipeline.run_stage(state, row.inputs(), received)
             if self._is_last:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import towers
+from shardwright.families.vision.images import content, illustrated, like, types_of
+from shardwright.families.vision.splitting import take_images
 from shardwright.runtime import seeds
 
 DECODING_COST = 3  # of a sampled token, in tokens of a prompt. Most answers end well before their limit
@@ -38,6 +39,7 @@ class Request:
     prompt: np.ndarray  # the same object for each of them
     limit: int
     seed: int
+    axes: np.ndarray | None = None  # (axes, L): the prompt's positions, where its images give them several axes
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,12 @@ class Stops:
         return any(string in tail for string in self.strings)
 
 
-def token_ids(prompt: Any, what: str, vocabulary: int) -> np.ndarray:
-    """Reads a list of token ids, or what a tokenizer or a processor gives for one prompt."""
-    mask = None
+def token_ids(prompt: Any, what: str, vocabulary: int, model: Any) -> np.ndarray:
+    """Reads a list of token ids, or what a tokenizer or a processor gives for one prompt to `model`."""
+    mask, images, types = None, list[Any](), None
     if isinstance(prompt, Mapping):
-        towers.verify_text(prompt)
-        prompt, mask = prompt.get("input_ids"), prompt.get("attention_mask")
+        images, types, text = take_images(model, prompt)
+        prompt, mask = text.get("input_ids"), text.get("attention_mask")
     try:
         ids = torch.as_tensor(prompt).cpu()
         ids = ids if ids.is_floating_point() or ids.dtype == torch.bool else ids.long()
@@ -89,11 +91,20 @@ def token_ids(prompt: Any, what: str, vocabulary: int) -> np.ndarray:
         raise ShardwrightError(
             f"{what} is not the token ids of one prompt; give a list of prompts, such as [tokenizer(text).input_ids]"
         )
-    if len(foreign := ids[(ids < 0) | (ids >= vocabulary)]):
+    if types is None:
+        types = np.zeros(len(ids), np.int8)
+    else:
+        types = types.ravel() if mask is None else types.ravel()[torch.as_tensor(mask).cpu().flatten().bool().numpy()]
+    verify_tokens(made := illustrated(ids.numpy(), images, types), what, vocabulary)
+    return like(made, ids.numpy().astype(np.int32))
+
+
+def verify_tokens(ids: np.ndarray, what: str, vocabulary: int) -> None:
+    """Refuses a prompt with a token that the model does not have."""
+    if len(foreign := np.asarray(ids)[((ids < 0) | (ids >= vocabulary)) & (types_of(ids) == 0)]):
         raise ShardwrightError(
             f"{what} has the token {int(foreign[0])}, and the model has {vocabulary:,}; use the model's own tokenizer"
         )
-    return ids.numpy().astype(np.int32)
 
 
 def verify_room(what: str, length: int, limit: int, positions: int | None, flag: str) -> None:
@@ -105,8 +116,8 @@ def verify_room(what: str, length: int, limit: int, positions: int | None, flag:
 
 
 def digest(prompt: np.ndarray) -> str:
-    """Returns a hash of a prompt's tokens."""
-    return hashlib.blake2b(prompt.astype("<i4").tobytes(), digest_size=12).hexdigest()
+    """Returns a hash of a prompt's tokens and images."""
+    return hashlib.blake2b(content(like(prompt, prompt.astype("<i4"))), digest_size=12).hexdigest()
 
 
 def for_prompts(prompts: Sequence[np.ndarray], limits: Iterable[int], n: int, seed: int) -> Iterator[Request]:

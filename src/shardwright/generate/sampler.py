@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from shardwright.errors import ShardwrightError, some
-from shardwright.generate import budget, own, probe, tree
+from shardwright.families.vision.images import images_of
+from shardwright.generate import budget, images, own, probe, tree
 from shardwright.generate.cache import Cache, Footprint
 from shardwright.generate.drawing import Distribution
 from shardwright.generate.engine import Engine, Listener
@@ -68,15 +70,22 @@ def sample(
         for request in requests:
             why = reason or (sizes and _obstacle(state, request, settings, *sizes))
             (slow.setdefault(why, []) if why else fast).append(request)
+        for why, some_requests in slow.items():
+            images.verify(some_requests, why)
         way = _own_way(state, list(slow), settings) if slow else None
-        if fast and sizes:
-            samples = tree.samples(deal(fast, apart.size)[apart.index])
+        for hands in images.waves(deal(fast, apart.size)) if fast else ():
+            assert sizes is not None
+            every = [request for hand in hands for request in hand]
+            sight = images.Sight(state, every, hands[apart.index]) if any(images_of(x.prompt) for x in every) else None
+            samples = tree.samples(sight.requests if sight else hands[apart.index])
             sequences, chunk = budget.LIMITS.get(devices.kind(mesh.device), budget.ACCELERATOR_LIMITS)
             limits = settings.batch_size or sequences, chunk
-            capacity = control.together(CALL, lambda: budget.capacity(samples, *sizes, *limits))
+            capacity = control.together(CALL, partial(budget.capacity, samples, *sizes, *limits))
             cache = Cache(capacity, mesh.device, _footprints[state])
-            engine = Engine(state, cache, settings.distribution, in_lockstep, settings.routers)
-            scheduler = Scheduler(samples, capacity, settings.stops, mesh.pipeline.size)
+            engine = Engine(state, cache, settings.distribution, in_lockstep, settings.routers, sight)
+            scheduler = Scheduler(
+                samples, capacity, settings.stops, mesh.pipeline.size, sight.first_unbroken if sight else None
+            )
             engine.run(scheduler, listen_if(together.index == 0), fits and not cache.footprint.reads_on_host, on_tick)
         if way is not None:
             # `generate` cannot lend weights between its own steps, so ranks in lockstep all run the same batches.

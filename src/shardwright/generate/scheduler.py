@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwright.families.context import Chunk
+from shardwright.families.vision.merging import Insert
 from shardwright.generate.requests import Stops
 from shardwright.generate.tree import Node, Sample
 from shardwright.kernels.attention.pages import UNUSED, Sequences
@@ -42,10 +43,14 @@ class Step:
     by_token: np.ndarray  # (3, T): the token, or -1 for the newest of its slot; its page; its place in the page
     by_sample: np.ndarray  # (4, B): the slot of the state before it, its own slot, its seed, and its count of tokens
     begun: list[int]  # of the samples, those that decode for the first time in their slot
+    axes: np.ndarray | None = None  # (axes, T): the positions that the model is given, if not those in `sequences`
+    insert: Insert | None = None  # the features of the chunks' images
+    images: Sequence[range] = ()  # their rows
 
     def arrays(self) -> list[np.ndarray]:
         """Returns all that the device needs."""
-        return [self.sequences.pages, self.sequences.starts, self.sequences.positions, self.by_token, self.by_sample]
+        table = self.sequences.pages, self.sequences.starts, self.sequences.positions
+        return [*table, self.by_token, self.by_sample, *([] if self.axes is None else [self.axes])]
 
 
 def pages_for(tokens: int, page: int) -> int:
@@ -60,7 +65,11 @@ class Scheduler:
     With `stages`, a sample's token comes back that many ticks later, and the samples take turns.
     """
 
-    def __init__(self, samples: Sequence[Sample], capacity: Capacity, stops: Stops, stages: int = 1) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], capacity: Capacity, stops: Stops, stages: int = 1, unbroken: int | None = None
+    ) -> None:
+        """No chunk ends between two tokens whose ids are `unbroken` or more."""
+        self._unbroken, self._axes = unbroken, max((len(x.axes) for x in samples if x.axes is not None), default=0)
         self.capacity, self._stops, self._stages = capacity, stops, stages
         self._waiting, self._running = deque(samples), dict[Sample, list[Node]]()  # with their unread ancestors
         self._idle = dict[Node, None]()  # prefixes that only waiting samples need
@@ -92,14 +101,19 @@ class Scheduler:
             while unread and (room or unread[-1].read >= unread[-1].prefilled):
                 node = unread[-1]
                 if count := min(room, node.prefilled - node.read):
+                    count += self._rest_of_image(node, node.read + count)
                     chunks.append((node, range(node.read, node.read + count)))
-                    node.read, room = node.read + count, room - count
+                    node.read, room = node.read + count, max(0, room - count)
                 if node.read == node.prefilled:
                     unread.pop()
             if not unread and len(decoding) < share and self._has_place(sample):
                 decoding.append(sample)
                 sample.ready = tick + self._stages
         return chunks, decoding
+
+    def _rest_of_image(self, node: Node, stop: int) -> int:
+        is_image = node.given[stop - 1 :] >= self._unbroken if self._unbroken else np.zeros(0, bool)
+        return max(0, int(np.append(is_image, False).argmin()) - 1)
 
     def step(self, reading: list[tuple[Node, range]], decoding: list[Sample], rows: int = 0) -> Step:
         """Lays a plan out, and counts it as done. With `rows`, it pads to so many samples, and to the whole table."""
@@ -130,12 +144,19 @@ class Scheduler:
             by_token[1:],
             columns[4:],
             [index for index, x in enumerate(decoding) if not x.is_fed],
+            self._positions(parts, by_token.shape[1]) if self._axes else None,
         )
         for sample in decoding:
             sample.read, sample.issued, sample.is_fed = sample.read + 1, sample.issued + 1, True
             if sample.issued == sample.request.limit:
                 self._retire(sample)
         return made
+
+    def _positions(self, parts: list[tuple[Node, range]], tokens: int) -> np.ndarray:
+        found = np.concatenate(
+            [np.zeros((self._axes, 0), int), *(x.positions(part, self._axes) for x, part in parts)], 1
+        )
+        return np.pad(found, ((0, 0), (0, tokens - found.shape[1])))
 
     def _decoded(self, sample: Sample) -> tuple[int, ...]:
         """Its position, then its columns of `by_token` and of `by_sample`."""

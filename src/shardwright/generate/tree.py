@@ -28,6 +28,7 @@ class Node:
     slot: int = 0  # of its recurrent state and its row of the block table; 0 while it has none
     pages: list[int] = field(default_factory=list)
     routes: np.ndarray | None = None  # (most, routers, K), if its experts are recorded
+    axes: np.ndarray | None = None  # those of a request below it
 
     def path(self) -> list["Node"]:
         """Returns its ancestors, from the root, and itself."""
@@ -45,6 +46,14 @@ class Node:
     def most(self) -> int:
         """How many tokens it may come to hold."""
         return len(self.given)
+
+    def positions(self, part: range, count: int) -> np.ndarray:
+        """Returns the positions (count, len(part)) of some of its tokens, along so many axes."""
+        places = np.arange(self.start + part.start, self.start + part.stop)
+        if self.axes is None:
+            return np.broadcast_to(places, (count, len(places)))
+        known = places.clip(max=self.axes.shape[1] - 1)  # a prompt ends in text, from which its answer counts on
+        return self.axes[:, known] + places - known
 
     def tokens(self) -> np.ndarray:
         """Returns those that the host knows."""
@@ -86,10 +95,10 @@ def samples(requests: Sequence[Request], shortest: int = SHORTEST_SHARED) -> lis
         differ = np.flatnonzero(first[: len(last)] != last[: len(first)])
         common = int(differ[0]) if len(differ) else min(len(first), len(last))
         if len(alike) > 1 and common - start >= shortest:
-            parent, start = Node(parent, start, first[start:common], len(alike)), common
+            parent, start = Node(parent, start, first[start:common], len(alike), axes=alike[0].axes), common
         if common == len(last):  # so all are equal
             alike = sorted(alike, key=_urgency)
-            found += [Sample(parent, start, request.prompt[start:], 1, request=request) for request in alike]
+            found += [Sample(parent, start, one.prompt[start:], 1, axes=one.axes, request=one) for one in alike]
         else:
             branches = sorted(_branches(alike, common), key=lambda branch: min(map(_urgency, branch)), reverse=True)
             waiting += [(parent, branch) for branch in branches]

@@ -16,7 +16,8 @@ from shardwright.checkpoint import folder as folder_of
 from shardwright.checkpoint.folder import Folder
 from shardwright.config.train import ExportOptions
 from shardwright.errors import ShardwrightError
-from shardwright.families import peft
+from shardwright.families import peft, towers
+from shardwright.families.spec import ModelSpec
 from shardwright.formats import stochastic
 from shardwright.models import loading, lora, overrides, saving
 from shardwright.models.adapter import Adapter, header, read_config
@@ -110,6 +111,8 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
             config.base_model_name_or_path, config.revision, trust_remote_code, trained_on.get("overrides")
         )
         base = replace(base, as_first_released=base.config.model_type != blueprint.config.model_type)
+        aside = ModelSpec.of(base.build(torch.float32)).towers
+        base = replace(base, holds_towers=any(towers.holds(aside, name) for name in tensors))
         if blueprint.vocabulary != base.vocabulary:
             base = base.resized(blueprint.vocabulary, {})
         options = loading.options("fsdp", None, torch.float32, offload="disk")

@@ -5,9 +5,10 @@ from dataclasses import replace
 from shardwright.config.declaration import words
 from shardwright.config.layout import parse, ranks_asked
 from shardwright.config.plan import PlanOptions
-from shardwright.config.shared import LoraOptions
+from shardwright.config.shared import LoraOptions, TowerOptions
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families.spec import ModelSpec
+from shardwright.families.vision import interface
 from shardwright.generate import budget, probe
 from shardwright.models import lora, quantized
 from shardwright.models.blueprint import Blueprint
@@ -22,7 +23,9 @@ from shardwright.runtime.progress import size_text
 def plan(options: PlanOptions) -> Report:
     """Ranks the layouts for these options, and draws the plot if one is asked for. It needs no ranks or weights."""
     with job.alone():
-        blueprint = Blueprint.of(options)
+        blueprint = Blueprint.of(options).training_towers(options.train_towers)
+        if options.images and interface.placeholder(blueprint.config, "image") is None:
+            raise ShardwrightError(f"{blueprint.name} takes no images; leave out --images")
     longest, only = options.length == "max", None if options.layout == "auto" else options.layout
     tokens = blueprint.length(None if longest else options.length)
     ranks = options.ranks or (ranks_asked(only) if only else None)
@@ -32,7 +35,8 @@ def plan(options: PlanOptions) -> Report:
     dtype = options.dtype or ("float32" if slow_bfloat16 else "bfloat16")
     asked = Job(ranks, tokens, (options.batch_size or (1 if longest else ranks)) * (options.generations or 1), dtype)
     adapter, packed = lora.asked_for(options, blueprint), quantized.EITHER if options.qlora else None
-    subject = PlannedModel(blueprint, adapter, packed, tuple(words(LoraOptions.pick(options))))
+    flags = tuple(words(LoraOptions.pick(options) | TowerOptions.pick(options)))
+    subject = PlannedModel(blueprint, adapter, packed, flags, options.images)
     report = run.plan(subject, hardware, asked, longest, only, options.top)
     if options.generations:
         report = _with_sampling(report, blueprint, options.generations, hardware.device)

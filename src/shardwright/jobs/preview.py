@@ -8,8 +8,10 @@ import numpy as np
 
 from shardwright.config.data import PreviewOptions, TrainDataOptions
 from shardwright.data import corpus
+from shardwright.data.images.processing import loader_of
 from shardwright.data.rows import Reading
 from shardwright.data.sequences import Tokenized
+from shardwright.families.vision.images import images_of, types_of
 from shardwright.models import vocabulary
 from shardwright.models.blueprint import Blueprint
 
@@ -45,6 +47,8 @@ class Report:
     rows: int  # a text file is one
     tokens: int  # after the cut at `length`, as are the next
     labelled_tokens: int
+    images: int
+    image_tokens: int
     sequences: int
     length: int
     fill: float  # the share of the sequences that holds tokens
@@ -80,6 +84,7 @@ def preview(settings: PreviewOptions) -> Report:
         for part, weight in zip(parts, weights, strict=True)
     ]
     labelled, lost = map(sum, zip(*(part.labels() for part in parts), strict=True))
+    images, image_tokens = map(sum, zip(*(part.images() for part in parts), strict=True))
     tokens, sequences = sum(part.tokens for part in parts), sum(map(len, parts))
     lengths = np.concatenate([part.lengths for part in parts])
     spread = np.percentile(lengths[lengths > 0], list(PERCENTILES.values()), method="inverted_cdf")
@@ -88,6 +93,8 @@ def preview(settings: PreviewOptions) -> Report:
         rows=sum(source.rows for source in sources),
         tokens=tokens,
         labelled_tokens=labelled,
+        images=images,
+        image_tokens=image_tokens,
         sequences=sequences,
         length=data.length,
         fill=tokens / sum(part.capacity for part in parts),
@@ -105,10 +112,17 @@ def preview(settings: PreviewOptions) -> Report:
 def _sample(stored: np.ndarray, tokenizer: Any) -> Sample:
     ids, labels = np.maximum(stored, ~stored).tolist(), [-100, *np.where(stored < 0, -100, stored)[1:].tolist()]
     parts: list[tuple[str, bool]] = []
-    done = 0
-    for trained, run in groupby(label != -100 for label in labels):
+    done, trained_at = 0, [label != -100 for label in labels]
+    kinds: list[int] = [-1] * len(ids)  # of each token: which image it belongs to
+    places = np.flatnonzero(types_of(stored))
+    for index, image in enumerate(images_of(stored)):
+        own, places = np.split(places, [loader_of(image).tokens])
+        kinds[own[0] : own[-1] + 1] = [index] * (own[-1] + 1 - own[0])
+        trained_at[own[0] : own[-1] + 1] = [False] * (own[-1] + 1 - own[0])
+    for (trained, index), run in groupby(zip(trained_at, kinds, strict=True)):
         stop = done + len(list(run))
-        parts.append((_decoded(ids, done, stop, tokenizer), trained))
+        text = _decoded(ids, done, stop, tokenizer) if index < 0 else f"⟨image {index + 1}: {stop - done:,} tokens⟩"
+        parts.append((parts.pop()[0] + text, trained) if parts and parts[-1][1] == trained else (text, trained))
         done = stop
     return Sample(ids, labels, parts)
 

@@ -16,18 +16,14 @@ from shardwright.models.adapter import Adapter, library
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.runtime import private, seeds
 from shardwright.runtime.comm import control, job
-from shardwright.runtime.logs import log
 from shardwright.weights import files
 from shardwright.weights.files import Readable
 
 PREFIX, COPY = "base_model.model.", ".modules_to_save.default"
 
 
-def give(wrapper: Any, checkpoint: Checkpoint, start: Adapter | Mapping[str, Readable] | None, is_kept: bool) -> None:
-    """Adds the adapters' values to `checkpoint`, and renames its other tensors as peft has. All ranks call it.
-
-    An adapter `is_kept` if it will be trained on or merged, so that what we leave out of it would be lost.
-    """
+def give(wrapper: Any, checkpoint: Checkpoint, start: Adapter | Mapping[str, Readable] | None) -> None:
+    """Adds the adapters' values to `checkpoint`, and renames its other tensors as peft has. All ranks call it."""
     model, tensors, dtypes = peft.unwrapped(wrapper), checkpoint.tensors, checkpoint.verdict.dtypes
     seed = control.gather("sw.load", seeds.draw())[0] if start is None else None
 
@@ -37,11 +33,10 @@ def give(wrapper: Any, checkpoint: Checkpoint, start: Adapter | Mapping[str, Rea
         if start is None:
             with seeds.seeded(seed, torch.device("cpu")):
                 return _first(model, tensors)
-        return _stored(wrapper, start, is_kept) if isinstance(start, Adapter) else start
+        return _stored(wrapper, start) if isinstance(start, Adapter) else start
 
     values = control.together("sw.load", find)
     kinds = control.from_first("sw.load", lambda: {name: source.dtype for name, source in values.items()})
-    setattr(model, lora.INCOMPLETE, control.gather("sw.load", getattr(model, lora.INCOMPLETE, None))[0])
     setattr(model, lora.REPLACED, {name for name in kinds if not peft.adapter_of(name)})
     old = {name: peft.plain_name(name) for name in model.state_dict() if not peft.adapter_of(name)}
     checkpoint.tensors = {name: tensors[key] for name, key in old.items() if key in tensors} | dict(values)
@@ -83,7 +78,7 @@ def _first(model: Any, tensors: Mapping[str, Readable]) -> dict[str, Readable]:
     return {name: files.InMemory(x) for name, x in own.items()} | copied
 
 
-def _stored(wrapper: Any, adapter: Adapter, is_kept: bool) -> dict[str, Readable]:
+def _stored(wrapper: Any, adapter: Adapter) -> dict[str, Readable]:
     """peft matches the keys, since it also converts those that it wrote for transformers 4."""
     model, name = peft.unwrapped(wrapper), adapter.source.name
     own, state = _unset(model, copies=True), model.state_dict()
@@ -116,13 +111,4 @@ def _stored(wrapper: Any, adapter: Adapter, is_kept: bool) -> dict[str, Readable
         raise ShardwrightError(
             f"{name} does not fit this model: it {fault} {some(faults, 2)}; name the base that it was made for"
         )
-    if seeing := [k for k, x in tensors.items() if towers.holds(aside, k) and "lora_A" not in k and x.any()]:
-        loss = (
-            f"{name} adapts a tower too ({seeing[0].removeprefix(PREFIX)}), which we do not load, and that part "
-            "would be lost; merge it with peft first"
-        )
-        if is_kept:
-            raise ShardwrightError(loss)
-        setattr(model, lora.INCOMPLETE, loss)
-        log.info(f"{name} adapts a tower too, which text does not pass through")
     return {key: files.InMemory(x) for key, x in own.items()} | replaced

@@ -1,7 +1,9 @@
 """A model's config and files, before any weights are read."""
 
 import copy
+import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,17 +15,19 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from shardwright.config.shared import LENGTH, ModelOptions
+from shardwright.data.images.processing import Processing
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import internals, towers
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
+from shardwright.families.vision import interface
 from shardwright.models.adapter import Adapter
 from shardwright.models.overrides import is_rope, override, verify_rope
 from shardwright.runtime import model_files
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
-from shardwright.weights import hub
+from shardwright.weights import files, hub
 from shardwright.weights.growth import Growth
 from shardwright.weights.quantized.scheme import Scheme
 
@@ -44,6 +48,7 @@ class Blueprint:
     adapter: Adapter | None = None  # on top of `source`
     is_adapters_base: bool = False  # the user named the adapter alone, and so means the model as it was trained
     as_first_released: bool = False  # by AutoModelForCausalLM and with nothing set aside, for what was stored then
+    holds_towers: bool = False  # as weights like any other, so that they can be trained
     model_class: Any = None  # a caller's own choice, in place of the language model that the config implies
     live: Any = None  # a model in memory, whose weights are read in place of the source's
 
@@ -120,6 +125,7 @@ class Blueprint:
                 f"{adapter.source.name} is an adapter for the task {adapter.config.task_type}, and only causal "
                 "language models can be laid out; use plain peft for it"
             )
+        made = made.holding_towers_in(files.open_tensors([adapter.file]))
         return made if adapter.vocabulary in (0, self.vocabulary) else made.resized(adapter.vocabulary, {})
 
     @classmethod
@@ -186,7 +192,7 @@ class Blueprint:
             self._verify_class(type(model).__name__)
         if self.generation is not None:
             model.generation_config = copy.deepcopy(self.generation)
-        return model if whole or self.as_first_released else towers.set_aside(model)
+        return model if whole or self.holds_towers or self.as_first_released else towers.set_aside(model)
 
     def _verify_class(self, built: str) -> None:
         """Refuses a checkpoint with another head, such as a reward model, whose trunk a language model would take."""
@@ -198,6 +204,18 @@ class Blueprint:
                 f"{self.source.name} is a {declared[0]}, and we would make a {built} of it; use plain transformers for "
                 "this model. If it is a language model, correct `architectures` in its config.json"
             )
+
+    def holding_towers_in(self, adapter: Mapping[str, files.Readable]) -> "Blueprint":
+        """Returns a blueprint that holds its towers if these tensors of an adapter change them."""
+        names = towers.find(self.build(torch.float32, whole=True)) if self.config.sub_configs else []
+        changed = (x for key, x in adapter.items() if towers.holds(names, key) and "lora_A" not in key)
+        return replace(self, holds_towers=True) if any(files.read(x).any() for x in changed) else self
+
+    def training_towers(self, wanted: bool = True) -> "Blueprint":
+        """Returns the blueprint of a model that holds its towers, if that is wanted. It refuses one that has none."""
+        if wanted and not towers.find(self.build(torch.float32, whole=True)):
+            raise ShardwrightError(f"{self.name} has no towers to train; leave that option out")
+        return replace(self, holds_towers=True) if wanted else self
 
     def resized(self, tokens: int, pieces: dict[int, list[int]]) -> "Blueprint":
         """Returns the blueprint with a vocabulary of this size. `pieces` has the old tokens that spell each new one."""
@@ -216,7 +234,16 @@ class Blueprint:
 
     def reading(self, column: str | None, answers_only: bool) -> Reading:
         """Returns what the data reader needs to know of this model, with the user's choices."""
-        return Reading(self.vocabulary, column, answers_only, stops=stop_tokens(self.generation or self.config))
+        stops = stop_tokens(self.generation or self.config)
+        return Reading(self.vocabulary, column, answers_only, stops=stops, images=self._processing())
+
+    def _processing(self) -> Processing | None:
+        if (placeholder := interface.placeholder(self.config, "image")) is None:
+            return None
+        folder = self.source.folder
+        paths = (folder / name for name in (*model_files.PROCESSOR, *model_files.TEMPLATES))
+        identity = repr([transformers.__version__, *(file.read_bytes() for file in paths if file.is_file())])
+        return Processing(folder, self.trust_remote_code, hashlib.sha256(identity.encode()).hexdigest(), placeholder)
 
     @property
     def positions(self) -> int:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.fingerprint import Fingerprint
 from shardwright.models.origin import ORIGIN, Origin
 from shardwright.models.precision import holds
+from shardwright.models.towers import read as read_towers
 from shardwright.parallel.compat import direct, guards
 from shardwright.parallel.options import Options
 from shardwright.parallel.parallelize import parallelize as lay_out
@@ -88,7 +90,8 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
         groups = _outermost(checkpoint.unused, checkpoint.verdict.keys.values())
         aside = ModelSpec.of(model).towers
         names = aside + [group for group in groups if not towers.holds(aside, group)]
-        log.info(f"text does not pass through {some(names, 4)}: those tensors are not loaded, and a save copies them")
+        until = " until an image needs them" * bool(aside)
+        log.info(f"text does not pass through {some(names, 4)}: they are not loaded{until}, and a save copies them")
     return checkpoint
 
 
@@ -119,7 +122,7 @@ def open_merged(blueprint: Blueprint, model: nn.Module, dtype: torch.dtype | Non
     keys.untie(twin, checkpoint.verdict.untie)
     _verify_base(blueprint, Fingerprint.of(twin, checkpoint.tensors))
     quantized.apply(ModelSpec.of(twin), adapted, blueprint.packed, blueprint.source.name)
-    adapter_values.give(lora.inject(twin, blueprint.adapter.config), adapted, blueprint.adapter, is_kept=True)
+    adapter_values.give(lora.inject(twin, blueprint.adapter.config), adapted, blueprint.adapter)
     merging.verify_mergeable(twin)
     for name, source in adapted.tensors.items():
         if not peft.adapter_of(name):
@@ -176,7 +179,9 @@ def load(
         result = _adapt(model, config, blueprint, options)
         if trainable:
             peft.verify_trainable(model)
-        adapter_values.give(result, checkpoint, blueprint.adapter or start, is_kept=trainable)
+        adapter_values.give(result, checkpoint, blueprint.adapter or start)
+    if trainable and blueprint.holds_towers and not any(p.requires_grad for p in towers.parameters(model).values()):
+        raise ShardwrightError("the adapter has no layer in the towers, so they cannot be trained; target theirs too")
     if not trainable:
         model.requires_grad_(False)
 
@@ -187,6 +192,11 @@ def load(
     state = _lay_out_and_fill("sw.load", result, checkpoint, options, byte_layouts, budget)
     for param in (param for param in state.params if param.name in later):
         param.parameter.requires_grad_(False)
+    if state.spec.towers:
+        on_host = options.cpu_offload or options.offload is not None
+        state.towers.read_aside = partial(
+            read_towers, blueprint, options.dtype, checkpoint if random_init else None, on_host
+        )
     activations.install(model, roundings, checkpoint.activations)
     return result
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardwright.config.shared import QLORA_RANK, LoraOptions
 from shardwright.errors import ShardwrightError, brief, some
-from shardwright.families import peft
+from shardwright.families import peft, towers
 from shardwright.families.experts import Experts
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ROUTER_NAMES, ModelSpec
@@ -25,7 +25,6 @@ from shardwright.models.blueprint import Blueprint
 # Their kernels read that layer's weight and never call it, so peft refuses to adapt it.
 FUSE_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 DEFAULTS = "all-linear"  # among the targets
-INCOMPLETE = "_shardwright_incomplete"  # on a model: why its adapter cannot be saved
 REPLACED = "_shardwright_replaced"  # on a model: its own tensors that came with an adapter
 
 
@@ -40,9 +39,10 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
     The matrices of fused experts are adapted only on request.
     """
     spec = ModelSpec.of(model)
+    held = {name: model.get_submodule(name) for name in ([] if spec.towers else towers.find(model))}
     layers = {
         name: module
-        for prefix, block in spec.blocks.items()
+        for prefix, block in (spec.blocks | held).items()
         for name, module in block.named_modules(prefix=prefix)
         if _is_plain_linear(module)
     }
@@ -114,10 +114,10 @@ def inject(model: Any, lora: Any) -> Any:
         )
     lora, base = copy.deepcopy(lora), lora.base_model_name_or_path
     lora.inference_mode = False
-    if towers := ModelSpec.of(model).towers:  # or peft would adapt their q_proj too, and then miss its weights
+    if aside := ModelSpec.of(model).towers:  # or peft would adapt their q_proj too, and then miss its weights
         given = lora.exclude_modules or ()
         patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
-        patterns += [own for own in (rf"{re.escape(name)}(\..*)?" for name in towers) if own not in str(given)]
+        patterns += [own for own in (rf"{re.escape(name)}(\..*)?" for name in aside) if own not in str(given)]
         lora.exclude_modules = "|".join(patterns)
     try:
         with warnings.catch_warnings(action="ignore"):

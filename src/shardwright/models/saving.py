@@ -71,8 +71,6 @@ def save(model: Any, path: Path, dtype: torch.dtype | None, merge: bool = False,
     control.roll_call("sw.save")
     model = peft.unwrapped(model)
     origin = Origin.of(model)
-    if loss := getattr(model, lora.INCOMPLETE, None):
-        raise ShardwrightError(loss)
     origin = origin if tokenizer is None else replace(origin, tokenizer=tokenizer)
     if dtype is None and hasattr(model, ATTRIBUTE) and getattr(model, ATTRIBUTE).options.saves_float32:
         dtype = torch.float32

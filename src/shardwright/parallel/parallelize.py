@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
-from shardwright.families import peft
+from shardwright.families import peft, towers
 from shardwright.families.faster import activations, norms
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
@@ -52,7 +52,8 @@ def parallelize(
     fsdp.place(state, byte_layouts or {})
 
     # What runs around a block's forward, innermost first.
-    matmul.apply(state.blocks.values(), state.mesh.device)
+    held = map(spec.model.get_submodule, towers.find(spec.model) if state.towers.held else ())
+    matmul.apply([*state.blocks.values(), *held], state.mesh.device)
     if devices.kind(state.mesh.device) != "cpu":
         norms.fuse(spec.model)
     if fused.available(state.mesh.device):

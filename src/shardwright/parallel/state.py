@@ -24,6 +24,7 @@ from shardwright.parallel.mesh import Mesh
 from shardwright.parallel.options import Options
 from shardwright.parallel.param import Param, Placement
 from shardwright.parallel.sequence import rotary
+from shardwright.parallel.towers import Towers
 
 ATTRIBUTE = "_shardwright"
 
@@ -61,7 +62,8 @@ class ParallelState:
         self.active_parameters, self.embedded = spec.active_parameters, len(spec.embedding.weight)
         self.unscaled_length = rotary.unscaled_length(spec.model)
         self.activity = Activity(options.grad_checkpoint)
-        self.placements: dict[nn.Parameter, Placement] = {}  # of those that some axis treats specially
+        self.towers = Towers(spec, options, mesh)
+        self.placements: dict[nn.Parameter, Placement] = self.towers.placements()  # where not the default
         self.params: list[Param] = []
         self.units = Units([])
         self.around_forward: list[Callable[[ForwardContext], AbstractContextManager[Any]]] = []

@@ -27,6 +27,7 @@ def choose(
     frozen: bool = False,
     adapter: Callable[[Any], Any] | None = None,
     packed: str | None = None,
+    sees: bool = False,
 ) -> dict[str, Any]:
     """Plans for the running job, and returns the layout and a value for each field of a `Choice`.
 
@@ -40,7 +41,9 @@ def choose(
     hardware = measure.in_job()
     best = control.from_first(
         "the layout auto",
-        lambda: Planner(PlannedModel(blueprint, adapter, packed), hardware).candidates(asked, 1, confirmed=1)[0],
+        lambda: Planner(PlannedModel(blueprint, adapter, packed, sees=sees), hardware).candidates(
+            asked, 1, confirmed=1
+        )[0],
     )
     if not best.fits:
         raise ShardwrightError(

@@ -122,8 +122,13 @@ class Costs:
         buffers = buffers + trains * (self.head * (4 + e) + 8 * (self.dense * copied + self.experts * experts_copied))
         buffers = buffers + s.adapters * (8 + e * np.where(copied & (self.zero == 3), 3, self.layers))
         gradients = 4 * state
+        # Held towers are gathered whole. If they are trained, so is their gradient, and the features have one too.
+        moves = s.towers_held and not self.job.frozen
+        shards = s.towers_held * (16 if trains else e) / self.shard * (1 - self.on_host)
+        features = s.streams * s.width * e * tokens * self.count * (2 + moves)
+        self.for_images = s.towers * (e + shards + e * (moves and trains)) + features
         self.memory = {
-            "weights": weights * (1 - self.on_host),
+            "weights": weights * (1 - self.on_host) + self.for_images,
             # With one micro-batch, gradients arrive as activations leave.
             "gradients": np.where(self.count > 1, gradients, np.maximum(0, gradients - kept)),
             "optimizer": 8 * state,

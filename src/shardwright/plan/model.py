@@ -22,6 +22,7 @@ class PlannedModel:
     adapter: Callable[[Any], Any] | None = None  # gives the config of new adapters
     packed: str | None = None
     words: tuple[str, ...] = ()  # the options that ask `train` for those
+    sees: bool = False  # the data has images
 
     def cut(self, layers: int) -> "PlannedModel":
         """Returns the same model with so many layers."""
@@ -35,7 +36,7 @@ class PlannedModel:
 
     def build(self, dtype: torch.dtype) -> tuple[ModelSpec, dict[str, ByteLayout]]:
         """Builds the model and its adapters on meta, and predicts the bytes of each weight that stays quantized."""
-        model, own = self.blueprint.build(dtype), self.blueprint.adapter
+        model, own = replace(self.blueprint, holds_towers=False).build(dtype), self.blueprint.adapter
         byte_layouts = quantized.foreseen(ModelSpec.of(model), self.blueprint, self.packed or self.blueprint.packed)
         if self.is_adapted:
             with torch.device("meta"):  # or peft would draw every adapter's values on the host

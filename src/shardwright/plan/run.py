@@ -43,11 +43,21 @@ class Planner:
         self.parameters = sum(p.numel() for p in whole.model.parameters())
         depth = dry_run.Depths.of(whole, range(len(whole.blocks)), 0).runs[0]  # with each kind of layer
         self._shallow = subject.cut(depth).build(torch.float32)[0]  # towers are found at this depth
+        seeing = sum(p.numel() for name, p in towers.parameters(whole.model).items() if "audio" not in name)
         self.spec = ModelSpec.of(towers.set_aside(whole.model))
         tuned, byte_layouts = subject.build(torch.float32) if subject.is_adapted or subject.packed else (self.spec, {})
         self.trained_parameters = sum(p.numel() for p in tuned.model.parameters() if p.requires_grad)
         self.shape = Shape.of(self.spec, self.trained_parameters if subject.is_adapted else 0, byte_layouts)
         self.notes: list[str] = []
+        if (held := subject.blueprint.holds_towers) or subject.sees:
+            vision = vars(getattr(whole.model.config, "vision_config", None) or whole.model.config)
+            streams = 1 + sum(len(x or ()) for name, x in vision.items() if name.endswith("deepstack_visual_indexes"))
+            self.shape = replace(self.shape, towers=seeing, towers_held=held, streams=streams)
+            self.trained_parameters += seeing * (held and not subject.is_adapted)
+            self.notes.append(
+                "The weights include the towers, and a step's features as if every token were of an image. The towers' "
+                "own time and activations depend on the images, and are not counted."
+            )
         self._began = time.monotonic()
         self._allows, self._every = (
             cache(self._is_allowed),
@@ -204,7 +214,9 @@ class Planner:
                 f"The step needs real data ({brief(error)}), so the figures are the cost model's, with no dry run."
             )
             return self._with_safety_margin(guess)
-        peak = sum(figures.memory.values())
+        one = Costs(self.shape, job, self.hardware, [layout], [choice])
+        memory = figures.memory | {"weights": figures.memory["weights"] + int(one.for_images.item())}
+        peak = sum(memory.values())
         fits = (
             DRY_RUN_MARGIN * peak <= HEADROOM * self.hardware.memory
             and guess.host_memory_bytes <= self.hardware.host_memory
@@ -213,7 +225,7 @@ class Planner:
             guess,
             fits=fits,
             peak_memory_bytes=peak,
-            memory=figures.memory,
+            memory=memory,
             bytes_sent=figures.bytes_sent,
             confirmed=True,
         )

@@ -34,6 +34,9 @@ class Shape:
     adapters: float  # a layer's LoRA parameters, which are then all that is trained
     quantized: float  # the share of a layer's parameters that is held quantized
     quantized_bytes: float  # ... and their bytes, for each parameter of the layer
+    towers: int = 0  # their parameters, if there are images
+    towers_held: bool = False  # they are sharded, and trained as the rest is
+    streams: int = 0  # of features, for each token of an image
 
     @classmethod
     def of(cls, spec: ModelSpec, adapters: int, byte_layouts: Mapping[str, ByteLayout]) -> "Shape":

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from shardwright.errors import ShardwrightError, brief
-from shardwright.families import towers
+from shardwright.families.vision.images import TYPES, Image, runs
+from shardwright.families.vision.splitting import take_images
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
 
@@ -19,8 +20,8 @@ KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 # transformers' flattening collator adds these, which mark documents as the positions do.
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 ROUTES = "routes"  # a column (T, routers, K) of the experts that each token itself must go to
-_OWN_COLUMNS = ("ids", "positions", "targets", "places", "starts")
-Media = Mapping[str, torch.Tensor]  # what a processor gives for one document besides its tokens
+IMAGE = "image"  # a column (T, 2): which of the batch's images each token is of, and which of that one's tokens it is
+_OWN_COLUMNS = ("ids", "positions", "targets", "places", "starts", "types")
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ class Batch:
     targets: np.ndarray  # the label of the next token of the same document, or IGNORED
     places: np.ndarray  # in the flattened (B, L)
     starts: np.ndarray  # true where a document begins
+    types: np.ndarray  # 0 for text, and otherwise a value of TYPES
     offsets: np.ndarray  # (B + 1,): each row's first token, and the count of all
     # What an objective reads besides, such as advantages. As with `targets`, an entry is about the next token.
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
-    media: Mapping[int, Media] = field(default_factory=dict)  # of the documents that have any, as `documents` counts
+    images: tuple[Image, ...] = ()  # those of each kind are in the order of their tokens, as the rows were given
 
     @classmethod
     def read(cls, batch: Any, state: ParallelState, columns: Sequence[str] = ()) -> "Batch":
@@ -49,7 +51,8 @@ class Batch:
         """
         if isinstance(batch, cls):  # ours, such as the planner's, which it reads once for many dry runs
             return batch
-        arrays = _arrays(_text_of(batch, state) if isinstance(batch, Mapping) else batch, columns)
+        images, types, text = take_images(state.spec.model, batch) if isinstance(batch, Mapping) else ([], None, batch)
+        arrays = _arrays(text, columns)
         ids = arrays["input_ids"]
         mask = arrays.get("attention_mask", np.ones_like(ids))
         if ((mask != 0) & (mask != 1)).any():
@@ -71,7 +74,10 @@ class Batch:
         targets[np.roll(starts, -1)] = IGNORED
         offsets = np.searchsorted(rows, np.arange(len(ids) + 1))
         more = {name: np.roll(arrays[name][mask != 0], -1, 0) for name in columns}
-        found = cls(ids.shape, ids.ravel()[places], positions, targets, places, starts, offsets, more)
+        types = np.zeros(len(places), np.int8) if types is None else types.ravel()[places]
+        found = cls(
+            ids.shape, ids.ravel()[places], positions, targets, places, starts, types, offsets, more, (*images,)
+        )
         found.verify(state)
         return found
 
@@ -81,7 +87,8 @@ class Batch:
         places, zeros = np.arange(rows * length), np.zeros(rows * length, np.int64)
         positions = places % length
         targets = np.where(positions == length - 1, IGNORED, 0)
-        made = cls((rows, length), zeros, positions, targets, places, positions == 0, np.arange(rows + 1) * length)
+        offsets = np.arange(rows + 1) * length
+        made = cls((rows, length), zeros, positions, targets, places, positions == 0, zeros, offsets)
         vars(made)["digest"] = b"blank"
         return made
 
@@ -91,10 +98,9 @@ class Batch:
         width, rows = max(b.shape[1] for b in batches), np.cumsum([0, *(b.shape[0] for b in batches)]).tolist()
         places = [(b.places // b.shape[1] + rows[i]) * width + b.places % b.shape[1] for i, b in enumerate(batches)]
         offsets = np.append(0, np.concatenate([np.diff(b.offsets) for b in batches]).cumsum())
-        firsts = np.cumsum([0, *(b.starts.sum() for b in batches)]).tolist()
-        media = {first + i: x for b, first in zip(batches, firsts, strict=False) for i, x in b.media.items()}
+        images = tuple(image for b in batches for image in b.images)
         made = _mapped(lambda *parts: np.concatenate(parts), *batches)
-        return replace(made, shape=(rows[-1], width), places=np.concatenate(places), offsets=offsets, media=media)
+        return replace(made, shape=(rows[-1], width), places=np.concatenate(places), offsets=offsets, images=images)
 
     def reordered(self, rows: list[int]) -> "Batch":
         """Returns the batch with its rows in this order. `places` still says where each token was given."""
@@ -107,16 +113,35 @@ class Batch:
         """Where each token's target stands in the flattened (B, L)."""
         return np.roll(self.places, -1)
 
+    def with_images_placed(self, counts: Sequence[int]) -> "Batch":
+        """Returns it with the column IMAGE, given each image's count of tokens. Its rows must be as they were given."""
+        column = np.zeros((len(self.ids), 2), np.int64)
+        for kind, number in TYPES.items():
+            tokens = np.flatnonzero(self.types == number)
+            sizes = np.array([n * (image.kind == kind) for n, image in zip(counts, self.images, strict=True)], np.int64)
+            if sizes.sum() != len(tokens):
+                raise ShardwrightError(
+                    f"the batch's {kind}s have {sizes.sum():,} tokens, and its rows have {len(tokens):,} placeholders "
+                    "for them; give the processor each row's own, and do not truncate the rows"
+                )
+            image = np.repeat(np.arange(len(sizes)), sizes)
+            column[tokens] = np.stack([image, np.arange(len(image)) - (sizes.cumsum() - sizes)[image]], 1)
+            is_cut = (np.diff(self.documents[tokens]) != 0) & (np.diff(image) == 0)
+            if is_cut.any() and (np.count_nonzero(sizes) > 1 or self.images[image[0]].grids):
+                row = self.places[tokens[is_cut.argmax()]] // self.shape[1]
+                raise ShardwrightError(
+                    f"a document of row {row} ends within one of its {kind}s; give each row its own, in order"
+                )
+        return replace(self, columns={**self.columns, IMAGE: column})
+
     @cached_property
-    def media_keys(self) -> np.ndarray:
-        """For each token, a hash of its document's media, or 0 if that has none."""
-        if not self.media:
-            return np.zeros_like(self.ids)
-        keys = np.zeros(self.starts.sum(), np.int64)
-        for document, media in self.media.items():
-            named = {f"{name} {x.dtype} {x.shape}": x.cpu().flatten().view(torch.uint8) for name, x in media.items()}
-            keys[document] = int.from_bytes(_hash(named), signed=True)
-        return keys[self.documents]
+    def image_keys(self) -> np.ndarray:
+        """For each token of an image, a hash of all the features that adjoin it, which it may see. For text, 0."""
+        keys, own = np.zeros_like(self.ids), np.array([image.key for image in self.images], np.int64)
+        for run in runs(self.types, np.flatnonzero(self.starts)) if self.images else ():
+            image, row = self.columns[IMAGE][run.start : run.stop].T
+            keys[run.start : run.stop] = int.from_bytes(_hash({"images": own[image], "rows": row}), signed=True)
+        return keys
 
     @cached_property
     def documents(self) -> np.ndarray:
@@ -125,8 +150,8 @@ class Batch:
 
     def verify(self, state: ParallelState) -> None:
         """Refuses tokens, labels and positions that the model does not have."""
-        labels = self.targets[self.targets != IGNORED]
-        for name, values, limit in (("input_ids", self.ids, state.embedded), ("labels", labels, state.head.outputs)):
+        labels, ids = self.targets[self.targets != IGNORED], self.ids[self.types == 0] if self.images else self.ids
+        for name, values, limit in (("input_ids", ids, state.embedded), ("labels", labels, state.head.outputs)):
             if (outside := values[(values < 0) | (values >= limit)]).size:
                 raise ShardwrightError(
                     f"{name} holds {outside[0]}, outside the model's {limit} tokens; use this model's tokenizer, "
@@ -152,9 +177,9 @@ class Batch:
 
     @cached_property
     def digest(self) -> bytes:
-        """A hash of the tokens, the columns and the media, by which ranks tell that they have the same batch."""
+        """A hash of the tokens, the columns and the images, by which ranks tell that they have the same batch."""
         own = {f"{name} {self.shape}": getattr(self, name) for name in _OWN_COLUMNS}
-        return _hash(own | dict(self.columns) | ({"": self.media_keys} if self.media else {}))
+        return _hash(own | dict(self.columns) | {"": np.array([image.key for image in self.images], np.int64)})
 
     def tokens_of(self, rows: range) -> range:
         """Returns the indices of these rows' tokens."""
@@ -189,13 +214,6 @@ def _document_starts(key: str, given: Any, places: np.ndarray, slots: int) -> np
         raise ShardwrightError(f"{key} must rise from 0 to the batch's {len(places)} tokens; mend it, or leave it out")
     starts = totals if totals[-1] == len(places) else np.searchsorted(places, totals)
     return starts[starts < len(places)]
-
-
-def _text_of(batch: Mapping[str, Any], state: ParallelState) -> dict[str, Any]:
-    """A processor gives each token a type, which for text is zero and changes nothing."""
-    towers.verify_text(batch)
-    types = ("token_type_ids", "mm_token_type_ids") if state.spec.config is not state.spec.model.config else ()
-    return {key: x for key, x in batch.items() if key not in types or (x is not None and torch.as_tensor(x).any())}
 
 
 def _arrays(batch: Any, columns: Sequence[str]) -> dict[str, np.ndarray]:

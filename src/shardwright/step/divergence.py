@@ -66,7 +66,7 @@ def predictions(
 
         return Distribution(aligned, IDENTITY, head.group)
 
-    kept = Schedule(state, keep).forward_only([micro.for_model(state) for micro in work.micro_batches])
+    kept = Schedule(state, keep).forward_only(work.for_model(state))
     return (distribution(kept.pop(0).to(device)) for _ in range(len(kept)))
 
 

@@ -50,9 +50,9 @@ def is_exact(state: ParallelState) -> bool:
 
 
 def _documents(batch: Batch, spans: list[range]) -> list[np.ndarray]:
-    """A key for each token. Tokens are alike only at the same position, in documents with the same media."""
+    """A key for each token. Tokens are alike only at the same position, and of the same image."""
     parts = (slice(span.start, span.stop) for span in spans)
-    return [(batch.ids[part] << 32 | batch.positions[part]) ^ batch.media_keys[part] for part in parts]
+    return [(batch.ids[part] << 32 | batch.positions[part]) ^ batch.image_keys[part] for part in parts]
 
 
 def _common(documents: list[np.ndarray]) -> np.ndarray:

@@ -56,6 +56,7 @@ class Schedule:
             seeds.seeded(micro.seed, micro.device),
             recording as router_logits,
             state.forward(Mode.TRAIN, micro.attention, micro.lengths(state.unscaled_length), documents) as context,
+            micro.insert.applied(state.spec, state.blocks) if micro.insert else nullcontext(),
         ):
             if (routes := micro.batch.columns.get(ROUTES)) is not None:
                 given = micro.on_device(routes[micro.tokens.ravel()]).long()

@@ -1,9 +1,10 @@
 """Divides a batch: its rows over data ranks and micro-batches, and their tokens over sequence ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from torch.nn.functional import embedding
 from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
 from shardwright.families.mixers.gathered import Documents
+from shardwright.families.vision.images import runs
+from shardwright.families.vision.merging import Insert
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.parallel.sequence.relay import Relay
 from shardwright.parallel.sequence.zigzag import Zigzag
@@ -23,8 +26,8 @@ from shardwright.runtime import seeds
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.memory import transfer
 from shardwright.runtime.partition import share
-from shardwright.step import balancing, prefixes
-from shardwright.step.batch import IGNORED, Batch
+from shardwright.step import balancing, images, prefixes
+from shardwright.step.batch import IGNORED, IMAGE, Batch
 
 PADDING = -1  # a slot that only makes shapes agree: it attends to nothing, and has no label
 
@@ -40,6 +43,8 @@ class MicroBatch:
     seed: int | None
     device: torch.device
     tree: prefixes.Tree | None = None  # where documents share their first tokens
+    insert: Insert | None = None  # if the step has images, on any rank
+    axes: np.ndarray | None = None  # (axes, span): the positions, where images give them several axes
 
     def on_device(self, array: np.ndarray) -> Tensor:
         """Copies a host array to the device, without waiting for it."""
@@ -62,7 +67,9 @@ class MicroBatch:
         # With a mask present, transformers does not wait for the device to look for packing in the positions.
         mask = real if self.attention is None and real.any() else np.ones_like(real)
         arrays = {"input_ids": self._of_slots(self.batch.ids, 0), "attention_mask": mask.astype(np.int64)}
-        if self.attention is not None or (positions != np.arange(real.shape[1]))[real].any():
+        if self.axes is not None:
+            arrays["position_ids"] = self.axes[:, np.where(real, self.tokens - self.span.start, 0)]
+        elif self.attention is not None or (positions != np.arange(real.shape[1]))[real].any():
             arrays["position_ids"] = positions
         return {name: self.on_device(array) for name, array in arrays.items()}
 
@@ -121,13 +128,6 @@ class MicroBatch:
         # An embedding's backward adds up repeats in a fixed order, so the tensor axis's ranks round alike.
         return hidden.index_select(0, slots) if self.tree is None else embedding(slots, hidden)
 
-    def for_model(self, state: ParallelState) -> "MicroBatch":
-        """Returns the same tokens on this rank, arranged for another model under the same layout."""
-        slots, attention = _placed(
-            state, self.batch, self.span, self.tree, self.attention.relay if self.attention else Relay()
-        )
-        return replace(self, tokens=slots, attention=attention)
-
 
 @dataclass(frozen=True)
 class Work:
@@ -139,6 +139,37 @@ class Work:
     trainable: bool  # on any pipeline stage
     local: bool  # each data rank has a batch of its own
 
+    def for_model(self, state: ParallelState) -> list[MicroBatch]:
+        """Returns the same tokens on this rank, arranged for another model under the same layout. All ranks call it."""
+        micro_batches = []
+        for micro in self.micro_batches:
+            relay = micro.attention.relay if micro.attention else Relay()
+            slots, attention = _placed(state, self.batch, micro.span, micro.tree, relay)
+            micro_batches.append(replace(micro, tokens=slots, attention=attention))
+        if self.micro_batches[0].insert is None:
+            return micro_batches
+        features = images.encode(state, self.batch.images, self.local)
+
+        def verify() -> None:
+            owners = self.batch.columns[IMAGE][self.batch.types > 0, 0]
+            if features.counts(self.batch) != np.bincount(owners).tolist():
+                raise ShardwrightError("the two models make other counts of tokens of an image; use two of one family")
+
+        control.together(images.CALL, verify)
+        return _with_features(state, features, micro_batches)
+
+    @contextmanager
+    def towers_last(self) -> Iterator[None]:
+        """Cuts the graph at the images' features. Afterwards, one backward takes all their gradients to the towers."""
+        inserts = [micro.insert for micro in self.micro_batches if micro.insert and micro.insert.rows.requires_grad]
+        features = [insert.rows for insert in inserts]
+        for insert in inserts:
+            insert.rows = insert.rows.detach().requires_grad_()
+        yield
+        grads = [torch.zeros_like(x.rows) if x.rows.grad is None else x.rows.grad for x in inserts]
+        if features:
+            torch.autograd.backward(features, grads)
+
 
 class _Summary(NamedTuple):
     owner: int  # ranks with the same one must have the same batch
@@ -149,6 +180,7 @@ class _Summary(NamedTuple):
     trainable: bool
     seed: int | None
     unfinished: bool
+    has_images: bool
 
 
 def _agree(
@@ -169,7 +201,8 @@ def _agree(
         trainable = any(weight.parameter.requires_grad for weight in state.params)
         sizes = batch.shape[0], batch.labelled
         seed = seeds.draw() if training else None
-        return state.mesh.data.index * local, batch.digest, options, *sizes, trainable, seed, collectives.unfinished()
+        facts = trainable, seed, collectives.unfinished(), bool(batch.images)
+        return state.mesh.data.index * local, batch.digest, options, *sizes, *facts
 
     summaries = [_Summary(*values) for values in control.gather_results(call, summarise)]
     collectives.settle([theirs.unfinished for theirs in summaries])
@@ -207,7 +240,10 @@ def divide(
     batch, summaries = _agree(call, [state, *others], given, micro_batch_size, local, columns)
     state.activity.recent_calls.append(call.partition(" ")[0])
     batches = {theirs.owner: theirs for theirs in summaries}.values()
-    step_seed = summaries[0].seed
+    step_seed, features = summaries[0].seed, None
+    if any(theirs.has_images for theirs in summaries):
+        features = images.encode(state, batch.images, local, step_seed)
+        batch = control.together(call, partial(batch.with_images_placed, features.counts(batch)))
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
@@ -228,8 +264,25 @@ def divide(
         slots, attention = _placed(state, batch, tokens, tree, relay)
         seed = None if step_seed is None else seeds.derive(step_seed, place, start)
         micro_batches.append(MicroBatch(batch, slots, tokens, attention, seed, mesh.device, tree))
+    if features is not None:
+        micro_batches = _with_features(state, features, micro_batches)
     labelled, trainable = sum(theirs.labelled for theirs in batches), any(theirs.trainable for theirs in summaries)
     return Work(batch, micro_batches, labelled, trainable, local)
+
+
+def _with_features(state: ParallelState, features: images.Features, given: list[MicroBatch]) -> list[MicroBatch]:
+    """Gives each micro-batch the features and the positions of its images."""
+    batch = given[0].batch
+    axes = control.together(images.CALL, lambda: [images.axes(state, batch, micro.span) for micro in given])
+    slots = [np.flatnonzero(micro._of_slots(batch.types, 0) * features.is_wanted) for micro in given]
+    tokens = np.concatenate([micro.tokens.ravel()[own] for micro, own in zip(given, slots, strict=True)])
+    rows = features.fetch(features.indices(batch, tokens)).split(list(map(len, slots)))
+    return [
+        replace(
+            micro, axes=axes[i], insert=Insert(features.merge, rows[i], slots[i], micro.tokens.size, state.mesh.tensor)
+        )
+        for i, micro in enumerate(given)
+    ]
 
 
 def _placed(
@@ -240,7 +293,9 @@ def _placed(
         return _padded(batch, tokens), None
     mesh = state.mesh
     lengths, parents = (tree.lengths, tree.parents) if tree else (batch.lengths(tokens), [])
-    zigzag = Zigzag(lengths, mesh.ring.size, parents)
+    types = batch.types[tokens.start : tokens.stop]
+    seen = runs(types[tree.tokens] if tree else types, np.cumsum(lengths)) if batch.images else []
+    zigzag = Zigzag(lengths, mesh.ring.size, parents, seen)
     multiple = mesh.ulysses.size * mesh.layout.between_blocks
     longest = max(1, *(zigzag.count(rank) for rank in range(mesh.ring.size)))
     slots = np.full(-(-longest // multiple) * multiple, PADDING)

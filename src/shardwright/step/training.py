@@ -51,7 +51,7 @@ def forward_backward(
         return loss
 
     router_fn = _router_loss(state, work, total)
-    with _summed_across_stages(state):
+    with _summed_across_stages(state), work.towers_last():
         Schedule(state, prepared.head, router_fn, finish_fn).forward_backward(work.micro_batches)
     return collectives.all_reduce(total, state.mesh.world).wait()
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,8 @@ ROLES = {
 }
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # false or 0 makes an answer context
+IMAGE = "\ufdd0"  # stands for an image in a message's content. Unicode sets it aside for such use
+IMAGE_PARTS = ("image", "image_url", "input_image")
 THINK = ("<think>\n", "\n</think>\n\n")
 _OPENING, _SPACE = re.compile(r"\s*<think>\s*"), re.compile(r"\s*")
 
@@ -42,6 +44,7 @@ class Message:
     trained: bool = True  # if it is an answer
     frame: tuple[str, str] | None = None  # what stood before and after reasoning that came inside the content
     others: dict[str, Any] = field(default_factory=dict)  # such as `name`, which the template gets as they are
+    images: tuple[Any, ...] = ()  # what stands at each IMAGE of its content: a source, or None for the row's next
 
     @property
     def as_written(self) -> str:
@@ -53,7 +56,18 @@ def as_dict(message: Message) -> dict[str, Any]:
     """Returns a message as transformers and TRL write one."""
     calls = [{"type": "function", "function": {"name": x.name, "arguments": x.arguments}} for x in message.calls]
     more = {"reasoning_content": message.reasoning, "tool_calls": calls}
-    return {"role": message.role, **message.others, "content": message.content} | {k: x for k, x in more.items() if x}
+    content = as_parts(message.content) if message.images else message.content
+    return {"role": message.role, **message.others, "content": content} | {k: x for k, x in more.items() if x}
+
+
+def as_parts(content: str, change: Callable[[str], str] = str) -> list[dict[str, str]]:
+    """Returns content that has images as a list of typed parts. `change` is applied to each text."""
+    texts, parts = content.split(IMAGE), list[dict[str, str]]()
+    for index, text in enumerate(texts):
+        is_needed = text or (index == len(texts) - 1 and not any(texts))
+        parts += [{"type": "image"}] * bool(index)
+        parts += [{"type": "text", "text": changed}] if is_needed and (changed := change(text)) else []
+    return parts
 
 
 def messages_of(turns: Any, notes: Notes) -> list[Message]:
@@ -96,7 +110,7 @@ def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:
         raise ShardwrightError("a message has no content; give it some, or remove it")
     if role in ("tool", "call") and isinstance(content, Mapping | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    texts, results = [], []
+    texts, results, images = [], [], []
     for part in [] if content is None else content if isinstance(content, list) else [content]:
         kind, part = _part(part)
         if kind in ("thinking", "reasoning"):
@@ -108,11 +122,17 @@ def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:
             results += _read("tool", fields_of(result), notes)
         elif kind in ("text", "input_text", "output_text"):
             texts.append(string(_take(part, "text", "value", "content"), "a message's content"))
+        elif kind in IMAGE_PARTS:
+            sources = (part[key] for key in ("image", "image_url", "url", "path", "base64", "source") if key in part)
+            images.append(next((source for source in sources if not is_blank(source)), None))
+            texts.append(IMAGE)
         else:
-            raise ShardwrightError(f"a message has a part of type {kind!r}, and only text is trained on; remove it")
+            raise ShardwrightError(
+                f"a message has a part of type {kind!r}, and we read only text and images; remove it"
+            )
     if role not in ("assistant", "call") and (calls or reasoning):
         raise ShardwrightError(f"a {role} message has tool calls or reasoning; give them to the assistant")
-    message = Message(role, "".join(texts), reasoning, calls, trained, None, fields)
+    message = Message(role, "".join(texts), reasoning, calls, trained, None, fields, tuple(images))
     if role in ("assistant", "call") and not reasoning:
         message = with_inline_reasoning(message)
     if role == "call":

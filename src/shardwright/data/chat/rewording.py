@@ -26,6 +26,8 @@ def _name_results(messages: list[Message]) -> list[Message] | None:
 
 def _fold_system(messages: list[Message]) -> list[Message] | None:
     made, waiting = [], []
+    if any(message.images for message in messages if message.role in ("system", "developer")):
+        return None
     for message in messages:
         if message.role in ("system", "developer"):
             waiting.append(message.content)

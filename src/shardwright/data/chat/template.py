@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwright.data.chat.anchors import Mark, unmarked
-from shardwright.data.chat.messages import REASONING_FIELDS, THINK, Call, Message
+from shardwright.data.chat.messages import REASONING_FIELDS, THINK, Call, Message, as_parts
 from shardwright.errors import ShardwrightError, brief
 from shardwright.families import internals
 
@@ -74,6 +74,8 @@ class Template:
     def _turn(self, message: Message, index: int, mark: Mark) -> dict[str, Any]:
         role = {"tool": self.tool_role, "developer": self.developer_role}.get(message.role, message.role)
         turn = message.others | {"role": role}
+        if message.images:
+            return turn | {"content": as_parts(message.content, lambda text: mark(text, index, "content"))}
         # Beside calls or reasoning, a template may ask whether there is any text.
         silent = not message.content.strip() and (message.calls or message.reasoning)
         content = message.content if silent else mark(message.content, index, "content")

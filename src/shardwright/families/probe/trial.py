@@ -64,16 +64,24 @@ class Trial:
         """Returns the model's inputs with a row for each document."""
         return {"input_ids": self.ids, "attention_mask": torch.ones_like(self.ids)}
 
-    def packed(self, order: Tensor, plan: Gathering | None = None) -> tuple[dict[str, Any], Scope]:
-        """Returns inputs with both documents in one row, in this order, and what enters the context to run them in."""
+    def packed(
+        self, order: Tensor, plan: Gathering | None = None, axes: Tensor | None = None, images: Tensor | None = None
+    ) -> tuple[dict[str, Any], Scope]:
+        """Returns inputs with both documents in one row, in this order, and what enters the context to run them in.
+
+        `axes` (axes, 2, L) are the positions, if those are not the usual. `images` numbers each token's image, from 1.
+        """
         ids, length = self.ids.view(1, -1)[:, order], self.ids.shape[1]
-        row = _Row(TokenPlacement(ALONE, order.numpy()[None], [length] * 2, ids.device), order)
+        row = _Row(TokenPlacement(ALONE, order.numpy()[None], [length] * 2, ids.device), order, images)
         context = ForwardContext(Mode.TRAIN, self.spec, row)
         if plan is not None:
             documents = [{"input_ids": one, "attention_mask": torch.ones_like(one)} for one in self.ids.split(1)]
+            for document, own in zip(documents, () if axes is None else axes.split(1, 1), strict=False):
+                document["position_ids"] = own
             with running(context):
                 context.records = gathered.record(self.spec, plan, documents, order)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": order[None] % length}
+        positions = order[None] % length if axes is None else axes.flatten(1)[:, None, order]
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
         return inputs, partial(running, context)
 
 
@@ -83,6 +91,7 @@ class _Row:
 
     spread: TokenPlacement
     order: Tensor
+    images: Tensor | None
 
     def tokens(self, x: Tensor) -> TokenPlacement:
         if len(x) != len(self.order):
@@ -101,6 +110,9 @@ class _Row:
         seen = (behind >= 0) & (behind <= position % (pattern.chunk or length)) & (behind < (pattern.window or length))
         if pattern.keys is not None:
             seen &= (pattern.keys[:, :, None] == self.order).any(1)
+        elif pattern.ahead and self.images is not None:
+            own = self.images[self.order]
+            seen |= (behind < 0) & (own[:, None] == own) & (own > 0)
         scores = scores.masked_fill(~seen, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)

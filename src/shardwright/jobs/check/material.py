@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -26,6 +27,7 @@ from shardwright.weights.quantized import matching
 from shardwright.weights.quantized.readables import QuantizedWeight
 
 VOCABULARY, MOST_LAYERS = 509, 16  # of the self-test's models
+IMAGE_SIZES = (56, 112), (120, 84), (64, 64)
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Specimen:
             verbosity = transformers.logging.get_verbosity()
             transformers.logging.set_verbosity_error()  # a cut model's unused layers are no news
             try:
-                model = towers.set_aside(_from_files(blueprint, dtype))
+                model = _from_files(blueprint, dtype)
+                model = model if blueprint.holds_towers else towers.set_aside(model)
                 if blueprint.adapter is not None:
                     with warnings.catch_warnings(action="ignore"):
                         wrapper = lora.inject(model, blueprint.adapter.config)
@@ -168,6 +171,19 @@ def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[
         "padded": {"input_ids": padded, "attention_mask": mask, "labels": padded.masked_fill(ignored, -100)},
         "packed": {"input_ids": ids(*positions.shape), "position_ids": positions},
     }
+
+
+def drawn_rows(seed: int) -> list[dict[str, Any]]:
+    """Makes chats with two images, one and none. The images are noise, and of unlike sizes."""
+    import PIL.Image
+
+    noise = np.random.default_rng(seed % (1 << 63))
+    images = [PIL.Image.fromarray(noise.integers(256, size=(*size, 3), dtype=np.uint8)) for size in IMAGE_SIZES]
+    asked = "What differs between these?", "Describe it.", "Name a whale."
+    rows = zip(
+        asked, ("Only the noise differs.", "It is noise.", "The orca."), (images[:2], images[2:], []), strict=True
+    )
+    return [{"question": question, "answer": answer, "images": own} for question, answer, own in rows]
 
 
 def verify_room(specimen: Specimen, tokens: int, copies: int) -> None:

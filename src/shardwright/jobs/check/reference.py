@@ -22,13 +22,17 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
+from shardwright.data.images.processing import Loader, loader_of
+from shardwright.errors import ShardwrightError
 from shardwright.families import internals
+from shardwright.families.vision import interface
+from shardwright.families.vision.images import IMAGES, Image
 from shardwright.kernels import matmul
 from shardwright.parallel.sequence.rotary import length_dependent
 from shardwright.runtime import private
 from shardwright.runtime.patching import wrap_forward
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]
 EPSILON = torch.finfo(torch.float32).eps
 LEARNING_STEPS = 4
 
@@ -41,6 +45,7 @@ class Rows:
     mask: Tensor
     labels: Tensor
     places: Tensor  # of the real tokens, in the flattened batch
+    images: list[tuple[Tensor, list[Loader]]] | None = None  # each document's types and images, if any has some
 
     @classmethod
     def of(cls, batch: Batch) -> "Rows":
@@ -54,8 +59,34 @@ class Rows:
             )
             documents += [part + row * ids.shape[1] for part in columns.tensor_split(restarts) if len(part)]
         index = torch.nn.utils.rnn.pad_sequence(documents, batch_first=True, padding_value=-1)
-        labels = batch.get("labels", ids).flatten()[index].masked_fill(index < 0, -100)
-        return cls(ids.flatten()[index], (index >= 0).long(), labels, index[index >= 0])
+        labels = torch.as_tensor(batch.get("labels", ids)).flatten()[index].masked_fill(index < 0, -100)
+        images = _by_document(batch[IMAGES][0], batch[IMAGES][1], documents) if IMAGES in batch else None
+        return cls(ids.flatten()[index], (index >= 0).long(), labels, index[index >= 0], images)
+
+
+def _by_document(images: list[Image], types: Any, documents: list[Tensor]) -> list[tuple[Tensor, list[Loader]]]:
+    found, left = [], list(map(loader_of, images))
+    for document in documents:
+        own, taken = torch.from_numpy(types).flatten()[document].long(), list[Loader]()
+        while sum(loader.tokens for loader in taken) < own.sum():
+            taken.append(left.pop(0))
+        found.append((own, taken))
+    return found
+
+
+def _row_by_row(model: Any, rows: Rows, device: torch.device) -> Tensor:
+    """The logits of documents with images, each with the tensors that the processor gives for it alone."""
+    assert rows.images is not None
+    found, inner = [], next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    for ids, (types, images) in zip(rows.ids, rows.images, strict=True):
+        inputs = {"input_ids": ids[None, : len(types)], "attention_mask": torch.ones_like(types)[None]}
+        if images:
+            inputs |= images[0](*images[1:]) | dict.fromkeys(interface.type_inputs(inner), types[None])
+        given = {name: x.to(device, inner.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
+        if isinstance(getattr(output := model(**given, use_cache=False), "aux_loss", None), Tensor):
+            raise ShardwrightError("a check with images cannot have the routers' loss; turn off output_router_logits")
+        found.append(output.logits[0])
+    return torch.nn.utils.rnn.pad_sequence(found, batch_first=True)
 
 
 @dataclass
@@ -90,9 +121,12 @@ def run(model: Any, rows: Rows, device: torch.device, precise: bool = False, ker
     """
     mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
     with ExitStack() if kernels else internals.without_gpu_kernels() as stack:
-        for module in length_dependent(model):
+        for module in () if rows.images else length_dependent(model):
             stack.enter_context(wrap_forward(module, partial(_rotary_by_row, rows.mask.sum(1).tolist())))
-        output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
+        if rows.images:
+            output = _row_by_row(model, rows, device)
+        else:
+            output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
     logits = output if isinstance(output, Tensor) else output.logits
     token_losses = cross_entropy(
         logits[:, :-1][targets != -100].to(torch.float64 if precise else torch.float32),

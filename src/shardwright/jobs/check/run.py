@@ -13,12 +13,14 @@ import torch.distributed as dist
 
 from shardwright.config import layout as layouts
 from shardwright.config.check import CheckOptions
+from shardwright.config.data import InMemory
 from shardwright.config.shared import ParallelOptions
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec, position_limit
+from shardwright.families.vision.images import IMAGES
 from shardwright.jobs.check import material, timing, trace
 from shardwright.jobs.check.compare import compare
 from shardwright.jobs.check.mapped import MapCheck
@@ -61,6 +63,10 @@ def check(settings: CheckOptions, progress: Progress = silent) -> Report:
     candidates, refused = _candidates(specimen, settings, dtype, self_test=model is None)
     rows = max((max(o.layout.data, min(o.layout.pp, 2)) for o in candidates if o), default=1)
     batches = _batches(specimen, blueprint, settings, rows, length)
+    if blueprint and any(IMAGES in batch for batch in batches.values()):
+        specimen = Specimen.of_files(blueprint.training_towers())
+    elif settings.train_towers:
+        raise ShardwrightError("--train-towers needs a model's folder and its processor, and any --data to have images")
     copies = sum({"correctness": len(batches), "learning": 3}.get(mode, 0) for mode in modes)
     control.from_first(
         "sw.check",
@@ -173,6 +179,8 @@ def _batches(
     specimen: Specimen, blueprint: Blueprint | None, settings: CheckOptions, rows: int, length: int
 ) -> dict[str, Batch]:
     vocabulary = ModelSpec.of(specimen.blank).config.vocab_size
+    if settings.data is None and settings.train_towers and blueprint:
+        settings, rows = replace(settings, data=[InMemory(material.drawn_rows(settings.seed))]), max(3, rows)
     if settings.data is None:
         return material.made_up_batches(vocabulary, rows, length, settings.seed)
 
@@ -184,6 +192,8 @@ def _batches(
     reading = blueprint.reading(None, True) if blueprint else Reading(vocabulary)
     reading = replace(reading, vocabulary=vocabulary, column=settings.column)
     data = corpus.read(settings.selection, tokenizer, reading, length, settings.seed)
+    if blueprint and settings.length is None and any(len(x.cached.images.entries) for x in corpus.sources_of(data)):
+        data = corpus.read(settings.selection, tokenizer, reading, length, settings.seed, longest=blueprint.positions)
     return {"data": corpus.batch_of(data, range(min(rows, len(data))))}
 
 
@@ -245,7 +255,13 @@ class _Checker:
             )
             result.comparisons += found
             if result.departure is None and (failures := [comparison for comparison in found if not comparison.passed]):
-                result.departure = trace.locate(subject, batch, self.reference, failures, self.limit)
+                if IMAGES in batch:  # the reference runs those a row at a time, which a trace cannot follow
+                    ranks, what = failures[0].ranks, "it differs from the reference, on a batch with images"
+                    result.departure = Departure(
+                        failures[0].what, "forward" if failures[0].what in ours else "backward", what, ranks[0], ranks
+                    )
+                else:
+                    result.departure = trace.locate(subject, batch, self.reference, failures, self.limit)
 
     def _learning(self, subject: Subject, result: Result) -> None:
         rate = control.gather("sw.check", self.lessons[0] if self.lessons else 0.0)[0]

@@ -55,7 +55,9 @@ def generate(
     """Answers `--prompt` or each of `--prompts`. `write` gets the text of a single answer as it comes."""
     blueprint, prompts = Blueprint.of(options), _Prompts()
     tokenizer = blueprint.tokenizer()
-    ids = control.from_first(CALL, lambda: _read(options, Prompter(tokenizer, options.raw), blueprint, prompts))
+    processing = blueprint.reading(None, True).with_images(options.max_pixels, options.fetch_images).images
+    prompter = Prompter(tokenizer, options.raw, processing)
+    ids = control.from_first(CALL, lambda: _read(options, prompter, blueprint, prompts))
     generation = blueprint.generation or GenerationConfig.from_model_config(blueprint.config)
     if followed := settings.followed(generation, options):
         log.info(f"as the model's generation config says: {', '.join(f'{k} {v}' for k, v in followed.items())}")
@@ -94,18 +96,20 @@ def generate(
 
 def _read(options: GenerateOptions, prompter: Prompter, blueprint: Blueprint, found: _Prompts) -> list[np.ndarray]:
     """Fills `found`, and returns the tokens. A prompt that leaves no room for its answer is refused."""
-    rows: Iterable[tuple[str, Any, list[int]]]
+    rows: Iterable[tuple[str, Any, np.ndarray]]
     if options.prompt is None:
         rows = ((f"the prompt at {place}", row, ids) for place, row, ids in prompter.read(str(options.prompts)))
     else:
         try:
-            rows = [("the prompt", options.prompt, prompter.ids(options.prompt))]
+            asked = {"prompt": options.prompt, "images": options.image} if options.image else options.prompt
+            rows = [("the prompt", asked, prompter.ids(asked))]
         except ShardwrightError as error:
             raise ShardwrightError(f"--prompt: {error}") from None
     limit, vocabulary = position_limit(blueprint.config), blueprint.config.get_text_config().vocab_size
     for what, row, ids in rows:
         requests.verify_room(what, len(ids), options.max_new_tokens, limit, "--max-new-tokens")
-        found.ids.append(requests.token_ids(ids, what, vocabulary))
+        requests.verify_tokens(ids, what, vocabulary)
+        found.ids.append(ids)
         found.places.append(what)
         if options.out is not None:
             found.columns.append(output.columns_of(what, row))

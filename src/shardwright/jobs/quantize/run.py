@@ -19,10 +19,12 @@ from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.hooks import swapped
 from shardwright.families.peft import features
+from shardwright.families.vision.images import content, images_of, like
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import CALL, budget, compressed, output, solver
 from shardwright.jobs.quantize.block import Block
+from shardwright.jobs.quantize.images import with_features
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.original import Original, WeightReader, live_blueprint
 from shardwright.jobs.quantize.output import Rules
@@ -86,7 +88,7 @@ def _quantize(
     if recipe.smoothing and stack.chain.sharing:
         raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
     samples, held_out, chats = _samples(blueprint, asked, settings)
-    digest = hashlib.sha256(repr([hashlib.sha256(ids.tobytes()).digest() for ids in samples]).encode()).hexdigest()
+    digest = hashlib.sha256(repr([hashlib.sha256(content(ids)).digest() for ids in samples]).encode()).hexdigest()
     if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
 
@@ -99,7 +101,7 @@ def _quantize(
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     table = _quantized_embedding(stack, reader, targets)
     widths = main_dtype.itemsize, original.dtype.itemsize
-    flows, trial, store = _start(stack, reader, targets, settings, samples, held_out, widths, table)
+    flows, trial, store = _start(original, stack, reader, targets, settings, samples, held_out, widths, table)
     if not resumes:
         control.from_first(CALL, folder.begin)
 
@@ -172,7 +174,8 @@ def _samples(blueprint: Blueprint, recipe: Recipe, settings: QuantizeOptions) ->
     if (count := min(wanted, len(found) - settings.held_out)) < wanted:
         log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
     order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
-    chosen = [corpus.batch_of(found, [order[i]])["input_ids"][0].numpy() for i in range(count + settings.held_out)]
+    documents = (document for i in range(count + settings.held_out) for document in found.documents(order[i]))
+    chosen = [like(x, np.maximum(x, ~x).astype(np.int64)) for x in documents]
     return chosen[:count], chosen[count:], any(part.stops for part in corpus.sources_of(found))
 
 
@@ -188,6 +191,7 @@ def _share(documents: Documents) -> Documents:
 
 
 def _start(
+    original: Original,
     stack: Stack,
     reader: WeightReader,
     targets: Targets,
@@ -209,12 +213,15 @@ def _start(
         + (f" on {sum(map(len, samples)):,} tokens, which wait {places[plan.place]}" if samples else "")
         + f"; a rank's tensors will take about {size_text(max(control.gather(CALL, plan.peak)))}"
     )
+    store, every = control.together(CALL, partial(OffloadStore, plan.place)), calibrating + scored
+    if first := next((image for ids in samples + held_out for image in images_of(ids)), None):
+        every = with_features(original, reader.checkpoint, first, every, store)
     weights = stack.slots(reader.read(sorted(stack.chain.before))) if samples or held_out else {}
     quantized = weights | stack.slots({name: one.dequantized(torch.float32) for name, (one,) in table.items()})
 
     def embed() -> tuple[list[Flow], Flow, OffloadStore]:
-        store, flows, room = OffloadStore(plan.place), [], plan.paused
-        for index, one in enumerate(calibrating + scored):
+        flows, room = [], plan.paused
+        for index, one in enumerate(every):
             kept, calibrates = store.put(stack.embed(one, quantized)), index < len(calibrating)
             room -= one.tokens
             twin = None

@@ -5,7 +5,7 @@ Where blocks share tensors, their arguments are recorded once, so that what a bl
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -23,6 +23,8 @@ from shardwright.families.peft import features
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_packing, probe_sharing_chain
 from shardwright.families.spec import ModelSpec
+from shardwright.families.vision.images import runs, types_of
+from shardwright.families.vision.merging import Insert
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.runtime import private
 from shardwright.runtime.comm import job
@@ -38,6 +40,8 @@ class Samples:
 
     documents: list[np.ndarray]
     attention: PackedAttention | None
+    insert: Callable[[], Insert] | None = None  # brings its images' features from the store
+    axes: np.ndarray | None = None  # its positions, where images give them several axes
 
     @property
     def tokens(self) -> int:
@@ -58,9 +62,18 @@ class Samples:
         """Returns the keyword arguments of the model's forward, on this rank's device."""
         arrays = {"input_ids": np.concatenate(self.documents)[None] if self.attention else np.stack(self.documents)}
         arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
-        if self.attention:
+        if self.axes is not None:
+            arrays["position_ids"] = self.axes
+        elif self.attention:
             arrays["position_ids"] = np.concatenate([np.arange(len(ids)) for ids in self.documents])[None]
         return {name: torch.from_numpy(array).to(job.join().device, torch.int64) for name, array in arrays.items()}
+
+
+def _attention(documents: list[np.ndarray]) -> PackedAttention:
+    lengths = list(map(len, documents))
+    return PackedAttention.on_one_rank(
+        lengths, runs(np.concatenate(list(map(types_of, documents))), np.cumsum(lengths))
+    )
 
 
 class Calls:
@@ -145,12 +158,13 @@ class Stack:
             ):
                 groups.append([])
             groups[-1].append(ids)
-        return [Samples(g, PackedAttention.on_one_rank(list(map(len, g))) if packs else None) for g in groups]
+        return [Samples(group, _attention(group) if packs else None) for group in groups]
 
     @contextmanager
     def running(self, samples: Samples, weights: Slots) -> Iterator[None]:
         """Puts these weights into the model, and makes its attention respect these samples' documents."""
-        with swapped(weights), using_row(self.spec, samples.attention):
+        seeing = samples.insert().applied(self.spec, ()) if samples.insert else nullcontext()
+        with swapped(weights), using_row(self.spec, samples.attention), seeing:
             yield
 
     def _arguments(self, index: int, samples: Samples) -> Arguments:
@@ -183,7 +197,9 @@ class Stack:
     def block(self, index: int, samples: Samples, hidden: Tensor, calls: Calls | None) -> Callable[[], Tensor]:
         """Returns a function that computes one block's output. Make it and call it inside `running`."""
         args, kwargs = with_hidden(*(calls[index] if calls else self._arguments(index, samples)), hidden)
-        return lambda: first_of(self._forwards[index](*args, **kwargs))
+        name, insert = list(self.spec.blocks)[index], samples.insert
+        after = (lambda x: insert().after(name, x)) if insert else (lambda x: x)
+        return lambda: after(first_of(self._forwards[index](*args, **kwargs)))
 
     def head_input(self, samples: Samples, hidden: Tensor, weights: Slots) -> Tensor:
         """Takes the last block's output through the final norm, and returns the head's input (tokens, width)."""

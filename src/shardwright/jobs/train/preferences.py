@@ -19,6 +19,7 @@ from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.errors import ShardwrightError
+from shardwright.families.vision.images import content
 from shardwright.jobs.train import objectives
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import ParallelState
@@ -33,7 +34,7 @@ Sequences = list[list[np.ndarray]]  # of documents
 
 
 def _keys(rows: Sequences) -> list[int]:
-    digests = (hashlib.blake2b(document.tobytes(), digest_size=8).digest() for row in rows for document in row)
+    digests = (hashlib.blake2b(content(document), digest_size=8).digest() for row in rows for document in row)
     return [int.from_bytes(digest, "little", signed=True) for digest in digests]
 
 

@@ -15,15 +15,16 @@ import torch
 
 from shardwright.checkpoint import loading as resuming
 from shardwright.checkpoint.folder import Damaged, Folder
-from shardwright.config.data import Selection
 from shardwright.config.declaration import Resume
 from shardwright.config.layout import is_auto
 from shardwright.config.shared import ParallelOptions
 from shardwright.config.train import PLACEMENT, TrainOptions
 from shardwright.data import corpus
+from shardwright.data.questions import Questions
 from shardwright.data.rows import LABELS
 from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.families import internals, peft
+from shardwright.families.vision.images import Image, images_of
 from shardwright.jobs import preview
 from shardwright.jobs.train import best, feed, metrics, objectives, preferences
 from shardwright.jobs.train.held_out import HeldOut
@@ -47,7 +48,7 @@ from shardwright.runtime.launch.signals import noting_sigterm
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import transfer, usage
 from shardwright.runtime.progress import Progress, announced, silent
-from shardwright.step import optimizers, training
+from shardwright.step import images, optimizers, training
 
 GENERATIONS = 8
 
@@ -94,7 +95,7 @@ class _Run:
         settings = asked = train_state.inherited(settings)
         control.from_first("train", lambda: metrics.verify(asked))
         settings, earlier_type = _with_inherited_type(settings, resumes)
-        blueprint = Blueprint.of(settings, settings.overrides())
+        blueprint = Blueprint.of(settings, settings.overrides()).training_towers(settings.train_towers)
         adapter, packed = _adapter(settings, blueprint), quantized.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
         tokenizer = cache(blueprint.tokenizer)
@@ -105,6 +106,9 @@ class _Run:
         if setting is None:
             self._read_data(blueprint, settings, tokenizer)
         length, parts = self.data.length, corpus.sources_of(self.data)
+        image = _first_image(self.data, self.held_out)
+        if settings.train_towers and _first_image(self.data) is None:
+            raise ShardwrightError("--train-towers needs rows with images, and the data has none; leave it out")
         teacher = settings.teacher and objectives.read_teacher(
             settings.teacher, blueprint, settings.trust_remote_code, self.data
         )
@@ -120,7 +124,7 @@ class _Run:
         if is_auto(settings.layout):
             settings = replace(settings, batch_size=settings.batch_size or job.size())
             compute = devices.parse_dtype(settings.dtype) or earlier_type
-            settings = replace(settings, **_planned(blueprint, compute, settings, adapter, packed))
+            settings = replace(settings, **_planned(blueprint, compute, settings, adapter, packed, bool(image)))
         options = loading.options(settings.layout, settings.dtype, earlier_type, **ParallelOptions.pick(settings))
         settings = replace(settings, batch_size=settings.batch_size or options.layout.data)
         if setting and options.layout.pp > 1:  # a group shares its prompt only within a micro-batch
@@ -147,6 +151,8 @@ class _Run:
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
+        if image is not None:
+            self._try_images(image, settings)
         rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
         self.settings = settings = replace(settings, learning_rate=rate)
         train_state.follow_schedule(settings, self.steps, self.data)
@@ -171,6 +177,13 @@ class _Run:
         self.expert_load = ExpertLoad(self.state) if self.state.experts else None
         self.eval_figures: dict[int, dict[str, float]] = {}
         self.metrics: metrics.Metrics | None = None
+
+    def _try_images(self, image: Image, settings: TrainOptions) -> None:
+        """Has the probe refuse images now, if it will. Features are kept if the run will need them again."""
+        if self.end > len(self.data) or self.held_out or settings.prefers:
+            self.state.towers.cache.use_disk()
+        with torch.no_grad():
+            images.encode(self.state, [image])
 
     def _read_prompts(self, blueprint: Blueprint, settings: TrainOptions) -> online_setting.Setting:
         with internals.templates_dated(date.fromisoformat(self.train_state.day)):
@@ -204,7 +217,7 @@ class _Run:
         )
         sets = {
             str(source): read(
-                Selection([source], per_turn=settings.per_turn),
+                replace(settings.selection, sources=[source], weights=None),
                 length=self.data.length,
                 seed=-1,
                 longest=longest,
@@ -457,6 +470,16 @@ def _with_inherited_type(settings: TrainOptions, resumes: Path | None) -> tuple[
     # float32 by name also means that the model is saved in it.
     is_named = earlier != torch.float32 or found.saves_float32()
     return replace(settings, dtype=settings.dtype or (name if is_named else None)), earlier
+
+
+def _first_image(data: corpus.Corpus, held_out: HeldOut | None = None) -> Image | None:
+    for one in (data, *(held_out.sets.values() if held_out else ())):
+        prompts = (
+            (image for row in one.rows for image in images_of(row.ids)) if isinstance(one, Questions) else iter(())
+        )
+        if image := next(prompts, None) or corpus.first_image(one):
+            return image
+    return None
 
 
 def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:

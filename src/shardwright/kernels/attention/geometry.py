@@ -20,11 +20,12 @@ class Pattern:
     window: int | None = None  # the last so many
     chunk: int | None = None  # those in its own stretch of so many positions
     keys: Tensor | None = None  # (queries, K): these tokens of the joined documents; -1 stands for none
+    ahead: bool = False  # it also sees the later tokens of its own image
 
 
 @dataclass
 class Spans:
-    """Runs of token rows. Those of queries rise; those of a shared prefix's keys may repeat."""
+    """Runs of token rows. Those of queries never overlap; those of a shared prefix's keys may repeat."""
 
     runs: list[range]
     _tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -41,10 +42,10 @@ class Spans:
 
     def selector(self, device: torch.device) -> slice | Tensor:
         """Returns an index that takes these rows of a tensor: a slice if the runs adjoin."""
-        if all(a.stop == b.start for a, b in pairwise(self.runs)):
+        if self.runs[0].step == 1 and all(a.stop == b.start for a, b in pairwise(self.runs)):
             return slice(self.runs[0].start, self.runs[-1].stop)
         if "index" not in self._tensors:
-            index = np.concatenate([np.arange(run.start, run.stop) for run in self.runs])
+            index = np.concatenate([np.arange(run.start, run.stop, run.step) for run in self.runs])
             self._tensors["index"] = upload(index, device)
         return self._tensors["index"]
 
@@ -89,3 +90,8 @@ class Blocks:
                 calls.append(Blocks(next(spans), next(spans), self.causal, self.reach))
             self.masks["by length"] = calls
         return self.masks["by length"]
+
+
+def looking_ahead(rows: range) -> tuple[range, range]:
+    """Returns queries and keys in whose causal block each of these rows sees all later ones. Both run backwards."""
+    return rows[:-1][::-1], rows[1:][::-1]

@@ -11,6 +11,7 @@ from shardwright.kernels import fused
 from shardwright.kernels.attention import tiled
 from shardwright.kernels.attention.choice import choose
 from shardwright.kernels.attention.geometry import Blocks, Pattern, Spans
+from shardwright.kernels.attention.merge import merge
 from shardwright.kernels.attention.pages import UNUSED, BlockTable, Sequences
 from shardwright.kernels.attention.tiled import Softmax, wide
 from shardwright.runtime import private
@@ -35,14 +36,22 @@ class Call:
     first: int = 0  # of the chunks. Those before it are left to another kernel
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor | None) -> Tensor:
-    """Returns the attention (T, H, D) of the forward's queries to their sequences. Its own k and v are (T, G, D)."""
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, sinks: Tensor | None, ahead: Blocks | None = None) -> Tensor:
+    """Returns the attention (T, H, D) of the forward's queries to their sequences. Its own k and v are (T, G, D).
+
+    `ahead` has what queries see besides, of the forward's later tokens.
+    """
     (_, groups, width, page), function, host, parts = call.keys.shape, _plain, call.table.host, []
     if host.fresh and _suits_training_kernels(q, call):
         parts, call = [_to_themselves(q, k, v, call)], replace(call, first=host.fresh)
     if call.pattern.keys is None and width <= WIDEST and page % 16 == 0 and call.keys.dtype == q.dtype:
         function = PAGED.choose(q, q.shape[1], groups, width, page, call.softmax)
     out, lse = _joined([*parts, *function(q, call)])
+    if ahead is not None and lse is not None:
+        rows, keys = ahead.queries.selector(q.device), ahead.keys.selector(q.device)
+        part, part_lse, _ = choose(q, ahead, call.softmax).forward(q[rows], k[keys], v[keys], ahead, call.softmax)
+        merge(wider := out.to(lse.dtype), lse, part, part_lse, rows)
+        out = wider.to(q.dtype)
     return out if sinks is None or lse is None else (out * torch.sigmoid(lse - sinks)[..., None]).to(q.dtype)
 
 

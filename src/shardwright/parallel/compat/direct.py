@@ -1,7 +1,7 @@
 """The model's own `forward`, `generate` and `save_pretrained`: they give one device's result, or name what does."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -28,8 +28,7 @@ def install(state: ParallelState) -> None:
     def laid_out_forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if state.context is not None:
             return forward(*args, **kwargs)
-        if state.spec.towers:
-            towers.verify_text(kwargs)
+        seeing = _with_towers(state, "model(...)", kwargs)
         if state.is_split and current().spec is not state.spec:  # `generate` has compared its prompts already
             _are_same(state, "model(...)", args, kwargs)
         if mesh.world.size > 1 and torch.is_grad_enabled() and any(w.parameter.requires_grad for w in state.params):
@@ -47,6 +46,7 @@ def install(state: ParallelState) -> None:
             return outputs[0]
 
         with (
+            seeing,
             state.forward(_mode(args, kwargs)) as context,
             wrap_forward(state.spec.head, run_head),
             change_output(state.spec.head, state.head.gathered, first=True),
@@ -54,9 +54,7 @@ def install(state: ParallelState) -> None:
             return forward(*args, **kwargs)
 
     def laid_out_generate(generate: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if state.spec.towers:
-            towers.verify_text(kwargs)
-        seed = None
+        seeing, seed = _with_towers(state, "model.generate", kwargs), None
         if state.is_split:
             # Ranks that work on one sequence must sample the same tokens.
             are_same = _are_same(state, "model.generate", args, kwargs, by_data_rank=True)
@@ -65,6 +63,7 @@ def install(state: ParallelState) -> None:
                 seed, kwargs = seeds.derive(seed, mesh.data.index), kwargs | {"synced_gpus": True}
         keeps_weights = state.options.zero == 2 and not state.options.cpu_offload
         with (
+            seeing,
             seeds.seeded(seed, mesh.device),
             ForwardContext(Mode.PREFILL, state.spec).entered(),
             state.units.accumulating(2) if keeps_weights else nullcontext(),
@@ -90,6 +89,16 @@ def install(state: ParallelState) -> None:
         for part in (model.base_model, state.spec.embedding):
             if part is not model:
                 part.register_forward_pre_hook(partial(refuse_alone, state), prepend=True)
+
+
+def _with_towers(state: ParallelState, call: str, kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+    """The model's own code can take media only if the model holds its towers. Ranks may differ in having some."""
+    if state.spec.towers and (name := towers.media_in(kwargs)):
+        raise ShardwrightError(
+            f"{call} was given {name}, and the model's towers are set aside; use sw.logits, sw.generate or "
+            "sw.forward_backward, or load it with train_towers=True"
+        )
+    return state.towers.whole() if state.towers.held and current().spec is not state.spec else nullcontext()
 
 
 def _mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mode:

@@ -35,9 +35,9 @@ class PackedAttention:
     _tokens: dict[int, TokenPlacement] = field(default_factory=dict)
 
     @classmethod
-    def on_one_rank(cls, lengths: Sequence[int]) -> "PackedAttention":
+    def on_one_rank(cls, lengths: Sequence[int], images: Sequence[range] = ()) -> "PackedAttention":
         """Returns attention over documents of these lengths, all on this rank."""
-        return cls(Zigzag(lengths, 1), sum(lengths))
+        return cls(Zigzag(lengths, 1, images=images), sum(lengths))
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pattern: Pattern, softmax: Softmax

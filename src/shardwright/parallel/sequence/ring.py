@@ -51,6 +51,8 @@ class Ring:
     def _work(self, source: int) -> list[Blocks]:
         pattern = self.pattern
         work = self.zigzag.blocks(self.group.index, source, pattern.window, pattern.chunk)
+        if pattern.ahead and pattern.keys is None:
+            work = work + self.zigzag.within_images(self.group.index, source)
         return work if pattern.keys is None else [self._chosen(blocks, source, pattern.keys) for blocks in work]
 
     def _chosen(self, blocks: Blocks, source: int, keys: Tensor) -> Blocks:

@@ -5,13 +5,14 @@ has the same causal work in every document. Documents that share a prefix come a
 and each segment is cut in the same way.
 """
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, product
 
 import numpy as np
 
-from shardwright.kernels.attention.geometry import Blocks, Spans
+from shardwright.kernels.attention.geometry import Blocks, Spans, looking_ahead
 
 Meeting = tuple[range, range, bool, int | None]  # queries, keys, whether it is causal, and its reach
 
@@ -27,9 +28,14 @@ class Chunk:
 class Zigzag:
     """The division of packed documents among the ranks of a ring."""
 
-    def __init__(self, lengths: Sequence[int], ranks: int, parents: Sequence[int] = ()) -> None:
-        """With `parents`, a segment's tokens come after those of its parent, unless that is -1."""
-        self.lengths, self.ranks, self.parents = lengths, ranks, parents
+    def __init__(
+        self, lengths: Sequence[int], ranks: int, parents: Sequence[int] = (), images: Sequence[range] = ()
+    ) -> None:
+        """With `parents`, a segment's tokens come after those of its parent, unless that is -1.
+
+        `images` are the tokens of each image, in the joined documents.
+        """
+        self.lengths, self.ranks, self.parents, self._images = lengths, ranks, parents, images
         self._offsets, self._depths = [0] * len(lengths), [0] * len(lengths)
         self._descendants: dict[int, list[int]] = {}
         for index, parent in enumerate(parents):
@@ -70,18 +76,32 @@ class Zigzag:
         longest = max(map(sum, zip(self._offsets, self.lengths, strict=True)), default=0)
         window, chunk = (None if limit is None or limit >= longest else limit for limit in (window, chunk))
         if (key := (rank, source, window, chunk)) not in self._blocks:
-            calls: dict[tuple[object, bool, int | None], Blocks] = {}
             own = (
                 _in_chunks(mine, theirs, chunk) if chunk else self._meetings(mine, theirs, rank, source, window)
                 for mine, theirs in zip(self._chunks[rank], self._chunks[source], strict=True)
             )
-            for slot, (queries, keys, causal, reach) in chain(*own, self._with_ancestors(rank, source, window)):
-                if queries and keys:
-                    call = calls.setdefault((slot, causal, reach), Blocks(Spans([]), Spans([]), causal, reach))
-                    call.queries.runs.append(queries)
-                    call.keys.runs.append(keys)
-            self._blocks[key] = list(calls.values())
+            self._blocks[key] = _calls(chain(*own, self._with_ancestors(rank, source, window)))
         return self._blocks[key]
+
+    def within_images(self, rank: int, source: int) -> list[Blocks]:
+        """Returns the further calls in which an image's tokens see its later ones."""
+        if (key := (rank, source)) not in self._blocks:
+            starts = list(accumulate(self.lengths, initial=0))
+            self._blocks[key] = _calls(x for run in self._images for x in self._ahead(run, starts, rank, source))
+        return self._blocks[key]
+
+    def _ahead(self, image: range, starts: list[int], rank: int, source: int) -> Iterator[tuple[object, Meeting]]:
+        index = bisect(starts, image.start) - 1
+
+        def within(part: Chunk) -> range:
+            offset = starts[index] + part.start
+            return part.rows[max(0, image.start - offset) : max(0, image.stop - offset)]
+
+        for slot, (queries, keys) in enumerate(product(self._chunks[rank][index], self._chunks[source][index])):
+            if queries is keys:
+                yield "own", (*looking_ahead(within(queries)), True, None)
+            elif keys.start > queries.start:
+                yield slot, (within(queries), within(keys), False, None)
 
     def _with_ancestors(self, rank: int, source: int, window: int | None) -> Iterator[tuple[object, Meeting]]:
         """Segments of one depth have different descendants, so their blocks share no queries."""
@@ -119,6 +139,17 @@ class Zigzag:
                     yield slot, (queries.rows, keys.rows, True, reach)
                 elif keys.start + len(keys.rows) <= queries.start and queries.rows:
                     yield from enumerate(_earlier_keys(queries, keys, reach), start=3 * slot)
+
+
+def _calls(meetings: Iterable[tuple[object, Meeting]]) -> list[Blocks]:
+    """Joins the meetings of one slot and kind into one call."""
+    calls: dict[tuple[object, bool, int | None], Blocks] = {}
+    for slot, (queries, keys, causal, reach) in meetings:
+        if queries and keys:
+            call = calls.setdefault((slot, causal, reach), Blocks(Spans([]), Spans([]), causal, reach))
+            call.queries.runs.append(queries)
+            call.keys.runs.append(keys)
+    return list(calls.values())
 
 
 def _joined(first: Chunk, second: Chunk) -> list[Chunk]:

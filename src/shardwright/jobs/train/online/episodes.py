@@ -15,6 +15,7 @@ from shardwright.data.examples import Chat, Completion
 from shardwright.data.fields import Notes
 from shardwright.data.rows import Encoder
 from shardwright.errors import ShardwrightError
+from shardwright.families.vision.images import like, types_of
 from shardwright.generate import requests
 
 
@@ -28,11 +29,12 @@ class Document:
 
     @property
     def ids(self) -> np.ndarray:
-        return np.maximum(self.tokens, ~self.tokens)
+        return like(self.tokens, np.maximum(self.tokens, ~self.tokens))
 
     def add(self, tokens: np.ndarray, logprobs: np.ndarray | None = None) -> None:
         """Appends drawn tokens, or with no `logprobs`, given ones."""
-        self.tokens = np.concatenate([self.tokens, ~tokens if logprobs is None else tokens], dtype=np.int32)
+        joined = np.concatenate([self.tokens, ~tokens if logprobs is None else tokens], dtype=np.int32)
+        self.tokens = like(self.tokens if len(self.tokens) else tokens, joined)
         self.logprobs = np.append(self.logprobs, np.zeros(len(tokens)) if logprobs is None else logprobs)
 
 
@@ -52,7 +54,7 @@ class Episode:
     @classmethod
     def of(cls, prompt: np.ndarray, answer: requests.Completion | None = None) -> "Episode":
         """Returns an episode of one document."""
-        made = cls([Document(~prompt, np.zeros(len(prompt)))], [])
+        made = cls([Document(like(prompt, ~prompt), np.zeros(len(prompt)))], [])
         if answer is not None:
             made.add(answer)
         return made
@@ -78,9 +80,9 @@ class Dialogue:
 
     def ids(self, example: Chat | Completion) -> np.ndarray:
         """Returns the tokens before an answer."""
-        if not len(ids := np.array(self._encoder.prompt(example), np.int32)):
+        if not len(ids := self._encoder.prompt(example)):
             raise ShardwrightError("the prompt has no tokens; give it some text")
-        self._encoder.verify(ids)
+        self._encoder.verify(ids[types_of(ids) == 0])
         return ids
 
     def stops(self, example: Chat | Completion) -> set[int]:
@@ -93,7 +95,7 @@ class Dialogue:
         return found - {None}
 
     def _dialect(self, chat: Chat) -> Any:
-        return self._encoder.labeller.dialect(chat.options, "tools" in chat.given)
+        return self._encoder.labeller_of(chat).dialect(chat.options, "tools" in chat.given)
 
     def syntax(self, chat: Chat) -> CallSyntax | None:
         """Returns how the template writes calls, or None if the tokenizer parses them. It refuses other templates."""
@@ -135,8 +137,8 @@ class Dialogue:
 
         `after` is the chat `before` with the answer and those results. The answer keeps the tokens that were drawn.
         """
-        written = self._encoder.labeller.prompt(before) + self.tokenizer.decode(answer)
-        text, document = self._encoder.labeller.prompt(after), episode.documents[-1]
+        written = self._encoder.labeller_of(before).prompt(before) + self.tokenizer.decode(answer)
+        text, document = self._encoder.labeller_of(after).prompt(after), episode.documents[-1]
         if goes_on := text.startswith(written):
             added = tokens = self._encoded(text[len(written) :])
         else:

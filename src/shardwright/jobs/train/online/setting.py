@@ -13,6 +13,7 @@ from shardwright.data.examples import Chat, Completion
 from shardwright.data.questions import Questions
 from shardwright.data.rows import Encoder
 from shardwright.errors import ShardwrightError, some
+from shardwright.families.vision.images import images_of
 from shardwright.jobs.train.online.episodes import Dialogue
 from shardwright.jobs.train.online.rewards import Rewards
 from shardwright.jobs.train.online.tools import Toolbox
@@ -43,7 +44,9 @@ class Setting:
 
     def __init__(self, settings: TrainOptions, blueprint: Blueprint) -> None:
         self._settings, self._blueprint, tokenizer = settings, blueprint, blueprint.tokenizer()
-        self.dialogue = Dialogue(Encoder(lambda: tokenizer, blueprint.reading(None, True)))
+        reading = blueprint.reading(None, True).with_images(settings.max_pixels, settings.fetch_images)
+        self._encoder = Encoder(lambda: tokenizer, reading)
+        self.dialogue = Dialogue(self._encoder)
         self.toolbox = control.together(CALL, lambda: Toolbox(settings))
         self.rewards = control.together(CALL, lambda: Rewards(settings, self.toolbox))
         if settings.objective == "grpo" and not self.rewards.weights:
@@ -59,7 +62,10 @@ class Setting:
         """Reads prompts, and refuses any that leaves no room for an answer."""
         settings, is_open = self._settings, self.toolbox.has_environments
         has_template = bool(self.dialogue.tokenizer.chat_template)
-        rows = control.from_first(CALL, lambda: questions.read(names, has_template, self._encode, held_out, is_open))
+        ways = self._encoder.with_images, self._encode
+        rows = control.from_first(CALL, lambda: questions.read(names, has_template, *ways, held_out, is_open))
+        if settings.sampler and not held_out and any(images_of(row.ids) for row in rows):
+            raise ShardwrightError("the prompts have images, which --sampler cannot send; leave that option out")
         most = self._blueprint.positions if held_out or not settings.length else self._blueprint.length(settings.length)
         longest = max(rows, key=lambda row: len(row.ids))
         if len(longest.ids) >= most:

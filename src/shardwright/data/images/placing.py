@@ -1,0 +1,59 @@
+"""Finds a row's images, and where each stands in its chat."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardwright.data.chat.messages import IMAGE, Message
+from shardwright.data.examples import Chat
+from shardwright.data.fields import UNREAD, Notes, is_blank, parsed
+from shardwright.errors import ShardwrightError
+
+TAG = "<image>"  # LlamaFactory's and LLaVA's
+_FIELD = re.compile(r"(image|img|picture)s?(_(url|path|file|bytes|base64)s?)?")
+
+
+def image_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Returns the names of a row's fields that have images. The first is read; the others may say its source."""
+    return sorted((name for name, value in fields.items() if _FIELD.fullmatch(name) and not is_blank(value)), key=len)
+
+
+def placed(chat: Chat, fields: dict[str, Any], notes: Notes) -> Chat:
+    """Returns the chat with its images, and a mark in its messages for each. Takes them out of `fields`.
+
+    They stand at the messages' image parts, or else at their tags, or else before the first question, as in TRL.
+    """
+    names, prompt = image_fields(fields), chat.prompt
+    if not names and not any(message.images for message in chat.messages):
+        return chat
+    given = _listed(fields[names[0]], names[0]) if names else []
+    if len(names) > 1 and "_" not in names[1] and _listed(fields[names[1]], names[1]) != given:
+        raise ShardwrightError(f"the row has both {names[0]} and {names[1]}, which differ; keep one of them")
+    notes.update(UNREAD + name for name in names[1:])
+    for name in names:
+        del fields[name]
+    if not any(message.images for message in chat.messages):
+        prompt = [_tagged(message) if message.role != "assistant" else message for message in prompt]
+    if not any(message.images for message in prompt) and (asks := [m.role == "user" for m in prompt]).count(True):
+        first = prompt[at := asks.index(True)]
+        prompt = [*prompt[:at], _tagged(replace(first, content=TAG * len(given) + first.content)), *prompt[at + 1 :]]
+    if any(message.images for message in chat.messages if message.role == "assistant" or message not in chat.prompt):
+        raise ShardwrightError("an answer has an image, which the model cannot write; move it to a message of the user")
+    wanted = [source for message in prompt for source in message.images]
+    if (count := sum(source is None for source in wanted)) != len(given):
+        raise ShardwrightError(
+            f"the row has {len(given)} images, and its messages have places for {count}; make the two counts agree"
+        )
+    if sum(message.content.count(IMAGE) for message in chat.messages if not message.images):
+        raise ShardwrightError(f"a message holds the character U+{ord(IMAGE):X}, which is not text; remove it")
+    return replace(chat, prompt=prompt, images=[given.pop(0) if source is None else source for source in wanted])
+
+
+def _tagged(message: Message) -> Message:
+    return replace(message, content=message.content.replace(TAG, IMAGE), images=(None,) * message.content.count(TAG))
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    value = parsed(value, name) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    return list(value) if isinstance(value, list | tuple) else [value]
