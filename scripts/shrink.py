@@ -135,6 +135,7 @@ def seeing(values, patch, side):
     inner = vision.get("hidden_size") or 64
     sizes = {"patch_size": patch, "image_size": patch * side, "output_channels": 16, "mlp_dim": 48}
     sizes |= {"num_position_embeddings": 36, "num_patches": 36, "position_embedding_size": 64}
+    sizes |= {"pooling_kernel_size": 2, "mm_embed_dim": 48, "output_proj_dims": 48}
     sizes |= dict.fromkeys(("out_hidden_size", "text_hidden_size"), width)
     for part in (values, *(x for name, x in values.items() if name.endswith("vision_config") and x)):
         for name, size in sizes.items():
@@ -145,11 +146,16 @@ def seeing(values, patch, side):
         "deepstack_visual_indexes": [0, 1],
         "fullatt_block_indexes": [1],
         "global_attn_indexes": [1],
-        "window_size": 2 * merge * patch if "fullatt_block_indexes" in vision else 2,
+        "window_size": 2 * merge * patch if "spatial_merge_size" in vision else 2,
     }
     vision |= {name: value for name, value in changes.items() if name in vision}
     outer = {"mm_tokens_per_image": 9, "image_grid_pinpoints": [[patch * side, 2 * patch * side]]}
-    outer |= {"vision_feature_layers": [-1, -2], "insert_layer_id": 1, "projector_patch_to_query_dict": {side**2: 7}}
+    outer |= {
+        "vision_feature_layers": [-1, -2],
+        "projection_hidden_size": inner,
+        "insert_layer_id": 1,
+        "projector_patch_to_query_dict": {side**2: 7},
+    }
     values |= {name: value for name, value in outer.items() if name in values}
     if "pixel_shuffle_ratio" in vision:  # its adapter's widths follow from each other
         vision["intermediate_size"] = 4 * inner

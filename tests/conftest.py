@@ -3,6 +3,7 @@ import os
 import subprocess
 from collections import defaultdict
 from contextlib import closing
+from functools import cache
 
 import pytest
 import torch
@@ -81,6 +82,27 @@ def folder_of(tmp_path_factory):
         return str(made[key])
 
     return make
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """seeing_folder(kind) is a tiny vision-language model, saved by plain transformers."""
+    from tests.support import seeing
+
+    @cache
+    def make(kind):
+        seeing.named(kind).model.save_pretrained(folder := tmp_path_factory.mktemp(kind))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def with_processor(tmp_path_factory):
+    """with_processor(kind) is one that also has its processor and its chat template."""
+    from tests.support import processors
+
+    return cache(lambda kind="Qwen3VL": processors.write(kind, tmp_path_factory.mktemp(kind)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -81,14 +81,10 @@ def test_they_come_through_checkpoints_export_merges_and_quantize(stored, tmp_pa
     assert sw.check(source, mode="correctness", length=16).passed
 
 
-def test_images_are_refused_by_name_and_a_processors_text_is_taken(stored):
+def test_the_models_own_calls_refuse_images_and_a_processors_text_is_taken(stored):
     model, batch = sw.load(stored(MISTRAL), dtype="float32"), tiny.plain()
-    for call in (
-        sw.forward_backward,
-        lambda model, batch: model(**batch),
-        lambda model, batch: model.generate(**batch),
-    ):
-        with pytest.raises(sw.ShardwrightError, match="has pixel_values, and we run only the text"):
+    for call in (lambda model, batch: model(**batch), lambda model, batch: model.generate(**batch)):
+        with pytest.raises(sw.ShardwrightError, match="towers are set aside"):
             call(model, batch | {"pixel_values": torch.zeros(1, 3, 8, 8)})
     types = {"token_type_ids": torch.zeros_like(batch["input_ids"])}
     assert torch.equal(sw.logits(model, batch | types), sw.logits(model, batch))

@@ -1,6 +1,5 @@
-"""A batch's columns follow their tokens through every layout, and its media count wherever documents are compared."""
+"""A batch's columns follow their tokens through every layout."""
 
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -81,30 +80,12 @@ def test_a_column_needs_a_value_for_each_token(folder_of, given, message):
         Batch.read(tiny.plain() | given, state_of(sw.load(folder_of())), ["advantages"])
 
 
-def with_pictures(batch, model, shades):
-    """Each document gets a picture of one shade, or with None no picture."""
-    media = {i: {"pixel_values": torch.full((3, 2, 2), shade)} for i, shade in enumerate(shades) if shade is not None}
-    return replace(Batch.read(batch, state_of(model)), media=media)
-
-
-def test_documents_share_a_prefix_only_if_their_media_are_the_same(folder_of):
-    model, row = sw.load(folder_of(), dtype="float32"), {"input_ids": tiny.ids(1, 16)}
-    batch = Batch.joined([with_pictures(row, model, [shade]) for shade in (0.1, 0.2, None, 0.1, 0.2, None)])
-    micro_batches = shares.divide("test", state_of(model), batch, 2).micro_batches
-    pairs = [sorted(set(micro.batch.documents[micro.span].tolist())) for micro in micro_batches]
-    assert sorted(pairs) == [[0, 3], [1, 4], [2, 5]]
-    assert shares.divide("test", state_of(model), batch).micro_batches[0].tree.lengths == [16] * 3
-    sw.forward_backward(model, batch)
-    assert_gradients(model, oracle.run(oracle.load(folder_of()), row))
-
-
-def test_ranks_whose_columns_or_media_differ_are_refused(on_ranks, folder_of):
+def test_ranks_whose_columns_differ_are_refused(on_ranks, folder_of):
     def main(folder):
         model, batch, rank = sw.load(folder, "fsdp", "float32"), tiny.plain(2), float(torch.distributed.get_rank())
         columns = dict.fromkeys(COLUMNS, torch.full(batch["input_ids"].shape, rank))
-        for given in (Batch.read(batch | columns, state_of(model), COLUMNS), with_pictures(batch, model, [None, rank])):
-            with pytest.raises(sw.ShardwrightError, match="different batch"):
-                sw.forward_backward(model, given)
+        with pytest.raises(sw.ShardwrightError, match="different batch"):
+            sw.forward_backward(model, Batch.read(batch | columns, state_of(model), COLUMNS))
         assert_step(model, oracle.load(folder), batch)
 
     on_ranks(2, main, folder_of())

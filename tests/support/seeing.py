@@ -1,4 +1,4 @@
-"""Tiny vision-language models of any class, with images in the form of its processor's. None of our code is in it.
+"""Tiny vision-language models of any class, with images in the form of its processor's.
 
 The form is found by trying those that processors have, until plain transformers runs on one.
 """
@@ -15,8 +15,9 @@ import transformers
 from torch.nn.functional import pad
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+import shardwright as sw
 from scripts import shrink
-from tests.support import oracle, tiny
+from tests.support import equal, oracle, tiny
 
 KINDS = {name: kind for kind, name in reversed(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items())}
 SPECIAL = re.compile(r"((?:image|video|audio|vision|[be]o[ia])\w*_token)_(id|index)")
@@ -26,7 +27,9 @@ SHAPES = (2, 3), (4, 2), (3, 3), (2, 2), (2, 5)  # in tokens, where a model take
 
 
 def _configs(name):
-    for _, values in shrink.configs(KINDS[name]):
+    kind = transformers.CONFIG_MAPPING[KINDS[name]]
+    whole = kind(vision_config={}) if kind().to_dict().get("vision_config", {}) is None else kind()
+    for _, values in shrink.configs(KINDS[name], whole.to_dict()):
         special = {}
         for key in values:
             if found := SPECIAL.fullmatch(key):
@@ -74,8 +77,8 @@ def _forms(model):
             "target_sizes": 4 * torch.tensor([[h, w]]),
         }
 
-    def tiles(h, w):
-        mask = torch.ones(1, w % 2 + 1, size, size, dtype=torch.bool)
+    def tiles(h, w, of_mask=(size, size)):
+        mask = torch.ones(1, w % 2 + 1, *of_mask, dtype=torch.bool)
         return {"pixel_values": torch.randn(1, mask.shape[1], 3, size, size), "pixel_attention_mask": mask}
 
     def sized(h, w):
@@ -92,7 +95,7 @@ def _forms(model):
         yield lambda h, w: placed(merge, 3 * patch**2, h, w)
         yield lambda h, w: placed(1, 3 * (merge * patch) ** 2, h, w)
     yield from [masked] * ("spatial_shapes" in takes) + [strip] * ("target_sizes" in takes)
-    yield from [tiles] * ("pixel_attention_mask" in takes)
+    yield from [tiles, lambda h, w: tiles(h, w, ())] * ("pixel_attention_mask" in takes)
     if "image_sizes" in takes and hasattr(config, "image_grid_pinpoints"):
         yield any_resolution
     if "image_sizes" in takes and hasattr(config, "spatial_merge_size"):
@@ -111,7 +114,7 @@ def joined(rows):
     images = [image for row in rows for image in row]
     if not images:
         return {}
-    if images[0].get("pixel_attention_mask", torch.zeros(())).ndim == 4:  # each row has its tiles
+    if "pixel_attention_mask" in images[0] and images[0]["pixel_values"].ndim == 5:  # each row has its tiles
         empty = {name: x[:, :0] for name, x in images[0].items()}
         images = [{name: torch.cat([x[name] for x in (empty, *row)], 1) for name in empty} for row in rows]
     found = {}
@@ -198,10 +201,32 @@ def _tokens(model, image):
     return [*[x for x in starts if x][:1], *[config.image_token_id] * count, *([x for x in ends if x] or [3])[:1]]
 
 
+def _steadiest(made):
+    """Some random weights make plain transformers' own gradient turn on their last bits, which would hide a fault."""
+
+    def drawn(seed):
+        for name, parameter in tiny.randomize(made.model, seed).named_parameters():
+            if name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores
+                parameter.data.mul_(0.4)
+        return made
+
+    def noise(seed):
+        (batch, media), draw = drawn(seed).mixed(), torch.Generator().manual_seed(0)
+        exact, nudged = made.expected(batch, media), copy.deepcopy(made.model)
+        if not exact.norm < float("inf"):
+            raise FloatingPointError("it is not finite")
+        for parameter in nudged.parameters():
+            parameter.data.mul_(1 + 2**-23 * torch.randn(parameter.shape, generator=draw))
+        pairs = zip(exact.grads.values(), oracle.run(nudged, batch, media=media).grads.values(), strict=True)
+        return max((a - b).norm() / (a.norm() + 1e-3 * exact.norm) for a, b in pairs if a is not None)
+
+    return drawn(next((seed for seed in range(8) if noise(seed) < 2e-5), 0))
+
+
 @cache
 def build(name):
     """The first tiny config and form of images on which plain transformers runs."""
-    failures = []
+    failures, with_images = [], []
     for values in _configs(name):
         try:
             config = transformers.CONFIG_MAPPING[KINDS[name]].from_dict(values)
@@ -220,9 +245,53 @@ def build(name):
             try:
                 images = [form(*shape) for shape in SHAPES]
                 made = Seeing(model, images, [_tokens(model, image) for image in images])
-                if not made.expected(*made.mixed()).norm < float("inf"):
-                    raise FloatingPointError("it is not finite")
-                return made
+                return _steadiest(made)
             except Exception as error:
-                failures.insert(0, error)
-    raise failures[0]
+                with_images.append(error)
+    raise (with_images + failures)[0]
+
+
+def named(short):
+    return build(f"{short}ForConditionalGeneration")
+
+
+def assert_step(model, made, batch, media, towers=True, reference=None, **options):
+    """As `equal.assert_step`. Without `towers`, the model has set them aside, and the other gradients are compared."""
+    expected = oracle.run(reference or copy.deepcopy(made.model), batch, media=media)
+    if not towers:
+        text = oracle.without_towers(copy.deepcopy(made.model))
+        used, held = dict(text.named_parameters(remove_duplicate=False)), dict(model.named_parameters())
+        expected.grads = {
+            name: x if name in used else None for name, x in expected.grads.items() if name in used or name in held
+        }
+        expected.norm = (
+            sum(float(expected.grads[name].double().square().sum()) for name, _ in text.named_parameters()) ** 0.5
+        )
+    equal.assert_step_gives(model, expected, batch, **options)
+    equal.assert_close(sw.logits(model, batch), expected.logits, "logits")
+    return expected
+
+
+@torch.no_grad()
+def assert_sampled(made, documents, found, temperature=1.0):
+    """Each sampled token has the log-probability that plain transformers' `generate` gives it."""
+    for document, samples in zip(documents, found, strict=True):
+        for one in samples:
+            ids, done = torch.tensor(one.token_ids), len(document[0])
+            output = made.model.generate(
+                **made.prompt(document),
+                max_new_tokens=len(ids),
+                eos_token_id=-1,
+                do_sample=False,
+                prefix_allowed_tokens_fn=lambda _, so_far, ids=ids, done=done: [int(ids[len(so_far) - done])],
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+            table = (torch.cat(output.logits) / temperature).log_softmax(-1)
+            equal.assert_close(torch.tensor(one.logprobs), table[range(len(ids)), ids], "log-probabilities")
+
+
+def prompts(made):
+    """Some differ only in an image, after the same text or the same first image."""
+    parts = (17, [0], 3), (17, [3], 3), (17, [0], 2, [1], 2), (17, [0], 2, [4], 2), (9,), ([2], 1), (17, [0], 3)
+    return [made.document(*own) for own in parts]

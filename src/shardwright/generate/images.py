@@ -60,7 +60,7 @@ class Sight:
             raise ShardwrightError("a prompt ends in an image; put some text after it, as a chat template does")
         batch = Batch.read(corpus.as_batch([[like(prompt, ~prompt)] for prompt in prompts.values()]), state)
         features = images.encode(state, batch.images)
-        batch = batch.with_images_placed(features.counts(batch))
+        batch = features.placed(batch)
         names = {id(request.prompt): digest(request.prompt) for request in mine}
         rows = {
             name: batch.tokens_of(range(row, row + 1)) for row, name in enumerate(prompts) if name in names.values()

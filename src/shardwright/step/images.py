@@ -53,9 +53,9 @@ class Features:
     bounds: list[int]  # of the ranks' parts
     rows_of: dict[int, range]  # by key
 
-    def counts(self, batch: Batch) -> list[int]:
-        """Returns how many tokens each of the batch's images has."""
-        return [len(self.rows_of[image.key]) for image in batch.images]
+    def placed(self, batch: Batch) -> Batch:
+        """Returns the batch with the column IMAGE, or refuses one whose tokens do not fit its images."""
+        return batch.with_images_placed([len(self.rows_of[image.key]) for image in batch.images])
 
     def indices(self, batch: Batch, tokens: np.ndarray) -> np.ndarray:
         """Returns the row of each of these tokens, which are all of images."""

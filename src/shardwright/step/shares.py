@@ -16,6 +16,7 @@ from torch.nn.functional import embedding
 from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
 from shardwright.families.mixers.gathered import Documents
+from shardwright.families.vision import interface
 from shardwright.families.vision.images import runs
 from shardwright.families.vision.merging import Insert
 from shardwright.parallel.sequence.attention import PackedAttention
@@ -45,6 +46,7 @@ class MicroBatch:
     tree: prefixes.Tree | None = None  # where documents share their first tokens
     insert: Insert | None = None  # if the step has images, on any rank
     axes: np.ndarray | None = None  # (axes, span): the positions, where images give them several axes
+    typed_as: Sequence[str] = ()  # the inputs that tell a model which makes its own masks where the images are
 
     def on_device(self, array: np.ndarray) -> Tensor:
         """Copies a host array to the device, without waiting for it."""
@@ -67,6 +69,7 @@ class MicroBatch:
         # With a mask present, transformers does not wait for the device to look for packing in the positions.
         mask = real if self.attention is None and real.any() else np.ones_like(real)
         arrays = {"input_ids": self._of_slots(self.batch.ids, 0), "attention_mask": mask.astype(np.int64)}
+        arrays |= {name: self._of_slots(self.batch.types, 0).astype(np.int64) for name in self.typed_as}
         if self.axes is not None:
             arrays["position_ids"] = self.axes[:, np.where(real, self.tokens - self.span.start, 0)]
         elif self.attention is not None or (positions != np.arange(real.shape[1]))[real].any():
@@ -151,8 +154,8 @@ class Work:
         features = images.encode(state, self.batch.images, self.local)
 
         def verify() -> None:
-            owners = self.batch.columns[IMAGE][self.batch.types > 0, 0]
-            if features.counts(self.batch) != np.bincount(owners).tolist():
+            counts = np.bincount(self.batch.columns[IMAGE][self.batch.types > 0, 0]).tolist()
+            if counts != [len(features.rows_of[image.key]) for image in self.batch.images]:
                 raise ShardwrightError("the two models make other counts of tokens of an image; use two of one family")
 
         control.together(images.CALL, verify)
@@ -243,7 +246,7 @@ def divide(
     step_seed, features = summaries[0].seed, None
     if any(theirs.has_images for theirs in summaries):
         features = images.encode(state, batch.images, local, step_seed)
-        batch = control.together(call, partial(batch.with_images_placed, features.counts(batch)))
+        batch = control.together(call, partial(features.placed, batch))
     rows = range(batch.shape[0]) if local else share(batch.shape[0], mesh.data.size, mesh.data.index)
     most = max(theirs.rows for theirs in batches) if local else -(-batch.shape[0] // mesh.data.size)
     size = micro_batch_size or (1 if mesh.pipeline.size > 1 else most)
@@ -277,11 +280,10 @@ def _with_features(state: ParallelState, features: images.Features, given: list[
     slots = [np.flatnonzero(micro._of_slots(batch.types, 0) * features.is_wanted) for micro in given]
     tokens = np.concatenate([micro.tokens.ravel()[own] for micro, own in zip(given, slots, strict=True)])
     rows = features.fetch(features.indices(batch, tokens)).split(list(map(len, slots)))
+    inserts = (Insert(features.merge, rows[i], slots[i], x.tokens.size, state.mesh.tensor) for i, x in enumerate(given))
+    names = interface.type_inputs(state.spec.model) if state.packing.obstacle else ()
     return [
-        replace(
-            micro, axes=axes[i], insert=Insert(features.merge, rows[i], slots[i], micro.tokens.size, state.mesh.tensor)
-        )
-        for i, micro in enumerate(given)
+        replace(x, insert=insert, axes=own, typed_as=names) for x, insert, own in zip(given, inserts, axes, strict=True)
     ]
 
 

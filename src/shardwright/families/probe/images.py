@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from inspect import signature
 from itertools import product
 from typing import Any
 
@@ -95,11 +96,15 @@ def _small_grids(image: Image, tokens: int) -> Inputs:
 def _by_its_own_forward(spec: ModelSpec, kind: str, inputs: Inputs, output: Any) -> tuple[Tensor, dict[str, Tensor]]:
     """The logits of one document, and what was added to each block's output before the next block."""
     entered, left, calls, model = list[Tensor](), list[Tensor](), list[None](), spec.model
+    own = signature(interface.encoder(model, kind))
 
     def towers(*args: Any, **kwargs: Any) -> Any:
-        given = {id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)}
-        if given != {id(inputs[name]) for name in interface.tower_inputs(model, kind) if name in inputs}:
-            raise Failed("its forward gives its towers more than the processor's tensors")
+        taken = interface.tower_inputs(model, kind)
+        for name, value in own.bind(*args, **kwargs).arguments.items():
+            usual = inputs.get(name, getattr(model.config, name, own.parameters[name].default))
+            is_same = torch.equal(value, usual) if isinstance(value, Tensor) else value is None or value == usual
+            if name in taken and not is_same:
+                raise Failed(f"its forward gives its towers another {name} than the processor and the config do")
         calls.append(None)
         return output
 
@@ -152,6 +157,7 @@ def _is_exact(trial: Trial, packing: PackingVerdict, insert: Insert, types: np.n
     order = torch.arange(len(types))
     if packing.obstacle:
         inputs = trial.padded() | ({} if axes is None else {"position_ids": axes})
+        inputs |= dict.fromkeys(interface.type_inputs(trial.spec.model), torch.from_numpy(types).view_as(trial.ids))
         scope: Callable[[], Any] = partial(using_row, trial.spec, None)
     else:
         order, images = torch.randperm(len(types)), torch.zeros(len(types), dtype=torch.long)

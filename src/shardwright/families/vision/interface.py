@@ -79,14 +79,19 @@ def axes(model: Any, ids: np.ndarray, types: np.ndarray, images: Sequence[Image]
     return found.long().numpy()
 
 
+def encoder(model: Any, kind: str) -> Callable[..., Any]:
+    """Returns the method that runs the model's towers."""
+    return getattr(_owner(model, f"get_{kind}_features"), f"get_{kind}_features")
+
+
 def features(model: Any, kind: str, inputs: Inputs, dtype: torch.dtype, device: torch.device) -> Any:
     """Runs the model's towers, and returns what they give."""
-    names, method = tower_inputs(model, kind), f"get_{kind}_features"
+    names = tower_inputs(model, kind)
     given = {
         name: x.to(device, dtype if x.is_floating_point() else None) for name, x in inputs.items() if name in names
     }
     try:
-        return getattr(_owner(model, method), method)(**given, return_dict=True)
+        return encoder(model, kind)(**given, return_dict=True)
     except (ShardwrightError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, IndexError, TypeError, AttributeError, AssertionError) as error:

@@ -82,9 +82,18 @@ def _ways(given: Inputs) -> tuple[int, Take]:
     if grid is not None and all(len(x) == (grid.prod(1).sum() if x is pixels else len(grid)) for x in given.values()):
         ends = [0, *grid.prod(1).cumsum(0).tolist()]
         return len(grid), lambda a, b: {n: x[ends[a] : ends[b]] if x is pixels else x[a:b] for n, x in given.items()}
+    # The same, in one strip that is a patch high.
+    sizes = given.get("target_sizes", torch.zeros(0, 0)).prod(-1) * pixels.shape[-2:][0]
+    if len(given) == 2 and len(pixels) == 1 and sizes.ndim == 1 and sizes.sum() == pixels.shape[-1]:
+        ends = [0, *sizes.cumsum(0).tolist()]
+        return len(sizes), lambda a, b: {
+            n: x[..., ends[a] : ends[b]] if x is pixels else x[a:b] for n, x in given.items()
+        }
     # Tiles for each row, padded with tiles of zeros.
     is_tiled = pixels.ndim == 5 and not any("video" in name for name in given)
-    if is_tiled and all(x.ndim > 2 and x.shape[:2] == pixels.shape[:2] for x in given.values()):
+    if is_tiled and all(
+        x is pixels or ("mask" in name and x.shape[:2] == pixels.shape[:2]) for name, x in given.items()
+    ):
         tiles = pixels.flatten(2).any(2).flatten().nonzero()[:, 0]
         return len(tiles), lambda a, b: {name: x.flatten(0, 1)[tiles[a:b]][None] for name, x in given.items()}
     # A count of parts ties one tensor's entries to another's, even where they happen to be equally many.

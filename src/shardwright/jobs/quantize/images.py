@@ -37,6 +37,7 @@ def with_features(
         rows = store.put(torch.cat([merge.rows(run(image.kind, image.inputs())) for image in images]))
         slots = np.flatnonzero(np.concatenate(list(map(types_of, samples.documents))))
         made = replace(samples, insert=partial(_insert, merge, rows, slots, samples.tokens))
+        made = made if samples.attention else replace(made, typed_as=interface.type_inputs(model))
         if not interface.has_axes(model):
             return made
         each = [interface.axes(model, x, types_of(x), images_of(x)) for x in samples.documents]

@@ -4,7 +4,7 @@ A block's other arguments (positions, masks) come from the model's own forward, 
 Where blocks share tensors, their arguments are recorded once, so that what a block leaves in them reaches later ones.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -42,6 +42,7 @@ class Samples:
     attention: PackedAttention | None
     insert: Callable[[], Insert] | None = None  # brings its images' features from the store
     axes: np.ndarray | None = None  # its positions, where images give them several axes
+    typed_as: Sequence[str] = ()  # as a `MicroBatch`'s
 
     @property
     def tokens(self) -> int:
@@ -62,6 +63,7 @@ class Samples:
         """Returns the keyword arguments of the model's forward, on this rank's device."""
         arrays = {"input_ids": np.concatenate(self.documents)[None] if self.attention else np.stack(self.documents)}
         arrays["attention_mask"] = np.ones_like(arrays["input_ids"])
+        arrays |= {name: np.stack(list(map(types_of, self.documents))) for name in self.typed_as}
         if self.axes is not None:
             arrays["position_ids"] = self.axes
         elif self.attention:
