@@ -11,6 +11,7 @@ from shardwright.config.layout import AXES
 
 PAGE = Path("docs/families.md")
 COLUMNS = (*AXES, "sample", "quantize", "save")
+WITH_IMAGES = "+images"  # after the name of a class
 POPULAR = {
     "Llama 2 and 3, SmolLM2": "llama",
     "Llama 4": "Llama4ForConditionalGeneration",
@@ -87,10 +88,18 @@ families. So your model's result can differ from these tables.
 
 ## Vision-language models
 
-[These classes](models.md#towers-and-draft-heads) are loaded from files, and run on text only. To count as equal under
+[These classes](models.md#towers-and-draft-heads) are loaded from files, and run on text. To count as equal under
 *save* and *quantize*, their vision and audio towers must also be saved unchanged, bit for bit.
 
 {towers}
+
+## With images
+
+The same classes run on packed and padded rows of two [images](images.md), one and none, against plain transformers a
+row at a time. The towers are trained, so their gradients are compared too; under *fsdp* they are also run frozen. Under
+*sample*, the log-probabilities are those of transformers' `generate`.
+
+{images}
 
 ## Refusals
 
@@ -116,6 +125,8 @@ def total(verdicts):
     found = Counter(verdicts)
     kinds, tried = {kind: found[f"equal, {kind}"] for kind in ("gathered", "slowly")}, found.total() - found["-"]
     notes = "".join(f" ({count} {kind})" for kind, count in kinds.items() if count)
+    if not tried:
+        return "-"
     return f"{found['equal'] + sum(kinds.values())}{notes}{f' of {tried}' if found['-'] else ''}"
 
 
@@ -135,11 +146,16 @@ def write(results, with_towers):
             name: [cell(built[family][column]) for column in COLUMNS] for name, family in families if family in built
         }
 
+    def is_implied(name):
+        return name.endswith(WITH_IMAGES) and name.removesuffix(WITH_IMAGES) not in built
+
     popular = cells(POPULAR.items())
-    text, towers = (cells((name, name) for name in built if (name in with_towers) == has) for has in (False, True))
+    images = cells((name, name) for name in built if name.endswith(WITH_IMAGES))
+    names = [name for name in built if name not in images]
+    text, towers = (cells((name, name) for name in names if (name in with_towers) == has) for has in (False, True))
     totals = {
         f"of {len(rows)} {kind}": map(total, zip(*rows.values(), strict=True))
-        for kind, rows in (("text models", text), ("vision-language classes", towers))
+        for kind, rows in (("text models", text), ("vision-language classes", towers), ("with images", images))
     }
     PAGE.write_text(
         TEXT.format(
@@ -149,9 +165,10 @@ def write(results, with_towers):
             torch=torch.__version__,
             text=table("family", text),
             towers=table("class", towers),
+            images=table("class", images),
             reasons="\n".join(f"{number}. {reason}" for reason, number in reasons.items()),
             evened=", ".join(family for family, row in built.items() if row.get("sizes") == "equal") or "none",
-            unbuilt=", ".join(sorted(set(results) - set(built))),
+            unbuilt=", ".join(sorted(name for name in results.keys() - built.keys() if not is_implied(name))),
         )
     )
 

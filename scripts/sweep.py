@@ -30,8 +30,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import shardwright as sw
-from scripts import families_page, shrink
-from scripts.families_page import COLUMNS
+from scripts import families_page, shrink, sweep_images
+from scripts.families_page import COLUMNS, WITH_IMAGES
 from shardwright.families.spec import ModelSpec
 from shardwright.generate import own as own_generate
 from shardwright.jobs.quantize import gpt_oss
@@ -51,7 +51,11 @@ WITH_TOWERS = {
     for kind, name in reversed(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items())
     if name.endswith(("Generation", "Text2Text", "Model"))
 }
-FAMILIES = (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *sorted(WITH_TOWERS))
+FAMILIES = (
+    *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *sorted(WITH_TOWERS),
+    *(name + WITH_IMAGES for name in sorted(WITH_TOWERS)),
+)
 
 
 def build(family, configs=None):
@@ -225,6 +229,8 @@ def verdicts(family, columns):
     transformers.logging.disable_progress_bar()
     logging.getLogger("shardwright").setLevel(logging.ERROR)
     tiling.TILE_LIMITS["cpu"] = 1, 4  # so that the layouts that checkpoint also run in tiles, as long blocks
+    if family.endswith(WITH_IMAGES):
+        return sweep_images.verdicts(family.removesuffix(WITH_IMAGES), columns) if columns else {}
     try:
         reference, expected, unequal = build(family)
     except Exception as error:
@@ -284,10 +290,11 @@ def main():
     for family in named or FAMILIES:
         pool = pool if pool.alive else Pool(2)
         try:
-            axes = [column for column in columns if column not in ALONE]
+            alone = [column for column in columns if column in ALONE and not family.endswith(WITH_IMAGES)]
+            axes = [column for column in columns if column not in alone]
             with ThreadPoolExecutor(1) as beside:  # the ranks often wait for each other
                 on_ranks = beside.submit(pool.run, verdicts, family, axes, timeout=400) if axes else None
-                found = verdicts(family, [column for column in columns if column in ALONE])
+                found = verdicts(family, alone)
             found |= on_ranks.result()[0] if on_ranks else {}
             results[family] = found if "build" in found or columns == COLUMNS else results[family] | found
         except Exception:

@@ -46,9 +46,10 @@ def mean_loss(model, folder, chats, data):
     ("kind", "layout", "options"),
     [
         ("Qwen3VL", "ring", {}),
+        ("Gemma4", "ulysses", {}),
         ("Gemma3", "pp", {"train_towers": True}),
         ("Idefics3", "fsdp", {"train_towers": True, "lora": 2, "grad_checkpoint": True}),
-        ("Mistral3", "tpsp", {"qlora": True, "merge": True}),
+        ("LlavaNext", "tpsp", {"qlora": True, "merge": True}),
     ],
 )
 def test_a_fine_tune_saves_what_it_reports_and_resumes(
@@ -66,7 +67,7 @@ def test_a_fine_tune_saves_what_it_reports_and_resumes(
         else oracle.load_whole(out)
     )
     for model in (saved, oracle.load_whole(tmp_path / "exported")):
-        assert_close(report.eval_figures[2]["loss"], mean_loss(model, out, chats, data), "after")
+        assert_close(report.eval_figures[2]["loss"], mean_loss(model, out, chats, data), f"after, {type(model)}")
     before, after = (dict(x.named_parameters()) for x in (oracle.load(folder), model))
     changed = [not torch.equal(x, after[name]) for name, x in before.items() if "visu" in name or "vision" in name]
     assert any(changed) == ("train_towers" in options)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import torch
@@ -41,11 +42,12 @@ FAMILIES = {
         ("Idefics3ImageProcessor", _IDEFICS),
         {"image_seq_len": 9},
     ),
-    "Mistral3": (
-        "mistral_medium_3_5",
-        {"image": "[IMG]", "others": "[IMG_BREAK][IMG_END]"},
-        ("PixtralImageProcessor", {"patch_size": seeing.PATCH, "size": {"longest_edge": 32}}),
-        {"patch_size": seeing.PATCH, "spatial_merge_size": 2},
+    "Gemma4": (
+        "gemma4",
+        {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>", "audio": "<|audio|>", "video": "<|video|>"}
+        | {"boa": "<|audio>", "eoa": "<audio|>"},
+        ("Gemma4ImageProcessor", {"patch_size": seeing.PATCH, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
+        {"feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"}},
     ),
     "LlavaNext": (
         "llava_next",
@@ -67,9 +69,11 @@ def write(kind, folder, dtype=torch.float32):
     settings["extra_special_tokens"] = {f"{name}_token": token for name, token in named.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": images} | options))
-    (folder / "processor_config.json").write_text(json.dumps(own))
+    (folder / "processor_config.json").write_text(
+        json.dumps(own | {"processor_class": f"{kind.replace('3_5', '3VL')}Processor"})
+    )
     config = copy.deepcopy(seeing.named(kind).model.config)
-    config.text_config.vocab_size = len(tokenizer)
+    vars(config.text_config).update({name: len(tokenizer) for name in vars(config.text_config) if "vocab_size" in name})
     for name, token in named.items():
         setattr(config, f"{name}_token_id", tokenizer.convert_tokens_to_ids(token))
     model = tiny.randomize(transformers.AutoModelForImageTextToText.from_config(config), 1)
@@ -79,7 +83,9 @@ def write(kind, folder, dtype=torch.float32):
 
 
 def processor(folder):
-    if "Qwen" in (folder / "preprocessor_config.json").read_text():  # whose part for video needs torchvision
+    if re.search(
+        "Qwen|Gemma4", (folder / "preprocessor_config.json").read_text()
+    ):  # whose part for video needs torchvision
         return internals.processor_without_video(folder, False)
     return transformers.AutoProcessor.from_pretrained(folder)
 

@@ -18,6 +18,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardwright.config.check import CheckOptions
 from shardwright.config.data import InMemory
@@ -34,13 +35,14 @@ from shardwright.jobs.check import run as checking
 from shardwright.jobs.check.report import Comparison, Report, Result
 from shardwright.jobs.quantize import run as quantizing
 from shardwright.jobs.train import run as training
-from shardwright.models import inference
+from shardwright.models import inference, loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import state_of
 from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, silent
+from shardwright.step.training import forward_backward
 
 CALL = "sw.check"
 BOUND = 1e-4  # on a relative error in float32. Rounding stays a hundred times below it
@@ -69,7 +71,7 @@ def check(options: CheckOptions, progress: Progress = silent) -> Report:
         variants[f"experts{suffix}"] = brief(model=material.expert_model(), dtype=dtype, layout=["ep"])
         variants[f"hybrid{suffix}"] = brief(model=material.hybrid_model(), dtype=dtype, layout=["ring", "ulysses"])
     variants |= {" ".join(words(offload)): brief(layout=["fsdp", "ring"], **offload) for offload in OFFLOADS}
-    trials: list[Callable[[Path], list[Result]]] = [_resume, _generate, _quantize]
+    trials: list[Callable[[Path], list[Result]]] = [_resume, _generate, _images, _quantize]
 
     more, layouts = len(variants) + len(trials), 0
 
@@ -209,6 +211,29 @@ def _compare_sampled(folder: Path, prompts: list[list[int]], found: list[list[Co
 
 def _compare_generated(folder: Path, ids: Tensor, logits: Tensor) -> list[Comparison]:
     return [_compared("each new token's logits", logits, _plain(folder)(ids).logits[0, -len(logits) - 1 : -1])]
+
+
+def _images(folder: Path) -> list[Result]:
+    """A step with frozen towers and one with trained ones, against the mean of each row's own loss on the CPU."""
+    (plain, rows), results = material.seeing_model(), []
+    control.from_first(CALL, lambda: plain.save_pretrained(folder / "seeing"))
+    loss = torch.stack([plain(**row, labels=row["input_ids"]).loss for row in rows]).mean()
+    loss.backward()
+    batch = {name: torch.cat([row[name] for row in rows if name in row]) for name in rows[0]}
+    for layout, trains in (("fsdp", False), ("ring", True)):
+        blueprint = Blueprint.read(folder / "seeing").training_towers(trains)
+        state = state_of(loading.load(blueprint, loading.options(layout, "float32")))
+        found = {"the loss": (forward_backward(state, batch), loss.detach())}
+        for name, parameter in state.spec.model.named_parameters():
+            grad = parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+            found[f"the gradient of {name}"] = grad, plain.get_parameter(name).grad
+        variant = "trained towers" if trains else "frozen towers"
+        results.append(_result(f"{layout}={job.size()}", "images", variant, partial(_compare_all, found)))
+    return results
+
+
+def _compare_all(pairs: dict[str, tuple[Any, Any]]) -> list[Comparison]:
+    return [_compared(what, *pair) for what, pair in pairs.items()]
 
 
 def _dequantized(original: Path, quantized: Path) -> Any:

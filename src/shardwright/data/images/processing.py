@@ -4,6 +4,7 @@ Each image goes through it alone, once to find its tokens and again on the rank 
 """
 
 import hashlib
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,7 @@ from shardwright.families.vision.interface import TYPE_NAMES
 
 OF_TEXT = ("input_ids", "attention_mask", *TYPE_NAMES)
 GRID_VALUES = 64  # at most, in an input that describes an image's shape
+_loading = threading.Lock()  # threads read images, and loading patches transformers
 
 
 @cache
@@ -49,7 +51,8 @@ class Processing:
 
     @property
     def processor(self) -> Any:
-        return _processor(self.folder, self.trust_remote_code, self.identity)
+        with _loading:
+            return _processor(self.folder, self.trust_remote_code, self.identity)
 
     def run(self, text: str, sources: Sequence[Path | bytes]) -> Inputs:
         """Returns what the processor gives for one row."""

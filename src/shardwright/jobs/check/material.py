@@ -136,14 +136,41 @@ def hybrid_model() -> Any:
     return _tiny(transformers.Qwen3_5TextConfig, **layers, **heads, **widths)
 
 
+def seeing_model() -> tuple[Any, list[Batch]]:
+    """Builds a model with M-RoPE and features after its first block, and rows of two images, none and one for it."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text = {"vocab_size": VOCABULARY, "hidden_size": 96, "intermediate_size": 203, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 2}
+    config = transformers.Qwen3VLConfig(
+        text_config=text | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": 96, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+        image_token_id=1,
+    )
+    with seeds.seeded(0, torch.device("cpu")):
+        model, rows = _perturbed(transformers.AutoModelForImageTextToText.from_config(config)), []
+        for grids in ([[1, 4, 6], [1, 8, 4]], [], [[1, 6, 10]]):
+            ids = torch.randint(2, VOCABULARY, (1, 31))
+            for start, (_, height, width) in zip((3, 20), grids, strict=False):
+                ids[0, start : start + height * width // 4] = config.image_token_id
+            row = {"input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).long()}
+            pixels = torch.randn(4 * int(row["mm_token_type_ids"].sum()), 24)
+            rows.append(row | ({"pixel_values": pixels, "image_grid_thw": torch.tensor(grids)} if grids else {}))
+    return model.eval(), rows
+
+
+@torch.no_grad()
+def _perturbed(model: Any) -> Any:
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
 def _tiny(kind: Any, **more: Any) -> Any:
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 96, "intermediate_size": 203, "tie_word_embeddings": True}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}
-    with seeds.seeded(0, torch.device("cpu")), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(kind(**sizes | heads | more))
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return model
+    with seeds.seeded(0, torch.device("cpu")):
+        return _perturbed(transformers.AutoModelForCausalLM.from_config(kind(**sizes | heads | more)))
 
 
 def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[str, Batch]:

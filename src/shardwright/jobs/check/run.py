@@ -256,10 +256,9 @@ class _Checker:
             result.comparisons += found
             if result.departure is None and (failures := [comparison for comparison in found if not comparison.passed]):
                 if IMAGES in batch:  # the reference runs those a row at a time, which a trace cannot follow
-                    ranks, what = failures[0].ranks, "it differs from the reference, on a batch with images"
-                    result.departure = Departure(
-                        failures[0].what, "forward" if failures[0].what in ours else "backward", what, ranks[0], ranks
-                    )
+                    first = next((one for one in failures if one.what != "gradient norm"), failures[0])
+                    way, what = "forward" if first.what in ours else "backward", "on a batch with images"
+                    result.departure = Departure(first.what, way, what, first.ranks[0], first.ranks, first.ratio)
                 else:
                     result.departure = trace.locate(subject, batch, self.reference, failures, self.limit)
 
