@@ -22,6 +22,7 @@ NAMES = (
     "objectives",
     "sampling",
     "grpo",
+    "images",
     "context",
     "length",
     "quantizing",

@@ -21,6 +21,7 @@ TITLES = (
     "Objectives",
     "Sampling",
     "GRPO",
+    "Images",
     "Context",
     "Length",
     "Quantizing",

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -97,11 +97,16 @@ def encode(state: ParallelState, images: Sequence[Image], local: bool = False, s
     keys = _dealt(distinct, [offers[rank] for rank in group.ranks])[group.index]
     fresh = [distinct[key] for key in keys if key not in cache]
     with towers.opened() as (run, outputs):
-        merge = _merge(state, images, offers, run)
+        # Ranks need not idle during a probe, and the image that it takes need not be encoded again.
+        early = {}
+        if any(offer.kinds - towers.merges.keys() for offer in offers):
+            some = [] if towers.are_trained or not interface.tower_inputs(state.spec.model, "image") else fresh[:1]
+            early = control.together(CALL, lambda: {x.key: run(x.kind, x.inputs()) for x in some})
+        merge = _merge(state, images, offers, run, early)
 
         def encoded(image: Image, inputs: Inputs) -> Tensor:
             with seeds.seeded(None if seed is None else seeds.derive(seed, image.key), mesh.device):
-                return merge.rows(run(image.kind, inputs)).to(state.options.dtype)
+                return merge.rows(early.pop(image.key, None) or run(image.kind, inputs)).to(state.options.dtype)
 
         def encode_mine() -> dict[int, int]:
             for image, inputs in zip(fresh, _read(fresh), strict=True):
@@ -141,13 +146,17 @@ def _dealt(images: dict[int, Image], offers: list[_Offer]) -> list[list[int]]:
     return dealt
 
 
-def _merge(state: ParallelState, images: Sequence[Image], offers: list[_Offer], run: Run) -> Merge:
+def _merge(
+    state: ParallelState, images: Sequence[Image], offers: list[_Offer], run: Run, early: dict[int, Any]
+) -> Merge:
     """The first rank that has an image of a new kind runs the probe for all."""
     merges, kinds = state.towers.merges, sorted({kind for offer in offers for kind in offer.kinds})
     for kind in (kind for kind in kinds if kind not in merges):
         prober = next(rank for rank, offer in enumerate(offers) if offer.can_encode and kind in offer.kinds)
 
-        probe = partial(probe_images, state.spec, state.packing, [x for x in images if x.kind == kind], run)
+        own = [image for image in images if image.kind == kind]
+        own = own if own and own[0].with_next else sorted(own, key=lambda image: (image.key not in early, image.cost))
+        probe = partial(probe_images, state.spec, state.packing, own, run, early.get(own[0].key) if own else None)
         found = control.gather_results(CALL, probe if prober == state.mesh.world.index else Merge, patient=True)
         merges[kind] = found[prober]
     if len({merges[kind] for kind in kinds}) > 1:

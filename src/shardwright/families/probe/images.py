@@ -39,10 +39,15 @@ FRAME = ("vision_start", "{}_start", "boi"), ("vision_end", "{}_end", "eoi")
 
 
 @torch.no_grad()
-def probe_images(spec: ModelSpec, packing: PackingVerdict, images: Sequence[Image], run: Callable[..., Any]) -> Merge:
-    """Returns how the model takes images of one kind, or refuses them. `run(kind, inputs)` runs its real towers."""
+def probe_images(
+    spec: ModelSpec, packing: PackingVerdict, images: Sequence[Image], run: Callable[..., Any], output: Any = None
+) -> Merge:
+    """Returns how the model takes images of one kind, or refuses them. `run(kind, inputs)` runs its real towers.
+
+    `output` is what they have made of the first image, if that is at hand.
+    """
     kind, width = images[0].kind, spec.embedding.weight.shape[-1]
-    image = images[0] if images[0].with_next else min(images, key=lambda image: image.cost)
+    image = images[0]
     with needed_for(spec, f"be given {kind}s", "use plain transformers for those"):
         if not interface.tower_inputs(spec.model, kind):
             raise Failed(f"it has no get_{kind}_features whose result replaces tokens")
@@ -50,7 +55,8 @@ def probe_images(spec: ModelSpec, packing: PackingVerdict, images: Sequence[Imag
             raise Failed("it treats more tokens as an image's than its placeholders")
         if interface.has_axes(spec.model) and "dynamic" in str(getattr(spec.config, "rope_parameters", "")):
             raise Failed("its rotary frequencies depend on the length")
-        output = run(kind, inputs := image.inputs())
+        inputs = image.inputs()
+        output = run(kind, inputs) if output is None else output
         if not (streams := interface.streams(output, width)):
             raise Failed("its towers do not give an embedding for each token")
         if image.with_next:

@@ -151,9 +151,9 @@ class _Run:
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
+        rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
         if image is not None:
             self._try_images(image, settings)
-        rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
         self.settings = settings = replace(settings, learning_rate=rate)
         train_state.follow_schedule(settings, self.steps, self.data)
         self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
@@ -182,8 +182,10 @@ class _Run:
         """Has the probe refuse images now, if it will. Features are kept if the run will need them again."""
         if self.end > len(self.data) or self.held_out or settings.prefers:
             self.state.towers.cache.use_disk()
+        first = range(self.train_state.position, self.end)[: 0 if settings.train_towers else settings.batch_size]
+        soon = [one for at in first for document in self.data.documents(self.order[at]) for one in images_of(document)]
         with torch.no_grad():
-            images.encode(self.state, [image])
+            images.encode(self.state, soon or [image])
 
     def _read_prompts(self, blueprint: Blueprint, settings: TrainOptions) -> online_setting.Setting:
         with internals.templates_dated(date.fromisoformat(self.train_state.day)):
