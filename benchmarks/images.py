@@ -18,7 +18,7 @@ from shardwright.parallel.state import state_of
 from shardwright.runtime.comm import control, job
 from tests.support.allocations import peak_above_start
 
-ROWS, LENGTH, MANY = 8, 1024, 12
+ROWS, LENGTH, MANY = 20, 1024, 32
 SIZES = (640, 300), (500, 500), (280, 700), (900, 400)
 ALONE, SPLIT = "one rank", "`ring=2`"
 
@@ -104,7 +104,6 @@ def section(bench: harness.Bench) -> str:
         ]
         for way, (x, peak) in found.items()
     ]
-    print(rows, flush=True)
     return f"""{_epochs(bench)}
 
 One row of {MANY} images of one tile each takes a forward and a backward pass, with nothing kept from an earlier step, in {bench.repeats} turns. The memory is the most that a rank allocates during

@@ -197,9 +197,9 @@ def generate(
 ) -> list[list[Completion]]:
     """Returns `n` `Completion`s for each prompt, in order, on every rank. A seed gives the same ones under any layout.
 
-    A prompt is a list of token ids, or what a tokenizer gives for one. With `local`, each data rank passes and gets its
-    own. `stop` has token ids, in place of the model's, and strings, which are found with `tokenizer` or the model's.
-    A rank writes at most `batch_size` answers at once, in a cache of at most `cache_memory`.
+    A prompt is a list of token ids, or what a tokenizer or a processor gives for one. With `local`, each data rank
+    passes and gets its own. `stop` has token ids, in place of the model's, and strings, which are found with
+    `tokenizer` or the model's. A rank writes at most `batch_size` answers at once, in a cache of `cache_memory`.
     """
     options: dict[str, Any] = {
         "samples": n,
