@@ -97,7 +97,8 @@ families. So your model's result can differ from these tables.
 
 The same classes run on packed and padded rows of two [images](images.md), one and none, against plain transformers a
 row at a time. The towers are trained, so their gradients are compared too; under *fsdp* they are also run frozen. Under
-*sample*, the log-probabilities are those of transformers' `generate`.
+*sample*, the log-probabilities are those of transformers' `generate`, or where that differs from the model's whole
+forward, as Qwen3-VL-MoE's does, the forward's.
 
 {images}
 

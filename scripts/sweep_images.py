@@ -36,13 +36,26 @@ def laid_out(made, folder, axis, train_towers):
     return wrong[0] if wrong else "equal, gathered" if state_of(model).packing.gathering else "equal"
 
 
+def assert_as_forward(made, prompts, found):
+    for given, (one,) in zip(map(dict, prompts), found, strict=True):
+        answer = torch.tensor([one.token_ids])
+        for name in (name for name in given if name.endswith(("ids", "attention_mask"))):
+            more = answer if name == "input_ids" else torch.full_like(answer, name == "attention_mask")
+            given[name] = torch.cat([given[name], more], 1)
+        table = made.model(**given).logits[0, -answer.shape[1] - 1 : -1].log_softmax(-1)
+        equal.assert_close(torch.tensor(one.logprobs), table.gather(1, answer.T)[:, 0], "log-probabilities")
+
+
 def sampled(made, folder):
     documents = seeing.prompts(made)[:4]
     with generating.small(4):
         prompts = list(map(made.prompt, documents))
         found = sw.generate(sw.load(folder, "fsdp", "float32"), prompts, max_new_tokens=3, temperature=1, stop=[])
     try:
-        seeing.assert_sampled(made, documents, found)
+        try:
+            seeing.assert_sampled(made, documents, found)
+        except AssertionError:  # Qwen3-VL-MoE's `generate` differs from its own whole forward
+            assert_as_forward(made, prompts, found)
     except AssertionError as error:
         return f"WRONG: {error}"
     return "equal"

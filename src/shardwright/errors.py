@@ -11,6 +11,10 @@ class WriteError(ShardwrightError):
     """The disk is full or has failed. That is no fault of the input, so a command exits as for a `JobError`."""
 
 
+class Interrupted(ShardwrightError):
+    """A step could not get its images, its samples or their rewards. The model is as the step before left it."""
+
+
 class JobError(RuntimeError):
     """A job that was accepted could not finish: a rank died, or the numbers stopped being finite."""
 

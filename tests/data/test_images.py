@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 import threading
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 from transformers.image_utils import load_image
 
 import shardwright as sw
@@ -97,6 +100,10 @@ def test_every_form_of_a_row_gives_the_same_document(with_processor, folder):
         chat(*({"type": "image_url", "image_url": {"url": uri(folder / path)}} for path in paths)),
         chat({"type": "image", "path": paths[0]}, {"type": "image", "url": f"file://{folder / paths[1]}"}),
         chat(*({"type": "image", "source": {"type": "base64", "data": uri(folder / x).split(",")[1]}} for x in paths)),
+        chat({"type": "image", "index": 1}, {"type": "image", "index": 0}) | {"images": paths[::-1]},
+        chat(*({"image": path} for path in paths)) | {"images": paths},
+        {"texts": [{"user": "Which?", "assistant": "Both.", "source": "x"}], "images": paths},
+        ROW | {"image_urls": ["http://127.0.0.1:9/a.png"] * 2, "image_paths": paths},
     ]
     found = read(with_processor(), written(folder, *rows))
     stored = [{"bytes": (folder / path).read_bytes(), "path": "elsewhere.png"} for path in paths]
@@ -141,6 +148,12 @@ ROW = {"question": "Which?", "answer": "Both."}
         (ROW | {"question": "<|image_pad|>", "image": "a.png"}, "stands for an image's patch"),
         (ROW | {"question": "<|image_pad|>"}, "the row has no image"),
         (ROW | {"image": "a.png", "images": ["pictures/b.png"]}, "which differ"),
+        (ROW | {"image": "~0.png"}, "~0.png is not a file"),
+        (ROW | {"image": "[1] a.png"}, "a.png is not a file"),
+        (ROW | {"file_name": "gone.png"}, "gone.png is not a file"),
+        (ROW | {"question": "<image>Which?", "images": []}, "has <image> and the row has no image"),
+        (ROW | {"question": "<image>Which?", "photo": "a.png"}, "photo is a picture"),
+        (ROW | {"image_1": {"bytes": None, "path": "a.png"}}, "image_1 is a picture"),
         (ROW | {"videos": ["a.mp4"]}, "has videos"),
         ({"text": "A whale.", "image": "a.png"}, "beside a question or a chat"),
         (
@@ -210,3 +223,39 @@ def test_max_pixels_shrinks_an_image_and_the_preview_shows_its_place_and_cost(wi
 def test_a_model_with_no_towers_refuses_the_row(folder, tmp_path_factory):
     with pytest.raises(sw.ShardwrightError, match=r"line 1: .*this model takes none"):
         read(online.model_in(tmp_path_factory.mktemp("text")), written(folder, ROW | {"image": "a.png"}))
+
+
+def test_the_cache_follows_each_of_two_equal_pictures_and_the_folder_of_a_linked_file(with_processor, folder):
+    shutil.copy(folder / "a.png", folder / "twin.png")
+    read(with_processor(), file := written(folder, ROW | {"image": "a.png"}, ROW | {"image": "twin.png"}))
+    picture(5, 20, 20).save(folder / "twin.png")
+    first, second = read(with_processor(), file)
+    assert len(second) < len(first)
+    (folder / "pictures/rows.jsonl").symlink_to(file)
+    for name in ("a.png", "twin.png"):
+        shutil.copy(folder / "twin.png", folder / "pictures" / name)
+    assert content(read(with_processor(), folder / "pictures/rows.jsonl")[0]) == content(second)
+
+
+@pytest.mark.parametrize(
+    "own", [None, "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"]
+)
+def test_a_template_that_only_the_processor_has_gets_its_start_token_and_is_saved(with_processor, folder, own):
+    model = shutil.copytree(with_processor("LlavaNext"), folder / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    template = tokenizer.chat_template.replace("bos_token", "''")
+    start = [(tokenizer.bos_token, tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{start[0][0]} $A", special_tokens=start)
+    (model / "chat_template.jinja").unlink()
+    tokenizer.chat_template = own
+    tokenizer.save_pretrained(model)
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    chats = [[asking(picture(0), "Where?"), answering("<box>1</box>")], [asking("Who?"), answering("I.")]]
+    rows = [{"messages": chat} for chat in chats[: 1 if own else 2]]
+    sw.train(model, rows, add_tokens=["<box>"], out=folder / "out", steps=1, dtype="float32", length=400)
+    for source in (model, folder / "out"):
+        for row, document in zip(rows, read(source, rows), strict=True):
+            theirs = processors.inputs(source, row["messages"])["input_ids"][0].tolist()
+            assert ids_of(document) == theirs and theirs.count(tokenizer.bos_token_id) == 1
+    before, after = (processors.inputs(x, chats[0][:1], True)["input_ids"] for x in (model, folder / "out"))
+    assert torch.equal(before, after)

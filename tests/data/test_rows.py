@@ -113,7 +113,7 @@ def test_a_field_that_is_not_honoured_is_reported(row, documents, warning):
     [
         (A | {"weight": 0.5}, "has the weight 0.5"),
         (A | {"train_detail": [{"begin_offset": 0}]}, "train_detail"),
-        (say("assistant", [{"type": "image"}]), "a part of type 'image'"),
+        (say("assistant", [{"type": "image"}]), "an answer has an image"),
         (say("assistant", None, tool_calls=[{"name": "tide", "arguments": "{port"}]), "arguments is not valid JSON"),
     ],
 )

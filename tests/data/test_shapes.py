@@ -105,7 +105,7 @@ def test_a_prompt_is_what_training_puts_before_the_answer(tokenizer, shape):
                 Prompter(tokenizer, False).ids(row)
             continue
         start, compared = np.flatnonzero(tokens < 0)[-1] + 1, compared + 1
-        assert Prompter(tokenizer, False).ids(row) == np.maximum(tokens, ~tokens)[:start].tolist()
+        assert Prompter(tokenizer, False).ids(row).tolist() == np.maximum(tokens, ~tokens)[:start].tolist()
     assert compared or tokenizer is BARE
 
 
@@ -142,7 +142,7 @@ PAIR = {"prompt": "Is it? ", "chosen": "It is so.", "rejected": "It is not."}
         ("sft", GOOD | {"label": 1}, {"label": 0}, "may mark a bad answer"),
         ("sft", {"messages": [ASKED, ANSWER]}, {"context": "MARKanswer"}, "context has no place"),
         ("sft", GOOD, {"weight": 0.5}, "weight is 0.5"),
-        ("sft", GOOD, {"image": "a.png"}, "has image"),
+        ("sft", GOOD, {"image": "a.png"}, "has an image, and this model takes none"),
         ("sft", {"messages": [ASKED, ANSWER]}, {"messages": [ASKED | {"images": ["a"]}, ANSWER]}, "has images"),
         ("sft", {"messages": [ASKED, ANSWER]}, {"messages": [ASKED | {"value": "x"}, ANSWER]}, "content and value"),
         ("sft", {"messages": [say("system", "A"), ASKED, ANSWER]}, {"system": "B"}, "system has no place"),
@@ -225,4 +225,4 @@ def test_the_cache_is_private_and_an_open_one_is_closed(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWRIGHT_CACHE", str(tmp_path))
     (tmp_path / "tokens" / ("a" * 32)).mkdir(0o755, parents=True)
     read([GOOD])
-    assert [path.stat().st_mode & 0o077 for path in (tmp_path / "tokens").rglob("*")] == [0] * 5
+    assert [path.stat().st_mode & 0o077 for path in (tmp_path / "tokens").rglob("*")] == [0] * 7

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import peft
 import pytest
@@ -9,8 +10,11 @@ import torch
 
 import shardwright as sw
 from shardwright.config.inference import EvalOptions, GenerateOptions
+from shardwright.config.train import TrainOptions
+from shardwright.errors import JobError
 from shardwright.jobs.evaluate import evaluate
 from shardwright.jobs.generate.run import generate
+from shardwright.jobs.train.run import train
 from tests.data.test_images import read, written
 from tests.support import cli, online, oracle, processors
 from tests.support.equal import assert_close
@@ -191,3 +195,42 @@ def test_a_plan_counts_frozen_towers_and_trained_ones(with_processor):
 def test_train_towers_needs_images(with_processor):
     with pytest.raises(sw.ShardwrightError, match="needs rows with images"):
         sw.train(with_processor(), "random", train_towers=True, length=8)
+
+
+def test_kept_features_follow_the_switch_of_an_adapter_in_the_towers(with_processor, chats, data, tmp_path):
+    folder = with_processor()
+    sw.train(folder, data, lora=2, train_towers=True, out=tmp_path / "out", steps=2, **SMALL | {"learning_rate": 0.05})
+    model, batch = sw.load(tmp_path / "out", dtype="float32", trainable=False), processors.inputs(folder, chats[0])
+    sw.logits(model, batch)
+    with model.disable_adapter():
+        assert_close(sw.logits(model, batch), oracle.load(folder)(**batch).logits, "the base's logits")
+
+
+def test_a_teacher_that_prepares_images_otherwise_is_refused(with_processor, data, tmp_path):
+    file = shutil.copytree(with_processor(), tmp_path / "teacher") / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [0, 0, 0]}))
+    with pytest.raises(sw.ShardwrightError, match="prepares images otherwise"):
+        sw.train(with_processor(), data, objective="distill", teacher=str(file.parent), **SMALL)
+
+
+def test_a_picture_that_goes_missing_ends_the_run_with_a_checkpoint(with_processor, chats, tmp_path):
+    def remove(step, *_):
+        if step == 1:
+            for file in tmp_path.glob("*.png"):
+                file.unlink()
+
+    data = written(tmp_path, *({"messages": chats[index]} for index in (0, 1, 3)))
+    given = SMALL | {"model": with_processor(), "data": data, "out": tmp_path / "out", "batch_size": 1, "length": 100}
+    with pytest.raises(JobError, match=r"is not a file.*Step 1 is saved"):
+        train(TrainOptions.of(given | {"train_towers": True, "steps": 3}), remove)
+
+
+def test_a_reward_gets_a_path_that_it_can_open_or_the_picture(with_processor, chats, tmp_path):
+    def reward(completions, image):
+        seen.append(image[0])
+        return list(range(len(completions)))
+
+    seen, options = [], {"objective": "grpo", "reward": reward, "generations": 2, "max_new_tokens": 2, "steps": 1}
+    for data in (written(tmp_path, {"prompt": "What?", "image": "0.png"}), [{"prompt": "What?", "image": picture(0)}]):
+        sw.train(with_processor(), data, **options)
+    assert seen[0] == str(tmp_path / "0.png") and seen[1].tobytes() == picture(0).tobytes()

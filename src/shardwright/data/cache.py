@@ -29,7 +29,7 @@ from shardwright.families.vision.images import content, images_of
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import scratch
 
-VERSION = 4  # part of the key: change it whenever the same data would give other tokens
+VERSION = 5  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])
 FILES = ("tokens", "documents", *image_index.FILES)
 IMAGE_BYTES = 1 << 13  # that a row counts for if it may have an image, since a short row can name a large one
@@ -85,7 +85,8 @@ def build(data: Any, encoder: Encoder, tokenizer_key: str, held_out: bool = Fals
         if files
         else getattr(rows, "_fingerprint", None)
     )
-    key = repr((os.getuid(), identity, VERSION, encoder.reading, tokenizer_key))
+    homes = [home.resolve() for home in [file.parent for file in files or ()] or [Path()] if encoder.reading.images]
+    key = repr((os.getuid(), identity, homes, VERSION, encoder.reading, tokenizer_key))
     folder = scratch.root() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     try:
         _remove_abandoned(folder.parent)

@@ -71,7 +71,7 @@ def verify_no_media(fields: Mapping[str, Any], holder: str) -> None:
         if re.match("video|audio|pixel", name):
             cause = "we read only text and image files from rows"
         else:
-            cause = "images must be in a row's own fields or in its messages' parts, beside a question or a chat"
+            cause = "images are read only beside a question or a chat, from the row's fields or the messages' parts"
         raise ShardwrightError(
             f"{holder} has {name}, and {cause}, so the model would answer without that; remove such rows, or remove "
             "the field if the text does not need it"

@@ -14,6 +14,7 @@ from shardwright.data.chat.messages import as_dict
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.fields import Notes, is_blank, key_of, verify_no_media
 from shardwright.data.images.placing import image_fields
+from shardwright.data.images.processing import loader_of
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.vision.images import content
 
@@ -31,6 +32,19 @@ class Question:
     def prompt(self) -> Any:
         """As TRL gives it to a reward: a string, or a list of messages."""
         return list(map(as_dict, self.example.prompt)) if isinstance(self.example, Chat) else self.example.prompt
+
+    def given(self) -> dict[str, Any]:
+        """Returns its columns as rewards get them: a picture's path is absolute, and any other picture is decoded."""
+        found = dict(self.columns)
+        for name in (name for name, x in found.items() if image_fields({key_of(name): x}) and "_" not in name):
+            is_list, loaders = (
+                isinstance(found[name], list),
+                [loader_of(x) for x, _ in getattr(self.example, "images", ())],
+            )
+            is_text = isinstance(found[name][0] if is_list else found[name], str)
+            made = [str(x.source) if is_text and isinstance(x.source, Path) else x.picture() for x in loaders]
+            found[name] = made if is_list or len(made) != 1 else made[0]
+        return found
 
 
 class Questions:

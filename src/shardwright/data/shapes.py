@@ -44,6 +44,10 @@ Fields = dict[str, Any]  # what has not been read of a row
 # Forms of rows that one source must not mix, since the second is then most likely a damaged first.
 ASKED, UNASKED, PLAIN, TEMPLATED = (FORM + name for name in ("asked", "unasked", "plain", "templated"))
 CONFLICTS = {
+    (
+        placing.SHOWN,
+        placing.UNSHOWN,
+    ): "the row's text has <image> and the row has no image, while {other} has; give it one",
     (ASKED, UNASKED): "the row has no prompt, while {other} has one; give it one, or move such rows to their own file",
     (PLAIN, TEMPLATED): (
         "the row has a system message, history or input, so it is a chat, while {other} is plain text; rename "
@@ -88,6 +92,7 @@ class Reader:
                 f'a row must be an object, such as {{"text": ...}}, and this is of type {type(row).__name__}'
             )
         fields = {self.column or "text": row} if isinstance(row, str) else fields_of(row)
+        _unfold_turns(fields)
         names, is_good = self._answer_names(fields), None
         if self.purpose == "kto" and len(names) < 2:
             is_good = _label(fields)
@@ -288,6 +293,14 @@ class Reader:
                     f"the row's {name} has no place in a row of this shape, so the model would never see it; move its "
                     f"text into the prompt or the answer, or remove the field{other}"
                 )
+
+
+def _unfold_turns(fields: Fields) -> None:
+    """The Cauldron and FineVision have a chat as `texts`, with a question and its answer in each entry."""
+    turns, roles = fields.get("texts"), ("user", "assistant")
+    is_chat = isinstance(turns, list) and all(isinstance(x, Mapping) and x.keys() >= set(roles) for x in turns)
+    if is_chat and not _has(fields, *CHATS):
+        fields["messages"] = [_said(role, turn[role])[0] for turn in fields.pop("texts") for role in roles]
 
 
 def _has(fields: Fields, *names: str) -> bool:

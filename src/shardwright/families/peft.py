@@ -81,6 +81,12 @@ def without_adapters(model: nn.Module) -> ExitStack:
     return undo
 
 
+def switches(module: nn.Module) -> list[object]:
+    """Returns which adapters act in each of a module's adapted layers, and how strongly."""
+    layers: list[Any] = [layer for layer in module.modules() if "_disable_adapters" in vars(layer)]
+    return [(x.disable_adapters, [*x.active_adapters], dict(getattr(x, "scaling", {}))) for x in layers]
+
+
 def _active(layer: Any) -> list[str]:
     on = not (layer.disable_adapters or layer.merged)
     return [adapter for adapter in layer.active_adapters if on and adapter in layer.lora_A]

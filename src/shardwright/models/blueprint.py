@@ -15,6 +15,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from shardwright.config.shared import LENGTH, ModelOptions
+from shardwright.data.chat.foreign import with_processors_template
 from shardwright.data.images.processing import Processing
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
@@ -284,7 +285,8 @@ class Blueprint:
         # Without its files, transformers makes an empty tokenizer and says nothing.
         if set(model_files.companions(folder)) & {*model_files.VOCABULARIES, "tokenizer_config.json"}:
             try:
-                return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+                found = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+                return with_processors_template(found, folder)
             except Exception as error:  # the tokenizers library raises bare Exceptions
                 reason = brief(error)
         raise ShardwrightError(

@@ -235,7 +235,8 @@ def _write_tokenizer(source: Path | None, folder: Path, tokenizer: Any) -> None:
     """Copies the source's tokenizer, processor and code. `tokenizer` is written in place of the first."""
     names = [] if source is None else [*model_files.companions(source), *model_files.own_code(source)]
     if tokenizer is not None:
-        kept = [] if tokenizer.chat_template else ["chat_template.json"]
+        is_same = tokenizer.chat_template in (None, source and model_files.tokenizer_template(source))
+        kept = ["chat_template.json"] if is_same else []
         names = [name for name in names if name in kept or name.partition("/")[0] not in model_files.TOKENIZER]
     copy_files(source, folder, names)
     try:

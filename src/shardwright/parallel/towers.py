@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import towers
+from shardwright.families import peft, towers
 from shardwright.families.hooks import swapped
 from shardwright.families.spec import ModelSpec
 from shardwright.families.vision import interface
@@ -40,7 +40,8 @@ class Towers:
         self.read_aside: Callable[[], Any] | None = None  # a collective call
         self.merges: dict[str, Merge] = {}  # by kind
         self._aside: Any = None
-        self._cache, self._writes = FeatureCache(), 0
+        self._cache = FeatureCache()
+        self._version: object = None
 
     def placements(self) -> dict[nn.Parameter, Placement]:
         """Returns those of the held parameters. The ranks of the tensor axis encode different images."""
@@ -58,11 +59,14 @@ class Towers:
 
     @property
     def cache(self) -> FeatureCache:
-        """The features of frozen towers. They are dropped when the weights are written to, as by a resume."""
-        writes = sum(private.write_count(param.parameter) for param in self.params)
-        if writes != self._writes or self.are_trained:
+        """The features of frozen towers. They are dropped when the weights are written to, or an adapter switched."""
+        version: object = None
+        if self.params:
+            modules = (self._spec.model.get_submodule(name) for name in towers.find(self._spec.model))
+            version = sum(private.write_count(x.parameter) for x in self.params), [*map(peft.switches, modules)]
+        if version != self._version or self.are_trained:
             self._cache.clear()
-        self._writes = writes
+        self._version = version
         return self._cache
 
     @contextmanager

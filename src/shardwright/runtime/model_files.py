@@ -37,6 +37,15 @@ def companions(folder: Path) -> list[str]:
     return [name for name in names if (folder / name).is_file()]
 
 
+def tokenizer_template(folder: Path) -> object:
+    """Returns the chat template of the folder's tokenizer. Its processor may have another, in chat_template.json."""
+    with suppress(OSError):
+        return (folder / "chat_template.jinja").read_text("utf-8")
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    return None
+
+
 def own_code(folder: Path) -> list[str]:
     """Lists a model's remote code: the modules in its configs' `auto_map`, their imports, and the files that they name.
 

@@ -40,6 +40,25 @@ def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
     return made, {token: special for token, special in wanted.items() if not is_token(made, token)}
 
 
+def with_start_token(tokenizer: Any, template: Any) -> Any:
+    """Copies a tokenizer and gives it a processor's template.
+
+    Unlike a tokenizer, a processor adds the start token to a chat whose template does not write it.
+    """
+    made, start = copy.copy(tokenizer), tokenizer.bos_token
+    made.chat_template = template
+    adds = start and isinstance(template, str) and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    if adds and not Labeller(made, ()).dialect({})[0].attempt([USER]).startswith(start):
+        made.chat_template = "{{ bos_token }}" + template
+    return made
+
+
+def with_processors_template(tokenizer: Any, folder: Path) -> Any:
+    """Gives a tokenizer that has no template its processor's, which older vision-language models keep apart."""
+    file = folder / "chat_template.json"
+    return with_start_token(tokenizer, _read(file)) if not tokenizer.chat_template and file.is_file() else tokenizer
+
+
 def is_token(tokenizer: Any, text: str) -> bool:
     """Whether the tokenizer encodes `text` as one token."""
     return text in tokenizer.get_added_vocab() or tokenizer.tokenize(text) == [text]

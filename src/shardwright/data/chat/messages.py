@@ -34,6 +34,13 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Nth:
+    """One of the row's images, which a part names by its `index`."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class Message:
     """One message of a chat, in the form that all input formats are read into."""
 
@@ -44,7 +51,9 @@ class Message:
     trained: bool = True  # if it is an answer
     frame: tuple[str, str] | None = None  # what stood before and after reasoning that came inside the content
     others: dict[str, Any] = field(default_factory=dict)  # such as `name`, which the template gets as they are
-    images: tuple[Any, ...] = ()  # what stands at each IMAGE of its content: a source, or None for the row's next
+    images: tuple[
+        Any, ...
+    ] = ()  # what stands at each IMAGE of its content: a source, `Nth`, or None for the row's next
 
     @property
     def as_written(self) -> str:
@@ -124,7 +133,10 @@ def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:
             texts.append(string(_take(part, "text", "value", "content"), "a message's content"))
         elif kind in IMAGE_PARTS:
             sources = (part[key] for key in ("image", "image_url", "url", "path", "base64", "source") if key in part)
-            images.append(next((source for source in sources if not is_blank(source)), None))
+            place = Nth(part["index"]) if isinstance(part.get("index"), int) else None
+            images.append(next((source for source in sources if not is_blank(source)), place))
+            if part.keys() & {"max_pixels", "min_pixels", "resized_height", "resized_width"}:
+                notes["an image's own size limits are not read, as in transformers; see --max-pixels"] += 1
             texts.append(IMAGE)
         else:
             raise ShardwrightError(
@@ -148,7 +160,7 @@ def _are_parts(content: Any) -> bool:
 
 def _part(part: Any) -> tuple[str, dict[str, Any]]:
     fields = fields_of(part) if isinstance(part, Mapping) else {"text": part}
-    return key_of(fields.get("type", "text")), fields
+    return key_of(fields.get("type", "image" if fields.keys() & {"image", "image_url"} else "text")), fields
 
 
 def _is_trained(role: str, fields: dict[str, Any], notes: Notes) -> bool:

@@ -1,6 +1,5 @@
 """Tokenizes a rendered chat that has images. The template writes a mark for each, which the processor expands."""
 
-import copy
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.data import tokenizing
+from shardwright.data.chat.foreign import with_start_token
 from shardwright.data.chat.labels import Labeller
 from shardwright.data.chat.messages import IMAGE, Message
 from shardwright.data.chat.template import ASKED, USER
@@ -26,9 +26,9 @@ class Expander:
 
     def __init__(self, processing: Processing, tokenizer: Any, labeller: Callable[[Any], Labeller]) -> None:
         """Chats with images get the processor's template, as they do in transformers, unless the user has named one."""
-        self._processing, processor, self._tokenizer = processing, processing.processor, copy.copy(tokenizer)
-        if processor.chat_template and tokenizer.chat_template == processor.tokenizer.chat_template:
-            self._tokenizer.chat_template = processor.chat_template
+        self._processing, processor = processing, processing.processor
+        is_own = processor.chat_template and tokenizer.chat_template == processor.tokenizer.chat_template
+        self._tokenizer = with_start_token(tokenizer, processor.chat_template if is_own else tokenizer.chat_template)
         self.labeller, self._verified = labeller(self._tokenizer), set[bool]()
 
     @cached_property
@@ -71,7 +71,8 @@ class Expander:
             raise ShardwrightError("a message's text holds the token that stands for an image's patch; remove it")
         if images and (len(images) > 1) not in self._verified:
             theirs = self._processing.run(text, [loader_of(image).file() for image in images])["input_ids"][0]
-            if not np.array_equal(theirs, ids):
+            ours = self._processing.processor.tokenizer(expanded, add_special_tokens=False)["input_ids"]
+            if not np.array_equal(theirs, ours):  # not `ids`, which may have tokens that the run has added
                 raise ShardwrightError(
                     "the processor gives an image other tokens in this row than alone; use rows of one image, or "
                     "pass its batches to sw.forward_backward"

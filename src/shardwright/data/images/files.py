@@ -5,6 +5,7 @@ import binascii
 import http.client
 import io
 import math
+import os
 import re
 import urllib.request
 import warnings
@@ -42,7 +43,7 @@ def located(value: Any, folder: Path, fetch: bool) -> Path | bytes:
             return base64.b64decode(text.rpartition(",")[2])
         except (binascii.Error, ValueError) as error:
             raise ShardwrightError(f"an image is not valid base64 ({brief(error)}); mend the row") from None
-    return folder.absolute() / Path(text.removeprefix("file://")).expanduser()
+    return folder.absolute() / os.path.expanduser(text.removeprefix("file://"))
 
 
 def _fetched(url: str, is_allowed: bool) -> bytes:

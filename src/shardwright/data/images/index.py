@@ -27,16 +27,17 @@ class Writer:
 
     def __init__(self, index: BinaryIO, sources: BinaryIO) -> None:
         self._index, self._sources, self.count = index, sources, 0
-        self._last: dict[int, tuple[int, int, int]] = {}  # a row's documents have the same images
+        self._last: dict[object, tuple[int, int, int]] = {}  # a row's documents have the same images
 
     def add(self, document: np.ndarray, start: int) -> None:
         """Adds those of a document that begins at the source's token `start`."""
-        places, written = start + np.flatnonzero(types_of(document)), {}
+        places, written = start + np.flatnonzero(types_of(document)), dict[object, tuple[int, int, int]]()
         for image in images_of(document):
             loader = loader_of(image)
-            written[image.key] = self._last[image.key] = self._last.get(image.key) or self._write(image, loader)
+            name = image.key, loader.source if isinstance(loader.source, Path) else None
+            written[name] = self._last[name] = self._last.get(name) or self._write(image, loader)
             own, places = places[: loader.tokens], places[loader.tokens :]
-            entry = own[0] - loader.lead, own[-1] + 1, loader.tokens, image.key, *written[image.key]
+            entry = own[0] - loader.lead, own[-1] + 1, loader.tokens, image.key, *written[name]
             self._index.write(np.array(entry, ENTRY).tobytes())
             self.count += 1
         self._last = written

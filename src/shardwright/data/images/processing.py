@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwright.errors import ShardwrightError, brief
+from shardwright.errors import Interrupted, ShardwrightError, brief
 from shardwright.families import internals
 from shardwright.families.vision.images import Image, Inputs
 from shardwright.families.vision.interface import TYPE_NAMES
@@ -106,12 +106,21 @@ class Loader:
         """Returns its path or its bytes."""
         return self.source() if callable(self.source) else self.source
 
+    def picture(self) -> Any:
+        """Returns it as a PIL image, at its full size."""
+        from shardwright.data.images import files
+
+        return files.decoded(files.contents(self.file()), "an image", None)
+
     def __call__(self, *others: "Loader") -> Inputs:
         """Returns the processor's tensors for a row of this image, and any others."""
         from shardwright.data.images import files
 
-        if isinstance(self.source, Path) and self.processing.key(files.contents(self.source)) != self.key:
-            raise ShardwrightError(f"the image {self.source} has changed since the data was read; put it back")
+        try:
+            if isinstance(self.source, Path) and self.processing.key(files.contents(self.source)) != self.key:
+                raise ShardwrightError(f"the image {self.source} has changed since the data was read; put it back")
+        except ShardwrightError as error:
+            raise Interrupted(str(error)) from None
         given = self.processing.run(self.mark * (1 + len(others)), [one.file() for one in (self, *others)])
         return {name: x for name, x in given.items() if name not in OF_TEXT}
 

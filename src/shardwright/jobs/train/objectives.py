@@ -11,6 +11,7 @@ from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.data.questions import Questions
+from shardwright.errors import ShardwrightError
 from shardwright.families import peft
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
@@ -74,7 +75,7 @@ def distilling(state: ParallelState, settings: TrainOptions, teacher: Blueprint)
     return Task(state, settings, lambda data, indices: objective)
 
 
-def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: Corpus) -> Blueprint:
+def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: Corpus, has_images: bool) -> Blueprint:
     """Reads the teacher's config, and refuses what that and the tokenizers already show."""
     teacher = Blueprint.read(name, None, trust_remote_code)
     teacher.length(data.length)
@@ -87,7 +88,17 @@ def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: C
         else corpus.tokens_used(data)
     )
     control_tokens.verify_same_meaning(ours, theirs, used, "the teacher")
+    if has_images and _image_settings(teacher) != _image_settings(student):
+        raise ShardwrightError(
+            f"{name} prepares images otherwise than {student.name}, whose pixels it would get; use a teacher with the "
+            "same preprocessor_config.json"
+        )
     return teacher
+
+
+def _image_settings(model: Blueprint) -> object:
+    images = model.reading(None, True).images
+    return images and images.processor.image_processor.to_dict()
 
 
 def load_teacher(teacher: Blueprint, student: Options, settings: TrainOptions) -> ParallelState:

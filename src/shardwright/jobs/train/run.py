@@ -22,7 +22,7 @@ from shardwright.config.train import PLACEMENT, TrainOptions
 from shardwright.data import corpus
 from shardwright.data.questions import Questions
 from shardwright.data.rows import LABELS
-from shardwright.errors import JobError, ShardwrightError, some
+from shardwright.errors import Interrupted, JobError, ShardwrightError, some
 from shardwright.families import internals, peft
 from shardwright.families.vision.images import Image, images_of
 from shardwright.jobs import preview
@@ -31,7 +31,6 @@ from shardwright.jobs.train.held_out import HeldOut
 from shardwright.jobs.train.meter import Meter
 from shardwright.jobs.train.online import setting as online_setting
 from shardwright.jobs.train.online import tasks
-from shardwright.jobs.train.online.calling import Interrupted
 from shardwright.jobs.train.optimizer import peak_rate
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
@@ -110,7 +109,7 @@ class _Run:
         if settings.train_towers and _first_image(self.data) is None:
             raise ShardwrightError("--train-towers needs rows with images, and the data has none; leave it out")
         teacher = settings.teacher and objectives.read_teacher(
-            settings.teacher, blueprint, settings.trust_remote_code, self.data
+            settings.teacher, blueprint, settings.trust_remote_code, self.data, image is not None
         )
         if not resumes and (adapter or blueprint.adapter) and not (blueprint.growth or settings.random_init):
             train_state.trains_vocabulary = _has_untrained_tokens(blueprint, self.data)
@@ -317,7 +316,7 @@ class _Run:
 
     @contextmanager
     def _keeping_progress(self) -> Iterator[None]:
-        """Writes a checkpoint if a reward or a server ends the run, which happens on all ranks and between updates."""
+        """Writes a checkpoint if a reward, a server or an image ends the run: on all ranks, and between updates."""
         begun, state = self.train_state.step, self.train_state
         try:
             yield

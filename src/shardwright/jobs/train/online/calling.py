@@ -27,10 +27,6 @@ from shardwright.runtime.comm import watchdog
 DEAF_SECONDS = 30  # after its limit, when a call that no signal reaches ends the process
 
 
-class Interrupted(ShardwrightError):
-    """A step could not get its samples or their rewards. The model is as the step before left it."""
-
-
 class _Late(BaseException):
     """It is no `Exception`, which the function might catch."""
 

@@ -8,9 +8,9 @@ from copy import deepcopy
 from typing import Any
 
 from shardwright.config.online import OnlineOptions
-from shardwright.errors import ShardwrightError
+from shardwright.errors import Interrupted, ShardwrightError
 from shardwright.jobs.train.online import calling
-from shardwright.jobs.train.online.calling import Call, Interrupted, described
+from shardwright.jobs.train.online.calling import Call, described
 from shardwright.jobs.train.online.episodes import Episode
 from shardwright.jobs.train.online.tools import Toolbox, Workplace
 

@@ -18,11 +18,11 @@ from transformers import TrainerState
 from shardwright.data.chat.messages import Message, as_dict
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.questions import Question, Questions
-from shardwright.errors import ShardwrightError, some
+from shardwright.errors import Interrupted, ShardwrightError, some
 from shardwright.generate import requests, sampler
 from shardwright.generate.engine import Listener
 from shardwright.generate.requests import NOT_FINITE, Request
-from shardwright.jobs.train.online.calling import Call, Interrupted
+from shardwright.jobs.train.online.calling import Call
 from shardwright.jobs.train.online.episodes import Dialogue, Episode
 from shardwright.jobs.train.online.rewards import Rewards
 from shardwright.jobs.train.online.tools import Toolbox, Workplace, result_of
@@ -243,7 +243,8 @@ class _Groups:
         if not self._open[index]:
             group, names = self._groups[index], self._order.data.names
             question = group[0].question
-            given = {name: [question.columns.get(name)] * len(group) for name in names}
+            columns = question.given()
+            given = {name: [columns.get(name)] * len(group) for name in names}
             given["prompts"] = [replace(question, example=one.asked).prompt for one in group]
             episodes, places = [one.episode for one in group], [one.place for one in group]
             self._scoring.append(

@@ -11,13 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardwright.errors import brief
+from shardwright.errors import Interrupted, brief
 from shardwright.families import peft
 from shardwright.generate import sampler
 from shardwright.generate.engine import Listener
 from shardwright.generate.requests import Completion, Request
 from shardwright.generate.sampler import Settings
-from shardwright.jobs.train.online.calling import Interrupted
 from shardwright.models import saving
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import control

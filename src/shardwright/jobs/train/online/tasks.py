@@ -16,6 +16,7 @@ from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.data.questions import Questions
+from shardwright.errors import Interrupted
 from shardwright.families import peft, routing
 from shardwright.generate import sampler
 from shardwright.generate.drawing import Distribution
@@ -24,7 +25,6 @@ from shardwright.jobs.train import objectives
 from shardwright.jobs.train.feed import Fed
 from shardwright.jobs.train.objectives import Figures, Task
 from shardwright.jobs.train.online import records
-from shardwright.jobs.train.online.calling import Interrupted
 from shardwright.jobs.train.online.episodes import Episode
 from shardwright.jobs.train.online.rollouts import Order, Roller, Source
 from shardwright.jobs.train.online.server import Server

@@ -10,10 +10,10 @@ from shardwright.data.chat import messages
 from shardwright.data.chat.messages import Message
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.questions import Question
-from shardwright.errors import ShardwrightError, brief, some
+from shardwright.errors import Interrupted, ShardwrightError, brief, some
 from shardwright.families import internals
 from shardwright.jobs.train.online import calling
-from shardwright.jobs.train.online.calling import Call, Interrupted, described
+from shardwright.jobs.train.online.calling import Call, described
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -101,7 +101,7 @@ class Toolbox:
         if not (kind := self._kind(question.columns)):
             return Workplace(self._tools), example
         environment = self._free[kind].pop() if self._free[kind] else self._made(kind)
-        row = {key: x for key, x in question.columns.items() if key != "environment" or len(self._factories) < 2}
+        row = {key: x for key, x in question.given().items() if key != "environment" or len(self._factories) < 2}
         seen = self._run(environment.reset, row | {"prompt": question.prompt}, f"{kind}.reset for {question.place}")
         if not isinstance(seen, str | None):
             raise Interrupted(f"{kind}.reset gave {type(seen).__name__} for {question.place}; return text, or None")
