@@ -26,6 +26,7 @@ from shardwright.generate.requests import Completion
 from shardwright.maps.format import ShardingMap
 from shardwright.models import foreign, loading, offloading, quantized, saving
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.outputs import Outputs
 from shardwright.parallel.state import state_of
 from shardwright.plan.automatic import choose_for_whole_batches
 from shardwright.runtime import devices, paths
@@ -81,6 +82,7 @@ def load(
     adapter: Any = None,
     packed: bool | str | None = None,
     train_towers: bool = False,
+    num_labels: int | None = None,
     **options: Any,
 ) -> Any:
     """Loads a hub id or a folder, laid out and in eval mode. Each rank reads only its own slices.
@@ -94,12 +96,15 @@ def load(
     `packed` the base is frozen and stays quantized in memory: True keeps a checkpoint's own format, "nf4" makes one.
 
     A vision-language model's towers are frozen, and read at the first image. `train_towers` trains them too.
+
+    A sequence classifier loads as its own class. `num_labels` makes one of a language model, with a new head.
     """
     job.join()
     asked, is_folder, kind = ParallelOptions.of(options), isinstance(adapter, str | PathLike), quantized.parse(packed)
     if kind and offload not in (None, "disk"):
         raise ShardwrightError(f"offload={offload!r} holds weights decoded; with packed, use cpu_offload=True instead")
     blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast, adapter if is_folder else None)
+    blueprint = blueprint if num_labels is None else blueprint.with_head(Outputs.counted(num_labels))
     blueprint = blueprint.training_towers(train_towers)
     new = None if adapter is None or is_folder else lambda _: adapter
     if new and blueprint.adapter:
@@ -153,6 +158,8 @@ def forward_backward(
     Every rank passes the same whole batch, or with `local`, its data rank's own. The loss is the cross-entropy; or
     KL(teacher || model), for a `teacher` under the same layout; or what `loss_fn` makes of the table that
     `token_logprobs` gives, which with `local` is summed over the data ranks.
+
+    For a classifier, `labels` has a value for each document, the loss is transformers', and `loss_fn` gets the scores.
     """
     state = state_of(model)
     if loss_fn is not None and teacher is not None:
@@ -174,6 +181,7 @@ def token_logprobs(
     loss of it. With `local`, each data rank gets its own rows, and the gradient is that of the sum of their losses.
     The logits are divided by `temperature`, as in `generate`.
     """
+    state_of(model).verify_language_model("sw.token_logprobs")
     temperature = sampling.checked({"temperature": temperature}).temperature or 1.0
     return scoring.token_logprobs(state_of(model), batch, local, micro_batch_size, temperature)
 
@@ -214,7 +222,10 @@ def generate(
 
 
 def logits(model: nn.Module, batch: Any) -> Tensor:
-    """Returns whole logits on every rank, without gradients, and with 0 at padding. It is for small batches."""
+    """Returns whole logits on every rank, without gradients, and with 0 at padding. It is for small batches.
+
+    A classifier's are its scores (documents, labels).
+    """
     return scoring.logits(state_of(model), batch)
 
 

@@ -225,4 +225,4 @@ def test_the_cache_is_private_and_an_open_one_is_closed(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWRIGHT_CACHE", str(tmp_path))
     (tmp_path / "tokens" / ("a" * 32)).mkdir(0o755, parents=True)
     read([GOOD])
-    assert [path.stat().st_mode & 0o077 for path in (tmp_path / "tokens").rglob("*")] == [0] * 7
+    assert [path.stat().st_mode & 0o077 for path in (tmp_path / "tokens").rglob("*")] == [0] * 8

@@ -131,13 +131,16 @@ def test_the_routers_switch_is_not_saved_so_the_model_generates_in_batches(folde
     assert not transformers.AutoConfig.from_pretrained(tmp_path).output_router_logits
 
 
-@pytest.mark.parametrize("kind", ["LlamaForSequenceClassification", "LlamaForTokenClassification", "LlamaModel"])
-def test_no_checkpoint_changes_its_class(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("LlamaForTokenClassification", "and we would make a LlamaForCausalLM"), ("LlamaModel", "which has no head")],
+)
+def test_no_checkpoint_changes_its_class(tmp_path, kind, cause):
     getattr(transformers, kind)(tiny.config()).save_pretrained(folder := tmp_path / "model")
     for job in (
         sw.load,
         lambda x: sw.quantize(x, method="rtn", out=tmp_path / "out"),
         lambda x: run(x, tmp_path / "out"),
     ):
-        with pytest.raises(sw.ShardwrightError, match=f"is a {kind}, and we would make a LlamaForCausalLM"):
+        with pytest.raises(sw.ShardwrightError, match=f"is a {kind}, {cause}"):
             job(folder)

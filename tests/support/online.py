@@ -59,6 +59,12 @@ class Seen:
 
 
 def seen(folder, data=None, **options):
+    if not options.get("on_policy"):
+        options = {"objective": "grpo", "reward": [evenness, brevity]} | options
+    return watched(folder, data or rows(), **SMALL | options)
+
+
+def watched(folder, data, **options):
     """Runs `sw.train`, and gives every rank all that it saw."""
     episodes, updates, roll, update = [], [], Roller.roll, running._Run._update
 
@@ -80,10 +86,8 @@ def seen(folder, data=None, **options):
         )
         return update(self, loss, rate)
 
-    if not options.get("on_policy"):
-        options = {"objective": "grpo", "reward": [evenness, brevity]} | options
     with patch.object(Roller, "roll", rolled), patch.object(running._Run, "_update", updating):
-        return Seen(sw.train(folder, data or rows(), **SMALL | options), episodes, updates)
+        return Seen(sw.train(folder, data, **options), episodes, updates)
 
 
 def tokens_of(found):

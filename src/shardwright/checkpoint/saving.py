@@ -119,7 +119,7 @@ class Saving:
         self._record: dict[str, Any] = {"shapes": shapes, "source": {"dtypes": dtypes, "keys": copy.copy(origin.keys)}}
         self._record["ties"] = ties = saving.adapter_ties(self._model)
         saved = [name.removeprefix("model.") for name in shapes if name.startswith("model.")]
-        self._record["base"] = origin.base([*saved, *ties])
+        self._record["base"] = origin.base(self._model, [*saved, *ties])
         self._record["history"] = history or {}
         self._staging, token = control.from_first(CALL, lambda: self._begin(values, origin, best))
         self._writing: Future[dict[str, shards.Entry]] = Future()

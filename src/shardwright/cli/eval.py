@@ -14,7 +14,7 @@ class Flags(EvalOptions, LaunchOptions, JsonOptions):
 
 
 def evaluate(options: Flags) -> None:
-    """Measure perplexity, and distance from another model."""
+    """Measure perplexity or a classifier's accuracy, and distance from another model."""
 
     def work(progress: Progress) -> Any:
         from shardwright.jobs.evaluate import evaluate
@@ -25,7 +25,16 @@ def evaluate(options: Flags) -> None:
     running.show(report, options.json, _text)
 
 
+def _figures(figures: dict[str, float]) -> str:
+    return "".join(f", {name.replace('_', ' ')} {value:.4f}" for name, value in figures.items())
+
+
 def _text(report: Any) -> str:
+    if not hasattr(report, "perplexity"):
+        text = f"Scored {report.rows:,} rows{_figures(report.figures)}."
+        if report.kl is not None:
+            text += f" The other model: KL {report.kl:.4f}{_figures(report.against_figures)}."
+        return text + (f" The scores are in {report.out}." if report.out else "")
     text = f"Perplexity {report.perplexity:.4f} on {report.tokens:,} tokens."
     if report.kl is not None:
         text += f" The other model: perplexity {report.against_perplexity:.4f}, KL {report.kl:.4f}, "

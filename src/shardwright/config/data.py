@@ -137,6 +137,10 @@ class LabelOptions(DataOptions):
         False, "Make a document for each answer wherever the template rewrites earlier turns.", resume=FIXED
     )
 
+    label_column: str | None = option(
+        None, "The field that a classifier is to predict. By default label.", resume=FIXED
+    )
+
     @property
     def selection(self) -> Selection:
         return replace(super().selection, per_turn=self.per_turn)
@@ -148,11 +152,20 @@ class TrainDataOptions(LabelOptions, SeedOptions):
     add_tokens: list[str] | None = option(
         None, "New tokens, such as '<plan>,</plan>'. May be repeated.", parse=_tokens, resume=FIXED
     )
-    objective: Literal["sft", "dpo", "kto", "distill", "grpo"] = option(
+    objective: Literal["sft", "dpo", "kto", "distill", "grpo", "reward", "classify"] = option(
         "sft",
-        "sft trains on the labels; dpo and kto on preferences; distill on a teacher's distribution; grpo on rewards.",
+        "sft trains on the labels; dpo and kto on preferences; distill on a teacher's distribution; grpo on rewards. "
+        "reward makes a reward model of preferences, and classify a classifier of rows with a label.",
         resume=FIXED,
     )
+    problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = option(
+        None, "What the labels of classify are. By default their form decides.", resume=FIXED
+    )
+
+    @property
+    def scores(self) -> bool:
+        """Whether the objective trains a classifier."""
+        return self.objective in ("reward", "classify")
 
     @property
     def prefers(self) -> bool:
@@ -167,8 +180,13 @@ class TrainDataOptions(LabelOptions, SeedOptions):
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         for flag, value in self._for_labels_only().items():
-            if value and self.prefers:
+            if value and (self.prefers or self.objective == "reward"):
                 yield f"--objective {self.objective} compares the answers of rows of preferences; leave out {flag}"
+            elif value and self.scores and flag != "--column":
+                yield f"--objective classify takes whole rows that have a label; leave out {flag}"
+        for flag, value in {"--label-column": self.label_column, "--problem-type": self.problem_type}.items():
+            if value and self.objective != "classify":
+                yield f"{flag} needs --objective classify; give that too"
 
     def _for_labels_only(self) -> dict[str, Any]:
         flags = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}

@@ -25,6 +25,10 @@ class EvalOptions(shared.ModelOptions, LabelOptions, InferenceOptions):
 
     samples: int | None = option(None, "Score the first so many windows or rows. By default all.", COUNT)
     against: str | None = option(None, "A second model: also give the KL from it, and top-token agreement.")
+    out: str | None = option(
+        None, "Write a classifier's scores of each row.", parse=shared.out_path, metavar="FILE.jsonl"
+    )
+    overwrite: bool = option(False, "Replace the file of --out.", needs="out")
 
 
 class SamplingOptions(shared.SeedOptions):

@@ -36,7 +36,7 @@ class OnlineOptions(Options):
     """How answers are sampled and scored, and how the policy gradient is made of them. The defaults are TRL's."""
 
     reward: list[str | InMemory] | None = option(
-        None, "A reward function of GRPO. May be repeated.", metavar="FILE.py:NAME", resume=FORGOTTEN
+        None, "A reward function of GRPO, or a reward model. May be repeated.", metavar="FILE.py:NAME", resume=FORGOTTEN
     )
     reward_weights: str | None = option(None, "Each --reward's weight in the sum, such as 1,0.1.", resume=LOGGED)
     on_policy: bool = option(False, "Distil on the model's own samples, by the reverse KL.", resume=FIXED)
@@ -84,6 +84,10 @@ class OnlineOptions(Options):
     max_turns: int = option(16, "The most turns of the model in an answer that uses tools.", COUNT, resume=LOGGED)
     call_timeout: float = option(300.0, "Seconds that one call of a reward or a tool may take.", Range(1e-3, 1e9))
 
+    def reward_models(self) -> list[str]:
+        """Returns the values of --reward that name a model, and not a function."""
+        return [x for x in self.reward or () if isinstance(x, str) and not x.endswith(".py") and ":" not in x]
+
     def weights(self) -> list[float]:
         """Returns each reward's weight. It is empty if they are not numbers."""
         try:
@@ -103,7 +107,7 @@ class OnlineOptions(Options):
         if self.on_policy and objective != "distill":
             yield "--on-policy needs --objective distill; give that too"
         if objective == "grpo" and not (self.reward or self.environment):
-            yield "--objective grpo needs --reward FILE.py:NAME; name that function"
+            yield "--objective grpo needs --reward FILE.py:NAME; name that function, or a reward model"
         if objective == "grpo" and self.generations == 1:
             yield "--generations is 1, and GRPO compares a prompt's answers with each other; use 2 or more"
         if len(weights := self.weights()) != len(self.reward or ()) or not all(map(math.isfinite, weights)):

@@ -40,7 +40,7 @@ def _layout(text: str) -> str:
     return text
 
 
-def _out(path: str) -> str:
+def out_path(path: str) -> str:
     """An empty path, as from a shell variable that is not set, would mean the current folder."""
     if not path.strip():
         raise ShardwrightError("--out is empty; name a path")
@@ -88,7 +88,7 @@ class BatchOptions(Options):
 class OutOptions(Options):
     """Where a job writes its result."""
 
-    out: str | None = option(None, "The folder for the result.", parse=_out, resume=Resume.FORGETS, metavar="PATH")
+    out: str | None = option(None, "The folder for the result.", parse=out_path, resume=Resume.FORGETS, metavar="PATH")
     overwrite: bool = option(False, "Replace what --out holds.", resume=Resume.FORGETS)
 
 

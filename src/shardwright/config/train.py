@@ -146,6 +146,8 @@ class TrainOptions(
             yield "--teacher needs --objective distill; give that too"
         if self.teacher is not None and self.layout == "auto":
             yield "the layout auto does not count a teacher's memory; name a layout, such as fsdp"
+        if self.reward_models() and self.layout == "auto":
+            yield "the layout auto does not count a reward model's memory; name a layout, such as fsdp"
         if self.beta is not None and not (self.prefers or self.objective == "grpo"):
             yield "--beta needs --objective dpo, kto or grpo; give one of them"
         if self.beta == 0 and self.prefers:

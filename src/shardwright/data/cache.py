@@ -31,7 +31,7 @@ from shardwright.runtime.memory import scratch
 
 VERSION = 5  # part of the key: change it whenever the same data would give other tokens
 DOCUMENT = np.dtype([("stop", "<i8"), ("first_label", "<i8"), ("continuous", "?")])
-FILES = ("tokens", "documents", *image_index.FILES)
+FILES = ("tokens", "documents", "values", *image_index.FILES)
 IMAGE_BYTES = 1 << 13  # that a row counts for if it may have an image, since a short row can name a large one
 BATCH_BYTES = 1 << 17  # of rows that a worker gets at once
 PROGRESS_SECONDS = 5.0
@@ -50,6 +50,11 @@ class Cached:
     rows: int
     notes: dict[str, tuple[int, str]]  # how often, and where first
     images: ImageIndex
+    folder: Path
+
+    def values(self) -> list[tuple[str, Any]]:
+        """Reads each document's place and `Document.value`, which only rows for a classifier have."""
+        return [tuple(json.loads(line)) for line in (self.folder / "values").read_bytes().splitlines()]
 
     @property
     def longest_row(self) -> int:
@@ -63,10 +68,11 @@ class Cached:
         about = json.loads((folder / "about.json").read_text())
         tokens = np.memmap(folder / "tokens", "<i4", "r") if about["tokens"] else np.zeros(0, "<i4")
         documents = np.fromfile(folder / "documents", DOCUMENT)
-        if (len(tokens), len(documents)) != (about["tokens"], about["documents"]):
+        sizes = len(tokens), len(documents), (folder / "values").stat().st_size
+        if sizes != (about["tokens"], about["documents"], about["values"]):
             raise ValueError("the cache is damaged")
         images = ImageIndex.open(folder, about["images"]).of(reading.images)
-        return cls(tokens, documents, about["digest"], about["is_text"], about["rows"], about["notes"], images)
+        return cls(tokens, documents, about["digest"], about["is_text"], about["rows"], about["notes"], images, folder)
 
 
 def build(data: Any, encoder: Encoder, tokenizer_key: str, held_out: bool = False) -> Path:
@@ -188,10 +194,12 @@ def _encode(encoder: Encoder, task: _Task) -> _Task:
 
 
 class _Writer:
-    def __init__(self, tokens: BinaryIO, index: BinaryIO, *images: BinaryIO) -> None:
-        self.images = image_index.Writer(*images)
+    def __init__(
+        self, has_values: bool, tokens: BinaryIO, index: BinaryIO, values: BinaryIO, *images: BinaryIO
+    ) -> None:
+        self.images, self._values = image_index.Writer(*images), values if has_values else None
         self._tokens, self._index, self.digest, self._told = tokens, index, hashlib.sha256(), time.monotonic()
-        self.about: dict[str, Any] = {"tokens": 0, "documents": 0, "rows": 0, "is_text": True, "notes": {}}
+        self.about: dict[str, Any] = {"tokens": 0, "documents": 0, "values": 0, "rows": 0, "is_text": True, "notes": {}}
 
     def add(self, parts: Iterable[np.ndarray], continuous: bool) -> None:
         """One document."""
@@ -215,6 +223,9 @@ class _Writer:
                 self.images.add(document.tokens, self.about["tokens"])
                 self.digest.update(content(document.tokens))
             self.add([document.tokens], document.continuous)
+            if self._values:
+                self.about["values"] += self._values.write(json.dumps([place, document.value]).encode() + b"\n")
+                self.digest.update(json.dumps(document.value).encode())
         self.about["rows"], self.about["is_text"], known = self.about["rows"] + 1, False, self.about["notes"]
         for note, count in notes.items():
             if note in known or len(known) < MOST_NOTES or not note.startswith(UNREAD):
@@ -231,7 +242,8 @@ def _write(folder: Path, encoder: Encoder, tasks: Iterator[_Task]) -> str:
             yield ids.astype("<i4")
 
     with ExitStack() as stack:
-        writer = _Writer(*(stack.enter_context((folder / name).open("wb")) for name in FILES))
+        has_values = encoder.reading.objective in ("reward", "classify")
+        writer = _Writer(has_values, *(stack.enter_context((folder / name).open("wb")) for name in FILES))
         results = stack.enter_context(closing(workers.ordered_map(partial(_encode, encoder), tasks)))
         for file, done in groupby(results, lambda task: task.file):
             if file is not None:

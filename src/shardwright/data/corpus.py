@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from shardwright.config.data import InMemory, Selection
-from shardwright.data import cache, preferences
+from shardwright.data import cache, preferences, scored
 from shardwright.data.chat.foreign import is_token, with_template
 from shardwright.data.rows import Encoder, Reading
 from shardwright.data.sequences import Tokenized
@@ -139,9 +139,12 @@ def read(
 
     if name := data.chat_template:
         found = control.together(CALL, lambda: with_template(needed(), name)[0])
-    paired = preferences.SOURCES.get(reading.objective)
+    unpacked = (preferences.SOURCES | scored.SOURCES).get(reading.objective)
     reading = replace(reading, per_turn=data.per_turn).with_images(data.max_pixels, data.fetch_images)
-    encoder = (preferences.PreferenceEncoder if paired else Encoder)(needed, reading)
+    encoders = dict.fromkeys(preferences.SOURCES, preferences.PreferenceEncoder) | dict.fromkeys(
+        scored.SOURCES, scored.ScoredEncoder
+    )
+    encoder = encoders.get(reading.objective, Encoder)(needed, reading)
     day = control.gather(CALL, day or date.today())[0]
 
     def source(one: str | InMemory) -> tuple[str, cache.Cached]:
@@ -152,7 +155,7 @@ def read(
 
     opened = list(map(source, data.sources))
     length = max(length, min(longest or 0, max(cached.longest_row for _, cached in opened)))
-    kind = paired or partial(Tokenized, seed=seed, packing=packing)
+    kind = unpacked or partial(Tokenized, seed=seed, packing=packing)
     parts = control.together(CALL, lambda: [kind(title, cached, length) for title, cached in opened])
     if not quiet:
         for part in parts:
@@ -243,8 +246,13 @@ class Order:
 
 
 def batch_of(corpus: Corpus, indices: Sequence[int]) -> dict[str, Any]:
-    """Collates the sequences at `indices` into a batch."""
-    return as_batch([corpus.documents(index) for index in indices])
+    """Collates the sequences at `indices` into a batch. A classifier's has a label for each document, if any."""
+    batch = as_batch([corpus.documents(index) for index in indices])
+    if any(isinstance(part, scored.Scored) for part in sources_of(corpus)):
+        tables = [(getattr(part, "targets", None), own) for part, own in (locate(corpus, index) for index in indices)]
+        found = [table[own] for table, own in tables if table is not None]
+        batch["labels"] = np.array(found) if found else None
+    return batch
 
 
 def as_batch(sequences: Sequence[list[np.ndarray]]) -> dict[str, Any]:

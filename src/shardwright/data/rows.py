@@ -28,6 +28,7 @@ class Document:
 
     tokens: np.ndarray  # int32: a token's id, or the id's complement where it is not a label
     continuous: bool = False  # running text, whose later windows make sense without its start
+    value: Any = None  # for a classifier: its label, or its pair's margin
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Reading:
     stops: Collection[int] = ()  # the tokens that end the model's generation
     objective: str = "sft"
     images: Processing | None = None  # if the model takes them
+    label_column: str | None = None
 
     def with_images(self, max_pixels: int | None, fetch: bool) -> "Reading":
         """Returns it with the user's options for images."""
@@ -60,7 +62,8 @@ class Encoder:
         self._tokenizer, self.reading = tokenizer, reading
         self.column = reading.column and key_of(reading.column)
         self.columns = (self.column,) if self.column else shapes.COLUMNS
-        self._reader = shapes.Reader(lambda: bool(self.tokenizer.chat_template), reading.objective, self.column)
+        purpose = "sft" if reading.objective == "classify" else reading.objective  # a label is taken out before
+        self._reader = shapes.Reader(lambda: bool(self.tokenizer.chat_template), purpose, self.column)
 
     @cached_property
     def tokenizer(self) -> Any:

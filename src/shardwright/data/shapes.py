@@ -38,7 +38,7 @@ MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 FOR_THE_MODEL = (*CHATS, "prompt", *QUESTIONS, *ANSWERS, *SETTING, *REASONING_FIELDS, "text", *MASKS)
 # By which a table's header is found.
 COLUMNS = ("input_ids", *CHATS, "prompt", "completion", "chosen", "instruction", "question", "input", "output", "text")
-PREFERENCES = ("dpo", "kto")
+PREFERENCES = ("dpo", "kto", "reward")
 Fields = dict[str, Any]  # what has not been read of a row
 
 # Forms of rows that one source must not mix, since the second is then most likely a damaged first.
@@ -76,7 +76,7 @@ class Reader:
     """Parses rows of any supported shape into examples."""
 
     has_template: Callable[[], bool]
-    purpose: str = "sft"  # or dpo, kto, prompt, or raw for a prompt without the chat template
+    purpose: str = "sft"  # or dpo, kto, reward, prompt, or raw for a prompt without the chat template
     column: str | None = None
     has_images: bool = False  # of the row that is being read, which is then a chat
 
@@ -116,8 +116,9 @@ class Reader:
             names += ["answer", "solution"]
         found = [name for name in names if _has(fields, name)][:1]
         is_labelled = _has(fields, "label", "kto_tag") and (found or _has(fields, *CHATS))
-        if self.purpose == "dpo" or (self.purpose == "kto" and not is_labelled):
-            other = "; for answers with a label, use --objective kto" if self.purpose == "dpo" else ""
+        if self.purpose in ("dpo", "reward") or (self.purpose == "kto" and not is_labelled):
+            fitting = {"dpo": "kto", "reward": "classify"}.get(self.purpose)
+            other = f"; for answers with a label, use --objective {fitting}" if fitting else ""
             raise ShardwrightError(
                 f"the row has {some(fields) or 'no values'}; it needs chosen and rejected"
                 + (other or ", or a completion and a label")
@@ -238,7 +239,7 @@ class Reader:
             raise ShardwrightError(
                 f"the row has no prompt, unless {prose[0]} is one; rename that to prompt or instruction, or remove it"
             )
-        if self.purpose == "sft":
+        if self.purpose in ("sft", "reward"):
             return Completion("", answers)
         prompt = answers[0][: _common(answers)] if len(answers) > 1 else ""
         if not re.search(r"\S\s|\W$|[^\x00-\u024f]", prompt):  # less than a word is chance

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import classifier
 from shardwright.families.context import current
 from shardwright.families.hooks import EarlyExit, Substitute, swapped
 from shardwright.families.peft import plain
 from shardwright.kernels import loss, matmul
-from shardwright.kernels.criteria import Criterion, Labels, LogitTransform
+from shardwright.kernels.attention.tiled import wide
+from shardwright.kernels.criteria import Criterion, Labels, LogitTransform, kl_divergence
 from shardwright.kernels.loss import Weights
 from shardwright.runtime import private
 from shardwright.runtime.comm import collectives, mappings
@@ -33,6 +35,7 @@ class Head(ABC):
 
     outputs: int  # of the whole head
     own: range  # the outputs that this rank computes
+    pools = False  # it gives each document one output, and not each token
 
     def __init__(self, spec: "ModelSpec", group: Group = ALONE) -> None:
         self.spec, self.group = spec, group
@@ -47,9 +50,18 @@ class Head(ABC):
     def split_layers(spec: "ModelSpec") -> dict[str, nn.Module]:
         """Returns its linear layers whose outputs the tensor axis splits as it splits the embedding's rows, by name."""
 
-    @staticmethod
+    @property
+    def vocabulary(self) -> int:
+        """How many tokens the probes may use."""
+        return len(self.spec.embedding.weight)
+
+    def own_forward(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """Runs the model's whole forward. Returns every token's logits (B, L, outputs), and the model's output."""
+        output = self.spec.model(**inputs, use_cache=False, return_dict=True)
+        return output.logits, output
+
     @abstractmethod
-    def probe_labels(ids: Tensor) -> Tensor:
+    def probe_labels(self, ids: Tensor) -> Tensor:
         """Returns the `labels` that the probes give the model with these tokens (B, L)."""
 
     @abstractmethod
@@ -67,6 +79,10 @@ class Head(ABC):
     @abstractmethod
     def gathered(self, logits: Tensor) -> Tensor:
         """Returns whole logits from each rank's part, without gradients."""
+
+    @abstractmethod
+    def divergences(self, first: Tensor, second: Tensor) -> Tensor:
+        """Returns KL(first || second) of what a whole head makes of two hidden states (T, C)."""
 
     @abstractmethod
     def label_scores(
@@ -92,8 +108,11 @@ class VocabularyHead(Head):
     def split_layers(spec: "ModelSpec") -> dict[str, nn.Module]:
         return {spec.head_name: spec.head}
 
-    @staticmethod
-    def probe_labels(ids: Tensor) -> Tensor:
+    @property
+    def vocabulary(self) -> int:
+        return min(self.outputs, super().vocabulary)
+
+    def probe_labels(self, ids: Tensor) -> Tensor:
         return ids
 
     def probe_losses(self, logits: Tensor, labels: Tensor) -> list[Tensor]:
@@ -125,6 +144,11 @@ class VocabularyHead(Head):
     ) -> Tensor:
         return self.score(hidden, Labels(labels, self.group, self.own), weights, temperature)
 
+    def divergences(self, first: Tensor, second: Tensor) -> Tensor:
+        layer = self.spec.head
+        p, q = (self.transform(layer(x.to(layer.weight.dtype)).float()) for x in (first, second))
+        return kl_divergence(p, q)
+
     def chunks(self, hidden: Tensor, buffers: int) -> list[slice]:
         """Cuts hidden states (T, C) into chunks of tokens, for work that needs so many buffers of logits."""
         return loss.chunks(len(hidden), buffers * -(-self.outputs // self.group.size), hidden.device)
@@ -155,7 +179,87 @@ class VocabularyHead(Head):
         return project
 
 
-HEADS: tuple[type[Head], ...] = (VocabularyHead,)
+class ScoreHead(Head):
+    """A sequence classifier's head. It is small, so each rank of the tensor axis has all of it."""
+
+    pools = True
+
+    def __init__(self, spec: "ModelSpec", group: Group = ALONE) -> None:
+        super().__init__(spec, group)
+        self.outputs = spec.model.config.num_labels
+        self.own = range(self.outputs)
+
+    @staticmethod
+    def find(model: Any) -> nn.Module | None:
+        return classifier.score_layer(model)
+
+    @staticmethod
+    def split_layers(spec: "ModelSpec") -> dict[str, nn.Module]:
+        return {}
+
+    def own_forward(self, **inputs: Any) -> tuple[Tensor, Any]:
+        every = list[Tensor]()
+        with self.spec.head.register_forward_hook(lambda _, __, logits: every.append(logits)):
+            output = super().own_forward(**inputs)[1]
+        return every[0], output
+
+    def probe_labels(self, ids: Tensor) -> Tensor:
+        return classifier.made_up_labels(len(ids), self.spec.model.config)
+
+    def probe_losses(self, logits: Tensor, labels: Tensor) -> list[Tensor]:
+        return [classifier.losses(logits[:, -1], labels, classifier.problem_of(self.spec.model.config, True)).mean()]
+
+    def input_of(self, **inputs: Any) -> Tensor:
+        if private.has_forward_hooks(self.spec.model):
+            raise ShardwrightError(f"a hook on the model's output would never run; put it on {self.spec.head_name}")
+
+        def take(hidden: Tensor) -> Tensor:
+            taken.append(hidden)
+            raise EarlyExit
+
+        taken = list[Tensor]()
+        _up_to_head(self.spec, inputs, take, taken)
+        return taken[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.spec.head(hidden.to(self.spec.head.weight.dtype))
+
+    def gathered(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def divergences(self, first: Tensor, second: Tensor) -> Tensor:
+        return classifier.divergences(self.logits(first).float(), self.logits(second).float(), self.spec.model.config)
+
+    def label_scores(
+        self, hidden: Tensor, labels: Tensor, weights: Weights | None = None, temperature: float = 1.0
+    ) -> Tensor:
+        """Returns the scores (T, outputs) of the documents that these tokens stand for, or their weighted sum."""
+        scores = self.logits(hidden).to(wide(hidden.dtype))
+        assert not callable(weights)
+        return scores if weights is None else (scores * weights).sum()
+
+
+HEADS: tuple[type[Head], ...] = (ScoreHead, VocabularyHead)
+
+
+def _up_to_head(spec: "ModelSpec", inputs: dict[str, Any], take: Callable[..., Tensor], taken: list[Tensor]) -> Any:
+    """Runs the model with `take` as its head, which adds its input to `taken`. Returns the logits, if it gets there."""
+    head, logits = spec.head, None
+    if getattr(spec.config, "output_router_logits", False):
+        inputs["output_router_logits"] = False  # its own router loss would be of this rank's tokens alone
+    if current().row is not None:
+        current().inputs = inputs
+    spec.model.set_submodule(spec.head_name, Substitute(head, take))
+    try:
+        logits = spec.model(**inputs, use_cache=False, return_dict=True).logits
+    except EarlyExit:
+        if not taken:  # a pipeline stage has ended
+            raise
+    finally:
+        spec.model.set_submodule(spec.head_name, head)
+    if len(taken) != 1:
+        raise ShardwrightError(f"{spec.family} does not call its head exactly once, so we cannot compute its loss")
+    return logits
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -172,7 +276,7 @@ class Trunk:
         self._was_hooked = False
 
     def __call__(self, **inputs: Any) -> Tensor:
-        spec, head = self._spec, self._spec.head
+        spec = self._spec
         # A hook on the model's output may change the logits, and may come and go.
         hooked, was_hooked = private.has_forward_hooks(spec.model), self._was_hooked
         fits, taken = self.transform is None or hooked or was_hooked, list[Tensor]()
@@ -184,20 +288,7 @@ class Trunk:
                 raise EarlyExit
             return self._known().view(1, 1, -1)
 
-        if getattr(spec.config, "output_router_logits", False):
-            inputs["output_router_logits"] = False  # its own router loss would be of this rank's tokens alone
-        if current().row is not None:
-            current().inputs = inputs
-        spec.model.set_submodule(spec.head_name, Substitute(head, take))
-        try:
-            logits = spec.model(**inputs, use_cache=False, return_dict=True).logits
-        except EarlyExit:
-            if not taken:  # a pipeline stage has ended
-                raise
-        finally:
-            spec.model.set_submodule(spec.head_name, head)
-        if len(taken) != 1:
-            raise ShardwrightError(f"{spec.family} does not call its head exactly once, so we cannot compute its loss")
+        logits = _up_to_head(spec, inputs, take, taken)
         if fits:
             self.transform = _fit(self._known(), logits.detach().cpu().double().flatten(), spec.family, hooked)
             self._was_hooked = hooked

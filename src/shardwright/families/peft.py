@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.families.classifier import score_layer
 from shardwright.families.hooks import swapped
 from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.runtime.patching import replace_attributes, wrap_forward
@@ -48,6 +49,11 @@ def replaced_name(name: str) -> str | None:
     """Returns the base model's name of its own tensor, or of peft's copy of one. None for a LoRA factor."""
     added = _ADDED.search(name)
     return None if added and added[1] != "modules_to_save" else _WRAPPED.sub("", _ADDED.sub("", name))
+
+
+def is_copy(name: str) -> bool:
+    """Whether a tensor is peft's trained copy of one of the base model's."""
+    return ".modules_to_save." in name
 
 
 def ties(model: nn.Module) -> dict[str, str]:
@@ -146,7 +152,7 @@ def verify(model: Any, tensor_axis: bool) -> None:
     if not (tensor_axis and configs(model)):
         return
     for name, module in model.named_modules():
-        if (
+        if module is not score_layer(unwrapped(model)) and (
             any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A"))
             or (hasattr(module, "original_module") and any(p.ndim > 1 for p in module.parameters()))
             or (hasattr(module, "parameter_name") and isinstance(plain(module), LINEAR | nn.Embedding))

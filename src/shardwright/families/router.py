@@ -29,6 +29,8 @@ class Routers:
     def of(cls, spec: ModelSpec) -> "Routers | None":
         """Finds the routers, or returns None unless the config turns the loss on, as in transformers."""
         model, config = spec.model, spec.config
+        if spec.head_kind.pools:  # a classifier's loss never has it
+            return None
         if not (getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0)):
             return None
         outputs = {}

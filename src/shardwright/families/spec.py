@@ -79,8 +79,8 @@ class ModelSpec:
         kind = next((kind for kind in HEADS if kind.find(model) is not None), None)
         if kind is None or model.config.is_encoder_decoder:
             raise ShardwrightError(
-                f"{type(model).__name__} is not a causal language model of transformers; "
-                "layouts take those, and the vision-language models that are built on one"
+                f"{type(model).__name__} is not a causal language model of transformers; layouts take those, "
+                "and the vision-language models and sequence classifiers that are built on one"
             )
         names = {module: name for name, module in model.named_modules()}
         decoder = model.get_decoder()

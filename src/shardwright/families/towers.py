@@ -15,6 +15,7 @@ import transformers
 from torch import nn
 
 from shardwright.errors import ShardwrightError
+from shardwright.families.classifier import classifies
 from shardwright.families.probe.trial import Failed, Trial, sources
 from shardwright.families.probe.verdicts import probed
 from shardwright.families.spec import TOWERS, ModelSpec
@@ -27,6 +28,9 @@ _known: dict[tuple[object, ...], tuple[list[str], list[str]]] = {}
 def auto_class(config: Any) -> Any:
     """Returns the auto class that builds this config's published class. AutoModelForCausalLM would drop its towers."""
     kind, causal, code = type(config), transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(config, "auto_map", None) or {}
+    if classifies(config):
+        has_class = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or code
+        return transformers.AutoModelForSequenceClassification if has_class else None
     if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not (
         kind in causal and causal[kind].__name__ in (config.architectures or ())
     ):

@@ -31,6 +31,7 @@ def generate(
     def read() -> tuple[SamplingOptions, Stops, list[np.ndarray], list[int]]:
         return checked(options), _stops(state, stop, tokenizer), *_prompts(state, prompts, limits)
 
+    state.verify_language_model(CALL)
     asked, stops, ids, counts = control.together(CALL, read)
     owner, common = state.mesh.data.index * local, (astuple(asked), sorted(stops.tokens), stops.strings, bool(local))
     given = seeds.derive(list(map(requests.digest, ids)), counts)

@@ -23,6 +23,7 @@ from shardwright.models import loading, lora, overrides, saving
 from shardwright.models.adapter import Adapter, header, read_config
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.origin import Origin
+from shardwright.models.outputs import Outputs
 from shardwright.models.precision import Precision
 from shardwright.runtime import devices, model_files, output, paths
 from shardwright.runtime.memory.lazy import LazyTensor
@@ -111,6 +112,7 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
             config.base_model_name_or_path, config.revision, trust_remote_code, trained_on.get("overrides")
         )
         base = replace(base, as_first_released=base.config.model_type != blueprint.config.model_type)
+        base = base.with_head(Outputs.of(blueprint.config), renames=True) if blueprint.classifies else base
         aside = ModelSpec.of(base.build(torch.float32)).towers
         base = replace(base, holds_towers=any(towers.holds(aside, name) for name in tensors))
         if blueprint.vocabulary != base.vocabulary:
@@ -120,7 +122,10 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
         model = peft.unwrapped(loaded)
         of_base, pieces = Origin.of(model), saving.first_copies(model)
         found.verify_base(of_base.fingerprint, base.source.name)
-        model.config, model.generation_config = blueprint.config, blueprint.generation or model.generation_config
+        model.config, model.generation_config = (
+            blueprint.config,
+            blueprint.generation or getattr(model, "generation_config", None),
+        )
         # The checkpoint has the run's tokenizer and types.
         origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
     else:

@@ -36,6 +36,8 @@ def plan(options: PlanOptions) -> Report:
     asked = Job(ranks, tokens, (options.batch_size or (1 if longest else ranks)) * (options.generations or 1), dtype)
     adapter, packed = lora.asked_for(options, blueprint), quantized.EITHER if options.qlora else None
     flags = tuple(words(LoraOptions.pick(options) | TowerOptions.pick(options)))
+    if blueprint.classifies:
+        flags += "--objective", "reward" if blueprint.config.num_labels == 1 else "classify"
     subject = PlannedModel(blueprint, adapter, packed, flags, options.images)
     report = run.plan(subject, hardware, asked, longest, only, options.top)
     if options.generations:

@@ -12,6 +12,7 @@ from shardwright.data.images.processing import loader_of
 from shardwright.data.rows import Reading
 from shardwright.data.sequences import Tokenized
 from shardwright.families.vision.images import images_of, types_of
+from shardwright.jobs import classifying
 from shardwright.models import vocabulary
 from shardwright.models.blueprint import Blueprint
 
@@ -65,6 +66,8 @@ class Report:
 def reading_of(blueprint: Blueprint, settings: TrainDataOptions) -> Reading:
     """How training turns this model's rows into tokens and labels."""
     reading = blueprint.reading(settings.column, not settings.all_tokens)
+    if settings.scores:
+        return replace(reading, objective=settings.objective, label_column=settings.label_column)
     return replace(reading, objective=settings.objective) if settings.prefers else reading
 
 
@@ -77,6 +80,8 @@ def preview(settings: PreviewOptions) -> Report:
     read = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     longest = None if settings.length else blueprint.positions
     data = corpus.read(settings.selection, read, reading, length, settings.seed, quiet=True, longest=longest)
+    if settings.scores:
+        classifying.for_training(blueprint, settings, data)
     parts = corpus.sources_of(data)
     weights = settings.selection.weights or list(map(len, parts))
     sources = [

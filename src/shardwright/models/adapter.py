@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.models.outputs import Outputs
 from shardwright.runtime import model_files
 from shardwright.weights import files, hub
 
@@ -45,7 +46,7 @@ class Adapter:
     source: hub.ModelFiles
     file: Path
     config: Any
-    base: dict[str, Any]  # if we trained it: the base's fingerprint, how it was `packed`, and its `overrides`
+    base: dict[str, Any]  # if we trained it: the base's fingerprint, `packed`, `overrides` and `outputs`
     vocabulary: int  # of its own embedding or head, or 0
     is_cut: bool = False  # its base has been given fewer layers
 
@@ -58,6 +59,16 @@ class Adapter:
         shapes = {key.replace(".base_layer", ""): x.shape for key, x in files.open_tensors([file]).items()}
         rows = [shape[0] for key, shape in shapes.items() if key.removesuffix(".weight").endswith(ends) and shape]
         return cls(source, file, read_config(source.folder), _base(file), max(rows, default=0))
+
+    def outputs(self, of_base: Outputs | None) -> Outputs:
+        """Returns a classifier's outputs. Of an adapter that peft saved, only their count is known."""
+        if record := self.base.get("outputs"):
+            return Outputs.stored(record)
+        ends = tuple(f"{name}.weight" for name in ("score", "classifier"))
+        counts = [x.shape[0] for key, x in files.open_tensors([self.file]).items() if key.endswith(ends)]
+        if of_base is None and not counts:
+            raise ShardwrightError(f"{self.source.name} is a classifier's adapter, and has no head; save it again")
+        return of_base or Outputs.counted(counts[0])
 
     def locate_base(self, code: bool) -> hub.ModelFiles:
         """Finds the model that the adapter's config names. `code` also fetches that model's own code."""
@@ -91,6 +102,7 @@ def _base(file: Path) -> dict[str, Any]:
         if found["version"] != VERSION:
             raise ShardwrightError(f"{file} has format {found['version']}, from a later release; upgrade shardwright")
         tables = {key: dict(found.get(key, {})) for key in ("overrides", "digests")}
-        return tables | {key: found.get(key) for key in ("packed", "fingerprint")}
+        outputs = {"outputs": Outputs.stored(found["outputs"]).record()} if "outputs" in found else {}
+        return tables | outputs | {key: found.get(key) for key in ("packed", "fingerprint")}
     except (ValueError, TypeError, KeyError) as error:
         raise ShardwrightError(f"{file} is damaged ({brief(error)}); fetch it again") from None

@@ -19,11 +19,12 @@ from shardwright.data.chat.foreign import with_processors_template
 from shardwright.data.images.processing import Processing
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError, brief
-from shardwright.families import internals, towers
+from shardwright.families import classifier, internals, towers
 from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.families.vision import interface
 from shardwright.models.adapter import Adapter
+from shardwright.models.outputs import Outputs
 from shardwright.models.overrides import is_rope, override, verify_rope
 from shardwright.runtime import model_files
 from shardwright.runtime.comm import control, job
@@ -50,6 +51,8 @@ class Blueprint:
     is_adapters_base: bool = False  # the user named the adapter alone, and so means the model as it was trained
     as_first_released: bool = False  # by AutoModelForCausalLM and with nothing set aside, for what was stored then
     holds_towers: bool = False  # as weights like any other, so that they can be trained
+    has_new_head: bool = False  # it is a classifier, and the weights are a language model's
+    before_head: Any = None  # the config as it was read, if `with_head` has changed it
     model_class: Any = None  # a caller's own choice, in place of the language model that the config implies
     live: Any = None  # a model in memory, whose weights are read in place of the source's
 
@@ -121,20 +124,25 @@ class Blueprint:
         generation = read_generation(adapter.source) or self.generation
         adapter = replace(adapter, is_cut=self.is_cut)
         made = replace(self, adapter=adapter, is_adapters_base=is_base, own_tokenizer=own, generation=generation)
-        if adapter.config.task_type not in (None, "CAUSAL_LM"):
+        if adapter.config.task_type not in (None, "CAUSAL_LM", "SEQ_CLS"):
             raise ShardwrightError(
                 f"{adapter.source.name} is an adapter for the task {adapter.config.task_type}, and only causal "
-                "language models can be laid out; use plain peft for it"
+                "language models and their sequence classifiers can be laid out; use plain peft for it"
             )
+        if adapter.config.task_type == "SEQ_CLS":
+            outputs = adapter.outputs(Outputs.of(self.config) if self.classifies else None)
+            made = replace(replace(made, adapter=None).with_head(outputs, renames=True), adapter=adapter)
         made = made.holding_towers_in(files.open_tensors([adapter.file]))
         return made if adapter.vocabulary in (0, self.vocabulary) else made.resized(adapter.vocabulary, {})
 
     @classmethod
     def of_model(cls, model: Any) -> "Blueprint":
         """Describes a model in memory by its config alone, which is enough to plan for it."""
-        config = ModelSpec.of(unwrapped(model)).model.config
+        spec = ModelSpec.of(unwrapped(model))
+        config = copy.deepcopy(spec.model.config)
+        config.architectures = [type(spec.model).__name__] if spec.head_kind.pools else config.architectures
         source = hub.ModelFiles(config.name_or_path or type(model).__name__, Path(os.devnull))
-        return cls(source, copy.deepcopy(config), None, hasattr(config, "auto_map"), False)
+        return cls(source, config, None, hasattr(config, "auto_map"), False)
 
     @property
     def name(self) -> str:
@@ -157,13 +165,45 @@ class Blueprint:
         return self.adapter.base.get("packed") if self.adapter and self.is_adapters_base else None
 
     @property
+    def classifies(self) -> bool:
+        """Whether the model is a sequence classifier."""
+        return classifier.classifies(self.config)
+
+    def with_head(self, outputs: Outputs, renames: bool = False) -> "Blueprint":
+        """Returns the blueprint of a classifier. One that is already keeps its head, and its names unless `renames`."""
+        if not self.classifies:
+            self.build(torch.float32, whole=True)  # which refuses what is no language model
+        changed = replace(self, config=outputs.given_to(self.config), before_head=self.before_head or self.config)
+        if self.classifies:
+            if self.config.num_labels != len(outputs.names):
+                raise ShardwrightError(
+                    f"{self.name} is a classifier with {self.config.num_labels} outputs, and {len(outputs.names)} are "
+                    "needed; for a new head, start from a language model"
+                )
+            return changed if renames else self
+        if self.adapter:
+            raise ShardwrightError(
+                f"{self.adapter.source.name} is a language model's adapter; give the head to its export with --merge"
+            )
+        return replace(changed, has_new_head=True)
+
+    def verify_language_model(self, purpose: str) -> None:
+        """Refuses a classifier for a job that needs a distribution over tokens."""
+        if self.classifies:
+            raise ShardwrightError(
+                f"{self.name} is a {self.config.architectures[0]}, and {purpose} needs a language model; train a "
+                "classifier with --objective reward or classify, and score rows with eval"
+            )
+
+    @property
     def auto_class(self) -> Any:
-        """The auto class of transformers that builds this model. It refuses all but causal language models."""
+        """The auto class of transformers that builds this model. It refuses all that are not built on a decoder."""
+        self._verify_decoder()
         found = transformers.AutoModelForCausalLM if self.as_first_released else towers.auto_class(self.config)
         if found is None:
             raise ShardwrightError(
                 f"{self.source.name} is a {self.config.model_type} model; only causal language models, and the "
-                "vision-language models that are built on one, can be laid out"
+                "vision-language models and sequence classifiers that are built on one, can be laid out"
             )
         is_prefix = getattr(self.config.get_text_config(), "use_bidirectional_attention", None) is True
         if is_prefix and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -191,16 +231,41 @@ class Blueprint:
             ) from None
         if not self.model_class:
             self._verify_class(type(model).__name__)
-        if self.generation is not None:
+        if self.before_head and (embedding := model.get_input_embeddings()).padding_idx is not None:
+            # As under TRL, a token that becomes the padding token, such as the stop token, keeps its gradient.
+            own = classifier.padding_id(self.before_head)
+            embedding.padding_idx = None if own is None else own % embedding.num_embeddings
+        if self.generation is not None and not self.classifies:
             model.generation_config = copy.deepcopy(self.generation)
         return model if whole or self.holds_towers or self.as_first_released else towers.set_aside(model)
 
-    def _verify_class(self, built: str) -> None:
-        """Refuses a checkpoint with another head, such as a reward model, whose trunk a language model would take."""
-        declared = self.config.architectures or [built]
+    @property
+    def _declares_generation(self) -> bool:
         generates: tuple[str, ...] = ("ForCausalLM", "LMHeadModel", "WithLMHead")
         generates += () if getattr(self.config, "is_encoder_decoder", False) else ("ForConditionalGeneration",)
-        if not any(name == built or name.endswith(generates) for name in declared):
+        return any(name.endswith(generates) for name in self.config.architectures or ())
+
+    def _verify_decoder(self) -> None:
+        config, declared = self.config, next(iter(self.config.architectures or ()), self.config.model_type)
+        is_causal = any(getattr(config, name, False) for name in ("is_decoder", "causal", "is_encoder_decoder"))
+        is_bare = declared.endswith("Model") and not self._declares_generation and not hasattr(config, "auto_map")
+        if (self.source.folder / hub.EMBEDDING_MODULES).is_file() and not self.classifies:
+            what = "an embedding model of sentence-transformers, which has no head"
+        elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (is_causal or self._declares_generation):
+            what = f"an encoder ({declared}), which reads its text in both directions"
+        elif is_bare and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            what = f"a {declared}, which has no head and gives only embeddings"
+        else:
+            return
+        raise ShardwrightError(
+            f"{self.source.name} is {what}; we lay out causal language models and what is built on them, so use plain "
+            "transformers for this one"
+        )
+
+    def _verify_class(self, built: str) -> None:
+        """Refuses a checkpoint with another head, such as a token classifier, whose trunk we would take."""
+        declared = self.config.architectures or [built]
+        if built not in declared and not self._declares_generation:
             raise ShardwrightError(
                 f"{self.source.name} is a {declared[0]}, and we would make a {built} of it; use plain transformers for "
                 "this model. If it is a language model, correct `architectures` in its config.json"

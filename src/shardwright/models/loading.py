@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from shardwright.config.layout import parse
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft, towers
+from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
 from shardwright.models import activations, adapter_values, freezing, lora, merging, quantized
 from shardwright.models.blueprint import Blueprint
@@ -64,6 +65,12 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
     return first
 
 
+def layout_beside(blueprint: Blueprint, trained: Options) -> str:
+    """Returns the layout of a second model that runs beside a trained one: the same, as far as it has experts."""
+    has_experts = Experts.all_of(ModelSpec.of(blueprint.build(trained.dtype)))
+    return str(trained.layout if has_experts else replace(trained.layout, ep=1))
+
+
 def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     """Opens the blueprint's weights for a model that it built, and refuses missing or misshapen ones."""
     if blueprint.live is not None:
@@ -73,6 +80,8 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     checkpoint = Checkpoint.of_files(
         "sw.load", model, source.weight_files, blueprint.broadcast, blueprint.growth, scheme
     )
+    if blueprint.has_new_head:
+        _make_head(ModelSpec.of(model), checkpoint)
     if complaint := checkpoint.verdict.complaint(unexpected=False):
         if checkpoint.verdict.is_quantized and any("experts" in name for name in checkpoint.verdict.missing):
             complaint += ". Its quantizer may have stored the experts in another layout; use the unquantized model"
@@ -93,6 +102,15 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
         until = " until an image needs them" * bool(aside)
         log.info(f"text does not pass through {some(names, 4)}: they are not loaded{until}, and a save copies them")
     return checkpoint
+
+
+def _make_head(spec: ModelSpec, checkpoint: Checkpoint) -> None:
+    """Draws a new head, which is saved in the embedding's type. The language model's own heads are left out."""
+    names, verdict = [name for name, _ in spec.head.named_parameters(spec.head_name)], checkpoint.verdict
+    checkpoint.initialize("sw.load", spec.model, names)
+    verdict.dtypes |= dict.fromkeys(names, verdict.dtypes.get(f"{spec.embedding_name}.weight", torch.float32))
+    verdict.missing = [name for name in verdict.missing if name not in names]
+    checkpoint.unused = {key: x for key, x in checkpoint.unused.items() if towers.holds(spec.towers, key)}
 
 
 def _open_live(live: nn.Module, model: nn.Module) -> Checkpoint:
@@ -130,6 +148,9 @@ def open_merged(blueprint: Blueprint, model: nn.Module, dtype: torch.dtype | Non
             if layers or name in getattr(twin, lora.REPLACED):
                 source = merging.Merged(source, dtype or checkpoint.verdict.dtypes[plain], plain, layers)
             checkpoint.tensors[plain] = source
+    for name, source in adapted.tensors.items():
+        if peft.is_copy(name) and (plain := peft.replaced_name(name) or ""):
+            checkpoint.tensors[plain] = merging.Merged(source, dtype or checkpoint.verdict.dtypes[plain], plain, [])
     return checkpoint
 
 
@@ -157,7 +178,9 @@ def load(
     roundings = {} if trainable or random_init else activations.wanted(blueprint, options.layout)
     result = model = blueprint.build(options.dtype)
     control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
-    config = blueprint.adapter.config if blueprint.adapter else adapter(model) if adapter else None
+    config = (
+        blueprint.adapter.config if blueprint.adapter else lora.for_task(model, adapter(model)) if adapter else None
+    )
     if random_init:
         whole = blueprint.build(torch.float32, whole=True)
         checkpoint = Checkpoint.of_seed("sw.load", model, whole, blueprint.config.dtype or torch.float32)

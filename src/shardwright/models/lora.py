@@ -71,8 +71,18 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
         target_modules=modules if targets else known,
         target_parameters=wanted or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if spec.head_kind.pools else "CAUSAL_LM",
     )
+
+
+def for_task(model: Any, lora: Any) -> Any:
+    """Returns the config of new adapters, with the task that has peft train and save a classifier's head."""
+    pools = ModelSpec.of(model).head_kind.pools
+    if getattr(lora, "task_type", None) == "SEQ_CLS" and not pools:
+        raise ShardwrightError("the adapter's task is SEQ_CLS, and the model is no classifier; pass num_labels")
+    if pools and isinstance(lora, library().PeftConfig):
+        (lora := copy.copy(lora)).task_type = "SEQ_CLS"
+    return lora
 
 
 def asked_for(
@@ -146,7 +156,7 @@ def describe(model: Any) -> str:
 
 def vocabulary_weights(model: Any, stored: int) -> dict[str, Tensor]:
     """Returns the parameters of the embedding and the head, and after a resize, all others with a row a token."""
-    ends = (peft.plain(model.get_input_embeddings()), peft.plain(model.get_output_embeddings()))
+    ends = [peft.plain(x) for x in (model.get_input_embeddings(), model.get_output_embeddings()) if x is not None]
     own, tokens = {p for module in ends for p in module.parameters()}, len(ends[0].weight)
     return {
         name: p

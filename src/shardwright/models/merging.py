@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
+from shardwright.families.classifier import score_layer
 from shardwright.families.internals import Conv1D
 from shardwright.formats import stochastic
 from shardwright.weights import files
@@ -28,6 +29,7 @@ def verify_mergeable(model: Any) -> None:
         )
         tied = tied or holders[getattr(peft.plain(module), "weight", None)] > 1  # type: ignore[index]
         odd = any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A", "original_module"))
+        odd = odd and (module is not score_layer(model) or len(peft.configs(model)) > 1)
         if odd or any(tied or b.bias is not None for _, b in peft.factors(module)):
             raise ShardwrightError(
                 f"we merge only plain LoRA on untied linear layers, which {name} is not; save the adapter, "

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from shardwright.families.classifier import score_layer
 from shardwright.models.fingerprint import Fingerprint
+from shardwright.models.outputs import Outputs
 from shardwright.weights import hub
 from shardwright.weights.files import Readable
 
@@ -35,7 +37,8 @@ class Origin:
         """Returns the origin that loading left on a model. Of a model that someone else loaded, it finds the folder."""
         return getattr(model, ORIGIN, None) or cls(hub.locate_cached(model.config.name_or_path), {})
 
-    def base(self, saved: Collection[str]) -> dict[str, Any]:
-        """Describes the base of an adapter that holds the tensors `saved`."""
+    def base(self, model: Any, saved: Collection[str]) -> dict[str, Any]:
+        """Describes the base of a model's adapter that holds the tensors `saved`."""
         weights = self.fingerprint.without(saved).record()
-        return {"name": self.name, **weights, "packed": self.packed, "overrides": self.overrides}
+        outputs = {} if score_layer(model) is None else {"outputs": Outputs.of(model.config).record()}
+        return {"name": self.name, **weights, "packed": self.packed, "overrides": self.overrides} | outputs

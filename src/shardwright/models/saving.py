@@ -88,6 +88,7 @@ def write(model: Any, pieces: list[Piece], origin: Origin, path: Path, dtype: to
     merging.verify_mergeable(model)
     collector, precision = Collector("sw.save", pieces), Precision(model, origin, dtype)
     held_as = {peft.plain_name(name): name for name in collector.dtypes if not peft.adapter_of(name)}
+    held_as |= {peft.replaced_name(name) or "": name for name in collector.dtypes if peft.is_copy(name)}
     dtypes = {name: precision.dtype(key, collector.dtypes[key]) for name, key in held_as.items()}
 
     def collect(name: str) -> Tensor | None:
@@ -176,7 +177,7 @@ def _save_adapters(model: Any, path: Path, precision: Precision) -> None:
     def write_all() -> None:
         with _staged(path, origin, is_adapter=True) as folder:
             lora.write_configs(model, folder)
-            lora.write_weights(tensors, ties, folder, origin.base([*tensors, *ties]))
+            lora.write_weights(tensors, ties, folder, origin.base(model, [*tensors, *ties]))
             _write_generation(model, folder)
             _write_tokenizer(origin.folder, folder, origin.tokenizer)
 

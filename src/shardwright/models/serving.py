@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwright.errors import some
 from shardwright.families import peft
+from shardwright.families.classifier import padding_id, score_layer
 from shardwright.models import lora
 from shardwright.models.origin import ORIGIN
 from shardwright.runtime.comm import control
@@ -17,7 +18,13 @@ MERGE = "to serve it, pass --merge, or run export --merge afterwards"
 
 
 def adapter_notes(model: Any) -> list[str]:
-    """Says what vLLM will need for this model's unmerged adapter, or why it will refuse it. All ranks call it."""
+    """Says what vLLM will need for this model's unmerged adapter, or why it will refuse it. All ranks call it.
+
+    A classifier's needs settings even in peft, whose files have no place for them.
+    """
+    if score_layer(model) is not None:
+        count, padding = model.config.num_labels, padding_id(model.config)
+        return [f"peft must open this adapter's base with num_labels={count} and pad_token_id={padding}; {MERGE}"]
     stages = control.gather("train", (_saved_whole(model), _adapted(model)))
     whole, adapted = (
         list(dict.fromkeys(name for names in side for name in names)) for side in zip(*stages, strict=True)

@@ -108,6 +108,14 @@ class ParallelState:
                 context.records = gathered.record(self.spec, self.packing.gathering, *documents)
             yield context
 
+    def verify_language_model(self, call: str) -> None:
+        """Refuses a classifier, for a call that needs a distribution over tokens."""
+        if self.head.pools:
+            raise ShardwrightError(
+                f"{call} needs a language model, and this is a {type(self.spec.model).__name__}; for its scores use "
+                "sw.logits, or sw.forward_backward with loss_fn"
+            )
+
     def strangers(self) -> list[str]:
         """Returns the names of parameters and blocks that the layout does not know.
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from shardwright.config.layout import Layout
+from shardwright.families import classifier
 from shardwright.families.hooks import first_of
 from shardwright.families.spec import ModelSpec
 from shardwright.parallel import pipeline
@@ -181,6 +182,8 @@ class _Stage:
         if self.choice.cpu_offload and self.device != "cpu":
             hooks += [p.register_post_accumulate_grad_hook(to_host) for p in model.parameters() if p.requires_grad]
         batch, before = _blank_batch(rows, self.asked.length), collectives.bytes_sent.total()
+        if state.head.pools:
+            batch = batch.for_classifier(model.config, classifier.made_up_labels(rows, model.config))
         with tracker.watching(), torch.enable_grad():
             training.forward_backward(state, batch, self.choice.micro_batch_size, local=True)
         model.zero_grad()

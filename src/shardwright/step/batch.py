@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families import classifier
 from shardwright.families.vision.images import TYPES, Image, runs
 from shardwright.families.vision.splitting import take_images
 from shardwright.kernels.attention.tiled import wide
 from shardwright.parallel.state import ParallelState
 
-IGNORED = -100
+IGNORED = classifier.IGNORED
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 # transformers' flattening collator adds these, which mark documents as the positions do.
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -42,6 +43,8 @@ class Batch:
     # What an objective reads besides, such as advantages. As with `targets`, an entry is about the next token.
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     images: tuple[Image, ...] = ()  # those of each kind are in the order of their tokens, as the rows were given
+    # For a classifier, each document's label, in the order given. Then only the token that is scored has a target.
+    labels: np.ndarray | None = None
 
     @classmethod
     def read(cls, batch: Any, state: ParallelState, columns: Sequence[str] = ()) -> "Batch":
@@ -52,7 +55,8 @@ class Batch:
         if isinstance(batch, cls):  # ours, such as the planner's, which it reads once for many dry runs
             return batch
         images, types, text = take_images(state.spec.model, batch) if isinstance(batch, Mapping) else ([], None, batch)
-        arrays = _arrays(text, columns)
+        given = text.get("labels") if state.head.pools and isinstance(text, Mapping) else None
+        arrays = _arrays(text if given is None else {**text, "labels": None}, columns)
         ids = arrays["input_ids"]
         mask = arrays.get("attention_mask", np.ones_like(ids))
         if ((mask != 0) & (mask != 1)).any():
@@ -78,8 +82,16 @@ class Batch:
         found = cls(
             ids.shape, ids.ravel()[places], positions, targets, places, starts, types, offsets, more, (*images,)
         )
+        found = found.for_classifier(state.spec.model.config, given) if state.head.pools else found
         found.verify(state)
         return found
+
+    def for_classifier(self, config: Any, labels: Any) -> "Batch":
+        """Returns it with a target at the token that each document is scored by, and with the documents' labels."""
+        starts, targets = np.flatnonzero(self.starts), np.full_like(self.targets, IGNORED)
+        targets[classifier.scored_tokens(self.ids, starts, config)] = 0
+        labels = None if labels is None else classifier.checked_labels(labels, len(starts), config)
+        return replace(self, targets=targets, labels=labels)
 
     @classmethod
     def blank(cls, rows: int, length: int) -> "Batch":
@@ -100,6 +112,8 @@ class Batch:
         offsets = np.append(0, np.concatenate([np.diff(b.offsets) for b in batches]).cumsum())
         images = tuple(image for b in batches for image in b.images)
         made = _mapped(lambda *parts: np.concatenate(parts), *batches)
+        if made.labels is not None:
+            made = replace(made, labels=np.concatenate([b.labels for b in batches if b.labels is not None]))
         return replace(made, shape=(rows[-1], width), places=np.concatenate(places), offsets=offsets, images=images)
 
     def reordered(self, rows: list[int]) -> "Batch":
@@ -172,13 +186,16 @@ class Batch:
 
     @cached_property
     def labelled(self) -> int:
-        """How many tokens have a target."""
+        """How many tokens have a target, or how many documents a label."""
+        if self.labels is not None and self.labels.ndim == 1:
+            return int((self.labels != IGNORED).sum())
         return int((self.targets != IGNORED).sum())
 
     @cached_property
     def digest(self) -> bytes:
         """A hash of the tokens, the columns and the images, by which ranks tell that they have the same batch."""
         own = {f"{name} {self.shape}": getattr(self, name) for name in _OWN_COLUMNS}
+        own |= {} if self.labels is None else {"labels": self.labels}
         return _hash(own | dict(self.columns) | {"": np.array([image.key for image in self.images], np.int64)})
 
     def tokens_of(self, rows: range) -> range:

@@ -33,6 +33,8 @@ class Distillation(Objective):
         """With `may_be_padded`, the caller knows that any tokens which only one of them has are unused."""
         if teacher is state:
             raise ShardwrightError("the teacher is the model itself; call sw.load again for it, with trainable=False")
+        for one in (state, teacher):
+            one.verify_language_model("distillation")
         if not may_be_padded:
             verify_vocabulary(teacher.head.outputs, state.head.outputs)
         ours, theirs = state.mesh.layout, teacher.mesh.layout

@@ -17,6 +17,8 @@ from shardwright.step import scoring
 from shardwright.step.schedule import FinishFn, HeadFn
 from shardwright.step.shares import MicroBatch, Work
 
+PART = "\0"
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -39,8 +41,11 @@ class Totals(dict[str, tuple[float, int]]):
         return cls({name: (float(x.sum()), len(x)) for name, x in values.items() if len(x)})
 
     def means(self) -> dict[str, float]:
-        """Returns each figure's mean."""
-        return {name: total / max(1, count) for name, (total, count) in self.items()}
+        """Returns each figure's mean. One that has parts, each named after it and PART, is the mean of theirs."""
+        parts: dict[str, list[float]] = {}
+        for name, (total, count) in self.items():
+            parts.setdefault(name.partition(PART)[0], []).append(total / max(1, count))
+        return {name: sum(values) / len(values) for name, values in parts.items()}
 
 
 class Objective:
@@ -106,7 +111,7 @@ def straight_through(part: Tensor, value: Tensor | float) -> Tensor:
 
 @dataclass
 class OfLogprobs(Objective):
-    """Any function of the whole table of log-probabilities. Its gradient gives each token a weight.
+    """Any function of the whole table of log-probabilities, or of scores. Its gradient gives each token a weight.
 
     The first backward needs the whole table, which takes a pass of its own unless there is one micro-batch on one
     stage. Both passes run the same micro-batches with the same seeds, and so drop the same activations.
@@ -116,7 +121,7 @@ class OfLogprobs(Objective):
     name = "sw.forward_backward with loss_fn"
 
     def prepare(self, state: ParallelState, work: Work) -> Loss:
-        places = work.batch.label_places
+        places = scoring.places(state, work.batch)
         if len(work.micro_batches) == state.mesh.pipeline.size == 1:
 
             def finish(micro: MicroBatch, scores: Tensor) -> Tensor:
@@ -157,11 +162,11 @@ class OfLogprobs(Objective):
                 )
         assert table.grad is not None
         is_counted = mesh.sequence.index == 0 and (work.local or mesh.data.index == 0)
-        return value if is_counted else 0.0, table.grad.flatten()
+        return value if is_counted else 0.0, table.grad if state.head.pools else table.grad.flatten()
 
 
 class ByRows(Objective):
-    """The mean of a loss that each row has by itself, from the summed log-probability of each of its documents.
+    """The mean of a loss that each row has by itself, from the summed log-probability or the score of its documents.
 
     A row is never divided between micro-batches, so it takes one pass in any layout.
     """
@@ -182,7 +187,7 @@ class ByRows(Objective):
 
         def finish(micro: MicroBatch, scores: Tensor) -> Tensor:
             documents = micro.column(batch.documents)
-            mine = torch.zeros_like(self._sums).index_add(0, documents, scores.double())
+            mine = torch.zeros_like(self._sums).index_add(0, documents, scores.double().flatten())
             if mesh.tensor.index == 0:
                 self._sums += mine.detach()
             sums = mappings.reduce_from_tensor_parallel(mine, mesh.sequence)
@@ -196,5 +201,8 @@ class ByRows(Objective):
         return Totals.of(self.describe(collectives.all_reduce(self._sums, self._world).wait().cpu().numpy()))
 
     def evaluate(self, state: ParallelState, batch: Any, micro_batch_size: int | None) -> Totals:
-        sums = scoring.document_sums(state, batch, micro_batch_size)
+        return self.totals(scoring.document_sums(state, batch, micro_batch_size))
+
+    def totals(self, sums: np.ndarray) -> Totals:
+        """Returns the loss and the other figures of documents with these sums."""
         return Totals.of({"loss": self.losses(torch.from_numpy(sums)).numpy()} | self.describe(sums))

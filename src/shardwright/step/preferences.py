@@ -14,7 +14,7 @@ from shardwright.runtime.memory import transfer
 from shardwright.step.objectives import ByRows
 
 
-def _wins(margins: np.ndarray) -> np.ndarray:
+def wins(margins: np.ndarray) -> np.ndarray:
     """A tie counts as half, so a run begins at 0.5. Sums that differ by rounding alone are tied."""
     return (np.sign(margins.round(5)) + 1) / 2
 
@@ -33,7 +33,7 @@ class Dpo(ByRows):
     def describe(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         chosen, rejected = (self.beta * (sums - self.reference)).reshape(-1, 2).T
         margins = chosen - rejected
-        return {"accuracy": _wins(margins), "margin": margins, "chosen_reward": chosen, "rejected_reward": rejected}
+        return {"accuracy": wins(margins), "margin": margins, "chosen_reward": chosen, "rejected_reward": rejected}
 
 
 @dataclass
@@ -51,5 +51,5 @@ class Kto(ByRows):
 
     def describe(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         rewards, good = self.beta * (sums - self.reference), self.good
-        accuracy = _wins(np.where(good, rewards, -rewards))
+        accuracy = wins(np.where(good, rewards, -rewards))
         return {"accuracy": accuracy, "chosen_reward": rewards[good], "rejected_reward": rewards[~good]}

@@ -1,5 +1,6 @@
 """Log-probabilities and logits of a batch, put back in its own order."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardwright.parallel.compat import guards
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
 from shardwright.step import shares
+from shardwright.step.batch import Batch
 from shardwright.step.schedule import Schedule
 from shardwright.step.shares import MicroBatch, Work
 
@@ -30,20 +32,29 @@ def all_scores(state: ParallelState, work: Work, temperature: float = 1.0) -> li
     return Schedule(state, partial(label_scores, state, temperature=temperature)).forward_only(work.micro_batches)
 
 
+def places(state: ParallelState, batch: Batch) -> np.ndarray:
+    """Returns where each token's result stands in the flattened table: at its label, or as its document's row."""
+    return batch.documents if state.head.pools else batch.label_places
+
+
 def table_of(state: ParallelState, work: Work, found: list[Tensor]) -> Tensor:
-    """Puts the results of `all_scores` in one table (B, L), on every rank."""
-    (rows, length), mesh = work.batch.shape, state.mesh
-    table = torch.zeros(rows * length, dtype=wide(state.options.dtype), device=mesh.device)
+    """Puts the results of `all_scores` in one table on every rank: (B, L), or for a classifier (documents, labels)."""
+    mesh, pools = state.mesh, state.head.pools
+    shape = (int(work.batch.starts.sum()), state.head.outputs) if pools else work.batch.shape
+    table = torch.zeros(shape if pools else math.prod(shape), dtype=wide(state.options.dtype), device=mesh.device)
     for micro, scores in zip(work.micro_batches, found, strict=False):
-        table = table.index_copy(0, micro.column(work.batch.label_places), scores)
+        table = table.index_copy(0, micro.column(places(state, work.batch)), scores)
     holders = mesh.group("pp", "ring", "ulysses", *(() if work.local else ("ddp", "fsdp")))
-    return mappings.reduce_from_tensor_parallel(table.view(rows, length), holders)
+    return mappings.reduce_from_tensor_parallel(table.view(shape), holders)
 
 
 def token_logprobs(
     state: ParallelState, batch: Any, local: bool = False, micro_batch_size: int | None = None, temperature: float = 1.0
 ) -> Tensor:
-    """Returns each label's log-probability in that label's place, and 0 elsewhere: (B, L), on every rank."""
+    """Returns each label's log-probability in that label's place, and 0 elsewhere: (B, L), on every rank.
+
+    For a classifier it returns the scores.
+    """
     work, mesh = shares.divide("sw.token_logprobs", state, batch, micro_batch_size, local), state.mesh
     if mesh.pipeline.size > 1 and torch.is_grad_enabled() and work.trainable:
         raise ShardwrightError(
@@ -56,9 +67,11 @@ def token_logprobs(
 
 
 @torch.no_grad()
-def logits(state: ParallelState, batch: Any) -> Tensor:
-    """Returns the whole logits (B, L, V) on every rank, with 0 at padding."""
-    work, own = shares.divide("sw.logits", state, batch), state.head.own
+def logits(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> Tensor:
+    """Returns the whole logits on every rank: (B, L, V) with 0 at padding, or a classifier's (documents, labels)."""
+    work, own = shares.divide("sw.logits", state, batch, micro_batch_size), state.head.own
+    if state.head.pools:
+        return table_of(state, work, all_scores(state, work)).to(state.options.dtype)
     table = torch.zeros(*work.batch.shape, state.head.outputs, dtype=state.options.dtype, device=state.mesh.device)
 
     def finish(micro: MicroBatch, hidden: Tensor) -> Tensor:
@@ -81,10 +94,10 @@ def summed_loss(state: ParallelState, batch: Any, micro_batch_size: int | None =
 
 @torch.no_grad()
 def document_sums(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> np.ndarray:
-    """Returns the log-probability of each document's labels, in float64."""
+    """Returns the log-probability of each document's labels, or a reward model's score of it, in float64."""
     work = shares.divide("scoring", state, batch, micro_batch_size)
     mine = np.zeros(int(work.batch.starts.sum()))
     for micro, scores in zip(work.micro_batches, all_scores(state, work), strict=False):
         if state.mesh.tensor.index == 0:
-            np.add.at(mine, work.batch.documents[micro.labelled_tokens], scores.cpu().double().numpy())
+            np.add.at(mine, work.batch.documents[micro.labelled_tokens], scores.cpu().double().numpy().ravel())
     return np.sum(control.gather("scoring", mine), 0)

@@ -14,8 +14,8 @@ from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.logs import log
-from shardwright.step import shares
-from shardwright.step.objectives import CrossEntropy, Objective
+from shardwright.step import classification, shares
+from shardwright.step.objectives import Objective
 from shardwright.step.schedule import RouterFn, Schedule
 from shardwright.step.shares import MicroBatch, Work
 
@@ -27,11 +27,11 @@ def forward_backward(
     local: bool = False,
     objective: Objective | None = None,
 ) -> Tensor:
-    """Returns a batch's loss under an objective, by default the cross-entropy, and adds its gradient to `.grad`.
+    """Returns a batch's loss under an objective, by default the model's own, and adds its gradient to `.grad`.
 
     Every rank's loss is its part of the whole batch's, so gradients are only ever summed.
     """
-    objective = objective or CrossEntropy()
+    objective = objective or classification.usual(state)
     work = shares.divide(objective.name, state, batch, micro_batch_size, local, objective.models, objective.columns)
     if not torch.is_grad_enabled():
         raise ShardwrightError(

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from shardwright.errors import ShardwrightError
+from shardwright.families import classifier
 from shardwright.families.internals import CausalLMOutput
 from shardwright.models import saving
 from shardwright.parallel.compat import guards
@@ -15,9 +16,8 @@ from shardwright.parallel.state import state_of
 from shardwright.runtime import devices, paths
 from shardwright.runtime.logs import log
 from shardwright.runtime.patching import replace_attributes
-from shardwright.step import optimizers, scoring, training
+from shardwright.step import classification, optimizers, scoring, training
 from shardwright.step.batch import IGNORED, Batch
-from shardwright.step.objectives import CrossEntropy
 from shardwright.trainer import process
 from shardwright.trainer.checkpoints import Checkpointing
 
@@ -99,7 +99,9 @@ class Trainer(Checkpointing):
                 "the batch has no labels; use a collator that adds them, such as DataCollatorForLanguageModeling"
             )
         batch = Batch.read(inputs, state_of(self.model))
-        if not self._has_warned and (torch.as_tensor(inputs["labels"])[:, 1:] != IGNORED).sum() != batch.labelled:
+        if batch.labels is not None or self._has_warned:
+            return batch
+        if (torch.as_tensor(inputs["labels"])[:, 1:] != IGNORED).sum() != batch.labelled:
             self._has_warned = True
             log.warning(
                 "some labels are on padding or on a document's first token; transformers' Trainer would train on "
@@ -128,15 +130,25 @@ class Trainer(Checkpointing):
         if state.routers is None and num_items_in_batch is not None:
             batches = [Batch.joined(batches)]
         for batch in batches:
-            objective = CrossEntropy(batch.labelled * len(batches) if num_items_in_batch is None else count)
+            objective = classification.usual(
+                state, batch.labelled * len(batches) if num_items_in_batch is None else count
+            )
             loss += training.forward_backward(state, batch, size, objective=objective)
         return loss
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """Returns the cross-entropy, for the evaluation and for a subclass to build on. It has no routers' loss."""
+        """Returns the model's loss, for the evaluation and for a subclass to build on. It has no routers' loss.
+
+        A classifier's logits come with their gradient.
+        """
         state, batch = state_of(model), self._read(inputs)
+        if batch.labels is not None:
+            scores, labels = scoring.token_logprobs(state, batch), torch.from_numpy(batch.labels)
+            problem = classifier.problem_of(state.spec.model.config, labels.ndim == 1)
+            loss = classifier.losses(scores, labels.to(scores.device), problem).sum() / max(1, batch.labelled)
+            return (loss, CausalLMOutput(loss=loss, logits=scores)) if return_outputs else loss
         if state.routers is not None and torch.is_grad_enabled():
             raise ShardwrightError(
                 "compute_loss would leave out the routers' loss; do not override it, or turn off output_router_logits"

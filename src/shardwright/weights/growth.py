@@ -19,7 +19,7 @@ class Growth:
     def apply(self, model: nn.Module, tensors: dict[str, Readable]) -> None:
         """Resizes the embedding, the head, and whatever else had a row for each token and now has another count."""
         ends = (model.get_input_embeddings(), model.get_output_embeddings())  # type: ignore[operator]
-        own = {p for module in ends for p in module.parameters()}
+        own = {p for module in ends if module is not None for p in module.parameters()}
         for name, like in model.state_dict(keep_vars=True).items():
             source = tensors.get(name)
             if source is not None and source.shape[:1] == (self.stored,) and (like in own or len(like) != self.stored):

@@ -22,7 +22,14 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 # What is fetched besides the weights. A model's own code may name a vocabulary file as it likes.
-DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json", "hf_quant_config.json")
+EMBEDDING_MODULES = "modules.json"  # which marks a model of sentence-transformers
+DESCRIPTIONS = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "hf_quant_config.json",
+    EMBEDDING_MODULES,
+)
 COMPANIONS = (*model_files.TOKENIZER, *model_files.PROCESSOR, "additional_chat_templates/*")
 CODE = ("*.py", "*.model", "*.tiktoken", "*vocab*", "tokenizer*")
 

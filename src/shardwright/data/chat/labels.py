@@ -87,6 +87,15 @@ class Labeller:
         context = [replace(message, trained=False) for message in chat.prompt]
         return _Chat(template, borders, chat.given | {"prompt": True}, Notes()).text(context)
 
+    def whole(self, chat: Chat, messages: list[Message]) -> str:
+        """Renders `messages` as the template does by itself, for a classifier. It must keep each one's text."""
+        template = self._dialect_of(chat)[0]
+        marked = template.render(messages, lambda text, index, part: f"{text}Q{index}{part}Q", **chat.given)
+        for index, message in enumerate(messages):
+            if message.content.strip() and f"Q{index}contentQ" not in marked:
+                raise Rejected(f"this chat template drops the text of a {message.role} message; {WAY_OUT}")
+        return template.render(messages, **chat.given)
+
     def label(self, chat: Chat, messages: list[Message], per_turn: bool, notes: Notes) -> list[Labelled]:
         """Renders `messages`, which are the chat's prompt and one of its answers.
 

@@ -81,7 +81,7 @@ def _renumbered(model: Any, vocabulary: int) -> dict[str, int]:
 
 def _documents(trial: Trial, kind: str) -> tuple[Tensor, np.ndarray]:
     """Two documents (2, L) of text and two images, and their types (L,)."""
-    vocabulary = min(trial.head.outputs, len(trial.spec.embedding.weight))
+    vocabulary = trial.head.vocabulary
     special = _renumbered(trial.spec.model, vocabulary)
     before, after = ([special[key] for x in names if (key := x.format(kind)) in special][:1] for names in FRAME)
     image = [*before, *[special[kind]] * SIZE, *after]
@@ -123,7 +123,7 @@ def _by_its_own_forward(spec: ModelSpec, kind: str, inputs: Inputs, output: Any)
             )
             undo.enter_context(enter)
             undo.enter_context(block.register_forward_hook(lambda _, __, x: left.append(first_of(x).clone())))
-        logits = model(**inputs, use_cache=False, return_dict=True).logits
+        logits = spec.head_kind(spec).own_forward(**inputs)[0]
     if len(calls) != 1:
         raise Failed(f"its forward does not call get_{kind}_features once")
     return logits, {name: b - a for name, a, b in zip(spec.blocks, left, entered[1:], strict=False)}

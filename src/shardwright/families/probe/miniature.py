@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardwright.families import internals
+from shardwright.families.classifier import score_layer
 from shardwright.families.spec import TOP_K, ModelSpec
 
 VOCABULARY = 64
@@ -79,6 +80,8 @@ def candidates(model: Any) -> Iterator[tuple[type, Any]]:
             _cut(config, level)
         except Exception:  # a size that this config derives, and will not have set
             continue
+        if score_layer(model) is not None:  # without one, it takes no batch
+            config.get_text_config().pad_token_id = 0
         if (text := config.to_json_string(use_diff=False)) not in tried:
             tried.add(text)
             yield type(model), config

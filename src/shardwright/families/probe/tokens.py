@@ -4,9 +4,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.families import classifier
 from shardwright.families.hooks import first_of
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
@@ -31,6 +33,8 @@ def verify_loss(trial: Trial) -> None:
         logits = _our_logits(trial, inputs)
     if not close(logits, trial.logits):
         raise Failed("its logits are not those of its head")
+    if trial.head.pools:
+        _verify_pooling(trial)
     real = torch.ones(trial.ids.numel())
     extra = routers.loss(routed, real, routers.tally(routed, real)) if routers else 0.0
     losses = trial.head.probe_losses(logits, trial.head.probe_labels(trial.ids))
@@ -38,14 +42,24 @@ def verify_loss(trial: Trial) -> None:
         raise Failed("its loss has a term besides cross-entropy and the usual router loss; turn that off in its config")
 
 
+def _verify_pooling(trial: Trial) -> None:
+    """One document ends in the padding token, and the other has it inside."""
+    ids, config = trial.ids.clone(), trial.spec.model.config
+    ids[0, -2:] = ids[1, 3] = classifier.padding_id(config) or 0
+    every, output = trial.head.own_forward(input_ids=ids, attention_mask=torch.ones_like(ids))
+    tokens = classifier.scored_tokens(ids.flatten().numpy(), np.array([0, ids.shape[1]]), config)
+    if every.ndim != 3 or not close(every.flatten(0, 1)[tokens], output.logits):
+        raise Failed("it does not score a document by its last token")
+
+
 @torch.no_grad()
 def verify_padding(trial: Trial) -> None:
     """Raises `Failed` unless a row that is padded on the right equals itself alone."""
-    ids, model, short = trial.ids, trial.spec.model, trial.ids.shape[1] // 2 + 1
+    ids, head, short = trial.ids, trial.head, trial.ids.shape[1] // 2 + 1
     mask = torch.ones_like(ids)
     mask[0, short:] = 0
-    padded = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
-    alone = model(input_ids=ids[:1, :short], attention_mask=mask[:1, :short], use_cache=False, return_dict=True).logits
+    padded = head.own_forward(input_ids=ids, attention_mask=mask)[0]
+    alone = head.own_forward(input_ids=ids[:1, :short], attention_mask=mask[:1, :short])[0]
     if not close(padded[:1, :short], alone):
         raise Failed("its result for a row depends on the padding or on the other rows, so the batch cannot be split")
 

@@ -13,7 +13,6 @@ from shardwright.families.head import Head
 from shardwright.families.mixers import gathered
 from shardwright.families.mixers.gathered import Gathering
 from shardwright.families.mixers.patches import running
-from shardwright.families.peft import features
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels.attention.geometry import Pattern
 from shardwright.kernels.attention.tiled import Softmax
@@ -41,19 +40,19 @@ class Trial:
     def of(cls, spec: ModelSpec, seed: int) -> "Trial":
         """Runs the miniature on random tokens."""
         length = min(LENGTH, spec.position_limit or LENGTH)
-        vocabulary = min(features(spec.head)[1], len(spec.embedding.weight))
+        vocabulary = (head := spec.head_kind(spec)).vocabulary
         ids = torch.randint(
             min(4, vocabulary - 1), vocabulary, (2, length), generator=torch.Generator().manual_seed(seed)
         )
         writes = [private.write_count(p) for p in spec.model.parameters()]
         with torch.no_grad():
-            mask, labels = torch.ones_like(ids), spec.head_kind.probe_labels(ids)
-            output = spec.model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False, return_dict=True)
+            mask, labels = torch.ones_like(ids), head.probe_labels(ids)
+            logits, output = head.own_forward(input_ids=ids, attention_mask=mask, labels=labels)
         if writes != [private.write_count(p) for p in spec.model.parameters()]:
             raise Failed("it changes its own weights while it runs")
-        if not output.logits.isfinite().all():
+        if not logits.isfinite().all():
             raise Failed("its narrow copy gives logits that are not finite")
-        return cls(spec, ids, output.logits, output.loss)
+        return cls(spec, ids, logits, output.loss)
 
     @property
     def head(self) -> Head:

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from shardwright.errors import ShardwrightError
-from shardwright.families import peft, towers
+from shardwright.families import classifier, peft, towers
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.check.reference import Batch
+from shardwright.jobs.check.reference import Batch, ClassifierBatch, Rows
 from shardwright.models import loading, lora
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.overrides import override
@@ -198,6 +198,12 @@ def made_up_batches(vocabulary: int, rows: int, length: int, seed: int) -> dict[
         "padded": {"input_ids": padded, "attention_mask": mask, "labels": padded.masked_fill(ignored, -100)},
         "packed": {"input_ids": ids(*positions.shape), "position_ids": positions},
     }
+
+
+def with_labels(batch: Batch, config: Any) -> Batch:
+    """Returns a classifier's batch of these tokens, with a made-up label for each document."""
+    count = len(Rows.of(batch | {"labels": batch["input_ids"]}).ids)
+    return ClassifierBatch(batch, labels=classifier.made_up_labels(count, config))
 
 
 def drawn_rows(seed: int) -> list[dict[str, Any]]:

@@ -30,11 +30,15 @@ from shardwright.families.vision.images import IMAGES, Image
 from shardwright.kernels import matmul
 from shardwright.parallel.sequence.rotary import length_dependent
 from shardwright.runtime import private
-from shardwright.runtime.patching import wrap_forward
+from shardwright.runtime.patching import replace_attributes, wrap_forward
 
 Batch = dict[str, Any]
 EPSILON = torch.finfo(torch.float32).eps
 LEARNING_STEPS = 4
+
+
+class ClassifierBatch(dict[str, Any]):
+    """A batch whose `labels` has a value for each document."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Rows:
     labels: Tensor
     places: Tensor  # of the real tokens, in the flattened batch
     images: list[tuple[Tensor, list[Loader]]] | None = None  # each document's types and images, if any has some
+    is_classified: bool = False  # `labels` are the documents'
 
     @classmethod
     def of(cls, batch: Batch) -> "Rows":
@@ -59,9 +64,10 @@ class Rows:
             )
             documents += [part + row * ids.shape[1] for part in columns.tensor_split(restarts) if len(part)]
         index = torch.nn.utils.rnn.pad_sequence(documents, batch_first=True, padding_value=-1)
-        labels = torch.as_tensor(batch.get("labels", ids)).flatten()[index].masked_fill(index < 0, -100)
+        labels, is_classified = torch.as_tensor(batch.get("labels", ids)), isinstance(batch, ClassifierBatch)
+        labels = labels if is_classified else labels.flatten()[index].masked_fill(index < 0, -100)
         images = _by_document(batch[IMAGES][0], batch[IMAGES][1], documents) if IMAGES in batch else None
-        return cls(ids.flatten()[index], (index >= 0).long(), labels, index[index >= 0], images)
+        return cls(ids.flatten()[index], (index >= 0).long(), labels, index[index >= 0], images, is_classified)
 
 
 def _by_document(images: list[Image], types: Any, documents: list[Tensor]) -> list[tuple[Tensor, list[Loader]]]:
@@ -111,6 +117,14 @@ def _rotary_by_row(lengths: list[int], forward: Any, x: Tensor, position_ids: Te
     return torch.cat(found) if isinstance(found[0], Tensor) else tuple(map(torch.cat, zip(*found, strict=True)))
 
 
+def _with_padding_token(rows: Rows, config: Any, undo: ExitStack) -> Tensor:
+    """A classifier finds a row's end by that token. One that has none is lent one that no row ends in."""
+    if getattr(config, "pad_token_id", None) is None:
+        ends = set(rows.ids.gather(1, rows.mask.sum(1, keepdim=True) - 1).flatten().tolist())
+        undo.enter_context(replace_attributes(config, pad_token_id=min(set(range(len(ends) + 1)) - ends)))
+    return rows.ids.masked_fill(rows.mask == 0, config.pad_token_id)
+
+
 def run(model: Any, rows: Rows, device: torch.device, precise: bool = False, kernels: bool = False) -> Outcome:
     """Runs a plain model's forward pass, and returns its loss, per-token losses and logits.
 
@@ -119,15 +133,25 @@ def run(model: Any, rows: Rows, device: torch.device, precise: bool = False, ker
 
     `kernels` allows those of packages such as fla. The reference has none, since they are among what is checked.
     """
-    mask, targets = rows.mask.to(device), rows.labels[:, 1:].to(device)
+    mask, ids = rows.mask.to(device), rows.ids
     with ExitStack() if kernels else internals.without_gpu_kernels() as stack:
         for module in () if rows.images else length_dependent(model):
             stack.enter_context(wrap_forward(module, partial(_rotary_by_row, rows.mask.sum(1).tolist())))
+        if rows.is_classified:
+            owner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+            ids = _with_padding_token(rows, owner.config.get_text_config(), stack)
         if rows.images:
             output = _row_by_row(model, rows, device)
         else:
-            output = model(input_ids=rows.ids.to(device), attention_mask=mask, use_cache=False)
+            output = model(input_ids=ids.to(device), attention_mask=mask, use_cache=False)
     logits = output if isinstance(output, Tensor) else output.logits
+    if rows.is_classified:
+        scores, labels = logits.to(torch.float64 if precise else torch.float32), rows.labels.to(device)
+        labels = labels.to(scores.dtype) if labels.is_floating_point() else labels
+        pairs = zip(scores.split(1), labels.split(1), strict=True)
+        each = torch.stack([owner.loss_function(pooled_logits=x, labels=y, config=owner.config) for x, y in pairs])
+        return Outcome(each.mean(), each.detach().cpu(), logits.detach().cpu())
+    targets = rows.labels[:, 1:].to(device)
     token_losses = cross_entropy(
         logits[:, :-1][targets != -100].to(torch.float64 if precise else torch.float32),
         targets[targets != -100],

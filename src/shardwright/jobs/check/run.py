@@ -21,6 +21,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.families.vision.images import IMAGES
+from shardwright.jobs import classifying
 from shardwright.jobs.check import material, timing, trace
 from shardwright.jobs.check.compare import compare
 from shardwright.jobs.check.mapped import MapCheck
@@ -63,6 +64,8 @@ def check(settings: CheckOptions, progress: Progress = silent) -> Report:
     candidates, refused = _candidates(specimen, settings, dtype, self_test=model is None)
     rows = max((max(o.layout.data, min(o.layout.pp, 2)) for o in candidates if o), default=1)
     batches = _batches(specimen, blueprint, settings, rows, length)
+    if ModelSpec.of(specimen.blank).head_kind.pools:
+        batches = {name: material.with_labels(batch, specimen.blank.config) for name, batch in batches.items()}
     if blueprint and any(IMAGES in batch for batch in batches.values()):
         specimen = Specimen.of_files(blueprint.training_towers())
     elif settings.train_towers:
@@ -191,6 +194,7 @@ def _batches(
 
     reading = blueprint.reading(None, True) if blueprint else Reading(vocabulary)
     reading = replace(reading, vocabulary=vocabulary, column=settings.column)
+    reading = classifying.as_scored(blueprint, reading, settings) if blueprint else reading
     data = corpus.read(settings.selection, tokenizer, reading, length, settings.seed)
     if blueprint and settings.length is None and any(len(x.cached.images.entries) for x in corpus.sources_of(data)):
         data = corpus.read(settings.selection, tokenizer, reading, length, settings.seed, longest=blueprint.positions)

@@ -31,7 +31,7 @@ class Subject(Protocol):
         """Returns the batch's loss, and adds its gradient."""
 
     def logits(self, batch: Batch) -> Tensor:
-        """Returns the logits (T, V) of the real tokens, in the batch's order."""
+        """Returns the logits (T, V) of the real tokens, in the batch's order, or a classifier's scores."""
 
     def gradient_norm(self) -> float:
         """Returns the norm of the whole gradient."""
@@ -47,13 +47,14 @@ class ParallelSubject:
         self.state, self.model = state, state.spec.model
 
     def forward(self, batch: Batch) -> None:
-        scoring.summed_loss(self.state, batch)
+        (scoring.logits if self.state.head.pools else scoring.summed_loss)(self.state, batch)
 
     def forward_backward(self, batch: Batch) -> Tensor:
         return training.forward_backward(self.state, batch)
 
     def logits(self, batch: Batch) -> Tensor:
-        return scoring.logits(self.state, batch).flatten(0, 1)[Rows.of(batch).places]
+        found = scoring.logits(self.state, batch)
+        return found if self.state.head.pools else found.flatten(0, 1)[Rows.of(batch).places]
 
     def gradient_norm(self) -> float:
         return float(training.gradient_norm(self.state))

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shardwright.families.classifier import score_layer
 from shardwright.families.hooks import with_hidden
 from shardwright.jobs.check import reference
 from shardwright.jobs.check.compare import Distance
@@ -74,7 +75,7 @@ def _hooked(model: nn.Module, recorder: Callable[[str, nn.Module, str, Tensor], 
             if x.requires_grad and (record := recorder(name, module, OUTPUT_GRADIENT, x)):
                 x.register_hook(record)
 
-    head = model.get_output_embeddings()  # type: ignore[operator]
+    head = _head(model)
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if name and module is not head:
@@ -83,6 +84,10 @@ def _hooked(model: nn.Module, recorder: Callable[[str, nn.Module, str, Tensor], 
                 )
                 hooks.enter_context(module.register_forward_hook(partial(after, plain_name(name))))
         yield
+
+
+def _head(model: Any) -> nn.Module:
+    return score_layer(model) or model.get_output_embeddings()
 
 
 def _is_comparable(state: ParallelState, name: str, module: nn.Module, kind: str) -> bool:
@@ -181,7 +186,7 @@ def _trace_reference(model: Any, rows: Rows, points: set[Point], device: torch.d
 def locate(subject: Subject, batch: Batch, truth: Reference, failures: list[Comparison], limit: float) -> Departure:
     """Runs the batch on both sides with hooks, and returns the first module that differs. All ranks call it."""
     traces = control.gather("sw.check", _trace_subject(subject, batch), patient=True)
-    head = next(name for name, m in subject.model.named_modules() if m is subject.model.get_output_embeddings())  # type: ignore[operator]
+    head = next(name for name, m in subject.model.named_modules() if m is _head(subject.model))
     return control.from_first(
         "sw.check", lambda: _first(traces, Rows.of(batch), truth, {c.what: c for c in failures}, head, limit)
     )

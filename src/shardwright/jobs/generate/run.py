@@ -54,6 +54,7 @@ def generate(
 ) -> Report:
     """Answers `--prompt` or each of `--prompts`. `write` gets the text of a single answer as it comes."""
     blueprint, prompts = Blueprint.of(options), _Prompts()
+    blueprint.verify_language_model("generate")
     tokenizer = blueprint.tokenizer()
     processing = blueprint.reading(None, True).with_images(options.max_pixels, options.fetch_images).images
     prompter = Prompter(tokenizer, options.raw, processing)

@@ -39,7 +39,15 @@ def live_blueprint(model: Any) -> Blueprint:
     if getattr(model, "is_quantized", False):
         raise ShardwrightError("the model is already quantized; start from the original model")
     source = hub.ModelFiles(model.config.name_or_path or type(model).__name__, Origin.of(model).folder or NO_FOLDER)
-    return Blueprint(source, model.config, model.generation_config, False, False, model_class=type(model), live=model)
+    return Blueprint(
+        source,
+        model.config,
+        getattr(model, "generation_config", None),
+        False,
+        False,
+        model_class=type(model),
+        live=model,
+    )
 
 
 class Original:

@@ -17,11 +17,12 @@ from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.recipe import Recipe
 from shardwright.data import corpus
 from shardwright.errors import ShardwrightError, some
+from shardwright.families import classifier
 from shardwright.families.hooks import swapped
-from shardwright.families.peft import features
 from shardwright.families.vision.images import content, images_of, like
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
+from shardwright.jobs import classifying
 from shardwright.jobs.quantize import CALL, budget, compressed, output, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.images import with_features
@@ -33,7 +34,7 @@ from shardwright.jobs.quantize.recipe import resolve
 from shardwright.jobs.quantize.report import LayerReport, Report
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import Targets, choose, stored
-from shardwright.kernels import criteria, loss
+from shardwright.kernels import loss
 from shardwright.models import activations
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime import devices, paths
@@ -166,6 +167,7 @@ def _samples(blueprint: Blueprint, recipe: Recipe, settings: QuantizeOptions) ->
     if not wanted + settings.held_out:
         return [], [], False
     length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, False)
+    reading = classifying.as_scored(blueprint, reading, settings)
     found = corpus.read(settings.selection, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
     if found.endless and wanted + settings.held_out > ROWS.most:
         raise ShardwrightError(f"--data random has no end; ask for at most {ROWS.most:,} samples of it")
@@ -176,6 +178,7 @@ def _samples(blueprint: Blueprint, recipe: Recipe, settings: QuantizeOptions) ->
     order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
     documents = (document for i in range(count + settings.held_out) for document in found.documents(order[i]))
     chosen = [like(x, np.maximum(x, ~x).astype(np.int64)) for x in documents]
+    count *= len(chosen) // (count + settings.held_out)  # a pair's documents stay together
     return chosen[:count], chosen[count:], any(part.stops for part in corpus.sources_of(found))
 
 
@@ -285,18 +288,21 @@ def _outside_blocks(stack: Stack, reader: WeightReader, targets: Targets, table:
 
 @announced("measuring the KL")
 def _divergence(stack: Stack, reader: WeightReader, flows: list[Flow]) -> float:
-    """The mean KL(original || quantized) over the held-out tokens that predict another."""
-    weights, head = stack.slots(reader.read(sorted(stack.chain.after))), stack.spec.head
+    """The mean KL(original || quantized) over held-out tokens that predict another, or a classifier's documents."""
+    weights, head, config = stack.slots(reader.read(sorted(stack.chain.after))), stack.head, stack.spec.model.config
     total, count = 0.0, 0
     for flow in flows:
         assert flow.unquantized is not None
-        predicts = torch.from_numpy(np.concatenate([np.arange(len(ids))[::-1] > 0 for ids in flow.samples.documents]))
+        documents = flow.samples.documents
+        if head.pools:
+            starts = np.cumsum([0, *map(len, documents[:-1])])
+            predicts = torch.from_numpy(classifier.scored_tokens(np.concatenate(documents), starts, config))
+        else:
+            predicts = torch.from_numpy(np.concatenate([np.arange(len(ids))[::-1] > 0 for ids in documents]))
         sides = [stack.head_input(flow.samples, kept(), weights)[predicts] for kept in (flow.unquantized, flow.hidden)]
-        assert stack.trunk.transform is not None
         with swapped(weights):
-            for part in loss.chunks(len(sides[0]), 4 * features(head)[1], sides[0].device):
-                p, q = (stack.trunk.transform(head(x[part].to(head.weight.dtype)).float()) for x in sides)
-                total += float(criteria.kl_divergence(p, q).sum())
+            for part in loss.chunks(len(sides[0]), 4 * head.outputs, sides[0].device):
+                total += float(head.divergences(sides[0][part], sides[1][part]).sum())
         count += len(sides[0])
     totals, counts = zip(*control.gather(CALL, (total, count), patient=True), strict=True)
     return sum(totals) / max(1, sum(counts))

@@ -16,10 +16,8 @@ from torch import Tensor, nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families import internals
-from shardwright.families.head import Trunk
 from shardwright.families.hooks import Arguments, Slots, first_of, hidden_of, swapped, with_hidden
 from shardwright.families.mixers.patches import using_row
-from shardwright.families.peft import features
 from shardwright.families.probe.trial import Failed
 from shardwright.families.probe.verdicts import probe_packing, probe_sharing_chain
 from shardwright.families.spec import ModelSpec
@@ -113,7 +111,7 @@ class Stack:
                 f"{spec.family} cannot be quantized block by block, because {reason}; use the model as it is"
             ) from None
         self.spec, self.chain = spec, chain
-        self.trunk = Trunk(spec, features(spec.head)[1])
+        self.head = spec.head_kind(spec)
         self._forwards = [block.forward for block in spec.blocks.values()]
         self._wanted: int | None = None
         self._fed: Tensor | None = None
@@ -208,6 +206,6 @@ class Stack:
         self._fed = hidden
         try:
             with self.running(samples, weights):
-                return self.trunk(**samples.inputs()).flatten(0, -2)
+                return self.head.input_of(**samples.inputs()).flatten(0, -2)
         finally:
             self._fed = None

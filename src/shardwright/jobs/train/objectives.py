@@ -1,7 +1,7 @@
 """Joins the objective that `train` minimises, which is one of `step`'s, to the run's data and its teacher."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,6 @@ from shardwright.data.corpus import Corpus
 from shardwright.data.questions import Questions
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
-from shardwright.families.experts import Experts
-from shardwright.families.spec import ModelSpec
 from shardwright.jobs.train import feed
 from shardwright.jobs.train.feed import Fed
 from shardwright.models import control_tokens, loading, quantized
@@ -78,6 +76,7 @@ def distilling(state: ParallelState, settings: TrainOptions, teacher: Blueprint)
 def read_teacher(name: str, student: Blueprint, trust_remote_code: bool, data: Corpus, has_images: bool) -> Blueprint:
     """Reads the teacher's config, and refuses what that and the tokenizers already show."""
     teacher = Blueprint.read(name, None, trust_remote_code)
+    teacher.verify_language_model("--teacher")
     teacher.length(data.length)
     ours, theirs = (one.tokenizer_if_any() for one in (student, teacher))
     if ours is None or theirs is None or len(ours) > min(teacher.vocabulary, student.vocabulary):
@@ -103,11 +102,10 @@ def _image_settings(model: Blueprint) -> object:
 
 def load_teacher(teacher: Blueprint, student: Options, settings: TrainOptions) -> ParallelState:
     """Loads the teacher frozen, under the student's layout."""
-    has_experts = Experts.all_of(ModelSpec.of(teacher.build(student.dtype)))
-    layout = student.layout if has_experts else replace(student.layout, ep=1)
+    layout = loading.layout_beside(teacher, student)
     # Packed weights are small, so each rank keeps its own in host memory.
     stays_packed = settings.teacher_packed and settings.teacher_offload == "cpu"
     offload = None if stays_packed else settings.teacher_offload
-    options = loading.options(str(layout), student.dtype, offload=offload, cpu_offload=stays_packed)
+    options = loading.options(layout, student.dtype, offload=offload, cpu_offload=stays_packed)
     packed = quantized.EITHER if settings.teacher_packed else None
     return state_of(peft.unwrapped(loading.load(teacher, options, trainable=False, packed=packed)))

@@ -25,7 +25,7 @@ from shardwright.data.rows import LABELS
 from shardwright.errors import Interrupted, JobError, ShardwrightError, some
 from shardwright.families import internals, peft
 from shardwright.families.vision.images import Image, images_of
-from shardwright.jobs import preview
+from shardwright.jobs import classifying, preview
 from shardwright.jobs.train import best, feed, metrics, objectives, preferences
 from shardwright.jobs.train.held_out import HeldOut
 from shardwright.jobs.train.meter import Meter
@@ -50,6 +50,7 @@ from shardwright.runtime.progress import Progress, announced, silent
 from shardwright.step import images, optimizers, training
 
 GENERATIONS = 8
+SCORED_ROWS = 8  # at least, in a classifier's step by default
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class _Run:
         control.from_first("train", lambda: metrics.verify(asked))
         settings, earlier_type = _with_inherited_type(settings, resumes)
         blueprint = Blueprint.of(settings, settings.overrides()).training_towers(settings.train_towers)
+        if not settings.scores:
+            blueprint.verify_language_model(f"--objective {settings.objective}")
         adapter, packed = _adapter(settings, blueprint), quantized.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
         tokenizer = cache(blueprint.tokenizer)
@@ -104,6 +107,10 @@ class _Run:
         setting = self._read_prompts(blueprint, settings) if settings.is_online else None
         if setting is None:
             self._read_data(blueprint, settings, tokenizer)
+        if settings.scores:
+            held_out = self.held_out.sets.values() if self.held_out else ()
+            blueprint = classifying.for_training(blueprint, settings, self.data, *held_out)
+            settings = replace(settings, batch_size=settings.batch_size or max(SCORED_ROWS, job.size()))
         length, parts = self.data.length, corpus.sources_of(self.data)
         image = _first_image(self.data, self.held_out)
         if settings.train_towers and _first_image(self.data) is None:
@@ -111,7 +118,11 @@ class _Run:
         teacher = settings.teacher and objectives.read_teacher(
             settings.teacher, blueprint, settings.trust_remote_code, self.data, image is not None
         )
-        if not resumes and (adapter or blueprint.adapter) and not (blueprint.growth or settings.random_init):
+        if (
+            not resumes
+            and (adapter or blueprint.adapter)
+            and not (blueprint.growth or settings.random_init or settings.scores)
+        ):
             train_state.trains_vocabulary = _has_untrained_tokens(blueprint, self.data)
         if train_state.trains_vocabulary:
             blueprint = blueprint.resized(blueprint.vocabulary, {})
@@ -133,7 +144,7 @@ class _Run:
         torch.manual_seed(settings.seed)
         frozen = settings.freeze or ()
         loaded = loading.load(blueprint, options, settings.random_init, adapter=adapter, packed=packed, frozen=frozen)
-        model = peft.unwrapped(loaded).train(not (settings.prefers or setting))
+        model = peft.unwrapped(loaded).train(not (settings.prefers or setting or settings.objective == "reward"))
         if settings.merge:
             merging.verify_mergeable(model)
         elif peft.configs(model) and settings.out is not None:
@@ -198,6 +209,7 @@ class _Run:
         self, setting: online_setting.Setting, blueprint: Blueprint, teacher: Blueprint | None, packed: Any
     ) -> objectives.Task:
         state, settings = self.state, self.settings
+        setting.rewards.load_models(state, settings.micro_batch_size or settings.generations)
         shared = state, settings, setting, self.data, self.train_state
         if teacher:
             return tasks.OnPolicyDistillation(objectives.load_teacher(teacher, state.options, settings), *shared)
@@ -233,7 +245,7 @@ class _Run:
             for complaint in corpus.unknown_stops(parts, tokenizer()):
                 raise ShardwrightError(complaint)
         self.held_out = HeldOut(sets, self.data) if sets else None
-        if parts:
+        if parts and not settings.scores:
             with suppress(ShardwrightError):  # rows of token ids need no tokenizer
                 log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
 
@@ -242,6 +254,8 @@ class _Run:
         state, settings = self.state, self.settings
         if teacher:
             return objectives.distilling(state, settings, teacher)
+        if settings.scores:
+            return objectives.Task(state, settings, classifying.objective_for)
         if not settings.prefers:
             return objectives.Task(state, settings)
         made = preferences.Reference(state, settings)
@@ -498,8 +512,8 @@ def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
 
 
 def _planned(blueprint: Blueprint, dtype: torch.dtype | None, settings: TrainOptions, *tuning: Any) -> dict[str, Any]:
-    """What the layout auto stands for. A DPO pair is planned as two rows, which is the most that it can take."""
-    rows = 2 if settings.objective == "dpo" else 1
+    """What the layout auto stands for. A pair is planned as two rows, which is the most that it can take."""
+    rows = 2 if settings.objective in ("dpo", "reward") else 1
     if settings.is_online:  # here --batch-size counts prompts, and --micro-batch-size answers
         settings = replace(settings, batch_size=(settings.batch_size or 1) * (settings.generations or 1))
 

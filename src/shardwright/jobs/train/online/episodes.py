@@ -50,6 +50,7 @@ class Episode:
     failed_calls: int = 0
     rewards: dict[str, float] = field(default_factory=dict)  # NaN where a reward gave none
     notes: dict[str, Any] = field(default_factory=dict)  # that a reward has logged of it
+    judged: dict[str, np.ndarray] = field(default_factory=dict)  # the tokens that each reward model is yet to score
 
     @classmethod
     def of(cls, prompt: np.ndarray, answer: requests.Completion | None = None) -> "Episode":

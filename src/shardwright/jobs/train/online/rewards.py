@@ -3,33 +3,48 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from itertools import product
 from typing import Any
 
 from shardwright.config.online import OnlineOptions
-from shardwright.errors import Interrupted, ShardwrightError
+from shardwright.errors import Interrupted
 from shardwright.jobs.train.online import calling
 from shardwright.jobs.train.online.calling import Call, described
 from shardwright.jobs.train.online.episodes import Episode
+from shardwright.jobs.train.online.judges import Judge
 from shardwright.jobs.train.online.tools import Toolbox, Workplace
+from shardwright.parallel.state import ParallelState
 
 
 class Rewards:
-    """A run's reward functions, and the environments that score their own episodes."""
+    """A run's reward functions and models, and the environments that score their own episodes."""
 
-    def __init__(self, options: OnlineOptions, toolbox: Toolbox) -> None:
+    def __init__(self, options: OnlineOptions, toolbox: Toolbox, judges: Mapping[str, Judge]) -> None:
+        """`judges` are the reward models, by their values of `--reward`."""
         self._seconds, self._functions = options.call_timeout, dict[str, Callable[..., Any]]()
+        self._judges, names = dict[str, Judge](), list[str]()
         for given in options.reward or ():
-            if isinstance(given, str) and ".py" not in given:
-                raise ShardwrightError(
-                    f"--reward is {given!r}, and reward models are not supported; name a function, as FILE.py:NAME"
-                )
-            ((name, function),) = calling.load("--reward", given).items()
-            self._functions[f"{name}_{len(self._functions)}" if name in self._functions else name] = function
-        self.weights = dict(zip(self._functions, options.weights(), strict=True)) | dict.fromkeys(toolbox.scored, 1.0)
+            judge = judges.get(given) if isinstance(given, str) else None
+            found: dict[str, Any] = {judge.name: judge} if judge else calling.load("--reward", given)
+            ((name, scorer),) = found.items()
+            names.append(f"{name}_{len(names)}" if name in names else name)
+            (self._judges if judge else self._functions)[names[-1]] = scorer
+        self.weights = dict(zip(names, options.weights(), strict=True)) | dict.fromkeys(toolbox.scored, 1.0)
         self.logged: dict[str, list[float]] = defaultdict(list)  # by `log_metric`, on this rank
         self.complaints: list[str] = []
+
+    def load_models(self, policy: ParallelState, micro_batch_size: int | None) -> None:
+        """Loads the reward models beside the policy. All ranks call it."""
+        for judge in dict.fromkeys(self._judges.values()):
+            judge.load(policy, micro_batch_size)
+
+    def judge(self, episodes: list[Episode]) -> None:
+        """Writes the reward models' scores into all of a batch's episodes. All ranks call it."""
+        for name, judge in self._judges.items():
+            for episode, score in zip(episodes, judge.scores([x.judged.pop(name) for x in episodes]), strict=True):
+                episode.rewards[name] = float(score)
 
     def begin(
         self, row: str, episodes: list[Episode], places: Sequence[Workplace], given: dict[str, Any]
@@ -40,6 +55,10 @@ class Rewards:
             for episode, value in zip(episodes, values, strict=False):
                 episode.notes[str(column)] = str(value)
 
+        for (name, judge), (prompt, episode) in product(
+            self._judges.items(), zip(given["prompts"], episodes, strict=True)
+        ):
+            episode.judged[name] = judge.tokens(prompt, episode.completion, row)
         given |= {
             "completions": [x.completion for x in episodes],
             "completion_ids": [x.completion_ids for x in episodes],

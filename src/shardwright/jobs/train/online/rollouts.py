@@ -121,7 +121,9 @@ class Roller:
         groups = {group: episodes for theirs, _, _ in every for group, episodes in theirs.items()}
         names = sorted({name for _, theirs, _ in every for name in theirs})
         logged = {name: float(np.mean([x for _, theirs, _ in every for x in theirs.get(name, ())])) for name in names}
-        return [groups[group] for group in range(len(order.indices))], logged
+        ordered = [groups[group] for group in range(len(order.indices))]
+        self.rewards.judge([episode for group in ordered for episode in group])
+        return ordered, logged
 
     @contextmanager
     def _beside(self, source: Source, asked: list[Request]) -> Iterator[Iterator[tuple[Request, requests.Completion]]]:

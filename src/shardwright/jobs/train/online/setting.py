@@ -15,6 +15,7 @@ from shardwright.data.rows import Encoder
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.vision.images import images_of
 from shardwright.jobs.train.online.episodes import Dialogue
+from shardwright.jobs.train.online.judges import Judge
 from shardwright.jobs.train.online.rewards import Rewards
 from shardwright.jobs.train.online.tools import Toolbox
 from shardwright.models.blueprint import Blueprint
@@ -48,7 +49,8 @@ class Setting:
         self._encoder = Encoder(lambda: tokenizer, reading)
         self.dialogue = Dialogue(self._encoder)
         self.toolbox = control.together(CALL, lambda: Toolbox(settings))
-        self.rewards = control.together(CALL, lambda: Rewards(settings, self.toolbox))
+        judges = {name: Judge(name, settings.trust_remote_code) for name in settings.reward_models()}
+        self.rewards = control.together(CALL, lambda: Rewards(settings, self.toolbox, judges))
         if settings.objective == "grpo" and not self.rewards.weights:
             raise ShardwrightError("the environment has no method get_reward; give it one, or pass --reward")
 
@@ -66,6 +68,8 @@ class Setting:
         rows = control.from_first(CALL, lambda: questions.read(names, has_template, *ways, held_out, is_open))
         if settings.sampler and not held_out and any(images_of(row.ids) for row in rows):
             raise ShardwrightError("the prompts have images, which --sampler cannot send; leave that option out")
+        if settings.reward_models() and any(images_of(row.ids) for row in rows):
+            raise ShardwrightError("the prompts have images, which a reward model would not get; use a reward function")
         most = self._blueprint.positions if held_out or not settings.length else self._blueprint.length(settings.length)
         longest = max(rows, key=lambda row: len(row.ids))
         if len(longest.ids) >= most:

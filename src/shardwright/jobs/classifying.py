@@ -1,0 +1,89 @@
+"""Joins a classifier to its rows: how they are read, what their labels mean, and the head that they need."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from shardwright.config.data import DataOptions, InMemory, TrainDataOptions
+from shardwright.data import corpus, labels, prompts, sources
+from shardwright.data.corpus import Corpus
+from shardwright.data.fields import is_blank, key_of
+from shardwright.data.rows import Reading
+from shardwright.data.scored import Classified
+from shardwright.errors import some
+from shardwright.families import classifier
+from shardwright.models.blueprint import Blueprint
+from shardwright.models.outputs import Outputs
+from shardwright.runtime.comm import control
+from shardwright.runtime.logs import log
+from shardwright.step.classification import BradleyTerry, Classification
+from shardwright.step.objectives import Objective
+
+
+def as_scored(blueprint: Blueprint, reading: Reading, options: DataOptions) -> Reading:
+    """Returns the reading of a job that has no objective. For a classifier, the first row says if rows are pairs."""
+    if not blueprint.classifies or not options.data or "random" in options.data:
+        return reading
+
+    def objective() -> str:
+        first = options.selection.sources[0]
+        rows = sources.rows_in(first.rows) if isinstance(first, InMemory) else prompts.rows_of(first)
+        with closing(rows):  # type: ignore[type-var]
+            row = next((row for _, row, *_ in rows if row), None)
+        if not isinstance(row, Mapping):
+            return reading.objective
+        is_pair = any(key_of(name) in ("rejected", "rejected_ids") and not is_blank(x) for name, x in row.items())
+        return "reward" if is_pair and not reading.column else "classify"
+
+    found = control.from_first(corpus.CALL, objective)
+    return replace(reading, objective=found, label_column=getattr(options, "label_column", None))
+
+
+def classified(*corpora: Corpus) -> list[Classified]:
+    """Returns the sources of these corpora whose rows may have a label."""
+    return [part for one in corpora for part in corpus.sources_of(one) if isinstance(part, Classified)]
+
+
+def code_labels(outputs: Outputs, problem_type: str | None, *corpora: Corpus) -> str:
+    """Gives each source its labels as numbers, or refuses one that these outputs lack. Returns the kind of problem."""
+    problem = problem_type or outputs.problem_type
+    if problem is None:
+        has_lists = any(isinstance(x, list) for part in classified(*corpora) for x in part.given_labels())
+        several = classifier.SEVERAL_LABELS if has_lists else classifier.ONE_LABEL
+        problem = classifier.REGRESSION if len(outputs.names) == 1 else several
+    for part in classified(*corpora):
+        part.code(labels.Coder(outputs.names, problem))
+    return problem
+
+
+def for_training(blueprint: Blueprint, settings: TrainDataOptions, data: Corpus, *held_out: Corpus) -> Blueprint:
+    """Returns the blueprint of the classifier that these rows train, and codes their labels."""
+    outputs = Outputs.of(blueprint.config) if blueprint.classifies else None
+    if settings.objective == "reward":
+        names = outputs.names if outputs and len(outputs.names) == 1 else Outputs.counted(1).names
+        problem = classifier.REGRESSION  # or transformers' pipeline would give the score's sigmoid
+    else:
+        if outputs is None:
+            given = [label for part in classified(data) for label in part.given_labels()]
+            problem = settings.problem_type or labels.problem_in(given)
+            outputs = Outputs(tuple(labels.names_in(given, problem)), problem)
+        names, problem = outputs.names, code_labels(outputs, settings.problem_type, data, *held_out)
+        log.info(f"the problem is {problem}, with {len(names):,} output{'s' * (len(names) > 1)}: {some(names)}")
+    padding, tokenizer = classifier.padding_id(blueprint.config), blueprint.tokenizer_if_any()
+    if tokenizer is not None and (padding is None or not blueprint.classifies):  # as TRL sets it
+        if tokenizer.pad_token is None and tokenizer.eos_token is not None:
+            (tokenizer := copy.deepcopy(tokenizer)).pad_token = tokenizer.eos_token
+            blueprint = replace(blueprint, own_tokenizer=tokenizer)
+        padding = tokenizer.pad_token_id
+    return blueprint.with_head(Outputs(names, problem, padding), renames=True)
+
+
+def objective_for(data: Corpus, indices: Sequence[int]) -> Objective:
+    """Returns the objective of the batch of these rows."""
+    if classified(data):
+        return Classification()
+    rows = (corpus.locate(data, index) for index in indices)
+    return BradleyTerry(np.array([part.values[own][1] or 0 for part, own in rows], np.float64))
