@@ -23,6 +23,7 @@ NAMES = (
     "sampling",
     "grpo",
     "images",
+    "reward_models",
     "context",
     "length",
     "quantizing",

@@ -31,7 +31,9 @@ WORKS = {
     "dpo": Work("DPO", 2, 448, 64),
     "group": Work("eight answers", 8, 448, 64),
     "distill": Work("distillation", 2, 64, 448),
+    "reward": Work("a reward model", 2, 448, 64),
 }
+PAIRED = ("dpo", "reward")
 
 
 def written(name: str, file: Path) -> Path:
@@ -42,7 +44,7 @@ def written(name: str, file: Path) -> Path:
 
     for index in range(STEPS * RANKS * work.rows):
         prompt = rows[-1]["prompt_ids"] if name == "group" and index % work.rows else tokens(work.prompt)
-        if name == "dpo":
+        if name in PAIRED:
             rows.append({"prompt_ids": prompt, "chosen_ids": tokens(work.answer), "rejected_ids": tokens(work.answer)})
         else:
             answer = tokens(work.answer)
@@ -89,7 +91,7 @@ def ours(name: str, file: Path, teacher: Path, layout: str) -> dict[str, float]:
     command = harness.ours("train", harness.SMOL, "--data", file, "--objective", name, *options)
     command += ["--teacher", teacher] if name == "distill" else []
     report = harness.equipped(command).report
-    steps, tokens = (out / "metrics.jsonl").read_text().splitlines()[1:], rows * (1024 if name == "dpo" else 512)
+    steps, tokens = (out / "metrics.jsonl").read_text().splitlines()[1:], rows * (1024 if name in PAIRED else 512)
     return report | {"seconds": sum(tokens / json.loads(step)["tokens_per_second"] for step in steps) / len(steps)}
 
 
@@ -99,17 +101,22 @@ def theirs(name: str, file: Path, teacher: Path) -> dict[str, float]:
     return harness.equipped(command).report
 
 
-def section(bench: harness.Bench) -> str:
-    size, rows = harness.random_model(teacher := bench.folder / "teacher", **TEACHER), []
-    for name, work in WORKS.items():
-        given = name, written(name, bench.folder / f"{name}.jsonl"), teacher
+def compared(bench: harness.Bench, names: tuple[str, ...], teacher: Path) -> str:
+    rows = []
+    for name in names:
+        given, title = (name, written(name, bench.folder / f"{name}.jsonl"), teacher), WORKS[name].title
         turns = [(ours(*given, "fsdp=2"), theirs(*given)) for _ in range(bench.repeats)]
         seconds, peaks = (
             [[turn[side][key] for turn in turns] for side in (0, 1)] for key in ("seconds", "peak_memory_bytes")
         )
         gigabytes = [harness.spread([peak / 1e9 for peak in side], ".2f") for side in peaks]
-        rows.append([work.title, *map(harness.spread, seconds), harness.ratios(seconds[1], seconds[0]), *gigabytes])
+        rows.append([title, *map(harness.spread, seconds), harness.ratios(seconds[1], seconds[0]), *gigabytes])
     header = ["work", "our seconds per step", "TRL's seconds", "speed-up", "our peak GB per rank", "TRL's peak GB"]
+    return harness.table(header, rows)
+
+
+def section(bench: harness.Bench) -> str:
+    size = harness.random_model(teacher := bench.folder / "teacher", **TEACHER)
     return f"""SmolLM2-135M trains in float32 on two ranks with one thread each. Both sides have {harness.SETTINGS} and fused AdamW, and neither uses gradient
 checkpointing. We run under `fsdp=2`. TRL {version("trl")} runs under DDP, because it shards only on GPUs. Steps 2 to {STEPS} are timed, in {bench.repeats} turns.
 
@@ -117,7 +124,7 @@ checkpointing. We run under `fsdp=2`. TRL {version("trl")} runs under DDP, becau
 - Eight answers: a policy-gradient step on eight answers to one prompt per rank, of the same lengths. The peer is `GRPOTrainer`, in micro-batches of two rows. Sampling is not included.
 - Distillation: two rows of 512 tokens per rank, 448 of them labelled. The teacher has random weights, a hidden size of 960 and {size / 4e6:.0f}M parameters.
 
-{harness.table(header, rows)}"""
+{compared(bench, ("dpo", "group", "distill"), teacher)}"""
 
 
 if __name__ == "__main__":

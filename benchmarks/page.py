@@ -22,6 +22,7 @@ TITLES = (
     "Sampling",
     "GRPO",
     "Images",
+    "Reward models",
     "Context",
     "Length",
     "Quantizing",

@@ -10,7 +10,7 @@ import transformers
 from shardwright.config.layout import AXES
 
 PAGE = Path("docs/families.md")
-COLUMNS = (*AXES, "sample", "quantize", "save")
+COLUMNS = (*AXES, "sample", "classifier", "quantize", "save")
 WITH_IMAGES = "+images"  # after the name of a class
 POPULAR = {
     "Llama 2 and 3, SmolLM2": "llama",
@@ -45,9 +45,10 @@ shardwright check HuggingFaceTB/SmolLM2-135M-Instruct --layout ring=2 --length 6
 ```
 
 The columns are the axes of a [layout](layouts.md): data parallel (`ddp`, `fsdp`), context parallel (`ulysses`,
-`ring`), tensor parallel (`tp`, `tpsp`, `odysseus`), pipeline parallel (`pp`) and expert parallel (`ep`). The last three
-are for sampling, quantizing and saving. This table counts the families that match. *Gathered* means that some layers
-run on the whole sequence on every rank. *Slowly* means that [sampling](sampling.md) uses the model's own `generate`.
+`ring`), tensor parallel (`tp`, `tpsp`, `odysseus`), pipeline parallel (`pp`) and expert parallel (`ep`). The last four
+are for sampling, classifiers, quantizing and saving. This table counts the families that match. *Gathered* means that
+some layers run on the whole sequence on every rank. *Slowly* means that [sampling](sampling.md) uses the
+model's own `generate`.
 
 {totals}
 
@@ -67,6 +68,8 @@ and on a packed batch.
   - Under *sample*, `sw.generate` runs under `fsdp`, with short pages and chunks. Each sampled token has the
     log-probability of plain transformers' whole forward, and each greedy token is that forward's likeliest. XLM and
     XLNet generate by other logits than they train on, so only their greedy tokens are compared.
+  - Under *classifier*, the family's [sequence classifier](classifiers.md) is equal on a packed batch under each axis
+    that its language model takes. Those of BERT's kin score a document's first token, and are refused.
   - Under *quantize*, it means that plain transformers loads all of the quantized model, and measures the KL divergence
     that we report.
   - Under *save*, the model is trained for a step, and saved in full, as a LoRA adapter and merged. Each must give the
@@ -77,7 +80,7 @@ and on a packed batch.
 - *Gathered*: some layers cannot be split along the sequence, and [run on all of it](layouts.md#hybrid-models) on
   every rank.
 - *Untested*: plain transformers cannot reload the tiny model, or rounding alone changes its logits too much to compare.
-- A dash under *ep*: the family has no experts.
+- A dash under *ep*: the family has no experts. Under *classifier*: transformers has no such class for it.
 
 Whether a layout is refused is decided by [a small test run of your own config](design.md#probes), and not by a list of
 families. So your model's result can differ from these tables.

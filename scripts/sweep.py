@@ -30,7 +30,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import shardwright as sw
-from scripts import families_page, shrink, sweep_images
+from scripts import families_page, shrink, sweep_classifiers, sweep_images
 from scripts.families_page import COLUMNS, WITH_IMAGES
 from shardwright.families.spec import ModelSpec
 from shardwright.generate import own as own_generate
@@ -256,6 +256,9 @@ def _verdicts(reference, expected, unequal, columns, folder):
             if column in ALONE:
                 with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
                     found[column] = (quantized if column == "quantize" else saved)(reference, scratch, folder)
+                continue
+            if column == "classifier":
+                found[column] = sweep_classifiers.verdict(reference)
                 continue
             if column == "sample":
                 found[column] = sampled(reference, folder)

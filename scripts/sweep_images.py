@@ -62,7 +62,7 @@ def sampled(made, folder):
 
 
 def _verdict(made, folder, column):
-    if column in ("quantize", "save"):
+    if column in ("classifier", "quantize", "save"):
         return "-"
     if column == "ep" and not any(layer.experts for layer in ModelSpec.of(made.model).layers.values()):
         return "-"

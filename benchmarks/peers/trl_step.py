@@ -1,6 +1,6 @@
-"""Under torchrun: TRL's DPO, GRPO or distillation trainer under DDP, on given tokens. None of our code is in it.
+"""Under torchrun: TRL's DPO, reward, GRPO or distillation trainer under DDP, on given tokens.
 
-Nothing is generated: GRPO and distillation get the rows as their samples.
+None of our code is in it. Nothing is generated: GRPO and distillation get the rows as their samples.
 """
 
 import json
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import trl
 from peak import of_largest_rank
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 AT_ONCE = 2  # rows. All eight of a group would take some 12 GB a rank
 work, folder, teacher, file, rows, steps, out = sys.argv[1:]
@@ -62,6 +62,11 @@ if work == "dpo":
     given["train_dataset"] = datasets.Dataset.from_json(file, cache_dir=out)  # its ranks share the reference there
     config = trl.DPOConfig(out, precompute_ref_log_probs=True, **options)
     trainer = type("DPO", (Tokenized, trl.DPOTrainer), {})(load(folder), args=config, **given)
+elif work == "reward":
+    pairs = [{side: row["prompt_ids"] + row[side] for side in ("chosen_ids", "rejected_ids")} for row in data]
+    given["train_dataset"] = datasets.Dataset.from_list(pairs)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, num_labels=1)
+    trainer = type("Reward", (Tokenized, trl.RewardTrainer), {})(model, trl.RewardConfig(out, **options), **given)
 elif work == "group":
     config = trl.GRPOConfig(out, num_generations=rows, beta=0.0, **options)
     trainer = type("GRPO", (Sampled, trl.GRPOTrainer), {})(load(folder), lambda **_: None, config, **given)

@@ -104,7 +104,9 @@ def load(
     if kind and offload not in (None, "disk"):
         raise ShardwrightError(f"offload={offload!r} holds weights decoded; with packed, use cpu_offload=True instead")
     blueprint = Blueprint.read(model, revision, trust_remote_code, config, broadcast, adapter if is_folder else None)
-    blueprint = blueprint if num_labels is None else blueprint.with_head(Outputs.counted(num_labels))
+    if num_labels is not None:
+        counted, named = Outputs.counted(num_labels), Outputs.of(blueprint.config)
+        blueprint = blueprint.with_head(named if len(named.names) == num_labels else counted)
     blueprint = blueprint.training_towers(train_towers)
     new = None if adapter is None or is_folder else lambda _: adapter
     if new and blueprint.adapter:

@@ -20,6 +20,8 @@ TWO = ["LABEL_0", "LABEL_1"]
         ([["b", "a"], "[]", "['b']"], SEVERAL_LABELS, ["a", "b"], [[1, 1], [0, 0], [0, 1]]),
         ([[0, 1], "[1, 1]"], SEVERAL_LABELS, TWO, [[0, 1], [1, 1]]),
         ([[0, 1], [1]], SEVERAL_LABELS, ["0", "1"], [[1, 1], [0, 1]]),
+        (["['b' 'a']", "[]"], SEVERAL_LABELS, ["a", "b"], [[1, 1], [0, 0]]),
+        (["[0 1\n 1]", [0, 0, 1], []], SEVERAL_LABELS, [*TWO, "LABEL_2"], [[0, 1, 1], [0, 0, 1], [0, 0, 0]]),
         ([[0.5, 3], [1, 2]], REGRESSION, TWO, [[0.5, 3], [1, 2]]),
     ],
 )
@@ -42,10 +44,14 @@ def test_a_number_is_an_index_only_where_no_name_is_a_number():
         ([[3, 4], [1, 2]], "pass --problem-type"),
         (["a", "a"], "1 distinct labels"),
         ([float("nan")], "holds nan"),
+        ([0.5, 1.5, "N/A"], "the label is 'N/A', and the model takes 1 number"),
+        ([[0, 1, 1], [0, 0, 1], [1, 1]], "has 2 values, and the model 3 outputs"),
+        ([0, 1, 2, -1], "the label -1, which often means"),
         ([{"a": 1}], "give a name"),
     ],
 )
 def test_what_is_unclear_is_refused(given, cause):
     with pytest.raises(sw.ShardwrightError, match=cause):
         read = [labels.label_of(value, "label") for value in given]
-        labels.names_in(read, labels.problem_in(read))
+        problem = labels.problem_in(read)
+        list(map(labels.Coder(labels.names_in(read, problem), problem), read))

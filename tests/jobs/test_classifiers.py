@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import peft
@@ -11,14 +12,18 @@ import transformers
 
 import shardwright as sw
 from shardwright.config.inference import EvalOptions, GenerateOptions
+from shardwright.data.fields import Notes
+from shardwright.data.rows import Reading
+from shardwright.data.scored import ScoredEncoder
 from shardwright.jobs.evaluate import evaluate
 from shardwright.jobs.generate.run import generate
 from shardwright.step import prefixes
-from tests.support import classifiers, cli, online
+from tests.support import classifiers, cli, online, templates
 from tests.support.equal import assert_close
 from tests.support.options import export
 from tests.support.templates import say
 
+STORED = Path(__file__).parents[1] / "stored"
 SMALL = {"dtype": "float32", "batch_size": 3, "learning_rate": 3e-3, "warmup": 0, "schedule": "constant"}
 ANSWERS = ("The blue whale.", "A cod."), ("Rivers bring salt.", "It is not."), ("The anglerfish.", "No.")
 TEXTS = [
@@ -195,6 +200,7 @@ def test_a_table_trains_as_its_rows_do_and_the_command_scores_rows_with_no_label
             {"text": "A gull.", "label": "bird"},
             "the label 'bird' is not among those of the training, other, ship, whale",
         ),
+        ({"text": "A gull.", "label": 1}, "the label 1 is not among"),
         ({"text": "A gull."}, "the row has no label"),
         ({"text": "A gull.", "label": ["ship", "whale"]}, "the model takes one class a row"),
     ],
@@ -268,7 +274,7 @@ def test_a_job_that_needs_another_head_is_refused(folder, reward_model, tmp_path
 @pytest.mark.parametrize("kind", ["BertModel", "BertForSequenceClassification", "BertForMaskedLM", "sentences"])
 def test_an_encoder_or_an_embedding_model_is_refused_as_what_it_is(folder, tmp_path, kind):
     if kind == "sentences":
-        (shutil.copytree(folder, tmp_path, dirs_exist_ok=True) / "modules.json").write_text("[]")
+        (shutil.copytree(folder, tmp_path, dirs_exist_ok=True) / "modules.json").write_text('[{"type": "Pooling"}]')
     else:
         config = transformers.BertConfig(hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=9)
         getattr(transformers, kind)(config).save_pretrained(tmp_path)
@@ -277,3 +283,57 @@ def test_an_encoder_or_an_embedding_model_is_refused_as_what_it_is(folder, tmp_p
             sw.ShardwrightError, match="is an embedding model" if kind == "sentences" else "is an encoder"
         ):
             sw.load(tmp_path, **options)
+
+
+def test_an_adapter_that_trl_saved_has_trls_scores(folder, tmp_path):
+    import trl
+
+    config = trl.RewardConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[], max_steps=1, learning_rate=0.01)
+    rows, lora = datasets.Dataset.from_list(PAIRS), peft.LoraConfig(task_type="SEQ_CLS", r=2)
+    (trainer := trl.RewardTrainer(folder, config, train_dataset=rows, peft_config=lora)).train()
+    trainer.save_model(tmp_path / "adapter")
+    found = evaluate(EvalOptions.of({"model": tmp_path / "adapter", "data": written(tmp_path / "x.jsonl", PAIRS)}))
+    assert_close(found.figures["loss"], trainer.evaluate(trainer.train_dataset)["eval_loss"], "loss")
+
+
+def test_the_names_of_a_data_sets_classes_are_saved(folder, tmp_path):
+    rows = datasets.Dataset.from_dict({"text": SENTENCES, "label": [0, 1, 2, 1, 0, 2]})
+    rows = rows.cast_column("label", datasets.ClassLabel(names=["whale", "other", "ship"]))
+    rows.to_parquet(tmp_path / "rows.parquet")
+    rows.save_to_disk(tmp_path / "saved")
+    for data in (rows, tmp_path / "rows.parquet", tmp_path / "saved"):
+        sw.train(folder, data, objective="classify", out=tmp_path / "out", overwrite=True, steps=1, **SMALL)
+        assert classifiers.load(tmp_path / "out").config.id2label == {0: "whale", 1: "other", 2: "ship"}
+
+
+def test_eval_reads_plain_text_as_a_pairs_side_and_several_files_in_order(reward_model, tmp_path):
+    def scored(*files):
+        given = {"model": reward_model, "data": list(files), "out": tmp_path / "out.jsonl", "overwrite": True}
+        evaluate(EvalOptions.of(given))
+        return online.lines(tmp_path / "out.jsonl")
+
+    sides = [
+        written(tmp_path / f"{side}.jsonl", [{"prompt": row["prompt"], "completion": row[side]} for row in TEXTS])
+        for side in ("chosen", "rejected")
+    ]
+    pairs = scored(written(tmp_path / "pairs.jsonl", TEXTS))
+    assert_close(
+        [x["prediction"] for x in scored(*sides)], [x[side] for side in ("chosen", "rejected") for x in pairs], ""
+    )
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gptoss", "qwen3"])
+def test_a_chat_with_reasoning_in_its_text_has_the_templates_own_tokens(name):
+    tokenizer = templates.tokenizer_for(templates.source(name))
+    messages = [say("user", "Hi"), say("assistant", "<think>Good.</think>Yo")]
+    encoder = ScoredEncoder(lambda: tokenizer, Reading(len(tokenizer), objective="classify"))
+    (document,) = encoder.row({"messages": messages, "label": "a"}, Notes())
+    assert document.tokens.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
+
+
+def test_a_stored_adapter_opens_with_its_labels():
+    model = sw.load(STORED / "model", dtype="float32", adapter=STORED / "classifier-adapter-1")
+    assert (model.config.id2label, model.config.pad_token_id) == ({0: "no", 1: "yes"}, 5)
+    base = classifiers.load(STORED / "model", num_labels=2, pad_token_id=5)
+    plain, ids = peft.PeftModel.from_pretrained(base, STORED / "classifier-adapter-1"), torch.tensor([[3, 4, 5]])
+    assert_close(sw.logits(model, {"input_ids": ids}), plain(ids).logits, "scores")

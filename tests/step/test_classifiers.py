@@ -159,9 +159,17 @@ def test_the_trainer_trains_and_predicts_as_transformers_does(on_ranks, tmp_path
         )
         rows = [{"input_ids": ids, "label": index % 3} for index, ids in enumerate(tiny.ids(8, 9).tolist())]
         (trainer := kind(model, arguments, train_dataset=rows)).train()
-        return trainer.predict(rows)
+        return trainer.predict(rows), trainer.predict([{"input_ids": row["input_ids"]} for row in rows]).predictions
 
-    ours = on_ranks(2, lambda: trained(sw.Trainer, sw.parallelize(classifiers.model(), "fsdp"), 2))[0]
-    theirs = trained(transformers.Trainer, classifiers.model(), 4)
-    assert_close(ours.predictions, theirs.predictions, "scores")
-    assert_close(ours.metrics["test_loss"], theirs.metrics["test_loss"], "loss")
+    def main():
+        class Own(sw.Trainer):
+            def compute_loss(self, *args, **kwargs):
+                return super().compute_loss(*args, **kwargs)
+
+        return [trained(kind, sw.parallelize(classifiers.model(), "fsdp"), 2) for kind in (sw.Trainer, Own)]
+
+    theirs, scores = trained(transformers.Trainer, classifiers.model(), 4)
+    for ours, unlabelled in on_ranks(2, main)[0]:
+        assert_close(ours.predictions, theirs.predictions, "scores")
+        assert_close(unlabelled, scores, "scores with no labels")
+        assert_close(ours.metrics["test_loss"], theirs.metrics["test_loss"], "loss")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +10,19 @@ import numpy as np
 
 from shardwright.data.fields import is_blank, parsed
 from shardwright.errors import ShardwrightError, some
-from shardwright.families.classifier import ONE_LABEL, REGRESSION, SEVERAL_LABELS
+from shardwright.families.classifier import IGNORED, ONE_LABEL, REGRESSION, SEVERAL_LABELS
 
 Label = str | int | float | list[str | int | float]
 MOST_CLASSES = 1 << 16
+_ITEM = r"""'[^']*'|"[^"]*"|[^\s,'"\]]+"""
+_SPACED = re.compile(rf"\s*\[\s*((?:{_ITEM})(?:\s+(?:{_ITEM}))*)\s*\]\s*")  # a list as numpy prints it
 
 
 def label_of(value: Any, name: str) -> Label | None:
     """Reads a field as a name, a number or a list of those, the same from JSON as from a table's cell."""
-    if not isinstance(value, str) or re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+    if isinstance(value, str) and (spaced := _SPACED.fullmatch(value)):
+        value = [parsed(x, name) if x[0] in "'\"" else x for x in re.findall(_ITEM, spaced[1])]
+    elif not isinstance(value, str) or re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
         value = parsed(value, name)
     if isinstance(value, list | tuple):
         return [_scalar(one, name) for one in value]
@@ -48,7 +53,13 @@ def problem_in(labels: Sequence[Label]) -> str:
     values = [value for label in labels for value in _listed(label)]
     has_names, has_fractions = (any(isinstance(value, kind) for value in values) for kind in (str, float))
     if not any(isinstance(label, list) for label in labels):
-        return REGRESSION if has_fractions and not has_names else ONE_LABEL
+        numbers = {value for value in values if isinstance(value, int)}
+        if not has_fractions and (marks := numbers & {-1, IGNORED}) and (IGNORED in marks or {2, -2} & numbers == {2}):
+            raise ShardwrightError(
+                f"some rows have the label {min(marks)}, which often means that they have none; remove them, or if it "
+                f"is a class, pass --problem-type {ONE_LABEL}"
+            )
+        return REGRESSION if has_fractions else ONE_LABEL
     if has_names or len({len(_listed(label)) for label in labels}) > 1 or set(values) <= {0, 1}:
         return SEVERAL_LABELS
     if has_fractions:
@@ -61,10 +72,11 @@ def problem_in(labels: Sequence[Label]) -> str:
 
 def names_in(labels: Sequence[Label], problem: str) -> list[str]:
     """Returns the names of the outputs that a model needs for these labels."""
-    values, widths = {x for label in labels for x in _listed(label)}, {len(_listed(label)) for label in labels}
+    values, widths = {x for label in labels for x in _listed(label)}, Counter(len(_listed(label)) for label in labels)
     are_shares = all(not isinstance(x, str) and 0 <= x <= 1 for x in values)
-    if problem == REGRESSION or (problem == SEVERAL_LABELS and len(widths) == 1 and are_shares):
-        return [f"LABEL_{index}" for index in range(max(1, len(_listed(labels[0]))))]
+    repeats = are_shares and any(len(set(own)) < len(own) for own in map(_listed, labels))  # as no list of classes does
+    if problem == REGRESSION or (problem == SEVERAL_LABELS and are_shares and (len(widths) == 1 or repeats)):
+        return [f"LABEL_{index}" for index in range(max(1, widths.most_common(1)[0][0]))]
     names = list(dict.fromkeys(map(_name, sorted(values, key=lambda x: (isinstance(x, str), x)))))
     if not 1 + (problem == ONE_LABEL) <= len(names) <= MOST_CLASSES:
         raise ShardwrightError(
@@ -75,12 +87,15 @@ def names_in(labels: Sequence[Label], problem: str) -> list[str]:
 
 
 class Coder:
-    """Turns labels into what the loss takes. A class goes by its name, or if no name is a number, also by its index."""
+    """Turns labels into what the loss takes. A class goes by its name.
 
-    def __init__(self, names: Sequence[str], problem: str) -> None:
+    With `has_indices` it also goes by its index, unless some name is a number.
+    """
+
+    def __init__(self, names: Sequence[str], problem: str, has_indices: bool = True) -> None:
         self._names, self._problem = names, problem
-        self._has_indices = all(isinstance(_scalar(name or "?", ""), str) for name in names)
-        self._index = {str(index): index for index in range(len(names) * self._has_indices)}
+        self._are_words = all(isinstance(_scalar(name or "?", ""), str) for name in names)
+        self._index = {str(index): index for index in range(len(names) * (has_indices and self._are_words))}
         self._index |= {_name(_scalar(name or "?", "")): index for index, name in enumerate(names)}
 
     def _class(self, value: str | int | float) -> int:
@@ -101,6 +116,8 @@ class Coder:
         if self._problem != SEVERAL_LABELS:
             wanted = "one class" if self._problem == ONE_LABEL else f"{count} number{'s' * (count > 1)}"
             raise ShardwrightError(f"the label is {label!r:.60}, and the model takes {wanted} a row; mend the row")
-        if are_numbers and self._has_indices and all(0 <= float(value) <= 1 for value in values):
+        if are_numbers and self._are_words and all(0 <= float(value) <= 1 for value in values):
             return np.array(values, np.float64)
+        if len(set(values)) < len(values) and not any(isinstance(value, str) for value in values):
+            raise ShardwrightError(f"the label has {len(values)} values, and the model {count} outputs; mend the row")
         return np.isin(np.arange(count), list(map(self._class, values))).astype(np.float64)

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwright.data import cache, shapes, tokenizing
 from shardwright.data.examples import Chat, Completion, Text, TokenIds
-from shardwright.data.fields import Notes, fields_of, key_of
+from shardwright.data.fields import UNREAD, Notes, fields_of, is_blank, key_of, string
 from shardwright.data.labels import Coder, Label, label_of
 from shardwright.data.preferences import NONE, Pairs
 from shardwright.data.rows import Document, Encoder
@@ -32,10 +32,17 @@ class ScoredEncoder(Encoder):
             names = ["margin"] if is_pair else [x] if (x := self.reading.label_column) else ["label", "labels"]
             if name := next((key_of(name) for name in names if key_of(name) in fields), None):
                 value = label_of(fields.pop(name), name)
+            for name in fields.keys() & (() if is_pair else {"label", "kto_tag"}):  # which would leave a row out
+                notes[UNREAD + name] += 1
+                del fields[name]
         if is_pair and not isinstance(value, int | float | None):
             raise ShardwrightError(f"margin is {value!r:.40}; give a number, or leave it out")
         if is_pair and isinstance(fields, dict) and fields.keys() >= set(PAIR_IDS) and "prompt_ids" not in fields:
             documents = [self._whole({"input_ids": fields[name]}) for name in PAIR_IDS]
+        elif not is_pair and isinstance(fields, dict) and not is_blank(second := fields.pop("text_pair", None)):
+            super().row(fields, notes, folder)  # for its checks
+            first = string(fields.get(self.column or "text"), "the text beside text_pair")
+            documents = [Document(self._ids(first, True, tokenizing.encodable(string(second, "text_pair"))))]
         else:
             documents = super().row(fields, notes, folder)
         return [Document(document.tokens, value=value) for document in documents]
@@ -57,11 +64,16 @@ class ScoredEncoder(Encoder):
             return [Document(self._rendered(example, text)) for text in texts]
         if not isinstance(example, Completion | Text) or not "".join(example.texts()).strip():
             return [NONE] * (1 + is_pair)
-        found = (self._ids(text, not is_pair) for text in example.texts())
-        return [Document(self._ended(ids, True) if is_pair else ids) for ids in found]
+        if isinstance(example, Text):
+            return [Document(self._ids(example.text, True))]
+        return [Document(self.answered(text)) for text in example.texts()]
 
-    def _ids(self, text: str, special: bool) -> np.ndarray:
-        ids = self.tokenizer(tokenizing.encodable(text), add_special_tokens=special, verbose=False)["input_ids"]
+    def answered(self, text: str) -> np.ndarray:
+        """Returns the tokens of a prompt with its answer, as plain text. As under TRL, they end in the stop token."""
+        return self._ended(self._ids(text, False), True)
+
+    def _ids(self, text: str, special: bool, pair: str | None = None) -> np.ndarray:
+        ids = self.tokenizer(tokenizing.encodable(text), pair, add_special_tokens=special, verbose=False)["input_ids"]
         return self._without_images(made := np.array(ids, "<i4"), made)
 
     def _rendered(self, chat: Chat, text: str) -> np.ndarray:

@@ -108,13 +108,17 @@ def _saved_by_datasets(folder: Path, held_out: bool) -> list[Path]:
         raise ShardwrightError(f"{folder} is not a whole saved data set ({brief(error)}); save it again") from None
 
 
+def _arrow_kind(head: bytes) -> str | None:
+    return next((kind for magic, kind in arrow.MAGIC.items() if head.startswith(magic) and b"\0" in head), None)
+
+
 def rows_of(path: Path, columns: Collection[str], asked: bool) -> Iterator[tuple[str, Any]] | None:
     """Reads a file's rows, each with its place for messages, or returns None for plain text.
 
     The format is told by the content, and then by the name. `asked` says that the user named a column.
     """
     head, named = decoding.head(path), KINDS.get(_suffix(path))
-    binary = next((kind for magic, kind in arrow.MAGIC.items() if head.startswith(magic) and b"\0" in head), None)
+    binary = _arrow_kind(head)
     if binary or named in arrow.MAGIC.values():
         return arrow.rows(path, binary or str(named))
     if head.startswith(b"PK\3\4"):
@@ -134,6 +138,14 @@ def rows_in(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     """Yields the rows of a list or a `datasets.Dataset`, each with its place for messages."""
     is_arrow = hasattr(rows, "features")
     return ((f"row {number}", arrow.without_nulls(row) if is_arrow else row) for number, row in enumerate(rows, 1))
+
+
+def features_of(data: Any) -> dict[str, Any]:
+    """Returns the types that `datasets` has recorded of a source's columns, as JSON values. Most files have none."""
+    if isinstance(data, str) and (files := files_of(data)) is not None:
+        return arrow.features(files[0], kind) if (kind := _arrow_kind(decoding.head(files[0]))) else {}
+    features = getattr(hub_dataset(data, False) if isinstance(data, str) else data, "features", None)
+    return features.to_dict() if features else {}
 
 
 def hub_dataset(name: str, held_out: bool = False) -> Any:

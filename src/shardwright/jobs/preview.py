@@ -76,6 +76,7 @@ def preview(settings: PreviewOptions) -> Report:
     blueprint = Blueprint.of(settings)
     blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=False)
     length, reading = blueprint.length(settings.length), reading_of(blueprint, settings)
+    reading = classifying.as_scored(blueprint, reading, settings) if settings.objective == "sft" else reading
     tokenizer = blueprint.tokenizer_if_any()
     read = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     longest = None if settings.length else blueprint.positions

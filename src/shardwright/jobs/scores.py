@@ -13,6 +13,7 @@ from shardwright.config.inference import EvalOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.data.scored import Scored
+from shardwright.data.sequences import Tokenized
 from shardwright.errors import ShardwrightError
 from shardwright.families import classifier
 from shardwright.jobs import classifying
@@ -21,6 +22,7 @@ from shardwright.models.outputs import Outputs
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import durable, output, paths
 from shardwright.runtime.comm import control
+from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import Progress
 from shardwright.step import classification, scoring
@@ -52,11 +54,25 @@ def prepare(options: EvalOptions, data: Corpus, models: list[Blueprint]) -> None
         )
     if not parts and len(outputs.names) != 1:
         raise ShardwrightError(f"the rows are pairs, and {first.name} has several outputs; give rows with a label")
-    is_unlabelled = all(label is None for part in parts for _, label in part.values)
-    if parts and not (is_unlabelled and (options.out or options.against) and not options.label_column):
+    if options.data_weights:
+        raise ShardwrightError("a classifier scores each row once; leave out --data-weights")
+    if (options.out or options.against) and any(label is None for part in parts for _, label in part.values):
+        log.info("not every row has a label, so there are scores and no figures")
+    elif parts:
         first.config.problem_type = classifying.code_labels(outputs, None, data)
     if options.out is not None:
         control.from_first("eval", lambda: _verify_out(paths.given(options.out or ""), options))
+
+
+class InOrder(corpus.Mixture):
+    """Several sources, one after another."""
+
+    def locate(self, index: int) -> tuple[Tokenized, int]:
+        for part in self.parts:
+            if index < len(part):
+                break
+            index -= len(part)
+        return part, index
 
 
 def _verify_out(file: Path, options: EvalOptions) -> None:
@@ -71,6 +87,7 @@ def evaluate(
     options: EvalOptions, data: Corpus, states: list[ParallelState], batches: list[range], progress: Progress
 ) -> Report:
     """Scores these rows with the model, and with any second one."""
+    data = InOrder(corpus.sources_of(data), None, None)
     found, rows, config = [list[np.ndarray]() for _ in states], range(batches[-1].stop), states[0].spec.model.config
     for some in batches:
         batch = corpus.batch_of(data, some) | {"labels": None}

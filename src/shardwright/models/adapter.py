@@ -60,15 +60,15 @@ class Adapter:
         rows = [shape[0] for key, shape in shapes.items() if key.removesuffix(".weight").endswith(ends) and shape]
         return cls(source, file, read_config(source.folder), _base(file), max(rows, default=0))
 
-    def outputs(self, of_base: Outputs | None) -> Outputs:
-        """Returns a classifier's outputs. Of an adapter that peft saved, only their count is known."""
+    def outputs(self, of_base: Outputs | None) -> Outputs | None:
+        """Returns its outputs, if it is a classifier's. Of an adapter that peft saved, only their count is known."""
         if record := self.base.get("outputs"):
             return Outputs.stored(record)
-        ends = tuple(f"{name}.weight" for name in ("score", "classifier"))
-        counts = [x.shape[0] for key, x in files.open_tensors([self.file]).items() if key.endswith(ends)]
-        if of_base is None and not counts:
+        heads = ("base_model.model.score.weight", "base_model.model.classifier.weight")
+        counts = [x.shape[0] for key, x in files.open_tensors([self.file]).items() if key in heads]
+        if self.config.task_type == "SEQ_CLS" and of_base is None and not counts:
             raise ShardwrightError(f"{self.source.name} is a classifier's adapter, and has no head; save it again")
-        return of_base or Outputs.counted(counts[0])
+        return of_base or (Outputs.counted(counts[0]) if counts else None)
 
     def locate_base(self, code: bool) -> hub.ModelFiles:
         """Finds the model that the adapter's config names. `code` also fetches that model's own code."""

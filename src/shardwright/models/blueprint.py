@@ -129,8 +129,11 @@ class Blueprint:
                 f"{adapter.source.name} is an adapter for the task {adapter.config.task_type}, and only causal "
                 "language models and their sequence classifiers can be laid out; use plain peft for it"
             )
-        if adapter.config.task_type == "SEQ_CLS":
-            outputs = adapter.outputs(Outputs.of(self.config) if self.classifies else None)
+        if outputs := adapter.outputs(Outputs.of(self.config) if self.classifies else None):
+            if "outputs" not in adapter.base and "pad_token_id" not in self.overrides:
+                with suppress(ShardwrightError):  # TRL trains with its tokenizer's, and saves that only there
+                    padding = (own or replace(self, source=adapter.source)._read_tokenizer()).pad_token_id
+                    outputs = outputs if padding is None else replace(outputs, pad_token_id=padding)
             made = replace(replace(made, adapter=None).with_head(outputs, renames=True), adapter=adapter)
         made = made.holding_towers_in(files.open_tensors([adapter.file]))
         return made if adapter.vocabulary in (0, self.vocabulary) else made.resized(adapter.vocabulary, {})
@@ -249,7 +252,8 @@ class Blueprint:
         config, declared = self.config, next(iter(self.config.architectures or ()), self.config.model_type)
         is_causal = any(getattr(config, name, False) for name in ("is_decoder", "causal", "is_encoder_decoder"))
         is_bare = declared.endswith("Model") and not self._declares_generation and not hasattr(config, "auto_map")
-        if (self.source.folder / hub.EMBEDDING_MODULES).is_file() and not self.classifies:
+        modules = self.source.folder / hub.EMBEDDING_MODULES  # a reranker has it too, and uses its head
+        if modules.is_file() and b"Pooling" in modules.read_bytes() and not self.classifies:
             what = "an embedding model of sentence-transformers, which has no head"
         elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (is_causal or self._declares_generation):
             what = f"an encoder ({declared}), which reads its text in both directions"

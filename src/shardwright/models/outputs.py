@@ -30,7 +30,7 @@ class Outputs:
     @classmethod
     def of(cls, config: Any) -> "Outputs":
         """Reads a classifier's config."""
-        names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+        names = tuple(str(name) for _, name in sorted(config.id2label.items(), key=lambda item: int(item[0])))
         return cls(names, config.problem_type, classifier.padding_id(config))
 
     @classmethod

@@ -24,7 +24,10 @@ def adapter_notes(model: Any) -> list[str]:
     """
     if score_layer(model) is not None:
         count, padding = model.config.num_labels, padding_id(model.config)
-        return [f"peft must open this adapter's base with num_labels={count} and pad_token_id={padding}; {MERGE}"]
+        return [
+            f"peft gives this adapter's scores only on a base with num_labels={count} and pad_token_id={padding}; for "
+            "transformers' pipeline or a server, pass --merge, or run export --merge afterwards"
+        ]
     stages = control.gather("train", (_saved_whole(model), _adapted(model)))
     whole, adapted = (
         list(dict.fromkeys(name for names in side for name in names)) for side in zip(*stages, strict=True)

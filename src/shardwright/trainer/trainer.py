@@ -47,6 +47,8 @@ class Trainer(Checkpointing):
                 f"bf16 is set, and the model computes in {devices.dtype_name(state.options.dtype)}; "
                 'load it with dtype="bfloat16", or leave bf16 out'
             )
+        if state.head.pools:  # a classifier's loss is its batch's mean, whatever count it is given
+            self.model_accepts_loss_kwargs = False
         self._pending: list[Batch] = []
         self._wants_logits, self._has_warned = True, False
 
@@ -127,7 +129,7 @@ class Trainer(Checkpointing):
         count, size = sum(batch.labelled for batch in batches), max(batch.shape[0] for batch in batches)
         size = 1 if state.mesh.pipeline.size > 1 else size
         # The routers' loss is of one batch, and so is the mean of a model that takes no count.
-        if state.routers is None and num_items_in_batch is not None:
+        if state.routers is None and (num_items_in_batch is not None or len({x.labelled for x in batches}) == 1):
             batches = [Batch.joined(batches)]
         for batch in batches:
             objective = classification.usual(
@@ -161,6 +163,8 @@ class Trainer(Checkpointing):
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """Evaluates one batch, and makes whole logits only if they are wanted."""
+        if state_of(model).head.pools and inputs.get("labels") is None:
+            return None, scoring.logits(state_of(model), inputs), None
         self._wants_logits = not prediction_loss_only or type(self).compute_loss is not Trainer.compute_loss
         try:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)

@@ -89,11 +89,14 @@ class Labeller:
 
     def whole(self, chat: Chat, messages: list[Message]) -> str:
         """Renders `messages` as the template does by itself, for a classifier. It must keep each one's text."""
-        template = self._dialect_of(chat)[0]
+        messages = [replace(x, content=x.as_written, reasoning="", frame=None) if x.frame else x for x in messages]
+        template = self._dialect_of(replace(chat, prompt=[], answers=[]))[0]  # in the mode that the row asks for
         marked = template.render(messages, lambda text, index, part: f"{text}Q{index}{part}Q", **chat.given)
         for index, message in enumerate(messages):
             if message.content.strip() and f"Q{index}contentQ" not in marked:
                 raise Rejected(f"this chat template drops the text of a {message.role} message; {WAY_OUT}")
+        if messages[-1].reasoning.strip() and f"Q{len(messages) - 1}reasoningQ" not in marked:
+            raise Rejected(f"this chat template drops the answer's reasoning; {WAY_OUT}")
         return template.render(messages, **chat.given)
 
     def label(self, chat: Chat, messages: list[Message], per_turn: bool, notes: Notes) -> list[Labelled]:

@@ -1,6 +1,8 @@
 """Rows from Parquet and Arrow files."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,3 +45,15 @@ def rows(path: Path, kind: str) -> Iterator[tuple[str, Any]]:
                 yield f"{path}, row {number}", without_nulls(row)
     except (pyarrow.ArrowException, ValueError, OverflowError) as error:
         raise ShardwrightError(f"{path} is not a whole {kind} file ({brief(error)}); write it again") from None
+
+
+def features(path: Path, kind: str) -> dict[str, Any]:
+    """Returns the types that `datasets` has recorded of a readable file's columns, if it wrote the file."""
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    opener = {"Parquet": pyarrow.parquet.ParquetFile, "Arrow": pyarrow.ipc.open_file}.get(kind, pyarrow.ipc.open_stream)
+    with decoding.opened(path) as raw, suppress(TypeError, KeyError, ValueError):
+        schema = opener(raw).schema_arrow if kind == "Parquet" else opener(raw).schema
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    return {}

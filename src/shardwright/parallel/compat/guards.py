@@ -71,6 +71,7 @@ def install(state: ParallelState) -> None:
 def trl_advice(name: str) -> str:
     """Returns what to use in place of one of TRL's trainers or configs, given its class's name."""
     objective = {"SFT": "sft", "DPO": "dpo", "KTO": "kto", "GKD": "distill", "Distillation": "distill"}
+    objective |= {"Reward": "reward", "GRPO": "grpo"}
     if (kind := objective.get(name.removesuffix("Trainer").removesuffix("Config"))) is None:
         return (
             "write its loss for sw.forward_backward(model, batch, loss_fn=...), or give TRL a model from transformers"

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardwright.data import corpus
+from shardwright.data.rows import Reading
+from shardwright.data.scored import ScoredEncoder
 from shardwright.errors import Interrupted, ShardwrightError, brief
 from shardwright.families import peft
 from shardwright.families.spec import position_limit
@@ -29,6 +31,7 @@ class Judge:
                 f"--reward {name} is not a classifier with one output; make one with train --objective reward"
             )
         self.name, self._tokenizer = Path(name).resolve().name, blueprint.tokenizer()
+        self._encoder = ScoredEncoder(lambda: self._tokenizer, Reading(blueprint.vocabulary))
 
     def load(self, policy: ParallelState, micro_batch_size: int | None) -> None:
         """Reads its weights."""
@@ -38,15 +41,19 @@ class Judge:
         self._size = micro_batch_size
 
     def tokens(self, prompt: Any, completion: Any, row: str) -> np.ndarray:
-        """Returns what it reads of one answer, as under TRL: the chat in its own template, or the two texts joined."""
+        """Returns what it reads of one answer, in the form that it was trained on: a chat, or plain text."""
+        if isinstance(whole := prompt + completion, str):
+            return self._fitting(self._encoder.answered(whole), row)
         try:
-            whole = prompt + completion
-            text = whole if isinstance(whole, str) else self._tokenizer.apply_chat_template(whole, tokenize=False)
+            text = self._tokenizer.apply_chat_template(whole, tokenize=False)
         except Exception as error:  # a template is a program, and can raise anything
             raise Interrupted(
                 f"the reward model {self.name} cannot render the chat of {row} ({brief(error)})"
             ) from None
-        ids = np.array(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
+        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._fitting(np.array(ids, np.int32), row)
+
+    def _fitting(self, ids: np.ndarray, row: str) -> np.ndarray:
         if not 0 < len(ids) <= (limit := position_limit(self._blueprint.config) or len(ids)):
             raise Interrupted(
                 f"an answer to {row} has {len(ids):,} tokens with its prompt, and the reward model {self.name} has "
