@@ -10,6 +10,7 @@ from transformers import LlamaForTokenClassification
 import shardwright as sw
 from shardwright.families import spec
 from shardwright.families.head import Head
+from shardwright.kernels.criteria import kl_divergence
 from shardwright.runtime.patching import wrap_forward
 from tests.support import tiny
 from tests.support.equal import assert_close, whole
@@ -35,6 +36,9 @@ class TokenScores(Head):
 
     def gathered(self, logits):
         return logits
+
+    def divergences(self, first, second):
+        return kl_divergence(self.logits(first), self.logits(second))
 
     def label_scores(self, hidden, labels, weights=None, temperature=1.0):
         scores = -cross_entropy(self.logits(hidden), labels, reduction="none")

@@ -123,7 +123,9 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(on_ranks, folder_of, tmp_pa
 @pytest.mark.parametrize("layout", ["ulysses", "ring"])
 @pytest.mark.parametrize("family", ["xlm"])
 def test_a_sequence_that_cannot_be_split_is_refused_from_the_config_alone(on_ranks, tmp_path, family, layout):
-    published.model(family).config.save_pretrained(tmp_path)
+    model = published.model(family)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
     for message in on_ranks(2, refusal, str(tmp_path), layout):
         assert message.startswith(f"{family} cannot have its sequence split")
         assert message.endswith("use ddp or fsdp")

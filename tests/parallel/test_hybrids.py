@@ -32,8 +32,12 @@ def test_every_kind_of_mixer_is_equal_with_the_sequence_split(on_ranks, family, 
     on_ranks(2, assert_equal, family, axis, grad_checkpoint=checkpoint)
 
 
-@pytest.mark.parametrize("layout", ["ring", "ulysses", "ring=2,tp=2", "ulysses=2,pp=2"])
-@pytest.mark.parametrize("family", GATHERED)
+LAYOUTS = ["ring", "ulysses", "ring=2,tp=2", "ulysses=2,pp=2"]
+
+
+@pytest.mark.parametrize(  # tp refuses RoBERTa, whose layers it cannot tell apart
+    ("family", "layout"), [(x, y) for x in GATHERED for y in LAYOUTS if (x, y) != ("roberta", "ring=2,tp=2")]
+)
 @pytest.mark.sample
 def test_other_layers_are_equal_on_the_gathered_sequence(on_ranks, family, layout):
     on_ranks(4 if "," in layout else 2, assert_equal, family, layout, grad_checkpoint=True)

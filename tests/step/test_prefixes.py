@@ -85,7 +85,9 @@ def test_rows_share_nothing_while_they_drop_activations(folder_of):
 def test_a_token_is_computed_only_for_others_with_the_same_past(runs):
     documents = [[token for token, count in document for _ in range(count)] for document in runs]
     ids, positions = np.concatenate(documents), np.concatenate([np.arange(len(one)) for one in documents])
-    batch = Batch((1, len(ids)), ids, positions, ids, np.arange(len(ids)), positions == 0, np.array([0, len(ids)]))
+    batch = Batch(
+        (1, len(ids)), ids, positions, ids, np.arange(len(ids)), positions == 0, 0 * ids, np.array([0, len(ids)])
+    )
     if (tree := prefixes.tree(batch, range(len(ids)))) is None:
         return
     pasts, segments = {}, np.split(tree.tokens, np.cumsum(tree.lengths)[:-1])

@@ -156,7 +156,7 @@ def test_disagreement_between_ranks_is_refused_on_all(on_ranks, folder_of):
         ({"input_ids": [[1, 2]], "labels": [[1]]}, "that of input_ids"),
         ({"input_ids": [[1, 2]], "labels": [[1, -1]]}, "-100 for a label to ignore"),
         ({"input_ids": [[1, 2]], "attention_mask": [[1, 2]]}, "position_ids instead"),
-        ({"input_ids": [[1, 2]], "pixel_values": [1]}, "has pixel_values, and we run only the text"),
+        ({"input_ids": [[1, 2]], "pixel_values": [1]}, "has pixel_values, and we cannot give gpt2 images"),
         ({"input_ids": [[1, 2]], "token_type_ids": [[0, 0]]}, "'token_type_ids', which would be ignored"),
         ({"input_ids": tiny.ids(1, 1025)}, "gpt2 has 1024 positions"),
     ],

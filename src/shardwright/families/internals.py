@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.image_utils import load_image
 from transformers.initialization import guard_torch_init_functions
 from transformers.integrations import hub_kernels
 from transformers.modeling_outputs import CausalLMOutput

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import PIL.Image
-from transformers.image_utils import load_image
 
 from shardwright.errors import ShardwrightError, brief
+from shardwright.families.internals import load_image
 
 MOST_PIXELS = 80_000_000
 MOST_BYTES = 1 << 28
