@@ -182,7 +182,7 @@ def saved(reference, scratch, folder):
     except Exception:
         return "untested"  # plain transformers cannot load its own copy of this tiny model
     blueprint, options, verdict = Blueprint.read(source), loading.options("fsdp", "float32"), "equal"
-    for adapter in (None, lambda model: lora.config(model, 2, None, [])):
+    for adapter in (None, lambda model: lora.config(model, 2, [])):
         model = loading.load(blueprint, options, adapter=adapter)
         before = sw.logits(model, batch)
         sw.forward_backward(model, batch)

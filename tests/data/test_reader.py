@@ -22,7 +22,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from shardwright.config.data import DataOptions
-from shardwright.data import cache, corpus, tokenizing, workers
+from shardwright.data import corpus, encoding, tokenizing, workers
 from shardwright.data.files import decoding
 from shardwright.data.rows import Reading
 from shardwright.errors import ShardwrightError
@@ -190,7 +190,7 @@ def test_workers_give_the_tokens_of_one_process_and_name_a_bad_row(tmp_path, mon
     monkeypatch.setattr(workers, "cores", lambda: 1)
     alone = shown(rows)
     monkeypatch.setattr(workers, "cores", lambda: 3)
-    monkeypatch.setattr(cache, "BATCH_BYTES", 200)
+    monkeypatch.setattr(encoding, "BATCH_BYTES", 200)
     assert shown(rows) == alone
     assert len(set(workers.ordered_map(lambda _: os.getpid(), range(30)))) > 1
     with pytest.raises(ShardwrightError, match="row 40: text must be a string"):

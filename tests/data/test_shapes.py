@@ -14,6 +14,7 @@ from shardwright.data.preferences import PreferenceEncoder
 from shardwright.data.prompts import Prompter
 from shardwright.data.rows import Encoder, Reading
 from shardwright.errors import ShardwrightError
+from shardwright.jobs.held_out import Overlap
 from tests.support import preferences, templates
 from tests.support.options import selected
 from tests.support.templates import say
@@ -205,7 +206,8 @@ def test_held_out_data_is_a_sets_validation_split_and_training_never_takes_that(
     for name in (str(tmp_path / "saved"), str(tmp_path / "files"), "whales/logs"):
         found = [CHAT.decode(np.concatenate(read(name, held_out=x).documents(0))) for x in (False, True)]
         assert found == ["train</s>", "validation</s>"]
-    assert corpus.shared_documents(read(rows["train"] + rows["test"]), read(str(tmp_path / "files"))) == 1
+    (overlap := Overlap("both", read(rows["train"] + rows["test"]))).add(read(str(tmp_path / "files")))
+    assert overlap.count == 1
 
 
 @pytest.mark.parametrize(

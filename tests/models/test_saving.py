@@ -34,7 +34,7 @@ def test_a_model_is_saved_bit_for_bit_under_its_own_keys(on_ranks, folder_of, tm
     source = folder_of(family)
     on_ranks(ranks_of(layout), lambda: sw.save(sw.load(source, layout, "bfloat16", grad_checkpoint=True), tmp_path))
     assert_same_tensors(tensors_in(tmp_path), tensors_in(source))
-    assert sorted(os.listdir(tmp_path)) == sorted([*os.listdir(source), ".shardwright.json"])
+    assert sorted(os.listdir(tmp_path)) == sorted([*os.listdir(source), ".shardwright.json", "README.md"])
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

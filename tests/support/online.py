@@ -8,8 +8,8 @@ from unittest.mock import patch
 import torch
 
 import shardwright as sw
+from shardwright.jobs.answering.rollouts import Roller
 from shardwright.jobs.train import run as running
-from shardwright.jobs.train.online.rollouts import Roller
 from shardwright.runtime.comm import control
 from tests.support import equal, published, templates, tiny
 

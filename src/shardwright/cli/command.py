@@ -8,9 +8,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from shardwright.cli import config
-from shardwright.config.declaration import Option, Options, option
-
-COMMON = ("data", "out", "layout", "ranks", "length", "batch_size", "learning_rate", "config")  # first in --help
+from shardwright.config.declaration import COMMON, Option, Options, option
 
 
 class JsonOptions(Options):
@@ -29,7 +27,7 @@ def command(function: Callable[[Any], None]) -> Callable[..., None]:
         mistakes: list[str] = []
         values = {name: _value(declared[name], x, mistakes) for name, x in words.items() if x not in (None, [])}
         if (file := values.get("config")) is not None:
-            values = config.read(file, mistakes) | values
+            values = config.merged(file, values, mistakes)
         function(group.of(values, mistakes))
 
     run.__doc__ = function.__doc__
@@ -50,7 +48,7 @@ def _annotation(one: Option, may_be_preset: bool) -> Any:
     details = "; ".join(f"{label}{value}" for label, value in notes.items() if value is not None)
     text = f"{one.help} [{details}]" if details else one.help
     if one.command_line == "argument":
-        return Annotated[str | None, typer.Argument(metavar=one.flag, help=text)]
+        return Annotated[(list[str] if one.is_repeated else str) | None, typer.Argument(metavar=one.flag, help=text)]
     if one.type is bool:
         names = f"{one.flag}/--no-{one.flag[2:]}" if one.default or may_be_preset else one.flag
         return Annotated[bool | None, typer.Option(names, help=text)]

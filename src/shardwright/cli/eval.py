@@ -14,7 +14,7 @@ class Flags(EvalOptions, LaunchOptions, JsonOptions):
 
 
 def evaluate(options: Flags) -> None:
-    """Measure perplexity or a classifier's accuracy, and distance from another model."""
+    """Score a saved model as a run scores its held-out data, or beside another model."""
 
     def work(progress: Progress) -> Any:
         from shardwright.jobs.evaluate import evaluate
@@ -35,8 +35,15 @@ def _text(report: Any) -> str:
         if report.kl is not None:
             text += f" The other model: KL {report.kl:.4f}{_figures(report.against_figures)}."
         return text + (f" The scores are in {report.out}." if report.out else "")
-    text = f"Perplexity {report.perplexity:.4f} on {report.tokens:,} tokens."
+    lines = []
+    if report.perplexity is not None:
+        lines.append(f"Perplexity {report.perplexity:.4f} on {report.tokens:,} tokens.")
     if report.kl is not None:
-        text += f" The other model: perplexity {report.against_perplexity:.4f}, KL {report.kl:.4f}, "
-        text += f"top tokens agree at {report.top_token_agreement:.1%}."
-    return text
+        lines[0] += f" The other model: perplexity {report.against_perplexity:.4f}, KL {report.kl:.4f}, "
+        lines[0] += f"top tokens agree at {report.top_token_agreement:.1%}."
+    sides = [report.figures, *filter(None, [report.against_figures])]
+    rows = [[name, *(f"{side[name]:.4f}" if name in side else "-" for side in sides)] for name in report.figures]
+    lines += ["", running.table(["figure", "this model", "the other"][: 1 + len(sides)], rows)]
+    for title, samples in (("Its answers:", report.samples), ("The other's:", report.against_samples)):
+        lines += ["", title, *(f"  {sample}" for sample in samples)] if samples else []
+    return "\n".join(lines).lstrip()

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwright.cli import autoshard, check, data, export, generate, plan, quantize, running, train
+from shardwright.cli import autoshard, check, data, export, generate, plan, quantize, report, running, train
 from shardwright.cli.command import command
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
@@ -23,6 +23,7 @@ COMMANDS: dict[str, Any] = {
     "check": check.check,
     "quantize": quantize.quantize,
     "eval": evaluate,
+    "report": report.report,
     "generate": generate.generate,
     "plan": plan.plan,
     "autoshard": autoshard.autoshard,

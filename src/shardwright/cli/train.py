@@ -3,6 +3,7 @@
 import math
 import signal
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from typer import Exit
@@ -10,17 +11,27 @@ from typer import Exit
 from shardwright.cli import running
 from shardwright.cli.command import JsonOptions
 from shardwright.cli.config import FileOptions
+from shardwright.config.data import without_secrets
 from shardwright.config.layout import ranks_asked
 from shardwright.config.shared import MOST_LOCAL_RANKS, LaunchOptions
 from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError
 from shardwright.runtime import paths
 from shardwright.runtime.environment import job_size
+from shardwright.runtime.logs import log
 from shardwright.runtime.progress import Progress, size_text
 
 
 class Flags(TrainOptions, FileOptions, LaunchOptions, JsonOptions):
     """The job's options, and those that only the command has."""
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """What `--dry-run` prints."""
+
+    command: str
+    options: dict[str, Any]
 
 
 def train(options: Flags) -> None:
@@ -31,6 +42,12 @@ def train(options: Flags) -> None:
 
         return train(options, progress)
 
+    if options.dry_run:
+        return running.show(
+            DryRun(options.as_command("train"), options.record()), options.json, lambda run: run.command
+        )
+    if options.written_for:
+        log.info(f"this run of {options.written_for} is: {without_secrets(options.as_command('train'))}")
     ranks = options.ranks
     if ranks is None and "layout" not in (options.given or ()) and job_size() is None:
         ranks = _ranks_before(options)

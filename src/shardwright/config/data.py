@@ -1,6 +1,7 @@
 """The options that say which data a job reads, and how it becomes tokens."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, replace
 from os import PathLike
@@ -11,6 +12,7 @@ from shardwright.config.shared import LENGTH, ModelOptions, SeedOptions
 from shardwright.errors import ShardwrightError
 
 FIXED = Resume.REFUSES_CHANGE
+Objective = Literal["sft", "dpo", "kto", "distill", "grpo", "reward", "classify"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +40,19 @@ class Selection:
     per_turn: bool = False
     max_pixels: int | None = None
     fetch_images: bool = False
+    drops_long_rows: bool = False
+    min_length: int = 0
+
+
+def without_secrets(text: str) -> str:
+    """Removes the password and the query of each URL in a text."""
+    return re.sub(r"(://[^\s?]*)\?[^\s#'\"]*", r"\1", re.sub(r"://[^/@\s]*:[^/@\s]*@", "://", text))
 
 
 def sources(given: list[str | InMemory]) -> list[str | InMemory] | None:
     """Checks the values of a flag that names data."""
     if not all(str(name).strip() for name in given):
-        raise ShardwrightError("the data's name is empty; give a file, a folder, a pattern or a hub data set")
+        raise ShardwrightError("the data's name is empty; give a file, a folder, a pattern, a URL or a hub data set")
     return given or None
 
 
@@ -74,9 +83,10 @@ class DataOptions(ImageOptions):
 
     data: list[str | InMemory] | None = option(
         None,
-        "A file, folder, pattern or hub data set (owner/name:split), or random. May be repeated.",
+        "A file, folder, pattern, URL or hub data set (owner/name:split), or random. May be repeated.",
         parse=sources,
         resume=Resume.LOGS_CHANGE,
+        is_private=True,
     )
     length: int | None = option(
         None,
@@ -93,10 +103,11 @@ class DataOptions(ImageOptions):
     )
     chat_template: str | None = option(
         None,
-        "A Jinja file, or a model whose chat template to use.",
+        "A Jinja file, a model whose chat template to use, or the name of a format, such as chatml.",
         parse=_template,
         needs="data",
         metavar="FILE_OR_MODEL",
+        is_private=True,
         resume=Resume.LOGS_CHANGE,
     )
 
@@ -136,6 +147,8 @@ class LabelOptions(DataOptions):
     per_turn: bool = option(
         False, "Make a document for each answer wherever the template rewrites earlier turns.", resume=FIXED
     )
+    long_rows: Literal["cut", "drop"] = option("cut", "What happens to a chat that exceeds --length.", resume=FIXED)
+    min_length: int | None = option(None, "Leave out documents of fewer tokens.", LENGTH, resume=FIXED)
 
     label_column: str | None = option(
         None, "The field that a classifier is to predict. By default label.", resume=FIXED
@@ -143,7 +156,8 @@ class LabelOptions(DataOptions):
 
     @property
     def selection(self) -> Selection:
-        return replace(super().selection, per_turn=self.per_turn)
+        drops, least = self.long_rows == "drop", self.min_length or 0
+        return replace(super().selection, per_turn=self.per_turn, drops_long_rows=drops, min_length=least)
 
 
 class TrainDataOptions(LabelOptions, SeedOptions):
@@ -152,7 +166,11 @@ class TrainDataOptions(LabelOptions, SeedOptions):
     add_tokens: list[str] | None = option(
         None, "New tokens, such as '<plan>,</plan>'. May be repeated.", parse=_tokens, resume=FIXED
     )
-    objective: Literal["sft", "dpo", "kto", "distill", "grpo", "reward", "classify"] = option(
+    packing: bool = option(True, "Let short documents share a sequence.", resume=FIXED)
+    stream: bool | None = option(
+        None, "Read and tokenize the data as the run goes. By default, data of over 64 MB.", resume=FIXED
+    )
+    objective: Objective = option(
         "sft",
         "sft trains on the labels; dpo and kto on preferences; distill on a teacher's distribution; grpo on rewards. "
         "reward makes a reward model of preferences, and classify a classifier of rows with a label.",
@@ -190,7 +208,7 @@ class TrainDataOptions(LabelOptions, SeedOptions):
 
     def _for_labels_only(self) -> dict[str, Any]:
         flags = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}
-        return flags | {"--data random": "random" in self.data}
+        return flags | {"--data random": "random" in self.data, "--stream": self.stream}
 
 
 class PreviewOptions(ModelOptions, TrainDataOptions):
@@ -202,5 +220,7 @@ class PreviewOptions(ModelOptions, TrainDataOptions):
         yield from super().conflicts()
         if self.objective == "grpo":
             yield "--objective grpo has no labels to show; to see its prompts answered, run generate --prompts"
+        if self.stream:
+            yield "data counts all the rows; to see only some, add #rows=1000 to their name, in place of --stream"
         if self.data == ["random"]:
             yield "--data random has no rows to show; give a file, a folder or a hub data set"

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass
 from datetime import date
@@ -37,6 +38,18 @@ class Range:
         return f"{'0, or ' if self.or_zero else ''}{least} to {most}"
 
 
+COMMON = (
+    "data",
+    "out",
+    "objective",
+    "layout",
+    "ranks",
+    "length",
+    "batch_size",
+    "learning_rate",
+    "config",
+)  # shown first
+ABOUT_THE_CALL = ("config", "json", "dry_run")  # and not about the job
 COUNT, ROWS, AMOUNT = Range(1, 10**9), Range(1, 1 << 20), Range(0, 1e19)
 
 
@@ -54,6 +67,7 @@ class Option:
     parse: Callable[[Any], Any] | None = None  # brings a value to its one form, or refuses it
     metavar: str | None = None
     command_line: Literal["flag", "argument", "absent"] = "flag"
+    is_private: bool = False  # it may name a file or a server, which a model card must not show
 
     @property
     def flag(self) -> str:
@@ -125,6 +139,16 @@ def words(values: Mapping[str, Any]) -> Iterator[str]:
     for name, value in values.items():
         if value is not None and value is not False:
             yield from [flag(name)] if value is True else [flag(name), str(value)]
+
+
+def spelled(one: Option, value: Any) -> list[str]:
+    """Spells one option's value as on the command line."""
+    if isinstance(value, bool):
+        return [one.flag if value else f"--no-{one.flag[2:]}"]
+    texts = [
+        str(int(x) if isinstance(x, float) and x.is_integer() else x) for x in (value if one.is_repeated else [value])
+    ]
+    return [word for text in texts for word in ([text] if one.command_line == "argument" else [one.flag, text])]
 
 
 def option(default: Any = MISSING, help: str | None = None, range: Range | None = None, **more: Any) -> Any:
@@ -215,6 +239,19 @@ class Options:
         refuse(wrong.values())
         vars(self).update(valid)
         refuse(self.conflicts())
+
+    def as_command(self, name: str, shown: Callable[[Option, Any], Any] = lambda _, value: value) -> str:
+        """Returns the command `name` with the options that are not at their defaults. `shown` may change a value."""
+        words = ["shardwright", name]
+        for one in sorted(
+            self.declared().values(), key=lambda one: (one.command_line != "argument", one.name not in COMMON)
+        ):
+            value = getattr(self, one.name)
+            if one.command_line == "absent" or one.name in ABOUT_THE_CALL or value is None or value == one.default:
+                continue
+            if (value := shown(one, value)) is not None:
+                words += spelled(one, value)
+        return shlex.join(words)
 
     def conflicts(self) -> Iterator[str]:
         """Yields a message for each set of values that are valid alone, but not together."""

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import Literal
 
 from shardwright.config import shared
-from shardwright.config.data import ImageOptions, LabelOptions
+from shardwright.config.data import ImageOptions, LabelOptions, Objective
 from shardwright.config.declaration import COUNT, ROWS, Range, option
+from shardwright.config.judging import JudgingOptions
+from shardwright.config.losses import LossOptions
+from shardwright.config.online import RewardOptions
 
 
 class InferenceOptions(shared.LayoutOptions, shared.TypeOptions):
@@ -20,15 +23,33 @@ class InferenceOptions(shared.LayoutOptions, shared.TypeOptions):
             yield "--max-memory is the budget of --offload auto; pass that too"
 
 
-class EvalOptions(shared.ModelOptions, LabelOptions, InferenceOptions):
+class EvalOptions(shared.ModelOptions, LabelOptions, JudgingOptions, LossOptions, RewardOptions, InferenceOptions):
     """The options of `shardwright eval`."""
 
+    objective: Objective = option(
+        "sft", "Whose figures to give. dpo, kto and distill take --against as their other model."
+    )
+    batch_size: int | None = option(None, "The rows that are scored together, on which only KTO's loss depends.", ROWS)
     samples: int | None = option(None, "Score the first so many windows or rows. By default all.", COUNT)
     against: str | None = option(None, "A second model: also give the KL from it, and top-token agreement.")
     out: str | None = option(
         None, "Write a classifier's scores of each row.", parse=shared.out_path, metavar="FILE.jsonl"
     )
     overwrite: bool = option(False, "Replace the file of --out.", needs="out")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        yield from self.loss_conflicts(self.objective)
+        yield from self.judging_conflicts(self.objective, self.data)
+        yield from self.reward_conflicts(self.objective, samples=False, judges=True)
+        prefers = self.objective in ("dpo", "kto") and self.needs_reference(self.objective)
+        if self.against is None and (prefers or self.objective == "distill"):
+            other = "the model that its run began with" if prefers else "its teacher"
+            yield f"--objective {self.objective} compares the model with {other}; name that with --against"
+        flags = {"--column": self.column, "--all-tokens": self.all_tokens, "--per-turn": self.per_turn}
+        for name, value in (flags | {"--data random": "random" in self.data}).items():
+            if value and self.objective in ("dpo", "kto", "grpo"):
+                yield f"--objective {self.objective} reads prompts and their answers; leave out {name}"
 
 
 class SamplingOptions(shared.SeedOptions):

@@ -23,7 +23,9 @@ class QuantizeOptions(shared.ModelOptions, DataOptions, shared.OutOptions, share
         None, "Columns that share a scale, or channel. By default the largest that fits, up to 128."
     )
     kv_cache: str | None = option(None, "fp8 also finds scales for a server's KV cache.")
-    recipe: str | None = option(None, "An llm-compressor recipe. Other options override it.", metavar="FILE")
+    recipe: str | None = option(
+        None, "An llm-compressor recipe. Other options override it.", metavar="FILE", is_private=True
+    )
     ignore: list[str] | None = option(
         None, "A layer to leave alone besides the head: a name, or re:PATTERN. May be repeated.", parse=shared.patterns
     )

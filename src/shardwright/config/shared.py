@@ -4,7 +4,7 @@ from dataclasses import MISSING
 from typing import Any, Literal
 
 from shardwright.config import layout as layouts
-from shardwright.config.declaration import ROWS, Options, Range, Resume, option
+from shardwright.config.declaration import AMOUNT, ROWS, Options, Range, Resume, option
 from shardwright.errors import ShardwrightError
 
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}  # with their short names
@@ -57,7 +57,11 @@ class ModelOptions(TrustOptions):
     """Which model a job is about."""
 
     model: str = option(
-        MISSING, "A hub id or a folder, of a model or an adapter.", command_line="argument", resume=Resume.FORGETS
+        MISSING,
+        "A hub id or a folder, of a model or an adapter.",
+        command_line="argument",
+        resume=Resume.FORGETS,
+        is_private=True,
     )
     revision: str | None = option(None, "A branch, tag or commit of a hub model.")
 
@@ -88,7 +92,9 @@ class BatchOptions(Options):
 class OutOptions(Options):
     """Where a job writes its result."""
 
-    out: str | None = option(None, "The folder for the result.", parse=out_path, resume=Resume.FORGETS, metavar="PATH")
+    out: str | None = option(
+        None, "The folder for the result.", parse=out_path, resume=Resume.FORGETS, metavar="PATH", is_private=True
+    )
     overwrite: bool = option(False, "Replace what --out holds.", resume=Resume.FORGETS)
 
 
@@ -138,7 +144,8 @@ class LoraOptions(Options):
     )
     lora_targets: str | None = option(
         None,
-        "The layers to adapt, such as q_proj,v_proj or all-linear,experts. By default all the blocks' linear layers.",
+        "The layers to adapt, such as q_proj,v_proj, all-linear,experts or re:REGEX. By default all the blocks' linear "
+        "layers.",
         needs="lora|qlora",
         resume=Resume.REFUSES_CHANGE,
     )
@@ -147,6 +154,29 @@ class LoraOptions(Options):
         f"LoRA on a base that stays in 4 bits, or in its own quantized format. By default rank {QLORA_RANK}.",
         resume=Resume.REFUSES_CHANGE,
     )
+
+
+class LoraTrainingOptions(LoraOptions):
+    """The further options of adapters that are to be trained."""
+
+    lora_alpha: float | None = option(
+        None, "LoRA's alpha. By default twice the rank.", AMOUNT, needs="lora|qlora", resume=Resume.REFUSES_CHANGE
+    )
+    lora_dropout: float | None = option(
+        None, "The dropout on the adapters' inputs.", Range(0.0, 0.99), needs="lora|qlora", resume=Resume.REFUSES_CHANGE
+    )
+    rslora: bool = option(
+        False, "Scale adapters by alpha over the rank's square root.", needs="lora|qlora", resume=Resume.REFUSES_CHANGE
+    )
+    dora: bool = option(
+        False, "DoRA: also train the norm of each output's weights.", needs="lora|qlora", resume=Resume.REFUSES_CHANGE
+    )
+
+    def lora_settings(self) -> dict[str, Any]:
+        """Returns the entries of peft's config that these options set."""
+        found = {"lora_alpha": self.lora_alpha, "lora_dropout": self.lora_dropout}
+        found |= {"use_rslora": self.rslora or None, "use_dora": self.dora or None}
+        return {name: value for name, value in found.items() if value is not None}
 
 
 class TowerOptions(Options):

@@ -1,13 +1,15 @@
 """The options of `train` and `export`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import MISSING, field
 from typing import Any, Literal, Self
 
 from shardwright.config import shared
 from shardwright.config.data import InMemory, TrainDataOptions, sources
-from shardwright.config.declaration import AMOUNT, COUNT, Options, Range, Resume, option
+from shardwright.config.declaration import AMOUNT, COUNT, Options, Range, Resume, flag, option
+from shardwright.config.judging import JudgingOptions
+from shardwright.config.losses import LossOptions
 from shardwright.config.online import OnlineOptions
 from shardwright.errors import ShardwrightError
 
@@ -15,6 +17,19 @@ FIXED, LOGGED, FORGOTTEN = Resume.REFUSES_CHANGE, Resume.LOGS_CHANGE, Resume.FOR
 RANDOM_STEPS = 10  # the default length of a run on --data random
 # What the layout auto may choose. A resume inherits these as the user gave them, and not as they were resolved.
 PLACEMENT = ("layout", "micro_batch_size", *shared.ParallelOptions.declared())
+HELD_OUT = "eval_data|eval_fraction"
+# Pairs of options that say one thing in two ways. Giving one of them replaces the other of a file or a checkpoint.
+ALTERNATIVES = {
+    ("steps", "epochs"): "the length of the run",
+    ("batch_size", "accumulation_steps"): "the size of a step",
+    ("eval_every", "evals_per_epoch"): "how often the run is evaluated",
+    ("save_every", "saves_per_epoch"): "how often the run is saved",
+}
+
+
+def replaced_by(given: Collection[str]) -> set[str]:
+    """Returns the options that these ones take the place of."""
+    return {name for pair in ALTERNATIVES if set(pair) & set(given) for name in pair} - set(given)
 
 
 def _override(entry: str) -> tuple[str, Any]:
@@ -43,8 +58,15 @@ class OptimizerOptions(Options):
         resume=LOGGED,
     )
     warmup: float = option(0.03, "Steps of warm-up, or if below 1, their share of the run.", AMOUNT, resume=LOGGED)
-    schedule: Literal["cosine", "linear", "constant"] = option("cosine", "The decay after warm-up.", resume=LOGGED)
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = option(
+        "cosine", "The decay after warm-up. wsd holds the peak, and then decays as cosine does.", resume=LOGGED
+    )
+    decay: float = option(0.1, "wsd's steps of decay, or if below 1, their share of the run.", AMOUNT, resume=LOGGED)
+    min_learning_rate: float = option(0.0, "The rate that the decay ends at.", AMOUNT, resume=LOGGED)
     weight_decay: float = option(0.0, "The decay of matrices. Norms and biases have none.", AMOUNT, resume=LOGGED)
+    adam_beta1: float = option(0.9, "The decay of Adam's mean of gradients.", Range(0.0, 0.99999), resume=LOGGED)
+    adam_beta2: float = option(0.999, "The decay of its mean of their squares.", Range(0.0, 0.999999), resume=LOGGED)
+    adam_epsilon: float = option(1e-8, "What it adds to the root of that.", Range(1e-30, 1.0), resume=LOGGED)
     max_grad_norm: float = option(1.0, "The norm to clip the gradient to; 0 for no clipping.", AMOUNT, resume=LOGGED)
 
 
@@ -55,8 +77,10 @@ class TrainOptions(
     shared.LayoutOptions,
     shared.BatchOptions,
     OptimizerOptions,
+    JudgingOptions,
+    LossOptions,
     OnlineOptions,
-    shared.LoraOptions,
+    shared.LoraTrainingOptions,
     shared.TowerOptions,
     shared.MergeOptions,
     shared.ParallelOptions,
@@ -71,14 +95,16 @@ class TrainOptions(
     micro_batch_size: int | None = option(
         None, "Sequences that a rank runs at once. By default its whole share of the batch.", COUNT
     )
-
-    beta: float | None = option(
+    accumulation_steps: int | None = option(
         None,
-        "The weight of the KL from the first model. By default 0.1, or 0 for GRPO.",
-        Range(1e-6, 1e3, or_zero=True),
-        resume=LOGGED,
+        "In place of --batch-size: the micro-batches of each data-parallel rank in a step.",
+        COUNT,
+        needs="micro_batch_size",
     )
-    teacher: str | None = option(None, "The model to distil from. It needs the same vocabulary.", resume=LOGGED)
+
+    teacher: str | None = option(
+        None, "The model to distil from. It needs the same vocabulary.", resume=LOGGED, is_private=True
+    )
     teacher_packed: bool = option(
         False, "Keep the teacher in 4 bits, or in its own quantized format.", needs="teacher", resume=LOGGED
     )
@@ -104,26 +130,44 @@ class TrainOptions(
         parse=shared.patterns,
         resume=FIXED,
     )
-    lora_alpha: float | None = option(
-        None, "LoRA's alpha. By default twice the rank.", AMOUNT, needs="lora|qlora", resume=FIXED
-    )
+    train_embeddings: bool = option(False, "Beside adapters, train the embedding and the head in full.", resume=FIXED)
 
     eval_data: list[str | InMemory] | None = option(
-        None, "Held-out data, which is scored at the start and the end. May be repeated.", parse=sources
+        None,
+        "Held-out data, which is scored at the start and the end. May be repeated.",
+        parse=sources,
+        is_private=True,
     )
-    eval_every: int | None = option(None, "Also score it every so many steps.", COUNT, needs="eval_data")
-    keep_best: bool = option(
-        False, "Save the model that had the lowest held-out loss, and not the last.", needs="out eval_data"
+    eval_every: int | None = option(None, "Also score it every so many steps.", COUNT, needs=HELD_OUT)
+    evals_per_epoch: float | None = option(None, "Or so many times in an epoch.", Range(1e-6, 10**6), needs=HELD_OUT)
+    keep_best: bool = option(False, "Save the model that scored best, and not the last.", needs=f"out {HELD_OUT}")
+    patience: int | None = option(
+        None,
+        "End the run after so many evaluations in a row with no new best.",
+        COUNT,
+        needs="eval_every|evals_per_epoch",
+    )
+    best_by: str | None = option(
+        None,
+        "The held-out figure that decides what is best, by default loss. min:NAME or max:NAME says which way.",
+        needs="keep_best|patience",
+        metavar="NAME",
+        is_private=True,
     )
     save_every: int | None = option(None, "Write a checkpoint every so many steps, and at the end.", COUNT, needs="out")
-    keep: int = option(3, "How many checkpoints to keep.", COUNT)
+    saves_per_epoch: float | None = option(None, "Or so many times in an epoch.", Range(1e-6, 10**6), needs="out")
+    keep: int = option(3, "How many checkpoints to keep; 0 for all.", Range(0, 10**9))
     resume: bool = option(
         False, "Go on from the newest checkpoint in --out, if it has one.", needs="out", resume=FORGOTTEN
     )
-    resume_from: str | None = option(None, "Go on from this checkpoint.", metavar="PATH", resume=FORGOTTEN)
+    resume_from: str | None = option(
+        None, "Go on from this checkpoint.", metavar="PATH", resume=FORGOTTEN, is_private=True
+    )
     profile: bool = option(False, "Write a trace of four steps to --out.", needs="out", resume=FORGOTTEN)
     tensorboard: bool = option(False, "Also send metrics to TensorBoard.", needs="out")
     wandb: bool = option(False, "Also send metrics to Weights & Biases.", needs="out")
+    project: str | None = option(None, "Its project there, as NAME or TEAM/NAME.", needs="wandb", is_private=True)
+    run_name: str | None = option(None, "The run's name, in trackers and in reports.", needs="out", is_private=True)
 
     # The options that the user named. A resume may replace the others, and sets this to None once it has.
     given: frozenset[str] | None = field(default=None, compare=False)
@@ -133,8 +177,10 @@ class TrainOptions(
         return cls(**values, given=frozenset(values))
 
     def conflicts(self) -> Iterator[str]:
-        if self.steps is not None and self.epochs is not None:
-            yield "--steps and --epochs both set the length of the run; give one"
+        for (one, other), what in ALTERNATIVES.items():
+            is_resolved = one == "batch_size" and one not in (self.given or ())  # the run works it out from the other
+            if getattr(self, one) is not None and getattr(self, other) is not None and not is_resolved:
+                yield f"{flag(one)} and {flag(other)} both set {what}; give one"
         if self.epochs is not None and self.data == ["random"]:
             yield "--epochs needs data that ends; use --steps"
         if self.given is not None and (self.resume_from or (self.resume and self.out)):
@@ -148,14 +194,25 @@ class TrainOptions(
             yield "the layout auto does not count a teacher's memory; name a layout, such as fsdp"
         if self.reward_models() and self.layout == "auto":
             yield "the layout auto does not count a reward model's memory; name a layout, such as fsdp"
-        if self.beta is not None and not (self.prefers or self.objective == "grpo"):
-            yield "--beta needs --objective dpo, kto or grpo; give one of them"
-        if self.beta == 0 and self.prefers:
-            yield f"--beta is 0, at which {self.objective} has no gradient; give more, such as 0.1"
-        yield from self.online_conflicts(self.objective)
+        if self.accumulation_steps and self.layout == "auto":
+            yield "the layout auto needs the global batch; give --batch-size in place of --accumulation-steps"
+        if self.metric and not self.holds_out:
+            yield "--metric needs --eval-data or --eval-fraction; give one of them"
+        if self.decay != self.declared()["decay"].default and self.schedule != "wsd":
+            yield "--decay needs --schedule wsd; give that too"
+        if self.min_learning_rate and self.schedule == "constant":
+            yield "--schedule constant has no decay; leave out --min-learning-rate"
+        yield from self.loss_conflicts(self.objective)
+        yield from self.judging_conflicts(self.objective, self.data)
+        yield from self.online_conflicts(self.objective, self.holds_out)
         for name, value in (self._for_labels_only() | {"--data-weights": self.data_weights}).items():
             if value and self.is_online:
                 yield f"the run samples its own answers to each of the data's prompts; leave out {name}"
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the run has held-out data."""
+        return bool(self.eval_data or self.eval_fraction)
 
     @property
     def is_online(self) -> bool:
@@ -180,7 +237,10 @@ class ExportOptions(shared.OutOptions, shared.MergeOptions, shared.TypeOptions, 
     """The options of `shardwright export`."""
 
     checkpoint: str = option(
-        MISSING, "A training checkpoint or an adapter; with --dtype, also a model.", command_line="argument"
+        MISSING,
+        "A training checkpoint or an adapter; with --dtype, also a model.",
+        command_line="argument",
+        is_private=True,
     )
     out: str = option(MISSING)
     dtype: Any = option(None, "The type to store. By default the one that the run would save.")

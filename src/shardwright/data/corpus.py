@@ -1,13 +1,15 @@
 """Sequences of at most `length` tokens, and batches of them. Their order depends on the seed alone."""
 
+import functools
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from datetime import date
 from fractions import Fraction
 from functools import partial
+from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,13 +19,15 @@ from shardwright.config.data import InMemory, Selection
 from shardwright.data import cache, preferences, scored
 from shardwright.data.chat.foreign import is_token, with_template
 from shardwright.data.rows import Encoder, Reading
-from shardwright.data.sequences import Tokenized
+from shardwright.data.sequences import Fit, Tokenized
+from shardwright.data.source import Source, name_of
+from shardwright.data.stream import Stream
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
 from shardwright.families.vision.images import IMAGES, Image, content, images_of, types_of
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import control
-from shardwright.runtime.logs import log
+from shardwright.runtime.logs import NOTED, log
 
 CALL = "reading the data"
 
@@ -66,7 +70,7 @@ class Mixture:
 
     endless = False
 
-    def __init__(self, parts: list[Tokenized], weights: Sequence[float] | None, seed: int | None) -> None:
+    def __init__(self, parts: Sequence[Tokenized | Stream], weights: Sequence[float] | None, seed: int | None) -> None:
         self.parts, self._weights = parts, list(map(Fraction, weights or map(len, parts)))
         self.length = parts[0].length
         self._orders = [None if seed is None else Order(part, seeds.derive(seed, i)) for i, part in enumerate(parts)]
@@ -74,6 +78,20 @@ class Mixture:
 
     def __len__(self) -> int:
         return sum(len(part) for part, weight in zip(self.parts, self._weights, strict=True) if weight)
+
+    def counts(self, position: int) -> list[int]:
+        """Returns how many of the positions before this one each source fills."""
+        left, found = sum(self._weights), []
+        for weight in self._weights:
+            found.append(math.floor(position * weight / left + Fraction(1, 2)) if left else 0)
+            position, left = position - found[-1], left - weight
+        return found
+
+    def end(self, epochs: float, position: int) -> int:
+        """Returns the position after so many epochs, as well as is known at `position`."""
+        used = zip(self.parts, self._weights, self.counts(position), strict=True)
+        ends = (x.end(epochs, at) if isinstance(x, Stream) else epochs * len(x) for x, weight, at in used if weight)
+        return math.ceil(sum(ends))
 
     def source_of(self, index: int) -> tuple[int, int]:
         """Returns which source fills the position `index`, and how many positions it has filled before."""
@@ -85,7 +103,7 @@ class Mixture:
             index, left = index - taken, left - weight
         raise AssertionError("the last source with a weight takes every place that is left")
 
-    def locate(self, index: int) -> tuple[Tokenized, int]:
+    def locate(self, index: int) -> tuple[Any, int]:
         """Returns the source of a sequence, and its index there."""
         source, position = self.source_of(index)
         part, order = self.parts[source], self._orders[source]
@@ -102,8 +120,32 @@ def locate(corpus: Corpus, index: int) -> tuple[Any, int]:
 
 
 def sources_of(corpus: Corpus) -> list[Tokenized]:
-    """Lists the tokenized sources of a corpus. Random tokens have none."""
-    return corpus.parts if isinstance(corpus, Mixture) else [corpus] if isinstance(corpus, Tokenized) else []
+    """Lists the tokenized sources of a corpus. A stream's first block stands for it, and random tokens have none."""
+    parts = corpus.parts if isinstance(corpus, Mixture) else [corpus]
+    return [x.first if isinstance(x, Stream) else x for x in parts if isinstance(x, Stream | Tokenized)]
+
+
+def streams_of(corpus: Corpus, position: int = 0) -> dict[int, tuple[Stream, int]]:
+    """Returns each streamed source by its number, with its own position when the corpus is at this one."""
+    parts, counts = (corpus.parts, corpus.counts(position)) if isinstance(corpus, Mixture) else ([corpus], [position])
+    return {number: (x, counts[number]) for number, x in enumerate(parts) if isinstance(x, Stream)}
+
+
+def end_of(corpus: Corpus, epochs: float, position: int) -> int:
+    """Returns the position after so many epochs. Of streams it is an estimate, by the data up to `position`."""
+    if isinstance(corpus, Mixture | Stream) and streams_of(corpus):
+        return corpus.end(epochs, position)
+    return math.ceil(epochs * len(corpus))
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Which sources of a run are streamed, and where they go on."""
+
+    asked: Sequence[bool | None]  # for each source. With None, its size decides
+    records: Mapping[int, Any]  # by the source's number
+    owner: ExitStack  # that closes them
+    longest: int | None  # up to which a later row that exceeds the length stays whole
 
 
 def read(
@@ -117,6 +159,7 @@ def read(
     quiet: bool = False,
     longest: int | None = None,
     held_out: bool = False,
+    streaming: Streaming | None = None,
 ) -> Corpus:
     """Reads, tokenizes and packs data into a corpus.
 
@@ -147,22 +190,40 @@ def read(
     encoder = encoders.get(reading.objective, Encoder)(needed, reading)
     day = control.gather(CALL, day or date.today())[0]
 
-    def source(one: str | InMemory) -> tuple[str, cache.Cached]:
-        given = one.rows if isinstance(one, InMemory) else one
+    def source(number: int, one: str | InMemory, asked: bool | None) -> cache.Cached | Stream:
+        opening = functools.cache(lambda: Source.open(one, held_out, asked))
+        if streaming and asked is not False and control.from_first(CALL, lambda: opening().streams(asked)):
+            streaming.owner.enter_context(internals.templates_dated(day))
+            made = Stream(opening, name_of(one), encoder, seeds.derive(seed, "stream", number), length)
+            return streaming.owner.enter_context(closing(made))
         with internals.templates_dated(day):
-            folder = control.once_a_host(CALL, lambda: cache.build(given, encoder, _identity(found, day), held_out))
-        return str(one), control.together(CALL, lambda: cache.Cached.open(folder, reading))
+            folder = control.once_a_host(CALL, lambda: cache.build(opening(), encoder, _identity(found, day)))
+        return control.together(CALL, lambda: cache.Cached.open(folder, reading))
 
-    opened = list(map(source, data.sources))
-    length = max(length, min(longest or 0, max(cached.longest_row for _, cached in opened)))
-    kind = unpacked or partial(Tokenized, seed=seed, packing=packing)
-    parts = control.together(CALL, lambda: [kind(title, cached, length) for title, cached in opened])
+    opened = list(map(source, count(), data.sources, streaming.asked if streaming else [False] * len(data.sources)))
+    caches = [one.cached if isinstance(one, Stream) else one for one in opened]
+    length = max(length, min(longest or 0, max(cached.longest_row for cached in caches)))
+    fit, kind = (
+        Fit(0, data.drops_long_rows, data.min_length),
+        unpacked or partial(Tokenized, seed=seed, packing=packing),
+    )
+
+    def part_of(number: int, one: cache.Cached | Stream) -> Tokenized | Stream:
+        if not isinstance(one, Stream):
+            return kind(name_of(data.sources[number]), one, length, fit)
+        assert streaming is not None
+        own = replace(fit, longest=streaming.longest, drops=True) if streaming.longest else fit
+        one.begin(length, own, packing, streaming.records.get(number))
+        return one
+
+    parts = control.together(CALL, lambda: [part_of(*one) for one in enumerate(opened)])
+    made = parts[0] if len(parts) == 1 else Mixture(parts, data.weights, seed)
     if not quiet:
-        for part in parts:
-            log.info(f"{part}" + (f"; not read: {some(part.unread)}" if part.unread else ""))
-        for warning in warnings(parts, found, data.weights, held_out):
+        for part, tokenized in zip(parts, sources_of(made), strict=True):
+            log.info(f"{part}" + (f"; not read: {some(tokenized.unread)}" if tokenized.unread else ""), extra=NOTED)
+        for warning in warnings(sources_of(made), found, data.weights, held_out):
             log.warning(warning)
-    return parts[0] if len(parts) == 1 else Mixture(parts, data.weights, seed)
+    return made
 
 
 def verify_whole(corpus: Corpus) -> None:
@@ -185,17 +246,12 @@ def first_image(corpus: Corpus) -> Image | None:
     return next((image for part in parts for document in part.in_file_order() for image in images_of(document)), None)
 
 
-def shared_documents(held_out: Corpus, trained: Corpus) -> int:
-    """Counts how many of the held-out documents are also trained on."""
-    ours = sources_of(held_out)
-    lengths = np.unique(np.concatenate([[0], *(part.lengths for part in ours)]))
-
-    def digests(corpus: Corpus) -> Iterator[bytes]:
-        documents = (document for part in sources_of(corpus) for document in part.whole_documents(lengths))
-        return (hashlib.blake2b(content(document), digest_size=8).digest() for document in documents)
-
-    counts = Counter(digests(held_out))
-    return sum(counts.pop(digest, 0) for digest in digests(trained))
+def digests(corpus: Corpus, lengths: np.ndarray | None = None) -> Iterator[bytes]:
+    """Yields a hash of each whole document, or at least of each that has one of these lengths."""
+    documents: Iterable[np.ndarray] = (x for part in sources_of(corpus) for x in part.whole_documents(lengths))
+    if not (sources_of(corpus) or corpus.endless):
+        documents = (document for index in range(len(corpus)) for document in corpus.documents(index))
+    return (hashlib.blake2b(content(document), digest_size=8).digest() for document in documents)
 
 
 def warnings(parts: list[Tokenized], tokenizer: Any, weights: Any = None, held_out: bool = False) -> list[str]:
@@ -236,7 +292,7 @@ class Order:
         self._epoch, self._shuffle = -1, np.zeros(0, np.int64)
 
     def __getitem__(self, position: int) -> int:
-        if self._corpus.endless or isinstance(self._corpus, Mixture):
+        if self._corpus.endless or isinstance(self._corpus, Mixture | Stream):
             return position
         epoch, offset = divmod(position, len(self._corpus))
         if epoch != self._epoch:

@@ -13,6 +13,7 @@ from shardwright.errors import ShardwrightError
 Notes = Counter[str]  # how often each thing happened that the user should hear of
 # These start the notes that are no warnings: a field's name, a token that ends answers, and the form of a row.
 UNREAD, STOP, FORM = "?", "!", "="
+SKIPPED = "a row is left out, since "  # starts the note of one that a stream could not read
 _MEDIA = re.compile(r"(image|img|picture|video|audio)s?(_(url|path|file|bytes|base64)s?)?|pixel_values\w*")
 _RECORDS = re.compile(r"""\s*\[\s*\{\s*["']""")
 

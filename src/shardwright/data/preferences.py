@@ -11,7 +11,7 @@ from shardwright.data import cache, shapes
 from shardwright.data.examples import Chat, Completion, TokenIds
 from shardwright.data.fields import Notes
 from shardwright.data.rows import Document, Encoder, as_context
-from shardwright.data.sequences import Tokenized
+from shardwright.data.sequences import Fit, Tokenized
 from shardwright.errors import ShardwrightError
 from shardwright.families.vision.images import like
 
@@ -61,8 +61,8 @@ def _from_where_they_part(documents: list[Document]) -> list[Document]:
 class Pairs(Tokenized):
     """A corpus for DPO: a sequence is a chosen and a rejected document, each of at most `length` tokens."""
 
-    def __init__(self, name: str, cached: cache.Cached, length: int) -> None:
-        super().__init__(_of_rows(name, cached), cached, length, None, None)
+    def __init__(self, name: str, cached: cache.Cached, length: int, fit: Fit) -> None:
+        super().__init__(_of_rows(name, cached), cached, length, fit)
         self._offsets, self.capacity = self._offsets[::2], len(self._owner) * length
 
     def _wanted(self, useful: np.ndarray) -> np.ndarray:
@@ -89,8 +89,8 @@ class Pairs(Tokenized):
 class Unpaired(Tokenized):
     """A corpus for KTO: a sequence is one document, whose answer is labelled good or bad."""
 
-    def __init__(self, name: str, cached: cache.Cached, length: int) -> None:
-        super().__init__(_of_rows(name, cached), cached, length, None, None)
+    def __init__(self, name: str, cached: cache.Cached, length: int, fit: Fit) -> None:
+        super().__init__(_of_rows(name, cached), cached, length, fit)
         self.unlabelled -= int((self.lengths == 0).sum())
         self.are_good = self._owner % 2 == 0
         cycle, self._partners = np.random.default_rng(0).permutation(len(self)), np.empty(len(self), np.int64)

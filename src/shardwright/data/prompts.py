@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.data import shapes, sources
+from shardwright.data import shapes
 from shardwright.data.chat.messages import Message
 from shardwright.data.examples import Chat, Completion, Example
 from shardwright.data.fields import Notes
-from shardwright.data.files import decoding
 from shardwright.data.images.processing import Processing
 from shardwright.data.rows import Encoder, Reading
+from shardwright.data.source import Source
 from shardwright.errors import ShardwrightError
 
 
@@ -58,17 +58,15 @@ class Prompter:
         return ids
 
 
-def rows_of(name: str, held_out: bool = False) -> Iterator[tuple[str, Any, Path]]:
-    """Yields the rows, or the lines of plain text, of a file, a folder or a hub data set, each with its place.
+def rows_of(given: Any, held_out: bool = False) -> Iterator[tuple[str, Any, Path]]:
+    """Yields the rows, or the lines of plain text, of a value of `--data`, each with its place.
 
     The third value is the folder that the row's paths are relative to.
     """
-    if (files := sources.files_of(name, held_out)) is None:
-        yield from ((*found, Path()) for found in sources.rows_in(sources.hub_dataset(name, held_out)))
-    for file in files or ():
-        if (rows := sources.rows_of(file, shapes.COLUMNS, False)) is not None:
-            yield from ((*found, file.parent) for found in rows)
+    for place, content, folder, is_text in Source.open(given, held_out).entries(shapes.COLUMNS):
+        if not is_text:
+            yield place, content, folder
             continue
-        for number, line in enumerate("".join(decoding.chunks(file)).split("\n"), 1):
+        for number, line in enumerate("".join(content).split("\n"), 1):
             if line.strip():
-                yield f"{file}, line {number}", line.removesuffix("\r"), file.parent
+                yield f"{place}, line {number}", line.removesuffix("\r"), folder

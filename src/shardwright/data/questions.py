@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,22 @@ from typing import Any
 import numpy as np
 
 from shardwright.config.data import InMemory
-from shardwright.data import prompts, shapes, sources
-from shardwright.data.chat.messages import as_dict
+from shardwright.data import prompts, shapes
+from shardwright.data.chat.messages import Message, as_dict, messages_of
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.fields import Notes, is_blank, key_of, verify_no_media
 from shardwright.data.images.placing import image_fields
 from shardwright.data.images.processing import loader_of
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.vision.images import content
+
+REFERENCES = (
+    "answer",
+    "solution",
+    "ground_truth",
+    "reference",
+    *shapes.ANSWERS,
+)  # columns with a prompt's right answer
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,8 @@ class Question:
     example: Chat | Completion
     columns: dict[str, Any]  # all but the prompt
     ids: np.ndarray
+    reference: Message | None = None  # the row's own answer
+    is_last: bool = True  # of the row's turns
 
     @property
     def prompt(self) -> Any:
@@ -79,12 +90,11 @@ def read(
     """Reads rows of prompts. `encode` gets each one's example and columns. With `may_be_empty`, a row needs none."""
     found = []
     for name in names:
-        given = ((*found, Path()) for found in sources.rows_in(name.rows)) if isinstance(name, InMemory) else None
-        for place, row, folder in given or prompts.rows_of(str(name), held_out):
+        for place, row, folder in prompts.rows_of(name, held_out):
             try:
-                example, columns = _parsed(row, has_template, may_be_empty)
+                example, columns, reference = _parsed(row, has_template, may_be_empty)
                 example = read_images(example, folder)
-                found.append(Question(place, example, columns, encode(example, columns)))
+                found.append(Question(place, example, columns, encode(example, columns), reference))
             except ShardwrightError as error:
                 raise ShardwrightError(f"{place}: {error}") from None
     if not found:
@@ -92,7 +102,9 @@ def read(
     return found
 
 
-def _parsed(row: Any, has_template: bool, may_be_empty: bool) -> tuple[Chat | Completion, dict[str, Any]]:
+def _parsed(
+    row: Any, has_template: bool, may_be_empty: bool
+) -> tuple[Chat | Completion, dict[str, Any], Message | None]:
     """As in TRL, a `prompt` is the whole prompt, and a string there is plain text. Other columns are for rewards."""
     if isinstance(row, str):
         row = {"prompt": [{"role": "user", "content": row}] if has_template else row}
@@ -103,6 +115,7 @@ def _parsed(row: Any, has_template: bool, may_be_empty: bool) -> tuple[Chat | Co
     verify_no_media({name: value for name, value in given.items() if name not in images}, "the row")
     if may_be_empty and not given.keys() & {"prompt", "text", *shapes.CHATS, *shapes.QUESTIONS}:
         given["prompt"] = [{"role": "user", "content": ""}]
+    known = next((given[name] for name in REFERENCES if name in given), None)
     if "prompt" in given:
         given = {name: value for name, value in given.items() if name in ("prompt", *shapes.SETTING, *images)}
         has_template &= not isinstance(given["prompt"], str) or len(given) > 1
@@ -110,4 +123,20 @@ def _parsed(row: Any, has_template: bool, may_be_empty: bool) -> tuple[Chat | Co
     if not isinstance(example, Chat | Completion) or not example.prompt:
         raise ShardwrightError("the conversation has nothing before its answer; give it a question")
     asked = replace(example, answers=[]) if isinstance(example, Chat) else Completion(example.prompt, [])
-    return asked, {str(name): value for name, value in row.items() if key_of(name) != "prompt"}
+    said = next((answer for answer in example.answers if answer), known)
+    return asked, columns_of(row), _as_message(said)
+
+
+def columns_of(row: Any) -> dict[str, Any]:
+    """Returns the columns of a row that rewards and metrics get by name."""
+    items = row.items() if isinstance(row, Mapping) else ()
+    return {str(name): value for name, value in items if key_of(name) != "prompt"}
+
+
+def _as_message(answer: Any) -> Message | None:
+    if isinstance(answer, str | int | float):
+        return Message("assistant", str(answer))
+    with suppress(ShardwrightError):
+        if isinstance(answer, list) and answer:
+            return answer[-1] if isinstance(answer[-1], Message) else messages_of(answer, Notes())[-1]
+    return None

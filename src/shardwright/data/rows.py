@@ -63,7 +63,7 @@ class Encoder:
         self.column = reading.column and key_of(reading.column)
         self.columns = (self.column,) if self.column else shapes.COLUMNS
         purpose = "sft" if reading.objective == "classify" else reading.objective  # a label is taken out before
-        self._reader = shapes.Reader(lambda: bool(self.tokenizer.chat_template), purpose, self.column)
+        self.reader = shapes.Reader(lambda: bool(self.tokenizer.chat_template), purpose, self.column)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -96,7 +96,7 @@ class Encoder:
 
     def row(self, row: Any, notes: Notes, folder: Path = Path()) -> list[Document]:
         """Tokenizes and labels one row, and counts in `notes` what the user should hear of."""
-        read = self._reader.read(row, notes)
+        read = self.reader.read(row, notes)
         documents = self._documents(shapes.Row(self.with_images(read.example, folder), read.is_good), notes)
         for tokens in (document.tokens for document in documents):
             self.verify(np.maximum(tokens, ~tokens)[types_of(tokens) == 0])

@@ -16,7 +16,7 @@ from shardwright.data.fields import UNREAD, Notes, fields_of, is_blank, key_of, 
 from shardwright.data.labels import Coder, Label, label_of
 from shardwright.data.preferences import NONE, Pairs
 from shardwright.data.rows import Document, Encoder
-from shardwright.data.sequences import Tokenized
+from shardwright.data.sequences import Fit, Tokenized
 from shardwright.errors import ShardwrightError
 
 PAIR_IDS = ("chosen_ids", "rejected_ids")
@@ -108,10 +108,10 @@ class Classified(Scored):
 
     targets: np.ndarray | None = None
 
-    def __init__(self, name: str, cached: cache.Cached, length: int) -> None:
+    def __init__(self, name: str, cached: cache.Cached, length: int, fit: Fit) -> None:
         if cached.is_text or len(cached.documents) != cached.rows or cached.documents["continuous"].any():
             raise ShardwrightError(f"{name} is plain text, or has some; give rows with a text or a chat, and a label")
-        super().__init__(name, cached, length, None, None)
+        super().__init__(name, cached, length, fit)
         self.unlabelled = int((self.lengths == 0).sum())
 
     def _wanted(self, useful: np.ndarray) -> np.ndarray:

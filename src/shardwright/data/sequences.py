@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +16,19 @@ from shardwright.runtime import seeds
 SLAB = 1 << 20  # tokens that are looked at at once
 
 
+class Empty(ShardwrightError):
+    """A source has nothing to train on."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What happens to documents that are long or short, besides the cut at the length."""
+
+    longest: int = 0  # a row that cannot be split stays whole up to this, in a sequence of its own
+    drops: bool = False  # a longer one is left out, and not cut
+    least: int = 0
+
+
 class Tokenized:
     """A corpus of one data source.
 
@@ -23,26 +37,36 @@ class Tokenized:
 
     endless = False
 
-    def __init__(self, name: str, cached: cache.Cached, length: int, seed: int | None, packing: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        cached: cache.Cached,
+        length: int,
+        fit: Fit,
+        seed: int | None = None,
+        packing: str | None = None,
+    ) -> None:
         self.name, self.cached, self.digest, self.length = name, cached, cached.digest, length
         stops, first_label, continuous = (cached.documents[field] for field in ("stop", "first_label", "continuous"))
         self.lengths = sizes = np.diff(stops, prepend=0)  # of the documents, before any cut
         shapes.verify_alike(cached.notes)
-        in_time = (first_label > 0) & (continuous | (first_label < length))
-        useful = self._wanted(in_time)
-        windows = np.where(continuous, -(-sizes // length), 1) * useful
-        long = useful & (sizes > length)
+        limits = np.where(continuous, length, max(length, fit.longest))
+        in_time = (first_label > 0) & (continuous | (first_label < limits))
+        unfit = (first_label > 0) & ((~continuous & (sizes > limits) & fit.drops) | (sizes < fit.least))
+        useful, self.unfit = self._wanted(in_time & ~unfit) & ~unfit, int(unfit.sum())
+        windows = np.where(continuous, sizes // length + (sizes % length >= max(1, fit.least)), 1) * useful
+        long, in_time = useful & (sizes > limits), in_time | unfit
         self.split, self.cut = 0 if cached.is_text else int((long & continuous).sum()), int((long & ~continuous).sum())
         self.unlabelled, self.answer_too_late = int((first_label <= 0).sum()), int((~in_time & (first_label > 0)).sum())
         if not windows.sum():
-            raise ShardwrightError(
+            raise Empty(
                 f"{name} has no token to predict within a length of {length}; give it text or answers, "
                 "or raise --length" + "".join(f". Note: {note}" for note in self.warnings()[:2])
             )
         self._owner = owner = np.repeat(np.arange(len(sizes)), windows)
         within = np.arange(len(owner)) - np.repeat(np.cumsum(windows) - windows, windows)
         self._starts = (stops - sizes)[owner] + within * length  # in the order of the files
-        self._sizes = cached.images.before_images(np.minimum(stops[owner], self._starts + length)) - self._starts
+        self._sizes = cached.images.before_images(np.minimum(stops[owner], self._starts + limits[owner])) - self._starts
         self._order, self._offsets = np.arange(len(owner)), np.arange(len(owner) + 1)
         if packing and not cached.is_text:
             if seed is not None:
@@ -108,9 +132,9 @@ class Tokenized:
             found.update(np.flatnonzero(np.bincount(ids)).tolist())
         return found
 
-    def whole_documents(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields those of its uncut documents that have one of these lengths."""
-        for index in np.flatnonzero(np.isin(self.lengths, lengths) & (self.lengths > 0)):
+    def whole_documents(self, lengths: np.ndarray | None) -> Iterator[np.ndarray]:
+        """Yields its uncut documents, or those that have one of these lengths."""
+        for index in np.flatnonzero((lengths is None or np.isin(self.lengths, lengths)) & (self.lengths > 0)):
             yield self._document(self.cached.documents["stop"][index] - self.lengths[index], self.lengths[index])
 
     def _notes(self, sign: str) -> list[str]:
@@ -132,6 +156,11 @@ class Tokenized:
             (note, *about) for note, about in self.cached.notes.items() if not note.startswith((STOP, UNREAD, FORM))
         )
         found = [f"{note} ({f'{count:,} times, first' if count > 1 else 'once,'} at {at})" for note, count, at in notes]
+        if self.unfit:
+            found.append(
+                f"{self.unfit:,} of the {len(self.lengths):,} documents of {self.name} are too long or too short, "
+                "and are left out"
+            )
         if self.cut or self.answer_too_late:
             found.append(
                 f"{self.cut + self.answer_too_late:,} of the {len(self.lengths):,} documents of {self.name} lose their "

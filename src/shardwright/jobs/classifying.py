@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.config.data import DataOptions, InMemory, TrainDataOptions
-from shardwright.data import corpus, labels, prompts, sources
+from shardwright.config.data import DataOptions, TrainDataOptions
+from shardwright.data import corpus, labels, prompts
 from shardwright.data.corpus import Corpus
 from shardwright.data.fields import is_blank, key_of
 from shardwright.data.rows import Reading
 from shardwright.data.scored import Classified
+from shardwright.data.source import Source
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import classifier
 from shardwright.models.blueprint import Blueprint
@@ -30,9 +31,7 @@ def as_scored(blueprint: Blueprint, reading: Reading, options: DataOptions) -> R
         return reading
 
     def objective() -> str:
-        first = options.selection.sources[0]
-        rows = sources.rows_in(first.rows) if isinstance(first, InMemory) else prompts.rows_of(first)
-        with closing(rows):  # type: ignore[type-var]
+        with closing(rows := prompts.rows_of(options.selection.sources[0])):  # type: ignore[type-var]
             row = next((row for _, row, *_ in rows if row), None)
         if not isinstance(row, Mapping):
             return reading.objective
@@ -68,7 +67,7 @@ def _declared(settings: TrainDataOptions) -> tuple[str, ...]:
     """The classes' names, where a data set has them beside its numbers."""
     wanted, found = [key_of(settings.label_column)] if settings.label_column else ["label", "labels"], set()
     for source in settings.selection.sources:
-        features = sources.features_of(source.rows if isinstance(source, InMemory) else source)
+        features = Source.open(source).features()
         own: Any = next((feature for name, feature in features.items() if key_of(name) in wanted), {})
         own = own[0] if isinstance(own, list) else own.get("feature", own)
         found.add(tuple(own.get("names", ())))
@@ -106,9 +105,9 @@ def for_training(blueprint: Blueprint, settings: TrainDataOptions, data: Corpus,
     return blueprint.with_head(Outputs(names, problem, padding), renames=True)
 
 
-def objective_for(data: Corpus, indices: Sequence[int]) -> Objective:
+def objective_for(data: Corpus, indices: Sequence[int], centering: float = 0.0) -> Objective:
     """Returns the objective of the batch of these rows."""
     if classified(data):
         return Classification()
     rows = (corpus.locate(data, index) for index in indices)
-    return BradleyTerry(np.array([part.values[own][1] or 0 for part, own in rows], np.float64))
+    return BradleyTerry(np.array([part.values[own][1] or 0 for part, own in rows], np.float64), centering)

@@ -22,6 +22,7 @@ from shardwright.formats import stochastic
 from shardwright.models import loading, lora, overrides, saving
 from shardwright.models.adapter import Adapter, header, read_config
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.card import Card
 from shardwright.models.origin import Origin
 from shardwright.models.outputs import Outputs
 from shardwright.models.precision import Precision
@@ -50,12 +51,22 @@ def export(options: ExportOptions) -> Report:
     with output.owning(paths.given(out), options.overwrite) as owner:
         owner.verify_vacant()
         if found is None:
-            return Report(out, _export_published(path, owner, kind, merge, trust_remote_code))
-        return Report(out, _export(found, owner, kind, merge, trust_remote_code))
+            card = _card(Card.of_source(hub.locate(path).folder), options)
+            return Report(out, _export_published(path, owner, kind, merge, trust_remote_code, card))
+        extra = found.values()["extra"]
+        kept = extra.get("shardwright.train", {}).get("card", {}) if isinstance(extra, dict) else {}
+        return Report(out, _export(found, owner, kind, merge, trust_remote_code, _card(Card(**kept), options)))
+
+
+def _card(source: Card, options: ExportOptions) -> Card:
+    """It is the same model, so its figures hold."""
+    return replace(source.after("export", options, source.relation), figures=source.figures)
 
 
 @announced("exporting")
-def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool) -> bool:
+def _export_published(
+    path: str, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust: bool, card: Card
+) -> bool:
     """Exports an adapter, or a model that is to have another type. Returns whether it wrote an adapter."""
     if (adapter := Adapter.at(hub.locate(path))) is None and kind is None:
         raise ShardwrightError(
@@ -64,7 +75,7 @@ def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, 
         )
     if adapter is not None and not merge:
         overrides.verify_adapter_needs_none(adapter.base.get("overrides", {}))
-        with _staged(owner, adapter.source.folder) as folder:
+        with _staged(owner, adapter.source.folder, card) as folder:
             stored = files.open_tensors([adapter.file])
             tensors = {key: stochastic.rounded(files.read(x), kind or x.dtype, key) for key, x in stored.items()}
             (folder / "adapter_model.safetensors").write_bytes(save(tensors, header(adapter.base)))
@@ -73,24 +84,27 @@ def _export_published(path: str, owner: output.Owner, kind: torch.dtype | None, 
     model = blueprint.build(torch.float32)
     checkpoint = loading.open_merged(blueprint, model, kind)
     tensors_read = {names[0]: checkpoint.tensors[names[0]] for names in keys.ties(model, declared=False)}
-    origin = replace(loading.origin_of(blueprint, checkpoint), sources=tensors_read if adapter else {})
+    origin = replace(loading.origin_of(blueprint, checkpoint), sources=tensors_read if adapter else {}, card=card)
     saving.write(model, _unread(model, tensors_read), origin, owner.path, kind)
     return False
 
 
 @contextmanager
-def _staged(owner: output.Owner, source: Path) -> Iterator[Path]:
+def _staged(owner: output.Owner, source: Path, card: Card) -> Iterator[Path]:
     """With all of an adapter's files but its weights."""
     with owner.staged(base=Path(read_config(source).base_model_name_or_path or os.devnull)) as folder:
         others = source.glob("*/adapter_config.json") if folder_of.is_ours(source) else ()
         configs = [f"{file.parent.name}/{file.name}" for file in others if file.parent.name != folder_of.BEST]
         configs += ["adapter_config.json", "generation_config.json"]
         saving.copy_files(source, folder, [*model_files.companions(source), *model_files.own_code(source), *configs])
+        card.write(folder)
         yield folder
 
 
 @announced("exporting")
-def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust_remote_code: bool) -> bool:
+def _export(
+    found: Folder, owner: output.Owner, kind: torch.dtype | None, merge: bool, trust_remote_code: bool, card: Card
+) -> bool:
     """Returns whether it wrote an adapter."""
     found.verify(list(found.record["files"]))
     stored = shards.open_all(found.path, found.record["files"], found.record["shapes"])
@@ -101,7 +115,7 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
     origin = Origin(found.path, dtypes, source["keys"], found.carried(), compute=compute)
     if adapted and not merge:
         overrides.verify_adapter_needs_none(trained_on.get("overrides", {}))
-        with _staged(owner, found.path) as folder:
+        with _staged(owner, found.path, card) as folder:
             saved = {name: Precision(None, origin, kind).convert(name, files.read(x)) for name, x in tensors.items()}
             lora.write_weights(saved, found.record["ties"], folder, trained_on)
         return True
@@ -131,7 +145,7 @@ def _export(found: Folder, owner: output.Owner, kind: torch.dtype | None, merge:
     else:
         model = blueprint.build(torch.float32, whole=True)
         pieces = _unread(model, tensors)
-    saving.write(model, pieces, origin, owner.path, kind)
+    saving.write(model, pieces, replace(origin, card=card), owner.path, kind)
     return False
 
 

@@ -80,7 +80,8 @@ def preview(settings: PreviewOptions) -> Report:
     tokenizer = blueprint.tokenizer_if_any()
     read = blueprint.tokenizer if tokenizer is None else lambda: tokenizer
     longest = None if settings.length else blueprint.positions
-    data = corpus.read(settings.selection, read, reading, length, settings.seed, quiet=True, longest=longest)
+    packing = "best fit" if settings.packing else None
+    data = corpus.read(settings.selection, read, reading, length, settings.seed, packing, quiet=True, longest=longest)
     if settings.scores:
         classifying.for_training(blueprint, settings, data)
     parts = corpus.sources_of(data)
@@ -108,7 +109,7 @@ def preview(settings: PreviewOptions) -> Report:
         cut_rows=sum(part.cut for part in parts),
         cut_tokens=int(lengths.sum()) - tokens,
         cut_labelled_tokens=lost,
-        left_out_rows=sum(part.unlabelled + part.answer_too_late for part in parts),
+        left_out_rows=sum(part.unlabelled + part.answer_too_late + part.unfit for part in parts),
         sources=sources,
         warnings=corpus.warnings(parts, tokenizer, settings.selection.weights),
         samples=[_sample(document, tokenizer) for document in first],

@@ -13,10 +13,9 @@ from shardwright.config.inference import EvalOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.data.scored import Scored
-from shardwright.data.sequences import Tokenized
 from shardwright.errors import ShardwrightError
 from shardwright.families import classifier
-from shardwright.jobs import classifying
+from shardwright.jobs import classifying, held_out
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.outputs import Outputs
 from shardwright.parallel.state import ParallelState
@@ -67,7 +66,7 @@ def prepare(options: EvalOptions, data: Corpus, models: list[Blueprint]) -> None
 class InOrder(corpus.Mixture):
     """Several sources, one after another."""
 
-    def locate(self, index: int) -> tuple[Tokenized, int]:
+    def locate(self, index: int) -> tuple[Any, int]:
         for part in self.parts:
             if index < len(part):
                 break
@@ -97,7 +96,7 @@ def evaluate(
     ours, *theirs = (np.concatenate(own) for own in found)
     if options.out is not None:
         control.from_first("eval", lambda: _write(paths.given(options.out or ""), _lines(data, rows, ours, config)))
-    figures = [_totals(data, rows, scores, config).means() for scores in (ours, *theirs)]
+    figures = [_figures(data, rows, scores, config, options) for scores in (ours, *theirs)]
     kl = None
     for other in theirs:
         kl = float(classifier.divergences(torch.from_numpy(other), torch.from_numpy(ours), config).mean())
@@ -105,8 +104,17 @@ def evaluate(
     return Report(len(rows), figures[0], figures[1] if theirs else None, kl, options.out, peak)
 
 
-def _totals(data: Corpus, rows: range, scores: np.ndarray, config: Any) -> Totals:
-    if isinstance(objective := classifying.objective_for(data, rows), BradleyTerry):
+def _figures(data: InOrder, rows: range, scores: np.ndarray, config: Any, options: EvalOptions) -> dict[str, float]:
+    found, start, each = {}, 0, len(scores) // len(rows)
+    for part in data.parts:
+        if own := rows[start : start + len(part)]:
+            found[part.name] = _totals(data, own, scores[each * own.start : each * own.stop], config, options)
+        start += len(part)
+    return held_out.figures_of(dict(zip(held_out.stems(found), found.values(), strict=True)))
+
+
+def _totals(data: Corpus, rows: range, scores: np.ndarray, config: Any, options: EvalOptions) -> Totals:
+    if isinstance(objective := classifying.objective_for(data, rows, options.center_rewards), BradleyTerry):
         return objective.totals(scores[:, 0])
     located = [corpus.locate(data, row) for row in rows]
     if located[0][0].targets is None:

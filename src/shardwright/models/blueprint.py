@@ -24,6 +24,7 @@ from shardwright.families.peft import unwrapped
 from shardwright.families.spec import ModelSpec, position_limit
 from shardwright.families.vision import interface
 from shardwright.models.adapter import Adapter
+from shardwright.models.card import Card
 from shardwright.models.outputs import Outputs
 from shardwright.models.overrides import is_rope, override, verify_rope
 from shardwright.runtime import model_files
@@ -314,6 +315,12 @@ class Blueprint:
         paths = (folder / name for name in (*model_files.PROCESSOR, *model_files.TEMPLATES))
         identity = repr([transformers.__version__, *(file.read_bytes() for file in paths if file.is_file())])
         return Processing(folder, self.trust_remote_code, hashlib.sha256(identity.encode()).hexdigest(), placeholder)
+
+    def card(self) -> Card:
+        """Returns what a model that is made from this one inherits in its card."""
+        base = Card.of_source(self.source.folder)
+        own = Card.of_source(self.adapter.source.folder) if self.adapter else base
+        return replace(own, base=own.base or base.base, licence=own.licence or base.licence)
 
     @property
     def positions(self) -> int:

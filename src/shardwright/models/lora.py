@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ def _is_plain_linear(module: Any) -> bool:
     return isinstance(module, LINEAR) and getattr(module, "n_groups", 1) == 1
 
 
-def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> Any:
+def config(model: Any, rank: int, targets: list[str], **settings: Any) -> Any:
     """Makes a LoraConfig. By default it targets every linear layer of the blocks but routers.
 
     The matrices of fused experts are adapted only on request.
@@ -60,19 +60,28 @@ def config(model: Any, rank: int, alpha: float | None, targets: list[str]) -> An
     fused = sorted(set(matrices))
     wanted = [name for name in fused if name in targets or name.partition(".")[0] in targets]
     modules = [target for target in targets if not any(target in (name, name.partition(".")[0]) for name in fused)]
-    modules = [name for target in modules for name in (known if target == DEFAULTS else [target])]
+    modules = [name for target in modules for name in (known if target == DEFAULTS else _matching(target, layers))]
     for target in modules:
         if target != "lm_head" and not any(f".{name}".endswith(f".{target}") for name in layers):
             choices = ", ".join(known + fused)
             raise ShardwrightError(f"--lora-targets {target} matches no linear layer; choose from {choices}")
     return library().LoraConfig(
         r=rank,
-        lora_alpha=2 * rank if alpha is None else alpha,
+        **{"lora_alpha": 2 * rank} | settings,
         target_modules=modules if targets else known,
         target_parameters=wanted or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
         task_type="SEQ_CLS" if spec.head_kind.pools else "CAUSAL_LM",
     )
+
+
+def _matching(target: str, layers: Collection[str]) -> list[str]:
+    """After `re:` stands what a layer's whole name must match, as in peft."""
+    try:
+        found = [name for name in layers if re.fullmatch(target[3:], name)] if target.startswith("re:") else []
+    except re.error as error:
+        raise ShardwrightError(f"--lora-targets {target} is not a pattern ({error}); correct it") from None
+    return found or [target]
 
 
 def for_task(model: Any, lora: Any) -> Any:
@@ -86,14 +95,17 @@ def for_task(model: Any, lora: Any) -> Any:
 
 
 def asked_for(
-    options: LoraOptions, blueprint: Blueprint, alpha: float | None = None, revision: str | None = None
+    options: LoraOptions, blueprint: Blueprint, settings: Mapping[str, Any] = {}, revision: str | None = None
 ) -> Callable[[Any], Any] | None:
-    """Returns a function from the bare model to the config of new adapters, if these options ask for any."""
+    """Returns a function from the bare model to the config of new adapters, if these options ask for any.
+
+    `settings` are further entries of that config.
+    """
     if (own := blueprint.adapter) is not None:
         if (
             options.lora_targets
             or options.lora not in (None, own.config.r)
-            or alpha not in (None, own.config.lora_alpha)
+            or any(getattr(own.config, name) != value for name, value in settings.items())
         ):
             raise ShardwrightError(
                 f"{blueprint.name} is an adapter of rank {own.config.r}, which goes on as it is; leave out --lora and "
@@ -104,8 +116,9 @@ def asked_for(
         return None
 
     def make(model: Any) -> Any:
-        targets = [name.strip() for name in (options.lora_targets or "").split(",") if name.strip()]
-        made = config(model, options.lora or QLORA_RANK, alpha, targets)
+        names, is_pattern, pattern = (options.lora_targets or "").partition("re:")  # which may have commas
+        targets = [name.strip() for name in [*names.split(","), is_pattern + pattern] if name.strip()]
+        made = config(model, options.lora or QLORA_RANK, targets, **settings)
         made.revision = revision
         return made
 

@@ -2,7 +2,9 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +21,7 @@ from shardwright.weights.files import Box
 
 
 def verify_mergeable(model: Any) -> None:
-    """Refuses adapters that are not a plain low-rank sum on an untied weight."""
+    """Refuses adapters that cannot become a part of an untied weight."""
     if not peft.configs(model):
         return
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
@@ -28,11 +30,13 @@ def verify_mergeable(model: Any) -> None:
             model.config.get_text_config(), "tie_word_embeddings", False
         )
         tied = tied or holders[getattr(peft.plain(module), "weight", None)] > 1  # type: ignore[index]
-        odd = any(getattr(module, part, None) for part in ("lora_variant", "lora_embedding_A", "original_module"))
+        odd = any(getattr(module, part, None) for part in ("lora_embedding_A", "original_module"))
+        variants = getattr(module, "lora_variant", {})
+        odd = odd or any(not module.use_dora.get(adapter) or len(module.lora_A) > 1 for adapter in variants)
         odd = odd and (module is not score_layer(model) or len(peft.configs(model)) > 1)
         if odd or any(tied or b.bias is not None for _, b in peft.factors(module)):
             raise ShardwrightError(
-                f"we merge only plain LoRA on untied linear layers, which {name} is not; save the adapter, "
+                f"we merge only LoRA and DoRA on untied linear layers, which {name} is not; save the adapter, "
                 f"and merge it with peft"
             )
 
@@ -45,10 +49,20 @@ def layers_on(model: Any, name: str) -> dict[str, Any]:
     return {path: layer for path, layer in layers.items() if getattr(layer, "parameter_name", "weight") == leaf}
 
 
-def merge(layer: Any, adapter: str, weight: Tensor, a: Tensor, b: Tensor) -> None:
-    """Adds to the whole `weight`, given the whole factors."""
+def parts(layer: Any, adapter: str) -> list[str]:
+    """Returns the names, within a layer, of an adapter's two factors, and under DoRA of its magnitudes."""
+    kinds = [kind for kind in ("lora_A", "lora_B", "lora_magnitude_vector") if adapter in getattr(layer, kind)]
+    return [f"{kind}.{adapter}.weight" for kind in kinds]
+
+
+def merge(layer: Any, adapter: str, weight: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Adds to the whole `weight`, given the whole tensors of the adapter's `parts`."""
+    a, b, *magnitudes = tensors
     if not hasattr(layer, "parameter_name"):
-        (weight.T if isinstance(peft.plain(layer), Conv1D) else weight).addmm_(b, a, alpha=layer.scaling[adapter])
+        rows = weight.T if isinstance(peft.plain(layer), Conv1D) else weight
+        rows.addmm_(b, a, alpha=layer.scaling[adapter])
+        for magnitude in magnitudes:
+            rows *= (magnitude.flatten() / rows.norm(dim=1))[:, None]
         return
     whole = copy.copy(layer)  # peft knows how it lays the experts out in the factors
     factors = {"lora_A": {adapter: SimpleNamespace(weight=a)}, "lora_B": {adapter: SimpleNamespace(weight=b)}}
@@ -69,5 +83,5 @@ class Merged(files.Cast):
         self.source.read_into(weight, files.whole(self.shape))
         for layer in self.layers:
             for adapter in layer.active_adapters:
-                merge(layer, adapter, weight, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight)
+                merge(layer, adapter, weight, [attrgetter(name)(layer) for name in parts(layer, adapter)])
         out.copy_(stochastic.rounded(weight, self.dtype, self.name)[box])

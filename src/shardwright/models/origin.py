@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardwright.families.classifier import score_layer
+from shardwright.models.card import Card
 from shardwright.models.fingerprint import Fingerprint
 from shardwright.models.outputs import Outputs
 from shardwright.weights import hub
@@ -31,6 +32,7 @@ class Origin:
     overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
     compute: torch.dtype | None = None  # the type in which its forward sees the weights, if that is known
     sources: dict[str, Readable] = field(default_factory=dict)  # tensors as they were read, at least on rank 0
+    card: Card | None = None  # of the model that is saved, if a job has made it
 
     @classmethod
     def of(cls, model: Any) -> "Origin":

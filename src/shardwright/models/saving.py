@@ -20,6 +20,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft
 from shardwright.formats import stochastic
 from shardwright.models import config, lora, merging, overrides, serving
+from shardwright.models.card import Card
 from shardwright.models.loading import layer_of, saved_buffers
 from shardwright.models.origin import ORIGIN, Origin
 from shardwright.models.precision import Precision
@@ -133,9 +134,9 @@ def _merged(collector: Collector, precision: Precision, name: str, layers: dict[
         weight = (weight if source is None else source).float()
     for path, layer in layers.items():
         for adapter in (adapter for adapter in layer.active_adapters if adapter in layer.lora_A):
-            a, b = (collector.collect(f"{path}.lora_{side}.{adapter}.weight", torch.float32) for side in "AB")
-            if weight is not None and a is not None and b is not None:
-                merging.merge(layer, adapter, weight, a, b)
+            own: Any = [collector.collect(f"{path}.{part}", torch.float32) for part in merging.parts(layer, adapter)]
+            if weight is not None:
+                merging.merge(layer, adapter, weight, own)
     dtype = precision.dtype(name, collector.dtypes[name])
     return None if weight is None else stochastic.rounded(weight, dtype, peft.plain_name(name))
 
@@ -157,6 +158,7 @@ def _staged(path: Path, origin: Origin, is_adapter: bool) -> Iterator[Path]:
         owner.verify_kind(is_adapter, origin.folder)
         with owner.staged(origin.tokenizer is None, origin.folder) as folder:
             yield folder
+            (origin.card or replace(Card.of_source(origin.folder), figures={})).write(folder)
 
 
 def adapter_ties(model: Any) -> dict[str, str]:

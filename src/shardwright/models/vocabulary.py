@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import AddedToken
 
-from shardwright.data.chat.foreign import is_token, with_template
+from shardwright.data.chat.foreign import is_own, is_token, with_template
+from shardwright.data.chat.formats import FORMATS
 from shardwright.data.chat.labels import Labeller
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals
@@ -21,6 +22,8 @@ def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[s
 
     With `complete`, the control tokens that the template needs are added too.
     """
+    if chat_template in FORMATS and is_own(blueprint.tokenizer(), str(chat_template)):
+        chat_template = None
     if chat_template is None and not tokens:
         return blueprint
     original, lacking = blueprint.tokenizer(), dict[str, bool]()

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 log = logging.getLogger("shardwright")
+NOTED = {"noted": True}  # as a line's `extra`: a run's report has it, as it has every warning
 
 
 @cache

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MODEL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+CARD = "README.md"
 ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates")
 VOCABULARIES = (

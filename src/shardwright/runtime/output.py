@@ -218,6 +218,10 @@ class Owner:
                 )
             ours = self.ours()
             kept = self._users_tokenizer(new, ours) if keeps_tokenizer and not self.overwrite else []
+            card = model_files.CARD
+            if (new / card).exists() and card in self.names() and card not in ours:
+                log.info(f"{self.path / card} is yours, and stays in place of a model card")
+                (new / card).unlink()
             names = {file.name for file in new.iterdir()}
             stale = [name for name in self.names() if name in names or self._is_stale(name, names, ours, base)]
             files = {name: known for name, known in ours.items() if name not in stale and name not in kept}

@@ -77,9 +77,12 @@ class BradleyTerry(ByRows):
     """Each row has a chosen and a rejected document. Its loss is -log sigmoid(their scores' difference - margin)."""
 
     margins: np.ndarray  # by which each row's chosen document is to lead
+    centering: float = 0.0  # the weight of the square of the two scores' sum
 
     def losses(self, sums: Tensor) -> Tensor:
-        return -logsigmoid(sums[::2] - sums[1::2] - transfer.upload(self.margins, sums.device))
+        chosen, rejected = sums[::2], sums[1::2]
+        lead = chosen - rejected - transfer.upload(self.margins, sums.device)
+        return self.centering * (chosen + rejected).square() - logsigmoid(lead)
 
     def describe(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         chosen, rejected = sums.reshape(-1, 2).T

@@ -51,7 +51,8 @@ class Distillation(Objective):
 
     def evaluate(self, state: ParallelState, batch: Any, micro_batch_size: int | None) -> Totals:
         sums = divergence.compare(state, self.models[0], batch, micro_batch_size)
-        return Totals(loss=(sums.kl, int(sums.tokens)), cross_entropy=(sums.loss, int(sums.tokens)))
+        found = {"loss": sums.kl, "cross_entropy": sums.loss, "token_accuracy": sums.hits}
+        return Totals({name: (total, int(sums.tokens)) for name, total in found.items()})
 
 
 class ReverseDistillation(Distillation):

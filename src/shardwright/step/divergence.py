@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardwright.families.head import VocabularyHead
-from shardwright.kernels.criteria import ABSENT, IDENTITY, Distribution, Labels, kl_divergence
+from shardwright.kernels.attention.tiled import wide
+from shardwright.kernels.criteria import ABSENT, IDENTITY, Compared, Distribution, Labels, LogitTransform, kl_divergence
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control
 from shardwright.step import shares
@@ -26,6 +27,8 @@ class Sums:
     other_loss: float = 0.0
     kl: float = 0.0
     agreements: float = 0
+    hits: float = 0  # labels that are the likeliest token
+    other_hits: float = 0
 
     def __add__(self, more: "Sums") -> "Sums":
         return Sums(*(a + b for a, b in zip(astuple(self), astuple(more), strict=True)))
@@ -73,8 +76,38 @@ def predictions(
 def _likeliest(logits: Tensor, head: VocabularyHead) -> Tensor:
     """The argmax over the whole vocabulary. A token's number is exact as a float32."""
     peaks, tokens = logits.max(1)
-    peaks, tokens = collectives.all_gather(torch.stack([peaks, tokens + head.own.start]), head.group).unbind(1)
+    peaks, tokens = collectives.all_gather(
+        torch.stack([peaks.to(wide(peaks.dtype)), tokens + head.own.start]), head.group
+    ).unbind(1)
     return tokens.gather(0, peaks.argmax(0, keepdim=True))[0]
+
+
+@dataclass(frozen=True)
+class _Counting:
+    """Scores labels, and notes which of them are the likeliest token."""
+
+    labels: Labels
+    head: VocabularyHead
+    hits: list[Tensor]
+    buffers = 1
+
+    def compare(self, logits: Tensor, transform: LogitTransform, part: slice, with_errors: bool) -> Compared:
+        self.hits.append(_likeliest(logits, self.head) == self.labels.targets[part])
+        return self.labels.compare(logits, transform, part, with_errors)
+
+
+@torch.no_grad()
+def measure(state: ParallelState, batch: Any, micro_batch_size: int | None = None) -> Sums:
+    """Returns one model's cross-entropy, and how many of the labels are its likeliest token."""
+    work, head, hits = shares.divide("scoring", state, batch, micro_batch_size), vocabulary_of(state), list[Tensor]()
+
+    def score(micro: MicroBatch, hidden: Tensor) -> Tensor:
+        labels = Labels(micro.column(work.batch.targets), head.group, head.own)
+        return head.score(micro.labelled(hidden), _Counting(labels, head, hits))
+
+    found = Schedule(state, score).forward_only(work.micro_batches)
+    mine = Sums(0, -sum(float(x.cpu().double().sum()) for x in found), hits=sum(int(x.sum()) for x in hits))
+    return sum(control.gather("scoring", Sums() if head.group.index else mine), Sums(work.labelled))
 
 
 @torch.no_grad()
@@ -89,9 +122,10 @@ def compare(state: ParallelState, other: ParallelState, batch: Any, micro_batch_
         for part in head.chunks(hidden, Distribution.buffers):
             q = head.transform.widened(project(hidden[part]))
             p = given.transform.widened(given.teacher(part)).to(q.dtype)
-            agrees = _likeliest(q, head) == _likeliest(p, head)
+            ours, others, targets = _likeliest(q, head), _likeliest(p, head), labels.targets[part]
+            counts = ours == others, ours == targets, others == targets
             losses = [-labels.compare(x.clone(), IDENTITY, part, False)[0] for x in (q, p)]
-            found.append(torch.stack([*losses, kl_divergence(p, q, head.group), agrees]))
+            found.append(torch.stack([*losses, kl_divergence(p, q, head.group), *counts]))
         return torch.cat(found, 1)
 
     found = Schedule(state, measure).forward_only(work.micro_batches)

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwright.errors import ShardwrightError
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import collectives, control, mappings
-from shardwright.step import scoring
+from shardwright.step import divergence, scoring
 from shardwright.step.schedule import FinishFn, HeadFn
 from shardwright.step.shares import MicroBatch, Work
 
@@ -78,7 +78,8 @@ class CrossEntropy(Objective):
         return Loss(partial(scoring.label_scores, state, weights=-1 / (self.count or max(1, work.labelled))))
 
     def evaluate(self, state: ParallelState, batch: Any, micro_batch_size: int | None) -> Totals:
-        return Totals(loss=scoring.summed_loss(state, batch, micro_batch_size))
+        sums = divergence.measure(state, batch, micro_batch_size)
+        return Totals(loss=(sums.loss, int(sums.tokens)), token_accuracy=(sums.hits, int(sums.tokens)))
 
 
 @dataclass

@@ -123,7 +123,7 @@ def locate(
         return ModelFiles(name, path.parent.absolute(), config_name=path.name)
     if isinstance(model, Path) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ShardwrightError(f"the folder {name} does not exist; give a model's folder or its hub id")
-    patterns = [*DESCRIPTIONS, *COMPANIONS, *(CODE if code else ())]
+    patterns = [model_files.CARD, *DESCRIPTIONS, *COMPANIONS, *(CODE if code else ())]
     with _explained(name):
         folder = _snapshot(name, patterns, revision, **(access or {}))
     return ModelFiles(name, folder, on_hub=True, access=access or {})

@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import suppress
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import datasets
@@ -12,12 +13,13 @@ import torch
 import trl
 
 import shardwright as sw
+from shardwright.config.losses import DPO_LOSSES
 from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.rows import Reading
+from shardwright.jobs.preferring import Reference
 from shardwright.jobs.train.feed import Fed
 from shardwright.jobs.train.objectives import Task
-from shardwright.jobs.train.preferences import Reference
 from shardwright.parallel.state import state_of
 from shardwright.step import training as step
 from tests.jobs.train.test_runs import run
@@ -55,11 +57,11 @@ def test_a_mixtures_first_step_has_trls_load_balancing_loss(tmp_path):
         )
 
 
-def by_trl(objective, folders, rows, out, mismatched=None):
+def by_trl(objective, folders, rows, out, mismatched=None, **options):
     kind, settings = {"dpo": (trl.DPOTrainer, trl.DPOConfig), "kto": (trl.KTOTrainer, trl.KTOConfig)}[objective]
     reference, model = map(oracle.load, folders)
     given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tiny.tokenizer()}
-    trainer = kind(model, reference, config(settings, out, beta=0.3, per_device_train_batch_size=8), **given)
+    trainer = kind(model, reference, config(settings, out, beta=0.3, per_device_train_batch_size=8, **options), **given)
     examples = list(trainer.train_dataset)
     for example in examples if mismatched else ():  # which other answer a prompt gets is a matter of chance
         example["KL_completion_ids"] = mismatched[(*example["prompt_ids"], *example["completion_ids"])]
@@ -104,6 +106,66 @@ def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, s
         pairs = [(data.documents(index)[0], data.mismatched(index)) for index in range(len(data))]
         mismatched = {tuple(max(x, ~x) for x in own.tolist()): other[other >= 0].tolist() for own, other in pairs}
     on_ranks(2, main, rows, by_trl(objective, folders, rows, tmp_path, mismatched))
+
+
+def first_step(folders, layout, rows, expected, **options):
+    data = read(rows, options["objective"])
+    settings = TrainOptions(model="model", data="rows", micro_batch_size=3, **options)
+    reference, model = (sw.load(folder, layout, "float32") for folder in folders)
+    (made := Reference(state_of(model), settings, state_of(reference))).refer([(data, indices := range(len(data)))], {})
+    ((loss, _),) = Task(made.state, settings, made.objective_for).updates(
+        data, Fed(indices, corpus.batch_of(data, indices))
+    )
+    assert_close(loss, expected.loss, "loss")
+    assert_gradients(model, expected)
+
+
+@pytest.mark.parametrize("losses", [*(name for name in DPO_LOSSES if name not in ("simpo", "orpo")), "ipo,sft,hinge"])
+def test_each_of_dpos_losses_has_the_gradients_of_trls(on_ranks, folders, tmp_path, losses):
+    names = losses.split(",")
+    options = {"label_smoothing": 0.2 * (losses in ("robust", "exo_pair")), "loss_weights": [0.7, 0.2, 2][: len(names)]}
+    expected = by_trl("dpo", folders, preferences.rows(), tmp_path, loss_type=names, **options)
+    options |= {"objective": "dpo", "beta": 0.3, "loss_type": losses}
+    if len(names) > 1:
+        on_ranks(2, first_step, folders, "ring", preferences.rows(), expected, **options)
+    else:
+        first_step(folders, "fsdp", preferences.rows(), expected, **options)
+
+
+@pytest.mark.parametrize("loss", ["simpo", "orpo"])
+def test_losses_with_no_reference_are_trls_functions_of_mean_logprobs(on_ranks, folders, loss):
+    from trl.experimental import cpo, orpo
+
+    model, data = oracle.load(folders[1]), read(preferences.rows(), "dpo")
+    batches = [corpus.as_batch([[document]]) for index in range(len(data)) for document in data.documents(index)]
+    chosen, rejected = torch.stack([-model(x["input_ids"], labels=x["labels"]).loss for x in batches]).view(-1, 2).T
+    trainer = SimpleNamespace(beta=0.3, simpo_gamma=0.8, label_smoothing=0, alpha=0, loss_type=loss)
+    trainer.accelerator = SimpleNamespace(device="cpu")
+    if loss == "simpo":
+        total = cpo.CPOTrainer.cpo_loss(trainer, chosen, rejected)[0].mean()
+    else:  # as in the paper, the likelihood is the answer's
+        total = (-chosen - orpo.ORPOTrainer.odds_ratio_loss(trainer, chosen, rejected)[0]).mean()
+    total.backward()
+    grads = {name: p.grad for name, p in model.named_parameters(remove_duplicate=False)}
+    norm = float(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]))
+    options = {"objective": "dpo", "beta": 0.3, "loss_type": loss} | ({"simpo_gamma": 0.8} if loss == "simpo" else {})
+    on_ranks(
+        2,
+        first_step,
+        folders,
+        "fsdp",
+        preferences.rows(),
+        oracle.Expected(total.detach(), None, None, grads, norm),
+        **options,
+    )
+
+
+def test_ktos_weights_are_trls(folders, tmp_path):
+    data, weights = read(preferences.rows(), "kto"), {"desirable_weight": 0.2, "undesirable_weight": 1.5}
+    pairs = [(data.documents(index)[0], data.mismatched(index)) for index in range(len(data))]
+    mismatched = {tuple(max(x, ~x) for x in own.tolist()): other[other >= 0].tolist() for own, other in pairs}
+    expected = by_trl("kto", folders, preferences.rows(), tmp_path, mismatched, **weights)
+    first_step(folders, "fsdp", preferences.rows(), expected, objective="kto", beta=0.3, **weights)
 
 
 @pytest.mark.thorough

@@ -2,18 +2,20 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from shardwright.data.chat.formats import FORMATS
 from shardwright.data.chat.labels import Labeller
 from shardwright.data.chat.template import ANSWER, ANSWERED, USER, Rejected
 from shardwright.data.files import decoding
 from shardwright.errors import ShardwrightError, brief
 from shardwright.runtime import paths
 
-WAY_OUT = "give a Jinja file, or the folder or hub id of a chat model"
+WAY_OUT = f"give a Jinja file, the folder or hub id of a chat model, or one of {', '.join(FORMATS)}"
 
 
 def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
@@ -22,8 +24,14 @@ def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
     Also returns the control tokens that it lacks for that template, with whether each is special.
     """
     path, made = paths.given(name), copy.deepcopy(tokenizer)
-    donor = None if path.is_file() else _donor(name, path)
-    made.chat_template = _read(path) if donor is None else donor.chat_template
+    known, donor = None if path.exists() else FORMATS.get(name), None
+    if known and known.template:
+        made.chat_template = known.template
+    elif path.is_file():
+        made.chat_template = _read(path)
+    elif not is_own(tokenizer, name):
+        donor = _donor(known.model if known else name, path)
+        made.chat_template = donor.chat_template
     template, borders = Labeller(made, ()).dialect({})
     try:
         if ANSWERED not in template.render([USER, ANSWER]):
@@ -31,13 +39,19 @@ def with_template(tokenizer: Any, name: str) -> tuple[Any, dict[str, bool]]:
     except Rejected as error:
         reason = str(error).removesuffix("; mend or remove it").replace("the row", "a plain chat")
         raise ShardwrightError(f"--chat-template {name} cannot be used: {reason}; {WAY_OUT}") from None
-    wanted = {}
+    wanted = dict.fromkeys(re.findall(r"<\|\w+\|>", known.template if known else ""), True)
     if donor is not None:
         special = {token.content for token in donor.added_tokens_decoder.values() if token.special}
         own = {key: getattr(tokenizer, key) or "" for key in ("bos_token", "eos_token")}
         wanted = {token: token in special for token in Labeller(donor, ()).dialect(own)[1].added_tokens}
     wanted |= dict.fromkeys(filter(None, (borders.inner_stop, borders.last_stop, borders.call_stop)), True)
     return made, {token: special for token, special in wanted.items() if not is_token(made, token)}
+
+
+def is_own(tokenizer: Any, name: str) -> bool:
+    """Whether `name` is that of a family, and the tokenizer's template is one of that family's."""
+    marker = FORMATS[name].marker if name in FORMATS and not Path(name).exists() else ""
+    return bool(marker) and marker in str(tokenizer.chat_template)
 
 
 def with_start_token(tokenizer: Any, template: Any) -> Any:

@@ -12,8 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from shardwright.data.files.file import File
 from shardwright.errors import ShardwrightError, brief
 
+Readable = Path | File
 CHUNK = 1 << 18
 MOST_CHARACTERS = 1 << 26  # in a row
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -41,19 +43,25 @@ def too_long(place: str) -> ShardwrightError:
     )
 
 
-def head(path: Path) -> bytes:
+def head(path: Readable) -> bytes:
     """Returns the file's first bytes, decompressed."""
     with opened(path) as raw:
         return raw.read(4096)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
+def opened(path: Readable) -> Iterator[IO[bytes]]:
     """Opens a file for binary reading, and decompresses it if its first bytes call for that, whatever its suffix."""
+    with explained(path), path.open("rb") as raw:
+        start = raw.peek(16)
+        yield next((opener(raw) for magic, opener in _DECOMPRESSORS.items() if re.match(magic, start)), raw)
+
+
+@contextmanager
+def explained(path: Readable) -> Iterator[None]:
+    """Turns a failure to read a file into a message for the user."""
     try:
-        with path.open("rb") as raw:
-            start = raw.peek(16)
-            yield next((opener(raw) for magic, opener in _DECOMPRESSORS.items() if re.match(magic, start)), raw)
+        yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise ShardwrightError(
             f"{path} cannot be read ({brief(error)}); check that it is whole and yours to read"
@@ -66,7 +74,7 @@ def _not_text(character: str) -> str:
     return f"byte {ord(character) & 0xFF:#04x} is not UTF-8, and nothing says which encoding the file has"
 
 
-def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Generator[tuple[int, str], None, None]:
+def _pieces(path: Readable, read: Callable[[IO[str]], str]) -> Generator[tuple[int, str], None, None]:
     """Each result of `read`, with the line on which it starts."""
     encoding, line = json.detect_encoding(start := head(path)), 1
     if encoding.endswith(("-le", "-be")) and start.count(0) <= len(start) // 8:  # no mark, and a stray null
@@ -86,12 +94,12 @@ def _pieces(path: Path, read: Callable[[IO[str]], str]) -> Generator[tuple[int, 
             ) from None
 
 
-def chunks(path: Path) -> Generator[str, None, None]:
+def chunks(path: Readable) -> Generator[str, None, None]:
     """Yields the file's text in pieces of bounded size, with every kind of line end as a line feed."""
     return (chunk for _, chunk in _pieces(path, lambda text: text.read(CHUNK)))
 
 
-def lines(path: Path) -> Generator[str, None, None]:
+def lines(path: Readable) -> Generator[str, None, None]:
     """Yields the file's lines, each with its line feed. One that is too long for a row is refused."""
     for number, line in _pieces(path, lambda text: text.readline(MOST_CHARACTERS + 2)):
         if len(line) > MOST_CHARACTERS + 1:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from shardwright.data.fields import key_of
 from shardwright.data.files import decoding
+from shardwright.data.files.decoding import Readable
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.logs import log
 
@@ -39,7 +39,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[:65536]], delimiter=separator, skipinitialspace=True), [])
 
 
-def _top(path: Path) -> list[str]:
+def _top(path: Readable) -> list[str]:
     with closing(decoding.chunks(path)) as chunks:
         return [f"{line}\n" for line in next(chunks, "").split("\n", TITLE_LINES)[:TITLE_LINES]]
 
@@ -52,7 +52,7 @@ def _as_header(number: int, line: str, columns: Collection[str], separators: str
     return Header(number, separator, splits[separator], f"{separator} " in line)
 
 
-def header_of(path: Path, columns: Collection[str], separators: str = SEPARATORS) -> Header | None:
+def header_of(path: Readable, columns: Collection[str], separators: str = SEPARATORS) -> Header | None:
     """Finds the header: the line that names one of `columns`. A title above it may happen to name one too."""
     found = None
     for number, line in enumerate(_top(path), 1):
@@ -74,7 +74,7 @@ def header_of(path: Path, columns: Collection[str], separators: str = SEPARATORS
     return found
 
 
-def starts_as_a_table(path: Path, columns: Collection[str], asked: bool) -> Header | None:
+def starts_as_a_table(path: Readable, columns: Collection[str], asked: bool) -> Header | None:
     """Returns the header of a file that is a table although its name does not say so, or else None.
 
     Prose may have a line with the word "text" between commas. `asked` says that the user named a column.
@@ -100,7 +100,7 @@ def _is_table(header: Header, first: list[str], columns: Collection[str]) -> boo
     return any(" " not in name and (name.endswith("id") or cell.isdecimal()) for name, cell in others)
 
 
-def _records(path: Path, header: Header, quoted: bool) -> Iterator[tuple[int, int, list[str]]]:
+def _records(path: Readable, header: Header, quoted: bool) -> Iterator[tuple[int, int, list[str]]]:
     """Each with its first line and its last."""
     csv.field_size_limit(max(csv.field_size_limit(), decoding.MOST_CHARACTERS))
     with closing(decoding.lines(path)) as lines:
@@ -124,7 +124,7 @@ def _records(path: Path, header: Header, quoted: bool) -> Iterator[tuple[int, in
             yield first, header.line + reader.line_num, cells
 
 
-def _is_quoted(path: Path, header: Header) -> bool:
+def _is_quoted(path: Readable, header: Header) -> bool:
     """Spreadsheets quote a TSV's cells as in CSV. Other programs write them as they are, a row to a line."""
     width, spread = len(header.names), None
     try:
@@ -139,7 +139,9 @@ def _is_quoted(path: Path, header: Header) -> bool:
     return True
 
 
-def rows(path: Path, columns: Collection[str], header: Header | None, tabs: bool = False) -> Iterator[tuple[str, Any]]:
+def rows(
+    path: Readable, columns: Collection[str], header: Header | None, tabs: bool = False
+) -> Iterator[tuple[str, Any]]:
     """Yields each row below the header, with its place for messages. `tabs` says that the file may be a TSV."""
     if header is None:
         raise ShardwrightError(

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from shardwright.data.fields import key_of
 from shardwright.data.files import decoding
+from shardwright.data.files.decoding import Readable
 from shardwright.errors import ShardwrightError, brief
 
 MOST_NESTING = 100
@@ -24,7 +24,7 @@ def _nests_too_deep(value: Any, room: int = MOST_NESTING) -> bool:
 class _JsonText:
     """Feeds `json`'s decoder a file in chunks, so that an array of any size takes the memory of one row."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Readable) -> None:
         self._path, self._chunks, self._decoder = path, decoding.chunks(path), json.JSONDecoder()
         self._text, self._at, self._line = "", 0, 1
 
@@ -83,7 +83,7 @@ class _JsonText:
         return place, value
 
 
-def rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+def rows(path: Readable, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Yields each row with its place for messages.
 
     The file is one array of rows, or rows one after another, on a line each or spread over several.
@@ -125,7 +125,7 @@ def _names(row: dict[str, Any], columns: Collection[str]) -> bool:
     return any(key_of(key) in columns for key in row)
 
 
-def starts_with_a_row(path: Path, columns: Collection[str]) -> bool:
+def starts_with_a_row(path: Readable, columns: Collection[str]) -> bool:
     """Whether a file is JSON rows although its name does not say so.
 
     It is if its first object has a known field, or nothing but objects follow.

@@ -25,6 +25,7 @@ from shardwright.jobs.quantize import recipe as recipes
 from shardwright.jobs.quantize.report import LayerReport, Report
 from shardwright.jobs.quantize.targets import Targets
 from shardwright.models import saving
+from shardwright.models.card import Card
 from shardwright.runtime import durable, output
 from shardwright.runtime.logs import log
 from shardwright.weights import files, writing
@@ -158,7 +159,7 @@ class Output:
         return [*map(self.file, range(self._blocks + 1)), *sorted(self._work.glob("carried/*.safetensors"))]
 
     def publish(
-        self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any
+        self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any, card: Card
     ) -> None:
         """Publishes the finished blocks as a model, with its config, recipe and report."""
         model.config.quantization_config = compressed.config(targets)
@@ -175,4 +176,5 @@ class Output:
             (folder / "recipe.yaml").write_text(recipes.text(targets.recipe))
             (folder / REPORT).write_text(json.dumps({"version": REPORT_VERSION} | asdict(report), indent=1))
             saving.describe(model, source, folder, dtype, tokenizer)
+            card.write(folder)
         self._clear()

@@ -157,7 +157,11 @@ def _quantize(
         settings.out,
     )
     origin, tokenizer = blueprint.source.folder, blueprint.own_tokenizer
-    control.from_first(CALL, lambda: folder.publish(spec.model, origin, main_dtype, targets, report, tokenizer))
+    figures = {"bytes before": report.bytes_before, "bytes after": after} | (
+        {} if kl is None else {"KL from the original": kl}
+    )
+    card = replace(blueprint.card().after("quantize", settings, "quantized"), figures=figures)
+    control.from_first(CALL, lambda: folder.publish(spec.model, origin, main_dtype, targets, report, tokenizer, card))
     return report
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from shardwright.checkpoint import migrations
 from shardwright.checkpoint.folder import BEST
+from shardwright.models.card import Card
 from shardwright.runtime import durable, model_files, output
 
 HIDDEN = f".{BEST}"
@@ -25,8 +26,9 @@ def restore(out: Path, checkpoint: Path | None) -> bool:
     return found is not None
 
 
-def publish(out: Path, base: Path | None) -> None:
+def publish(out: Path, base: Path | None, card: Card) -> None:
     """Publishes the best model as the model of the output folder. `base` is the folder of an adapter's base."""
     with output.owning(out) as owner, owner.staged(base=base) as staging:
         output.copy_model(out / HIDDEN, staging)
+        card.write(staging)
     durable.remove(out / HIDDEN)

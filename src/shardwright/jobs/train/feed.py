@@ -1,6 +1,6 @@
 """Reads each step's batch while the step before it runs."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ class Fed(NamedTuple):
 
 
 def batches(
-    state: ParallelState, data: corpus.Corpus, order: corpus.Order, left: range, size: int
+    state: ParallelState, data: corpus.Corpus, order: corpus.Order, parts: Iterable[range]
 ) -> Generator[Fed, None, None]:
-    """Yields the batches of these positions of a run.
+    """Yields the batches of these steps' positions.
 
     Every rank collates, checks and hashes the whole batch, which at millions of tokens takes half a second. A thread
     does that a step ahead, so that the device does not wait for it.
@@ -32,8 +32,8 @@ def batches(
 
     with ThreadPoolExecutor(1, "shardwright-feed") as thread:
         coming: list[Future[Fed]] = []
-        for start in range(0, len(left), size):
-            coming.append(thread.submit(read, [order[position] for position in left[start : start + size]]))
+        for part in parts:
+            coming.append(thread.submit(read, [order[position] for position in part]))
             if len(coming) == 2:
                 yield coming.pop(0).result()
         yield from (last.result() for last in coming)

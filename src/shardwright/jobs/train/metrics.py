@@ -1,14 +1,22 @@
-"""A run's figures: a JSONL file, a plot of the loss, and on request TensorBoard and Weights & Biases. Rank 0 only."""
+"""Keeps a run's records and its page, and on request feeds TensorBoard and Weights & Biases. Rank 0 only."""
 
-import json
+import re
+import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from shardwright.config.train import TrainOptions
 from shardwright.errors import ShardwrightError, brief
-from shardwright.runtime import durable, output
+from shardwright.jobs.answering.exam import Sample
+from shardwright.jobs.report import page, records
+from shardwright.jobs.report.records import METRICS, SAMPLES, About
+from shardwright.jobs.train.state import TrainState
+
+PAGE_SECONDS = 30.0
 
 
 def verify(settings: TrainOptions) -> None:
@@ -19,40 +27,50 @@ def verify(settings: TrainOptions) -> None:
 
 
 class Metrics:
-    """Writes each step's figures to `metrics.jsonl`, and to the trackers that were asked for."""
+    """Writes each step's figures and samples to the run's folder, and to the trackers that were asked for."""
 
-    def __init__(self, out: Path, settings: TrainOptions, start: int, run_id: str, options: dict[str, Any]) -> None:
-        """Rows past `start` are of steps that a resumed run repeats."""
-        self._file = out / "metrics.jsonl"
+    def __init__(
+        self, out: Path, settings: TrainOptions, run: TrainState, options: dict[str, Any], about: About
+    ) -> None:
+        """Rows past the run's step are of steps that it repeats."""
+        self._out, self._about, start = out, about, run.step
         self._board: Any = None
         self._wandb: Any = None
-        with output.explained(self._file):
-            kept = [row for row in self._rows() if row["step"] <= start] if start else []
-            durable.replace_text(self._file, "".join(json.dumps(row) + "\n" for row in kept))
+        for file in [out / METRICS, *(file for file in [out / SAMPLES] if file.exists())]:
+            records.keep_up_to(file, start or -1)
+        if start:
+            about.warnings[:] = dict.fromkeys([*About.read(out).warnings, *about.warnings])
+        self._show()
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(out / "tensorboard"), purge_step=start + 1 if start else 0)
+            name = re.sub(r"[^\w -]", "_", settings.run_name or "")
+            self._board = SummaryWriter(str(out / "tensorboard" / name), purge_step=start + 1 if start else 0)
         if settings.wandb:
             import wandb
 
+            team, _, project = (settings.project or "").rpartition("/")
+            names: Any = {"entity": team or None, "project": project or None, "name": settings.run_name}
             try:
-                self._wandb = wandb.init(dir=out, id=run_id, resume="allow", config=options)
+                self._wandb = wandb.init(dir=out, id=run.run_id, resume="allow", config=options, **names)
             except wandb.Error as error:
                 raise ShardwrightError(
                     f"Weights & Biases did not start ({brief(error)}); run `wandb login`, or set WANDB_MODE=offline"
                 ) from None
 
-    def _rows(self) -> list[dict[str, Any]]:
-        rows = []
-        with suppress(FileNotFoundError, ValueError), self._file.open() as lines:  # a kill can cut the last line short
-            for line in lines:
-                rows.append(json.loads(line))
-        return rows
+    def _show(self) -> None:
+        began = time.monotonic()
+        self._about.write(self._out)
+        page.refresh(self._out)
+        self._due = time.monotonic() + max(PAGE_SECONDS, 200 * (time.monotonic() - began))
 
-    def add(self, step: int, values: dict[str, float]) -> None:
-        with output.explained(self._file), self._file.open("a") as file:
-            file.write(json.dumps({"step": step} | values) + "\n")
+    def add(self, step: int, values: dict[str, float], samples: Sequence[Sample]) -> None:
+        """Records one step. The page follows within a minute, unless the run is so long that writing it would show."""
+        records.append(self._out / METRICS, step, [values])
+        if samples:
+            records.append(self._out / SAMPLES, step, list(map(asdict, samples)))
+        if time.monotonic() > self._due:
+            self._show()
         if self._board:
             for name, value in values.items():
                 self._board.add_scalar(name, value, step)
@@ -66,7 +84,9 @@ class Metrics:
             self._board.close()
         if self._wandb:
             self._wandb.finish()
-        figure, rows = Figure(figsize=(7, 4), layout="constrained"), self._rows()
+        with suppress(ShardwrightError):  # a full disk has been reported already
+            self._show()
+        figure, rows = Figure(figsize=(7, 4), layout="constrained"), list(records.rows(self._out / METRICS))
         axes = figure.subplots()
         name = "reward" if any("reward" in row for row in rows) else "loss"  # a policy gradient's loss says nothing
         for key, label, style in ((name, "training", "-"), (f"eval_{name}", "held out", "o-")):
@@ -74,5 +94,5 @@ class Metrics:
                 axes.plot(*zip(*points, strict=True), style, label=label)
                 axes.legend()
         axes.set(xlabel="step", ylabel=name)
-        with suppress(OSError):  # a full disk has been reported already
-            figure.savefig(self._file.with_name("loss.png"), dpi=120)
+        with suppress(OSError):
+            figure.savefig(self._out / "loss.png", dpi=120)

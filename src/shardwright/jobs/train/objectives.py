@@ -13,6 +13,8 @@ from shardwright.data.corpus import Corpus
 from shardwright.data.questions import Questions
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft
+from shardwright.jobs import held_out
+from shardwright.jobs.answering.episodes import Episode
 from shardwright.jobs.train import feed
 from shardwright.jobs.train.feed import Fed
 from shardwright.models import control_tokens, loading, quantized
@@ -33,9 +35,11 @@ class Task:
     settings: TrainOptions
     objective_for: Callable[[Corpus, Sequence[int]], Objective] = lambda data, indices: CrossEntropy()
 
-    def batches(self, data: Corpus, order: corpus.Order, left: range, out: Path | None) -> Generator[Fed, None, None]:
-        """Yields the batches of these positions of a run, whose folder is `out`."""
-        return feed.batches(self.state, data, order, left, self.settings.batch_size or 1)
+    def batches(
+        self, data: Corpus, order: corpus.Order, parts: Iterator[range], out: Path | None
+    ) -> Generator[Fed, None, None]:
+        """Yields the batches of these steps' positions, in a run whose folder is `out`."""
+        return feed.batches(self.state, data, order, parts)
 
     def updates(self, data: Corpus, fed: Fed) -> Iterator[tuple[Tensor, Figures]]:
         """Adds the gradient of each of a batch's updates, and yields its loss and the objective's other figures."""
@@ -48,23 +52,14 @@ class Task:
         model, size, found = self.state.spec.model, self.settings.micro_batch_size, Totals()
         was_training = model.training
         model.eval()
-        for some in batches(indices, self.settings):
+        for some in held_out.batches(indices, self.settings.batch_size):
             found += self.objective_for(data, some).evaluate(self.state, corpus.batch_of(data, some), size)
         model.train(was_training)
         return found
 
-    def means(self, totals: Totals) -> Figures:
-        """Returns the figures' means. Answers that come in no pairs get the margin between their mean rewards."""
-        found = totals.means()
-        if {"chosen_reward", "rejected_reward"} <= found.keys():
-            found.setdefault("margin", found["chosen_reward"] - found["rejected_reward"])
-        return found
-
-
-def batches(indices: Sequence[int], settings: TrainOptions) -> Iterator[Sequence[int]]:
-    """Cuts sequences into batches of the run's size."""
-    size = settings.batch_size or 1
-    return (indices[at : at + size] for at in range(0, len(indices), size))
+    def answered(self, data: Corpus) -> list[Episode] | None:
+        """Returns an answer to each of a set's prompts, if `summed` has just sampled them."""
+        return None
 
 
 def distilling(state: ParallelState, settings: TrainOptions, teacher: Blueprint) -> Task:

@@ -48,8 +48,11 @@ def warmup_steps(settings: OptimizerOptions, steps: int) -> int:
 
 
 def rate_factor(settings: OptimizerOptions, step: int, steps: int, warmup: int) -> float:
-    """Returns the share of the peak learning rate at `step`, counted from 0. No step has a rate of zero."""
+    """Returns how far the rate at `step`, counted from 0, is from its least to its peak. No step is at zero."""
     if step < warmup:
         return (step + 1) / warmup
-    done = (step - warmup) / (steps - warmup)
-    return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[settings.schedule]
+    start = warmup
+    if settings.schedule == "wsd":
+        start = max(warmup, steps - math.ceil(settings.decay if settings.decay >= 1 else settings.decay * steps))
+    done = max(0, step - start) / max(1, steps - start)
+    return {"linear": 1 - done, "constant": 1.0}.get(settings.schedule, (1 + math.cos(math.pi * done)) / 2)

@@ -14,15 +14,15 @@ from shardwright.checkpoint.saving import Saving
 from shardwright.config.declaration import Resume
 from shardwright.config.train import TrainOptions
 from shardwright.errors import JobError, ShardwrightError, some
+from shardwright.jobs.report import page
+from shardwright.jobs.report.records import ABOUT, METRICS, OPTIONS, ROLLOUTS, SAMPLES, saved_options
 from shardwright.jobs.train import best
 from shardwright.parallel.state import ParallelState
-from shardwright.runtime import documents, durable, environment, output, paths
+from shardwright.runtime import durable, environment, output, paths
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
 
-OPTIONS = "options.yaml"
-RECORDS = (OPTIONS, "metrics.jsonl", "loss.png")
-ROLLOUTS = "rollouts.jsonl"  # one more, of a run that samples
+RECORDS = (OPTIONS, METRICS, SAMPLES, ABOUT, "loss.png")  # and ROLLOUTS, of a run that samples
 # Under --overwrite, the old run's records wait here until the new run has something whole. While it exists, the
 # checkpoints are the old run's.
 EARLIER = ".earlier-run"
@@ -62,14 +62,6 @@ def last_sound(out: Path) -> Path | None:
             found.verify(list(found.record["files"]))
             return path
     return None
-
-
-def saved_options(out: Path) -> dict[str, Any]:
-    """Reads the `options.yaml` in a run's folder. It is empty if there is none that can be read."""
-    with suppress(ShardwrightError):
-        if isinstance(saved := documents.read(out / OPTIONS), dict):
-            return saved
-    return {}
 
 
 def _samples(options: dict[str, Any]) -> bool:
@@ -125,6 +117,8 @@ class Output:
             log.info(f"{out} holds no checkpoint, so the run starts at its first step")
         if settings.is_online and not _samples(saved_options(out)):
             owner.verify_vacant(ROLLOUTS)
+        if not (out / ABOUT).exists():
+            owner.verify_vacant(SAMPLES)
         self._replaces = settings.overwrite
         return named
 
@@ -148,7 +142,7 @@ class Output:
 
         `settings` have what the run has inherited, and `steps` are those that it will end.
         """
-        self._settings, every = settings, settings.save_every
+        self._settings, every = settings, settings.save_every or (settings.saves_per_epoch and 1)
 
         def prepare(out: Path) -> int:
             due = [
@@ -232,5 +226,8 @@ class Output:
     def close(self) -> None:
         """Releases the lock. If this run saved nothing, the records of the run that it was to overwrite come back."""
         with self._owned, suppress(OSError):
-            if self._replaces:
+            if self._replaces and self.path is not None and any((self.path / EARLIER).glob("*")):
+                for name in (SAMPLES, ABOUT):  # which the earlier run may not have had
+                    (self.path / name).unlink(missing_ok=True)
                 self._restore_records()
+                page.refresh(self.path)

@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cache, partial
 from pathlib import Path
@@ -15,21 +15,23 @@ import torch
 
 from shardwright.checkpoint import loading as resuming
 from shardwright.checkpoint.folder import Damaged, Folder
+from shardwright.config.data import without_secrets
 from shardwright.config.declaration import Resume
 from shardwright.config.layout import is_auto
 from shardwright.config.shared import ParallelOptions
 from shardwright.config.train import PLACEMENT, TrainOptions
 from shardwright.data import corpus
-from shardwright.data.questions import Questions
 from shardwright.data.rows import LABELS
 from shardwright.errors import Interrupted, JobError, ShardwrightError, some
 from shardwright.families import internals, peft
 from shardwright.families.vision.images import Image, images_of
-from shardwright.jobs import classifying, preview
-from shardwright.jobs.train import best, feed, metrics, objectives, preferences
-from shardwright.jobs.train.held_out import HeldOut
+from shardwright.jobs import classifying, held_out, preferring, preview
+from shardwright.jobs.answering.exam import Exam, Sample
+from shardwright.jobs.answering.setting import Setting, code_names
+from shardwright.jobs.report.records import About, Listener
+from shardwright.jobs.train import best, feed, metrics, objectives, reading
+from shardwright.jobs.train.evaluation import Evaluation
 from shardwright.jobs.train.meter import Meter
-from shardwright.jobs.train.online import setting as online_setting
 from shardwright.jobs.train.online import tasks
 from shardwright.jobs.train.optimizer import peak_rate
 from shardwright.jobs.train.output import Output, last_sound
@@ -37,6 +39,7 @@ from shardwright.jobs.train.profile import profiling
 from shardwright.jobs.train.state import TrainState, verify_config
 from shardwright.models import control_tokens, loading, lora, merging, overrides, quantized, saving, serving, vocabulary
 from shardwright.models.blueprint import Blueprint
+from shardwright.models.card import Card
 from shardwright.models.origin import ORIGIN
 from shardwright.parallel.expert.load import ExpertLoad
 from shardwright.parallel.state import ParallelState, state_of
@@ -46,7 +49,7 @@ from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.launch.signals import noting_sigterm
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import transfer, usage
-from shardwright.runtime.progress import Progress, announced, silent
+from shardwright.runtime.progress import Progress, silent
 from shardwright.step import images, optimizers, training
 
 GENERATIONS = 8
@@ -73,9 +76,11 @@ class Report:
 def train(settings: TrainOptions, progress: Progress = silent) -> Report:
     """Trains a model, or goes on with an earlier run, and saves the result. All ranks call it."""
     job.join()
-    with closing(Output(settings)) as output:
+    with closing(Output(settings)) as output, ExitStack() as owner:
+        log.addHandler(listener := Listener(about := About()))
+        owner.callback(log.removeHandler, listener)
         try:
-            run = _Run(settings, output)
+            run = _Run(settings, output, about, owner)
         except Damaged as error:
             sound = control.from_first("train", lambda: output.resumes and last_sound(output.resumes.parent))
             cause = str(error).rpartition("; ")[0]
@@ -86,13 +91,15 @@ def train(settings: TrainOptions, progress: Progress = silent) -> Report:
 
 
 class _Run:
-    def __init__(self, settings: TrainOptions, output: Output) -> None:
+    def __init__(self, settings: TrainOptions, output: Output, about: About, owner: ExitStack) -> None:
         resumes = output.resumes
         self.train_state = train_state = control.from_first(
             "train", lambda: TrainState.read(resumes) if resumes else TrainState()
         )
-        train_state.code = online_setting.code_names(settings, train_state.code)
-        settings = asked = train_state.inherited(settings)
+        train_state.code = code_names(settings, train_state.code)
+        metric: Any = settings.metric or train_state.code["metric"] or None
+        settings = asked = train_state.inherited(replace(settings, metric=metric))
+        self.about, about.command = about, without_secrets(asked.as_command("train"))
         control.from_first("train", lambda: metrics.verify(asked))
         settings, earlier_type = _with_inherited_type(settings, resumes)
         blueprint = Blueprint.of(settings, settings.overrides()).training_towers(settings.train_towers)
@@ -104,16 +111,27 @@ class _Run:
         if not resumes:
             train_state.keeps_rows_whole, train_state.adds_router_loss = settings.length is None, settings.prefers
             train_state.adds_router_loss |= settings.objective == "grpo"
-        setting = self._read_prompts(blueprint, settings) if settings.is_online else None
-        if setting is None:
-            self._read_data(blueprint, settings, tokenizer)
+        card = blueprint.card() if not settings.random_init else Card()
+        self.card = card.after("train", asked)
+        setting = Setting(settings, blueprint) if settings.is_online else None
+        data = (
+            reading.prompts(settings, setting, train_state)
+            if setting
+            else reading.rows(settings, blueprint, tokenizer, train_state, owner)
+        )
+        self.data, self.held_out, about.sets = data.trained, data.held_out, list(data.sets)
         if settings.scores:
-            held_out = self.held_out.sets.values() if self.held_out else ()
-            blueprint = classifying.for_training(blueprint, settings, self.data, *held_out)
-            settings = replace(settings, batch_size=settings.batch_size or max(SCORED_ROWS, job.size()))
+            blueprint = classifying.for_training(blueprint, settings, self.data, *self.held_out)
+            if not settings.accumulation_steps:
+                settings = replace(settings, batch_size=settings.batch_size or max(SCORED_ROWS, job.size()))
+        self.evaluation = None
+        if data.sets:
+            with internals.templates_dated(date.fromisoformat(train_state.day)):
+                exam = Exam(settings, blueprint, preview.reading_of(blueprint, settings), data.sets)
+            self.evaluation = Evaluation(data, exam, settings, train_state)
         length, parts = self.data.length, corpus.sources_of(self.data)
-        image = _first_image(self.data, self.held_out)
-        if settings.train_towers and _first_image(self.data) is None:
+        image = reading.first_image(self.data, *self.held_out)
+        if settings.train_towers and reading.first_image(self.data) is None:
             raise ShardwrightError("--train-towers needs rows with images, and the data has none; leave it out")
         teacher = settings.teacher and objectives.read_teacher(
             settings.teacher, blueprint, settings.trust_remote_code, self.data, image is not None
@@ -123,11 +141,11 @@ class _Run:
             and (adapter or blueprint.adapter)
             and not (blueprint.growth or settings.random_init or settings.scores)
         ):
-            train_state.trains_vocabulary = _has_untrained_tokens(blueprint, self.data)
+            train_state.trains_vocabulary = settings.train_embeddings or _has_untrained_tokens(blueprint, self.data)
         if train_state.trains_vocabulary:
             blueprint = blueprint.resized(blueprint.vocabulary, {})
         if train_state.adds_router_loss:
-            blueprint = preferences.with_router_loss(blueprint)
+            blueprint = preferring.with_router_loss(blueprint)
         settings = replace(settings, length=length)
         if setting:
             settings = replace(settings, generations=settings.generations or (1 if settings.on_policy else GENERATIONS))
@@ -136,9 +154,10 @@ class _Run:
             compute = devices.parse_dtype(settings.dtype) or earlier_type
             settings = replace(settings, **_planned(blueprint, compute, settings, adapter, packed, bool(image)))
         options = loading.options(settings.layout, settings.dtype, earlier_type, **ParallelOptions.pick(settings))
-        settings = replace(settings, batch_size=settings.batch_size or options.layout.data)
+        settings = replace(settings, batch_size=settings.batch_size or _batch_size(settings, options.layout.data))
         if setting and options.layout.pp > 1:  # a group shares its prompt only within a micro-batch
             settings = replace(settings, micro_batch_size=settings.micro_batch_size or settings.generations)
+        train_state.verify_data(settings, self.data)
         self.steps, self.end = train_state.ends(settings, self.data)
 
         torch.manual_seed(settings.seed)
@@ -150,6 +169,10 @@ class _Run:
         elif peft.configs(model) and settings.out is not None:
             for note in serving.adapter_notes(model):
                 log.warning(note)
+        if settings.lora_dropout and not model.training:
+            log.info(
+                f"--objective {settings.objective} trains with no dropout, as TRL does, so --lora-dropout does nothing"
+            )
         if output.path is not None:
             saving.verify_room(model, output.path, settings.merge)
         _record_length(model, length)
@@ -164,6 +187,8 @@ class _Run:
         rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
         if image is not None:
             self._try_images(image, settings)
+        if settings.min_learning_rate > rate:
+            raise ShardwrightError(f"--min-learning-rate is above the peak rate of {rate:g}; lower it")
         self.settings = settings = replace(settings, learning_rate=rate)
         train_state.follow_schedule(settings, self.steps, self.data)
         self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
@@ -178,15 +203,18 @@ class _Run:
             for group in (self.optimizer.param_groups[0], *self.optimizer.param_groups[2:]):
                 group["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
+        for group in (group for group in self.optimizer.param_groups if "betas" in group):
+            group["betas"], group["eps"] = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
         train_state.data, train_state.labels = self.data.digest, LABELS
         train_state.options = settings.record(*set(Resume) - {Resume.FORGETS})
         train_state.options |= {key: getattr(asked, key) for key in PLACEMENT}
         self.dtype = devices.dtype_name(options.dtype)
         self.resolved = settings.record() | ParallelOptions.pick(options) | {"layout": str(options.layout)}
+        self.resolved |= {"accumulation_steps": None}
         self.output, self.meter = output, Meter(self.state, counts_flops=settings.objective == "sft")
         self.expert_load = ExpertLoad(self.state) if self.state.experts else None
-        self.eval_figures: dict[int, dict[str, float]] = {}
         self.metrics: metrics.Metrics | None = None
+        self._last_loss = math.nan
 
     def _try_images(self, image: Image, settings: TrainOptions) -> None:
         """Has the probe refuse images now, if it will. Features are kept if the run will need them again."""
@@ -197,16 +225,8 @@ class _Run:
         with torch.no_grad():
             images.encode(self.state, soon or [image])
 
-    def _read_prompts(self, blueprint: Blueprint, settings: TrainOptions) -> online_setting.Setting:
-        with internals.templates_dated(date.fromisoformat(self.train_state.day)):
-            setting = online_setting.Setting(settings, blueprint)
-            self.data: corpus.Corpus = setting.read(settings.data)
-            sets: dict[str, corpus.Corpus] = {str(x): setting.read([x], True) for x in settings.eval_data or ()}
-        self.held_out = HeldOut(sets, self.data) if sets else None
-        return setting
-
     def _on_policy(
-        self, setting: online_setting.Setting, blueprint: Blueprint, teacher: Blueprint | None, packed: Any
+        self, setting: Setting, blueprint: Blueprint, teacher: Blueprint | None, packed: Any
     ) -> objectives.Task:
         state, settings = self.state, self.settings
         setting.rewards.load_models(state, settings.micro_batch_size or settings.generations)
@@ -216,104 +236,81 @@ class _Run:
         reference = tasks.reference(state, settings, blueprint, packed) if settings.beta else None
         return tasks.Grpo(reference, *shared)
 
-    def _read_data(self, blueprint: Blueprint, settings: TrainOptions, tokenizer: Callable[[], Any]) -> None:
-        """With no --length, the length grows until no chat is cut."""
-        state, reading = self.train_state, preview.reading_of(blueprint, settings)
-        read = partial(corpus.read, tokenizer=tokenizer, reading=reading, day=date.fromisoformat(state.day))
-        length, longest = blueprint.length(settings.length), blueprint.positions if state.keeps_rows_whole else None
-        self.data = read(
-            settings.selection,
-            length=length,
-            seed=settings.seed,
-            packing=state.packing,
-            longest=None if settings.length else longest,
-        )
-        sets = {
-            str(source): read(
-                replace(settings.selection, sources=[source], weights=None),
-                length=self.data.length,
-                seed=-1,
-                longest=longest,
-                held_out=True,
-            )
-            for source in settings.eval_data or ()
-        }
-        for data in (self.data, *sets.values()) if settings.length is None else ():
-            corpus.verify_whole(data)
-        parts = corpus.sources_of(self.data)
-        if not state.step and any(part.stops for part in parts):
-            for complaint in corpus.unknown_stops(parts, tokenizer()):
-                raise ShardwrightError(complaint)
-        self.held_out = HeldOut(sets, self.data) if sets else None
-        if parts and not settings.scores:
-            with suppress(ShardwrightError):  # rows of token ids need no tokenizer
-                log.info(f"the first row, with ⟦what is trained on⟧: {preview.brief(parts[0], tokenizer())}")
-
     def _objective(self, teacher: Blueprint | None, same_type: bool) -> objectives.Task:
         """Makes what the run minimises. That is before a checkpoint is read, while the model is still the reference."""
         state, settings = self.state, self.settings
         if teacher:
             return objectives.distilling(state, settings, teacher)
         if settings.scores:
-            return objectives.Task(state, settings, classifying.objective_for)
+            return objectives.Task(
+                state, settings, partial(classifying.objective_for, centering=settings.center_rewards)
+            )
         if not settings.prefers:
             return objectives.Task(state, settings)
-        made = preferences.Reference(state, settings)
+        made = preferring.Reference(state, settings)
         # A mixture's sources go through their epochs at different rates.
         stop = self.end if isinstance(self.data, corpus.Mixture) else min(self.end, len(self.data))
         needed: list[tuple[corpus.Corpus, Sequence[int]]] = [
             (self.data, [self.order[position] for position in range(stop)])
         ]
-        if self.held_out is not None:
-            needed += self.held_out.sequences()
+        needed += [(data, held_out.indices_of(data)) for data in self.held_out]
         self.train_state.reference = made.refer(needed, self.train_state.reference, same_type)
         return objectives.Task(state, settings, made.objective_for)
 
     def run(self, progress: Progress) -> Report:
         train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
+        self.about.steps = self.steps
         losses, rewards = list[float](), list[float]()
         with ExitStack() as stack:
             stack.enter_context(internals.templates_dated(date.fromisoformat(train_state.day)))
-            stack.enter_context(self._keeping_progress())
             told_to_stop = stack.enter_context(noting_sigterm())
             output.begin(settings, self.resolved, range(train_state.step + 1, self.steps + 1))
             control.from_first("train", lambda: self._open_metrics(stack))
+            stack.enter_context(self._keeping_progress())
             log.info(
                 f"training {self.steps:,} steps of {settings.batch_size} x {settings.length:,} tokens under "
                 f"{mesh.layout}, "
                 f"in {self.dtype} on {devices.device_name(mesh.device)}"
             )
             traces = output.path / "profile" if settings.profile and output.path else None
-            has_no_best = settings.keep_best and not self._restore_best()
-            if self.held_out is not None and (has_no_best or not train_state.step):
-                self._record(self._evaluate())
+            has_no_best = (settings.keep_best and not self._restore_best()) or (
+                settings.patience and train_state.best_eval_loss is None
+            )
+            if self.evaluation and (has_no_best or not train_state.step):
+                self._record(*self._evaluate())
             stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
             progress(train_state.step, self.steps, "")
-            stopping, left = False, range(train_state.position, self.end)
-            fed = stack.enter_context(closing(self.objective.batches(self.data, self.order, left, output.path)))
-            while train_state.step < self.steps and not stopping:
+            stopping, parts = False, train_state.parts(settings, self.data)
+            fed = stack.enter_context(closing(self.objective.batches(self.data, self.order, parts, output.path)))
+            while not (self._is_over or stopping):
                 values, stopping, writing = self._step(fed, told_to_stop)
                 stepped()
                 losses.append(values["loss"])
                 rewards += [values.get("reward", math.nan)] * (settings.objective == "grpo")
-                last = train_state.step == self.steps
-                if self.held_out is not None and (last or _is_due(train_state.step, settings.eval_every)):
-                    values |= self._evaluate()
-                self._record(values)
+                samples = list[Sample]()
+                try:
+                    if self.evaluation and (
+                        self._is_over or self._is_due(settings.eval_every, settings.evals_per_epoch)
+                    ):
+                        figures, samples = self._evaluate()
+                        values |= figures
+                finally:
+                    self._record(values, samples)
                 progress(
                     train_state.step,
                     self.steps,
                     f"{'reward' if rewards else 'loss'} {(rewards or losses)[-1]:.4f}  {self.meter}",
                 )
-                self._checkpoint(stopping, writing, last)
+                self._checkpoint(stopping, writing, self._is_over)
             output.finish()
-            finished = train_state.step == self.steps
-            if finished:
+            self.about.ending = f"It was stopped after step {train_state.step:,}."
+            if finished := self._is_over:
                 self._finish()
-            self._compare_held_out()
+            if self.evaluation:
+                self.evaluation.conclude()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
         is_comparable = finished and not settings.is_online
-        after = self.objective.means(self.objective.summed(self.data, first))["loss"] if is_comparable else math.nan
+        after = self._loss_of(first) if is_comparable else math.nan
         return Report(
             losses=losses,
             rewards=rewards,
@@ -325,8 +322,23 @@ class _Run:
             layout=str(mesh.layout),
             dtype=self.dtype,
             out=settings.out,
-            eval_figures=self.eval_figures,
+            eval_figures=self.evaluation.figures if self.evaluation else {},
         )
+
+    def _loss_of(self, indices: list[int]) -> float:
+        return self.objective.summed(self.data, indices).means()["loss"]
+
+    @property
+    def _is_over(self) -> bool:
+        return self.train_state.step >= self.steps or bool(self.evaluation and self.evaluation.is_out_of_patience)
+
+    def _is_due(self, every: int | None, per_epoch: float | None) -> bool:
+        """Data with no end has the run as its epoch."""
+        step, size = self.train_state.step, self.settings.batch_size or 1
+        if per_epoch:
+            span = (self.steps * size if self.data.endless else len(self.data)) / per_epoch
+            return (position := self.train_state.position) // span > (position - size) // span
+        return every is not None and step % every == 0
 
     @contextmanager
     def _keeping_progress(self) -> Iterator[None]:
@@ -335,11 +347,15 @@ class _Run:
         try:
             yield
         except Interrupted as error:
+            self.about.ending = f"It failed after step {state.step:,}: {error}."
             if self.output.path is None or state.step == begun:
                 raise ShardwrightError(str(error)) from None
             self.optimizer.zero_grad()
             self._checkpoint(stopping=True, writing=False, last=False)
             raise JobError(f"{error}. Step {state.step} is saved, and --resume goes on from it") from None
+        except (ShardwrightError, JobError) as error:
+            self.about.ending = f"It failed after step {state.step:,}: {error}."
+            raise
 
     def _restore_best(self) -> bool:
         """Whether the run has a best model to go on from."""
@@ -354,15 +370,13 @@ class _Run:
 
     def _open_metrics(self, stack: ExitStack) -> None:
         if self.output.path is not None:
-            opened = metrics.Metrics(
-                self.output.path, self.settings, self.train_state.step, self.train_state.run_id, self.resolved
-            )
+            opened = metrics.Metrics(self.output.path, self.settings, self.train_state, self.resolved, self.about)
             self.metrics = stack.enter_context(closing(opened))
 
-    def _record(self, values: dict[str, float]) -> None:
+    def _record(self, values: dict[str, float], samples: Sequence[Sample]) -> None:
         try:
             if self.metrics:
-                self.metrics.add(self.train_state.step, values)
+                self.metrics.add(self.train_state.step, values, samples)
         except ShardwrightError as error:
             raise JobError(str(error)) from None
 
@@ -380,8 +394,13 @@ class _Run:
         peak, stopping, writing = (
             collectives.all_gather(transfer.upload(mine, mesh.device), mesh.world).amax(0).tolist()
         )
+        self._last_loss = float(loss)
         train_state.first_loss = train_state.first_loss if train_state.step else float(loss)
         train_state.step, train_state.position = train_state.step + 1, train_state.position + len(indices)
+        if streams := corpus.streams_of(self.data, train_state.position):
+            train_state.streams = {str(number): stream.release(at) for number, (stream, at) in streams.items()}
+            self.steps, self.end = train_state.ends(settings, self.data)
+            train_state.steps = self.about.steps = self.steps
         seconds = time.perf_counter() - began
         self.meter.add(batch, seconds, peak)
         speed = {
@@ -407,9 +426,10 @@ class _Run:
         return norm
 
     def _checkpoint(self, stopping: bool, writing: bool, last: bool) -> None:
-        every = self.settings.save_every
-        if self.output.path and (stopping or (every and last) or _is_due(self.train_state.step, every)):
+        often = self.settings.save_every, self.settings.saves_per_epoch
+        if self.output.path and (stopping or (any(often) and last) or self._is_due(*often)):
             self._verify_finite()
+            self.train_state.card = asdict(self._card(self.train_state.step))
             self.output.save(
                 self.train_state.step, self.state, self.optimizer, self.train_state.extra, not (stopping or last)
             )
@@ -428,50 +448,63 @@ class _Run:
             )
 
     def _finish(self) -> None:
+        state, step = self.train_state, self.train_state.best_step if self.settings.keep_best else self.train_state.step
+        if self.evaluation and state.step < self.steps:
+            count = f"{state.stale_evals} evaluation{'s' * (state.stale_evals > 1)}"
+            log.info(f"the run ends early, since its {self.evaluation.name} has not improved in {count}")
         if self.output.path is None:
             self._verify_finite()
-        elif self.settings.keep_best:
+        elif self.evaluation and self.settings.keep_best:
             base = getattr(self.state.spec.model, ORIGIN).folder
-            control.from_first("train", partial(best.publish, self.output.path, base))
-            log.info(
-                f"the saved model is that of step {self.train_state.best_step}, whose held-out loss was the lowest"
-            )
+            control.from_first("train", partial(best.publish, self.output.path, base, self._card(step)))
+            log.info(f"the saved model is that of step {step}, whose held-out {self.evaluation.name} was the best")
         else:
             self._save(self.output.path)
         self.output.model_is_saved()
+        early = " early, out of patience" * (state.step < self.steps)
+        self.about.ending, self.about.saved_step = f"It ended{early}, and saved the model of step {step:,}.", step
+
+    def _card(self, step: int) -> Card:
+        """The card of the model of this step. A set's own figures are left out, since it is named after its file."""
+        figures = {"steps": float(step)}
+        for when, (at, found) in self.train_state.judged.items():
+            for name, value in found.items() if at in (0, step) else ():
+                if not name.startswith(tuple(f"{stem}/" for stem in self.about.sets)):
+                    figures[f"held out {name}" + ", before" * (when == "first" and step > 0)] = value
+        if step and step == self.train_state.step and math.isfinite(self._last_loss):
+            figures["loss of the last batch"] = self._last_loss
+        return replace(self.card, figures=figures)
 
     def _save(self, path: Path) -> None:
         self._verify_finite()
+        getattr(self.state.spec.model, ORIGIN).card = self._card(self.train_state.step)
         try:
             saving.save(self.state.spec.model, path, None, self.settings.merge)
         except ShardwrightError as error:
             raise self.output.failed(error) from None
 
-    def _compare_held_out(self) -> None:
-        first, last = self.train_state.first_eval_loss, self.eval_figures.get(self.steps, {}).get("loss")
-        if first is not None and last is not None and not last <= first:
-            log.warning(
-                f"the held-out loss ended at {last:.4f}, above the {first:.4f} at which it began; lower "
-                "--learning-rate, train for fewer steps, or pass --keep-best with --eval-every"
-            )
+    def _evaluate(self) -> tuple[dict[str, float], list[Sample]]:
+        assert self.evaluation is not None
+        state, (figures, samples, is_best) = self.train_state, self.evaluation.run(self.objective)
+        for when in ["last" if state.step else "first", *["best"] * (is_best and state.step > 0)]:
+            state.judged[when] = [state.step, figures]
+        if is_best:
+            if self.settings.keep_best and self.output.path:
+                self._save(self.output.path / best.HIDDEN)
+            self.evaluation.note_best()
+        return {f"eval_{name}": value for name, value in figures.items()}, samples
 
-    @announced("scoring the held-out data")
-    def _evaluate(self) -> dict[str, float]:
-        assert self.held_out is not None
-        figures = self.eval_figures[self.train_state.step] = self.held_out.figures(self.objective)
-        loss = figures["loss"]
-        others = "".join(f", {name.replace('_', ' ')} {x:.4f}" for name, x in figures.items() if name != "loss")
-        log.info(f"step {self.train_state.step}: the held-out loss is {loss:.4f}{others}")
-        state = self.train_state
-        state.first_eval_loss = state.first_eval_loss if state.step else loss
-        if (
-            self.settings.keep_best
-            and self.output.path
-            and (state.best_eval_loss is None or loss < state.best_eval_loss)
-        ):
-            self._save(self.output.path / best.HIDDEN)
-            state.best_eval_loss, state.best_step = loss, state.step
-        return {f"eval_{name}": value for name, value in figures.items()}
+
+def _batch_size(settings: TrainOptions, data_ranks: int) -> int:
+    """The global batch, if none is given. Where the run samples, micro-batches count answers, and it counts prompts."""
+    if not settings.accumulation_steps:
+        return data_ranks
+    rows, each = settings.accumulation_steps * (settings.micro_batch_size or 1) * data_ranks, settings.generations or 1
+    if rows % each:
+        raise ShardwrightError(
+            f"a step has {rows} answers, which --generations {each} does not divide; give --batch-size"
+        )
+    return rows // each
 
 
 def _with_inherited_type(settings: TrainOptions, resumes: Path | None) -> tuple[TrainOptions, torch.dtype | None]:
@@ -485,16 +518,6 @@ def _with_inherited_type(settings: TrainOptions, resumes: Path | None) -> tuple[
     # float32 by name also means that the model is saved in it.
     is_named = earlier != torch.float32 or found.saves_float32()
     return replace(settings, dtype=settings.dtype or (name if is_named else None)), earlier
-
-
-def _first_image(data: corpus.Corpus, held_out: HeldOut | None = None) -> Image | None:
-    for one in (data, *(held_out.sets.values() if held_out else ())):
-        prompts = (
-            (image for row in one.rows for image in images_of(row.ids)) if isinstance(one, Questions) else iter(())
-        )
-        if image := next(prompts, None) or corpus.first_image(one):
-            return image
-    return None
 
 
 def _has_untrained_tokens(blueprint: Blueprint, data: corpus.Corpus) -> bool:
@@ -527,12 +550,8 @@ def _planned(blueprint: Blueprint, dtype: torch.dtype | None, settings: TrainOpt
     return chosen | {"micro_batch_size": chosen["micro_batch_size"] // rows}
 
 
-def _is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
 def _adapter(settings: TrainOptions, blueprint: Blueprint) -> Callable[[Any], Any] | None:
-    new = lora.asked_for(settings, blueprint, settings.lora_alpha, settings.revision)
+    new = lora.asked_for(settings, blueprint, settings.lora_settings(), settings.revision)
     if settings.merge and not (new or blueprint.adapter):
         raise ShardwrightError("--merge needs --lora; give that too")
     if (new or blueprint.adapter) and settings.out is not None and not settings.merge:

@@ -3,6 +3,7 @@
 import json
 import math
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -14,18 +15,19 @@ from shardwright.checkpoint.folder import Folder
 from shardwright.config.data import InMemory
 from shardwright.config.declaration import Resume
 from shardwright.config.layout import is_auto, parse
-from shardwright.config.train import RANDOM_STEPS, TrainOptions
-from shardwright.data.corpus import Corpus, sources_of
+from shardwright.config.train import RANDOM_STEPS, TrainOptions, replaced_by
+from shardwright.data.corpus import Corpus, end_of, sources_of, streams_of
 from shardwright.data.rows import LABELS
+from shardwright.data.source import name_of
 from shardwright.errors import ShardwrightError, some
+from shardwright.jobs.report.records import saved_options
 from shardwright.jobs.train.optimizer import rate_factor, warmup_steps
-from shardwright.jobs.train.output import saved_options
 from shardwright.runtime.comm import job
 from shardwright.runtime.logs import log
 
 INCIDENTAL = "architectures dtype torch_dtype transformers_version use_cache tie_word_embeddings rope_scaling".split()
 INCIDENTAL += ["output_router_logits"]
-SCHEDULE = ("learning_rate", "warmup", "schedule")
+SCHEDULE = ("learning_rate", "warmup", "schedule", "decay", "min_learning_rate")
 
 
 @dataclass
@@ -42,8 +44,9 @@ class TrainState:
     packing: str = "best fit"
     day: str = field(default_factory=lambda: date.today().isoformat())  # for a chat template that writes the date
     first_eval_loss: float | None = None
-    best_eval_loss: float | None = None
+    best_eval_loss: float | None = None  # the figure of --best-by, negated if more is better
     best_step: int = 0
+    stale_evals: int = 0  # since the best
     reference: dict[str, Any] = field(default_factory=dict)  # for preferences: documents' hashes, and their scores
     steps: int = 0  # that the schedule runs to
     warmup_steps: int = 0
@@ -51,7 +54,12 @@ class TrainState:
     keeps_rows_whole: bool = False  # we chose the length
     trains_vocabulary: bool = False  # beside LoRA, for control tokens that the base has not learned
     adds_router_loss: bool = False  # to a loss on preferences or rewards
-    code: dict[str, list[str]] = field(default_factory=dict)  # the names of its rewards, tools and environments
+    code: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # the names of its rewards, tools, environments and metrics
+    streams: dict[str, Any] = field(default_factory=dict)  # the place of each streamed source, by its number
+    card: dict[str, Any] = field(default_factory=dict)  # for a model that is exported from the checkpoint
+    judged: dict[str, Any] = field(default_factory=dict)  # for the card: the figures at first, at best and at last
 
     @classmethod
     def read(cls, path: Path) -> "TrainState":
@@ -75,8 +83,10 @@ class TrainState:
         if "layout" in taken and not _fits(layout := taken["layout"]):
             log.info(f"the run's layout, {layout}, does not fit this job's ranks, so it is {settings.layout}")
             del taken["layout"]
-        if settings.steps or settings.epochs:
-            taken = {name: value for name, value in taken.items() if name not in ("steps", "epochs")}
+        taken = {name: value for name, value in taken.items() if name not in replaced_by(given or ())}
+        step = ("accumulation_steps", "micro_batch_size")
+        if settings.accumulation_steps and all(getattr(settings, name) == self.options.get(name) for name in step):
+            taken["batch_size"] = self.options["batch_size"]  # also on another count of ranks
         if str(InMemory(None)) in (taken.get("eval_data") or ()):
             raise ShardwrightError("the checkpoint's run had its held-out data in memory; pass eval_data= again")
         settings = replace(settings, **taken)
@@ -91,18 +101,20 @@ class TrainState:
                 log.info(f"{flag} was {before} until now, and is {value} from here on")
         if self.options and settings.record()["eval_data"] != self.options.get("eval_data"):
             self.first_eval_loss = self.best_eval_loss = None
-        if not settings.keep_best:
+        before = self.options.get("best_by"), bool(self.options.get("keep_best"))
+        if not (settings.keep_best or settings.patience) or before != (settings.best_by, settings.keep_best):
             self.best_eval_loss = None
-        if self.best_eval_loss is not None and settings.merge != self.options.get("merge", settings.merge):
+        if self.best_eval_loss is None:
+            self.stale_evals = 0
+        elif settings.keep_best and settings.merge != self.options.get("merge", settings.merge):
             raise ShardwrightError(
                 "the run's best model so far was saved with another --merge; leave that out, or pass --no-keep-best"
             )
         return replace(settings, given=None)
 
-    def ends(self, settings: TrainOptions, data: Corpus) -> tuple[int, int]:
-        """Returns the run's last step, and the position in the data after it. Other data is refused."""
-        assert settings.batch_size is not None
-        names = some(map(str, settings.data))
+    def verify_data(self, settings: TrainOptions, data: Corpus) -> None:
+        """Refuses other data than the checkpoint's, and a run that ends before the checkpoint."""
+        names = some(map(name_of, settings.data))
         relabelled = self.data not in ("", data.digest) and migrations.may_be_relabelled(
             self.options, self.labels, settings, sources_of(data)
         )
@@ -116,22 +128,36 @@ class TrainState:
                 f"{names} is not the data of the checkpoint's run, or has another chat "
                 "template; use that run's, or export it and train the result"
             )
-        if settings.steps or data.endless:
-            steps = settings.steps or RANDOM_STEPS
-            end = self.position + (steps - self.step) * settings.batch_size
-        else:
-            end = math.ceil((settings.epochs or 1) * len(data))
-            end = max(end, self.position) if relabelled else end
-            steps = self.step + math.ceil((end - self.position) / settings.batch_size)
-        if end < self.position:
+        planned = self._end(settings, data, self.position) if not (relabelled or streams_of(data)) else self.position
+        if planned < self.position or (settings.steps or self.step) < self.step:
             raise ShardwrightError(
                 f"the checkpoint is at step {self.step}, past this run's end; raise --steps or --epochs"
             )
-        return steps, end
+
+    def _end(self, settings: TrainOptions, data: Corpus, position: int) -> int:
+        assert settings.batch_size is not None
+        if settings.steps or data.endless:
+            return self.position + ((settings.steps or RANDOM_STEPS) - self.step) * settings.batch_size
+        return end_of(data, settings.epochs or 1, position + settings.batch_size)
+
+    def ends(self, settings: TrainOptions, data: Corpus) -> tuple[int, int]:
+        """Returns the run's last step, and the position in the data after it. A stream's are estimates at first."""
+        end = max(self.position, self._end(settings, data, self.position))
+        return self.step + math.ceil((end - self.position) / (settings.batch_size or 1)), end
+
+    def parts(self, settings: TrainOptions, data: Corpus) -> Iterator[range]:
+        """Yields the positions of each step that is left, once their sequences are ready. All ranks call it."""
+        start = self.position
+        while part := range(start, min(start + (settings.batch_size or 1), self._end(settings, data, start))):
+            for stream, position in streams_of(data, part.stop).values():
+                stream.reach(position + 1)
+            yield part
+            start = part.stop
 
     def follow_schedule(self, settings: TrainOptions, steps: int, data: Corpus) -> None:
         """Fits the schedule to a run of `steps`. A change of length alone goes on from the rate that was reached."""
-        if not self.step or any(self.options.get(key) != getattr(settings, key) for key in SCHEDULE):
+        earlier = {key: self.options.get(key, settings.declared()[key].default) for key in SCHEDULE}
+        if not self.step or any(value != getattr(settings, key) for key, value in earlier.items()):
             self.steps, self.warmup_steps, self.rate_scale = steps, warmup_steps(settings, steps), 1.0
             return
         if not self.steps:
@@ -148,7 +174,9 @@ class TrainState:
     def rate(self, settings: TrainOptions, step: int) -> float:
         """The learning rate at `step`, counted from 0."""
         assert settings.learning_rate is not None
-        return settings.learning_rate * self.rate_scale * rate_factor(settings, step, self.steps, self.warmup_steps)
+        least = settings.min_learning_rate if step >= self.warmup_steps else 0.0
+        factor = self.rate_scale * rate_factor(settings, step, self.steps, self.warmup_steps)
+        return least + (settings.learning_rate - least) * factor
 
 
 def _fits(layout: str) -> bool:

@@ -78,6 +78,19 @@ def from_first(call: str, work: Callable[[], T]) -> T:
     return results[0]
 
 
+def broadcast(call: str, work: Callable[[], T]) -> T:
+    """Does what `from_first` does, for a result of megabytes, of which a gather would hold a copy for each rank."""
+    if job.size() == 1 or job.fake.get():
+        return work()
+    message = bytearray()
+    size = from_first(call, lambda: message.extend(pickle.dumps(work())) or len(message))  # type: ignore[func-returns-value]
+    message = message or bytearray(size)
+    sending = dist.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0, job.join().control, async_op=True)
+    with job.waiting(on_device=False):
+        sending.wait()
+    return pickle.loads(message)
+
+
 def host_ranks(call: str) -> list[int]:
     """Lists the ranks that share this one's host. Under torchrun, a host is what one agent runs."""
     hosts = gather(call, (socket.gethostname(), os.environ.get("GROUP_RANK")), patient=True)

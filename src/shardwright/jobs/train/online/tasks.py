@@ -21,14 +21,16 @@ from shardwright.families import peft, routing
 from shardwright.generate import sampler
 from shardwright.generate.drawing import Distribution
 from shardwright.generate.requests import Stops
-from shardwright.jobs.train import objectives
+from shardwright.jobs import held_out
+from shardwright.jobs.answering.episodes import Episode
+from shardwright.jobs.answering.rewards import held_out_totals, summed_rewards, totals
+from shardwright.jobs.answering.rollouts import Order, Roller, Source, sampling
+from shardwright.jobs.answering.setting import Setting
+from shardwright.jobs.report.records import ROLLOUTS, keep_up_to
 from shardwright.jobs.train.feed import Fed
 from shardwright.jobs.train.objectives import Figures, Task
 from shardwright.jobs.train.online import records
-from shardwright.jobs.train.online.episodes import Episode
-from shardwright.jobs.train.online.rollouts import Order, Roller, Source
 from shardwright.jobs.train.online.server import Server
-from shardwright.jobs.train.online.setting import Setting
 from shardwright.jobs.train.state import TrainState
 from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
@@ -85,18 +87,24 @@ class OnPolicy(Task):
         count, seed = count or self.settings.generations or 1, seeds.derive(self.settings.seed, purpose)
         return Order(data, indices, count, self.settings.max_new_tokens, seed)
 
-    def _local(self, settings: sampler.Settings) -> Source:
-        return lambda asked, listener: sampler.sample(self.state, asked, settings, listener)
-
     def _roll(self, order: Order, source: Source) -> tuple[list[list[Episode]], Figures]:
         return self._roller.roll(order, source, TrainerState(global_step=self._run.step, max_steps=self._run.steps))
 
-    def batches(self, data: Corpus, order: corpus.Order, left: range, out: Path | None) -> Generator[Fed, None, None]:
-        settings, size, server = self.settings, self.settings.batch_size or 1, None
-        parts = (left[start : start + size] for start in range(0, len(left), size))
+    def _held_out(self, data: Corpus, indices: Sequence[int], source: Source) -> list[list[Episode]]:
+        groups = self._roll(self._order(data, indices, "held out", 1), source)[0]
+        self._answered = [episode for (episode,) in groups]
+        return groups
+
+    def answered(self, data: Corpus) -> list[Episode] | None:
+        return self._answered
+
+    def batches(
+        self, data: Corpus, order: corpus.Order, parts: Iterator[range], out: Path | None
+    ) -> Generator[Fed, None, None]:
+        settings, server = self.settings, None
         orders = (self._order(data, [order[position] for position in part], part.start) for part in parts)
         if out is not None:
-            control.from_first("train", lambda: records.keep_up_to(out, self._run.step))
+            control.from_first("train", lambda: keep_up_to(out / ROLLOUTS, self._run.step))
         try:
             coming, is_first = next(orders, None), True
             if settings.sampler and out and coming:
@@ -109,7 +117,7 @@ class OnPolicy(Task):
                 is_ahead = server and not self._roller.toolbox.has_environments
                 if server and not (is_ahead or is_first):
                     server.hand_over()
-                self._groups, logged = self._roll(now, server or self._local(self._sampling))
+                self._groups, logged = self._roll(now, server or sampling(self.state, self._sampling))
                 self._figures, coming = logged | records.of_step(self._groups, self._weights), next(orders, None)
                 if server and is_ahead and coming:  # the server works on the next batch during this one's update
                     if not is_first:
@@ -162,7 +170,7 @@ class Grpo(OnPolicy):
         self._objective = policy.PolicyGradient((settings.epsilon, high), *rules)
 
     def updates(self, data: Corpus, fed: Fed) -> Iterator[tuple[Tensor, Figures]]:
-        settings, rewards = self.settings, records.summed_rewards(self._groups, self._weights)
+        settings, rewards = self.settings, summed_rewards(self._groups, self._weights)
         advantages = policy.advantages(rewards, settings.scale_rewards)
         deviations = np.ma.masked_invalid(rewards).std(ddof=1) if np.isfinite(rewards).sum() > 1 else 0.0
         figures = self._figures | {"reward_std": float(deviations), "equal_groups": float((~advantages.any(1)).mean())}
@@ -190,7 +198,7 @@ class Grpo(OnPolicy):
             "dapo": np.full(len(episodes), lengths.sum()),
             "dr_grpo": np.full(len(episodes), len(episodes) * settings.max_new_tokens),
             "grpo": len(episodes) * lengths,
-        }[settings.loss_type]
+        }[next(iter(settings.losses("grpo")))]
         # The KL term and the routers' loss have a gradient at every token.
         kept = np.flatnonzero((lengths > 0) & ((advantages != 0) | bool(self._reference or self.state.routers)))
         if not len(kept):
@@ -214,10 +222,8 @@ class Grpo(OnPolicy):
 
     def summed(self, data: Corpus, indices: Sequence[int]) -> Totals:
         """Scores each prompt's likeliest answer. The loss is the negative of its reward."""
-        greedy = self._local(replace(self._sampling, distribution=Distribution(), routers=0))
-        found = records.totals(self._roll(self._order(data, indices, "held out", 1), greedy)[0], self._weights)
-        total, count = found.get("reward", (0.0, 0))
-        return Totals(loss=(-total, count)) + found
+        greedy = sampling(self.state, replace(self._sampling, distribution=Distribution(), routers=0))
+        return held_out_totals(self._held_out(data, indices, greedy), self._weights)
 
 
 class OnPolicyDistillation(OnPolicy):
@@ -234,9 +240,8 @@ class OnPolicyDistillation(OnPolicy):
         yield training.forward_backward(self.state, fed.batch, size, objective=self._objective), self._figures
 
     def summed(self, data: Corpus, indices: Sequence[int]) -> Totals:
-        groups, _ = self._roll(self._order(data, indices, "held out", 1), self._local(self._sampling))
-        found = records.totals(groups, {})
-        for some in objectives.batches(range(len(groups)), self.settings):
+        found = totals(groups := self._held_out(data, indices, sampling(self.state, self._sampling)), {})
+        for some in held_out.batches(range(len(groups)), self.settings.batch_size):
             batch = batch_of(self.state, [groups[index][0] for index in some])
             found += self._objective.evaluate(self.state, batch, self.settings.micro_batch_size)
         return found

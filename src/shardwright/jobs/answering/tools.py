@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwright.config.online import OnlineOptions
+from shardwright.config.online import RewardOptions
 from shardwright.data.chat import messages
 from shardwright.data.chat.messages import Message
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.questions import Question
 from shardwright.errors import Interrupted, ShardwrightError, brief, some
 from shardwright.families import internals
-from shardwright.jobs.train.online import calling
-from shardwright.jobs.train.online.calling import Call, described
+from shardwright.jobs.answering import calling
+from shardwright.jobs.answering.calling import Call, described
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -48,7 +48,7 @@ class Workplace:
 class Toolbox:
     """A run's tools, and its environments. An episode has an instance of its own, which later ones reuse."""
 
-    def __init__(self, options: OnlineOptions) -> None:
+    def __init__(self, options: RewardOptions) -> None:
         self._seconds = options.call_timeout
         self._tools = {k: x for one in options.tools or () for k, x in calling.load("--tools", one, True).items()}
         self._factories = {

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwright.config.inference import EvalOptions
 from shardwright.config.train import TrainOptions
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
 from shardwright.errors import ShardwrightError
 from shardwright.families.vision.images import content
-from shardwright.jobs.train import objectives
+from shardwright.jobs import held_out
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.logs import log
@@ -41,18 +42,27 @@ def _keys(rows: Sequences) -> list[int]:
 class Reference:
     """The reference model's log-probability of each document, from which each batch's DPO or KTO objective is made."""
 
-    def __init__(self, state: ParallelState, settings: TrainOptions) -> None:
+    def __init__(
+        self, state: ParallelState, settings: TrainOptions | EvalOptions, frozen: ParallelState | None = None
+    ) -> None:
+        """The reference is `frozen`, or else the model itself, as it is when `refer` is called."""
         self.state, self.settings, self.beta = state, settings, settings.beta or BETA
+        self._frozen, self._is_needed = frozen or state, settings.needs_reference(settings.objective)
         self._reference: dict[int, float] = {}
 
     def objective_for(self, data: Corpus, indices: Sequence[int]) -> Objective:
         """Returns the objective of the batch of these sequences. For KTO, that scores their mismatched answers."""
         rows, *mismatched = self._scored(data, indices)
+        settings = self.settings
         if not mismatched:
-            return Dpo(self.beta, self._referred(rows))
-        rewards = self.beta * (self._sums(*mismatched) - self._referred(*mismatched))
+            counts = np.array([(document[1:] >= 0).sum() for row in rows for document in row], np.float64)
+            reference = self._referred(rows) if self._is_needed else 0 * counts
+            form = settings.losses("dpo"), settings.label_smoothing, settings.simpo_gamma
+            return Dpo(self.beta, reference, counts, *form)
+        rewards = self.beta * (self._sums(mismatched[0], self.state) - self._referred(*mismatched))
         good = np.array([source.are_good[own] for source, own in (corpus.locate(data, index) for index in indices)])
-        return Kto(self.beta, self._referred(rows), good, max(0.0, float(rewards.mean())))
+        weights = settings.desirable_weight, settings.undesirable_weight
+        return Kto(self.beta, self._referred(rows), good, max(0.0, float(rewards.mean())), weights)
 
     def _scored(self, data: Corpus, indices: Sequence[int]) -> list[Sequences]:
         """The batches that these sequences need the reference for."""
@@ -68,12 +78,16 @@ class Reference:
 
         Scores from another compute type are all taken again, since their rounding would pass for a reward.
         """
+        if not self._is_needed:
+            return stored
         if stored:
             self._reference = dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True))
         if stored and not same_type:
             self._verify_start(needed, same_type)
             self._reference, stored = {}, {}
-        batches = [(data, some) for data, indices in needed for some in objectives.batches(indices, self.settings)]
+        batches = [
+            (data, some) for data, indices in needed for some in held_out.batches(indices, self.settings.batch_size)
+        ]
         is_trusted, told = not stored, -math.inf
         for done, (data, some) in enumerate(batches):
             for rows in self._scored(data, some):
@@ -101,8 +115,9 @@ class Reference:
                 "name the model that the run began with"
             )
 
-    def _sums(self, rows: Sequences) -> np.ndarray:
-        return scoring.document_sums(self.state, corpus.as_batch(rows), self.settings.micro_batch_size)
+    def _sums(self, rows: Sequences, state: ParallelState | None = None) -> np.ndarray:
+        size = getattr(self.settings, "micro_batch_size", None)
+        return scoring.document_sums(state or self._frozen, corpus.as_batch(rows), size)
 
     def _referred(self, rows: Sequences) -> np.ndarray:
         return np.array([self._reference[key] for key in _keys(rows)])

@@ -22,10 +22,10 @@ from shardwright.errors import Interrupted, ShardwrightError, some
 from shardwright.generate import requests, sampler
 from shardwright.generate.engine import Listener
 from shardwright.generate.requests import NOT_FINITE, Request
-from shardwright.jobs.train.online.calling import Call
-from shardwright.jobs.train.online.episodes import Dialogue, Episode
-from shardwright.jobs.train.online.rewards import Rewards
-from shardwright.jobs.train.online.tools import Toolbox, Workplace, result_of
+from shardwright.jobs.answering.calling import Call
+from shardwright.jobs.answering.episodes import Dialogue, Episode
+from shardwright.jobs.answering.rewards import Rewards
+from shardwright.jobs.answering.tools import Toolbox, Workplace, result_of
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import devices, seeds
 from shardwright.runtime.comm import control
@@ -39,6 +39,11 @@ class Source(Protocol):
     """What draws samples. All ranks call it with the same requests, and each turn goes to one rank's listener."""
 
     def __call__(self, asked: Sequence[Request], listener: Listener) -> None: ...
+
+
+def sampling(state: ParallelState, settings: sampler.Settings) -> Source:
+    """Returns the source that is the model itself."""
+    return lambda asked, listener: sampler.sample(state, asked, settings, listener)
 
 
 @dataclass(frozen=True)

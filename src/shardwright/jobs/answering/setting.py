@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardwright.config.data import InMemory
+from shardwright.config.inference import EvalOptions
+from shardwright.config.judging import METRICS
 from shardwright.config.online import CODE
 from shardwright.config.train import TrainOptions
 from shardwright.data import questions
@@ -14,10 +16,10 @@ from shardwright.data.questions import Questions
 from shardwright.data.rows import Encoder
 from shardwright.errors import ShardwrightError, some
 from shardwright.families.vision.images import images_of
-from shardwright.jobs.train.online.episodes import Dialogue
-from shardwright.jobs.train.online.judges import Judge
-from shardwright.jobs.train.online.rewards import Rewards
-from shardwright.jobs.train.online.tools import Toolbox
+from shardwright.jobs.answering.episodes import Dialogue
+from shardwright.jobs.answering.judges import Judge
+from shardwright.jobs.answering.rewards import Rewards
+from shardwright.jobs.answering.tools import Toolbox
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
@@ -29,6 +31,8 @@ def code_names(settings: TrainOptions, before: dict[str, list[str]]) -> dict[str
     """Returns the names of the run's code, for its checkpoints. It refuses a resume that has left some out."""
     names = {option: list(map(str, getattr(settings, option) or ())) for option in CODE}
     for option, earlier in before.items():
+        if option == "metric" and not names[option] and set(earlier) <= set(METRICS):
+            names[option] = earlier
         if earlier and not names[option]:
             raise ShardwrightError(
                 f"the checkpoint's run had --{option} {some(earlier)}, and checkpoints run no code; pass that again"
@@ -43,7 +47,7 @@ def code_names(settings: TrainOptions, before: dict[str, list[str]]) -> dict[str
 class Setting:
     """The run's tools, rewards and tokenizer. All ranks make one."""
 
-    def __init__(self, settings: TrainOptions, blueprint: Blueprint) -> None:
+    def __init__(self, settings: TrainOptions | EvalOptions, blueprint: Blueprint) -> None:
         self._settings, self._blueprint, tokenizer = settings, blueprint, blueprint.tokenizer()
         reading = blueprint.reading(None, True).with_images(settings.max_pixels, settings.fetch_images)
         self._encoder = Encoder(lambda: tokenizer, reading)
@@ -66,7 +70,7 @@ class Setting:
         has_template = bool(self.dialogue.tokenizer.chat_template)
         ways = self._encoder.with_images, self._encode
         rows = control.from_first(CALL, lambda: questions.read(names, has_template, *ways, held_out, is_open))
-        if settings.sampler and not held_out and any(images_of(row.ids) for row in rows):
+        if getattr(settings, "sampler", None) and not held_out and any(images_of(row.ids) for row in rows):
             raise ShardwrightError("the prompts have images, which --sampler cannot send; leave that option out")
         if settings.reward_models() and any(images_of(row.ids) for row in rows):
             raise ShardwrightError("the prompts have images, which a reward model would not get; use a reward function")

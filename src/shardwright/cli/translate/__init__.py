@@ -1,0 +1,1 @@
+"""Turns another tool's config file into the options of `train`."""

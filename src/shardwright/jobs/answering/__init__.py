@@ -1,0 +1,1 @@
+"""Samples a model's answers to prompts, with any tools, and scores them: for training on them, and for judging."""

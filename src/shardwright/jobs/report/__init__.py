@@ -1,0 +1,1 @@
+"""A run's records, and the page that shows them. Nothing here imports torch."""

@@ -1,0 +1,189 @@
+"""Streamed data: every row once an epoch, the same under any layout and across a resume, from a file or a URL."""
+
+import gzip
+import json
+import re
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import shardwright as sw
+from shardwright.config.data import Selection
+from shardwright.data import corpus, encoding, pieces, source, stream
+from shardwright.data.rows import Reading
+from shardwright.errors import JobError
+from tests.support import online, templates
+
+ROWS = [{"text": f"<{n}> " + "whale " * (n % 7)} for n in range(400)]
+LINES = [json.dumps(row) + "\n" for row in ROWS]
+TOKENIZER = templates.tokenizer_for(online.TEMPLATE, online.MARKERS)
+
+
+@contextmanager
+def small_blocks():
+    with ExitStack() as stack:
+        for module, name, value in (
+            (pieces, "BLOCK_BYTES", 2048),
+            (pieces, "LANES", 4),
+            (stream, "SEQUENCE_BYTES", 1),
+            (source, "LARGE", 4096),
+        ):
+            stack.enter_context(patch.object(module, name, value))
+        yield
+
+
+def saved(folder, kind):
+    folder.mkdir(exist_ok=True)
+    if kind == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), folder / "rows.parquet", row_group_size=37)
+    elif kind == "gz":
+        for part in range(5):
+            (folder / f"{part}.jsonl.gz").write_bytes(gzip.compress("".join(LINES[part::5]).encode()))
+    else:
+        texts = {
+            "jsonl": "\ufeff" + "\r\n".join(LINES).rstrip(),
+            "json": json.dumps(ROWS, indent=1),
+            "csv": "text\n" + "".join(f"{row['text']}\n" for row in ROWS),
+            "txt": "".join(f"{row['text']}é\n" for row in ROWS),
+        }
+        (folder / f"rows.{kind}").write_text(texts[kind])
+    return str(folder)
+
+
+@contextmanager
+def streamed(name, record=None):
+    with small_blocks(), ExitStack() as owner:
+        streaming = corpus.Streaming([True], {0: record} if record else {}, owner, None)
+        yield corpus.read(
+            Selection([name]), lambda: TOKENIZER, Reading(300), 4096 if "txt" in name else 64, 0, streaming=streaming
+        )
+
+
+def numbers(data, positions):
+    data.reach(positions.stop)
+    return [int(n) for at in positions for x in data.documents(at) for n in re.findall(r"<(\d+)>", TOKENIZER.decode(x))]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "gz", "json", "csv", "txt"])
+def test_each_epoch_has_every_row_once_in_a_new_order_and_any_place_resumes(tmp_path, kind):
+    with streamed(name := saved(tmp_path / kind, kind)) as data:
+        first, second = data.end(1, 3 * len(data) + 400), data.end(2, 3 * len(data) + 400)
+        epochs = numbers(data, range(first)), numbers(data, range(first, second))
+        assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(400)) and epochs[0] != epochs[1]
+        if kind in ("jsonl", "parquet"):
+            assert max(epochs[0][:60]) - min(epochs[0][:60]) > 150 and len(data) == pytest.approx(first, rel=0.35)
+        places = [(at, numbers(data, range(at, second)), data.release(at)) for at in (0, first // 2, first, first + 1)]
+    for at, rest, record in places:
+        with streamed(name, json.loads(json.dumps(record))) as data:
+            assert numbers(data, range(at, second)) == rest
+
+
+def train(folder, data, **options):
+    with small_blocks():
+        return sw.train(
+            folder, data, **{"length": 64, "batch_size": 24, "dtype": "float32", "learning_rate": 0.01} | options
+        )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return online.model_in(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_large_file_is_streamed_to_its_end_and_resumes_under_another_layout(on_ranks, folder, tmp_path, mixed):
+    (few := tmp_path / "few.jsonl").write_text("".join(LINES[:30]))
+    data = [saved(tmp_path / "data", "jsonl"), *[str(few)] * mixed]
+    whole = on_ranks(
+        2, train, folder, data, out=tmp_path / "a", save_every=3, keep=0, packing=False, eval_fraction=0.02
+    )[0]
+    assert "is streamed" in (tmp_path / "a" / "report.html").read_text()
+    if not mixed:
+        assert whole.step == -(-392 // 24)
+    assert 0 < online.lines(tmp_path / "a" / "metrics.jsonl")[-1]["learning_rate"] < 2e-4
+    resumed = train(folder, data, resume_from=tmp_path / "a" / "checkpoint-9", layout="fsdp", out=tmp_path / "b")
+    assert resumed.losses == pytest.approx(whole.losses[9:], rel=1e-4)
+    assert resumed.eval_figures[whole.step] == pytest.approx(whole.eval_figures[whole.step], rel=1e-3)
+
+
+def test_training_starts_with_two_blocks_read_and_changed_data_is_refused(folder, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text("".join(LINES * 50))
+    counts, write = Counter(), encoding.write
+    with patch.object(encoding, "write", lambda *args: counts.update(["blocks"]) or write(*args)):
+        train(folder, str(file), steps=2, batch_size=2, out=tmp_path / "out", save_every=2)
+    assert counts["blocks"] <= 2
+    file.write_text("".join(LINES * 50).replace("whale", "shark"))
+    with pytest.raises(sw.ShardwrightError, match="is not the data of the checkpoint's run"):
+        train(folder, str(file), steps=4, out=tmp_path / "out", resume=True)
+
+
+def test_a_late_bad_row_is_named_and_left_out_and_many_stop_the_run_with_a_checkpoint(folder, tmp_path, caplog):
+    with streamed(name := saved(tmp_path / "data", "jsonl")) as data:
+        late = numbers(data, range(data.end(1, 2 * len(data))))[-100:]
+    text = (file := Path(name, "rows.jsonl")).read_bytes()
+    file.write_bytes(text.replace(f'"<{late[0]}>'.encode(), f"'<{late[0]}>".encode()))
+    assert train(folder, name).finished and re.search(
+        r"a row is left out, since this is not .*line at byte \d", caplog.text
+    )
+    for number in late:
+        text = text.replace(f'"text": "<{number}>'.encode(), f'"txet": "<{number}>'.encode())
+    file.write_bytes(text)
+    with pytest.raises(JobError, match=r"rows cannot be read, such as .* is saved"):
+        train(folder, name, out=tmp_path / "out")
+
+
+class Ranges(SimpleHTTPRequestHandler):
+    def send_head(self):
+        if not (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            return super().send_head()
+        whole = Path(self.translate_path(self.path)).read_bytes()
+        part = whole[int(asked[1]) : int(asked[2]) + 1]
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {asked[1]}-{int(asked[1]) + len(part) - 1}/{len(whole)}")
+        self.send_header("Content-Length", str(len(part)))
+        self.end_headers()
+        self.wfile.write(part)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(("kind", "streams"), [("jsonl", True), ("parquet", True), ("csv", False)])
+def test_a_url_gives_the_run_of_the_file_and_its_secret_is_not_shown(folder, tmp_path, kind, streams, caplog):
+    home = saved(tmp_path / "data", kind)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Ranges, directory=home)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/rows.{kind}?key=sesame"
+        remote = train(folder, url, stream=streams, steps=5, out=tmp_path / "out")
+        with pytest.raises(sw.ShardwrightError, match=r"absent\.csv cannot be read \(it is not found\)"):
+            train(folder, url.replace(f"rows.{kind}", "absent.csv"))
+        server.shutdown()
+    assert remote.losses == train(folder, home, stream=streams, steps=5).losses
+    assert "sesame" not in caplog.text + "".join(
+        (tmp_path / "out" / x).read_text() for x in ("report.html", "README.md")
+    )
+
+
+def test_a_large_data_set_of_the_hub_is_read_from_its_files_and_never_fetched_whole(folder, tmp_path, monkeypatch):
+    url = Path(home := saved(tmp_path / "data", "parquet"), "rows.parquet").as_uri()
+    listed = SimpleNamespace(config=SimpleNamespace(data_files={"test": ["file:///absent"], "train": [url]}))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_: listed)
+    monkeypatch.setattr(datasets, "load_dataset", None)
+    assert train(folder, "whalers/logs", steps=3).losses == train(folder, home, steps=3).losses
+    assert train(folder, "whalers/logs:train[:50]").losses == train(folder, ROWS[:50]).losses
+
+
+def test_tokenizing_says_how_long_is_left(folder, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(encoding, "PROGRESS_SECONDS", 0)
+    train(folder, saved(tmp_path, "jsonl"), stream=False, steps=1)
+    assert re.search(r"tokenizing .*: \d+%, 0:00:0\d left", caplog.text)
