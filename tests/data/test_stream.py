@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import datasets
+import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -175,7 +176,8 @@ def test_a_url_gives_the_run_of_the_file_and_its_secret_is_not_shown(folder, tmp
 
 
 def test_a_large_data_set_of_the_hub_is_read_from_its_files_and_never_fetched_whole(folder, tmp_path, monkeypatch):
-    url = Path(home := saved(tmp_path / "data", "parquet"), "rows.parquet").as_uri()
+    home, memory = saved(tmp_path / "data", "parquet"), fsspec.filesystem("memory")
+    memory.pipe_file(url := f"memory://{tmp_path.name}/rows.parquet", Path(home, "rows.parquet").read_bytes())
     listed = SimpleNamespace(config=SimpleNamespace(data_files={"test": ["file:///absent"], "train": [url]}))
     monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_: listed)
     monkeypatch.setattr(datasets, "load_dataset", None)

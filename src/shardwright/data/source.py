@@ -15,6 +15,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.runtime import paths
 
 LARGE = 64 << 20  # bytes, which two cores tokenize in under a minute
+HELD = " (held out)"
 COMPRESSION = 3  # what a compressed file's bytes count for
 
 
@@ -45,7 +46,7 @@ class Held(InMemory):
     name: str = ""
 
     def __str__(self) -> str:
-        return self.name
+        return self.name + HELD
 
 
 def name_of(given: Any) -> str:
@@ -70,7 +71,7 @@ class Source:
         if isinstance(given, Trained):
             return replace(cls.open(given.rows, held_out, stream), left_out=given)
         if isinstance(given, Held):
-            return cls(given.name, rows=given)
+            return cls(str(given), rows=given)
         if isinstance(given, InMemory):
             if isinstance(given.rows, str | os.PathLike) or not isinstance(given.rows, Iterable):
                 kind = type(given.rows).__name__

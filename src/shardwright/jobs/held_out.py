@@ -8,6 +8,7 @@ import numpy as np
 
 from shardwright.data import corpus
 from shardwright.data.corpus import Corpus
+from shardwright.data.source import HELD
 from shardwright.runtime.logs import log
 from shardwright.step.objectives import Totals
 
@@ -17,8 +18,8 @@ RANDOM_SEQUENCES = 8
 def stems(names: Iterable[str]) -> list[str]:
     """Returns what each set is called: its file's stem, unless two have the same."""
     listed = list(names)
-    counts = Counter(Path(name).stem for name in listed)
-    return [name if counts[Path(name).stem] > 1 else Path(name).stem for name in listed]
+    short = [Path(name.removesuffix(HELD)).stem for name in listed]
+    return [name if short.count(stem) > 1 else stem for name, stem in zip(listed, short, strict=True)]
 
 
 def indices_of(data: Corpus) -> range:

@@ -51,7 +51,7 @@ class File:
 
 class _Followed(io.RawIOBase):
     def __init__(self, file: File, inner: IO[bytes]) -> None:
-        self._file, self._inner, file.position = file, inner, 0
+        self._file, self._inner, self._at, file.position = file, inner, 0, 0
 
     def readable(self) -> bool:
         return True
@@ -60,17 +60,19 @@ class _Followed(io.RawIOBase):
         return self._inner.seekable()
 
     def tell(self) -> int:
-        return self._inner.tell()
+        return self._at
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        with _as_os_error():
-            self._inner.seek(offset, whence)
-        return self.tell()
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
 
     def readinto(self, buffer: Any) -> int:
         with _as_os_error():
+            if self._inner.tell() != self._at:  # some backends give all who open a file one object
+                self._inner.seek(self._at)
             data = self._inner.read(len(buffer))
-        buffer[: len(data)], self._file.position = data, self.tell()
+        buffer[: len(data)] = data
+        self._file.position = self._at = self._at + len(data)
         return len(data)
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ from shardwright.step.objectives import Totals
 from shardwright.weights.offload import parse_size
 
 CALL = "answering the held-out prompts"
-SHOWN_TOKENS = range(32, 129)  # an answer that is only read may have twice the tokens of its reference, within these
+SHOWN_TOKENS = range(64, 129)  # an answer that is only read may have twice the tokens of its reference, within these
 ROWS_SEARCHED = 1000  # for prompts that are only shown
 
 
@@ -107,13 +107,15 @@ class Exam:
         ]
 
     def _first(self, questions: Iterable[Question], length: int) -> list[Question]:
-        """The first that differ, and are no longer than what training holds."""
+        """The first whose openings differ, and are no longer than what training holds."""
         found: dict[str, Question] = {}
         for question in islice(questions, max(ROWS_SEARCHED, self._options.eval_samples)):
             if len(found) == self._options.eval_samples:
                 break
             if len(question.ids) < min(length, self._positions):
-                found.setdefault(requests.digest(question.ids), question)
+                asked = (x.content for x in getattr(question.example, "messages", ()) if x.role == "user")
+                is_told_by_text = isinstance(question.example, Chat) and not question.example.images
+                found.setdefault(next(asked, "") if is_told_by_text else requests.digest(question.ids), question)
         return list(found.values())
 
     def sit(self, state: ParallelState, stem: str, given: list[Episode] | None = None) -> tuple[Totals, list[Sample]]:

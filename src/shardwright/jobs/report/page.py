@@ -23,7 +23,7 @@ from shardwright.runtime.logs import printable, warn_once
 PAGE, COMPARISON = "report.html", "comparison.html"
 MARK = '<meta name="generator" content="shardwright">'  # a file without it is the user's
 HELD_OUT = "eval_"
-LAST = ("learning_rate", "grad_norm", "tokens_per_second", "peak_memory_bytes")
+LAST = ("learning_rate", "grad_norm", "tokens_per_second", "peak_memory_gb")
 MOST_SAMPLES, MOST_CHARACTERS = 50, 4000
 
 
@@ -49,7 +49,8 @@ class Run:
             step = row.pop("step")
             for figure, value in row.items():
                 if isinstance(value, int | float) and abs(value) < 1e100:
-                    curves[figure].append((step, value))
+                    title, unit = ("peak_memory_gb", 1e9) if figure == "peak_memory_bytes" else (figure, 1)
+                    curves[title].append((step, value / unit))
         for row in records.rows(folder / records.SAMPLES):
             if about.saved_step is None or row["step"] <= about.saved_step:
                 if row["step"] not in samples and len(samples) == 2:
