@@ -101,6 +101,22 @@ def resolved(folder, content, **flags):
             {"val_size": 100, "eval_strategy": "epoch", "max_samples": 9},
             {"eval_fraction": 100, "evals_per_epoch": 1},
         ),
+        (
+            FACTORY,
+            {"val_size": 9, "eval_strategy": "steps", "logging_steps": 10, "early_stopping_steps": 3},
+            {"eval_every": 10, "patience": 3},
+        ),
+        (
+            FACTORY,
+            {"val_size": 9, "load_best_model_at_end": True, "metric_for_best_model": "eval_accuracy"},
+            {"best_by": "max:token_accuracy"},
+        ),
+        (
+            FACTORY,
+            {"dataset": "logs,logs", "mix_strategy": "interleave_under", "max_steps": 5},
+            {"data_weights": "1,1"},
+        ),
+        (AXOLOTL, {"max_steps": 10000}, {"warmup": 0.01}),
     ],
 )
 def test_a_key_has_the_meaning_that_it_has_in_its_tool(tmp_path, base, keys, expected):
@@ -169,3 +185,21 @@ def test_a_config_runs_as_the_command_that_it_prints(tmp_path, tool):
     printed = cli.run("train", "--config", "run.yaml", "--dry-run", cwd=tmp_path).stdout.strip()
     assert f"this run of {tool} is: {printed}" in done.stderr and len(losses) == 12 // (2 * 2)
     assert cli.report(*shlex.split(printed.replace("first", "second"))[1:], cwd=tmp_path)["losses"] == losses
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        (AXOLOTL | {"adapter": "lora", "lora_alpha": 16}, "lora_r"),
+        (AXOLOTL | {"micro_batch_size": "auto"}, "micro_batch_size"),
+        (AXOLOTL | {"metric_for_best_model": "eval_a_loss"}, "metric_for_best_model"),
+        (FACTORY | {"mix_strategy": "interleave_over"}, "mix_strategy"),
+    ],
+)
+def test_a_key_that_would_change_its_meaning_is_refused_and_no_other_is(tmp_path, content, key):
+    with pytest.raises(sw.ShardwrightError, match=f"1 of its keys cannot be honoured:\\s+{key}: "):
+        resolved(tmp_path, content)
+
+
+def test_overwrite_on_the_command_line_wins_over_the_files_resume(tmp_path):
+    assert not resolved(tmp_path, FACTORY, overwrite=True).resume

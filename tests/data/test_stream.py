@@ -23,7 +23,10 @@ from shardwright.config.data import Selection
 from shardwright.data import corpus, encoding, pieces, source, stream
 from shardwright.data.rows import Reading
 from shardwright.errors import JobError
+from shardwright.models.blueprint import Blueprint
 from tests.support import online, templates
+from tests.support.options import evaluate
+from tests.support.preferences import assistant, user, written
 
 ROWS = [{"text": f"<{n}> " + "whale " * (n % 7)} for n in range(400)]
 LINES = [json.dumps(row) + "\n" for row in ROWS]
@@ -189,3 +192,45 @@ def test_tokenizing_says_how_long_is_left(folder, tmp_path, caplog, monkeypatch)
     monkeypatch.setattr(encoding, "PROGRESS_SECONDS", 0)
     train(folder, saved(tmp_path, "jsonl"), stream=False, steps=1)
     assert re.search(r"tokenizing .*: \d+%, 0:00:0\d left", caplog.text)
+
+
+def test_a_url_whose_server_sends_no_ranges_is_downloaded(folder, tmp_path):
+    home = saved(tmp_path / "data", "parquet")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=home)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with patch("shardwright.data.files.file.REQUEST_BYTES", 64):
+            remote = train(folder, f"http://127.0.0.1:{server.server_port}/rows.parquet", steps=2)
+        server.shutdown()
+    assert remote.losses == train(folder, home, steps=2).losses
+
+
+def test_a_late_row_that_a_view_cannot_read_is_left_out(folder, tmp_path, caplog):
+    with streamed(name := saved(tmp_path / "data", "jsonl")) as data:
+        late = numbers(data, range(data.end(1, 2 * len(data))))[-1]
+    text = (file := Path(name, "rows.jsonl")).read_text()
+    file.write_text(text.replace(f'"text": "<{late}>', f'"meta": "<{late}>'))
+    assert train(folder, f"{file}#text=text").finished and "a row is left out" in caplog.text
+
+
+def test_a_run_whose_length_grew_resumes(folder, tmp_path):
+    chats = [{"messages": [user("Who?" + " who" * 30 * (n % 3 == 0)), assistant(f"{n}")]} for n in range(300)]
+    name = str(written(tmp_path / "chats.jsonl", chats))
+    short = patch.object(Blueprint, "length", lambda _, given: given or 16)
+    with short, small_blocks(), patch.object(stream, "SEQUENCE_BYTES", 200):
+        options = {"batch_size": 2, "out": tmp_path / "out", "dtype": "float32"}
+        whole = sw.train(folder, name, steps=3, save_every=1, keep=0, **options)
+        options |= {"resume_from": tmp_path / "out" / "checkpoint-1", "out": tmp_path / "again"}
+        assert sw.train(folder, name, **options).losses == pytest.approx(whole.losses[1:])
+
+
+def test_a_batch_may_be_larger_than_a_block(folder, tmp_path):
+    assert train(folder, saved(tmp_path, "jsonl"), batch_size=150, packing=False, steps=3).finished
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_eval_holds_out_the_same_rows_whether_or_not_the_run_streamed(folder, tmp_path, streams):
+    name = saved(tmp_path / "data", "jsonl")
+    run = train(folder, name, stream=streams, eval_fraction=5, steps=1, packing=False)
+    with small_blocks():
+        found = evaluate(folder, data=[name], eval_fraction=5, length=64, dtype="float32")
+    assert found.figures["loss"] == pytest.approx(run.eval_figures[0]["loss"])

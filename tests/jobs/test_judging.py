@@ -11,9 +11,11 @@ import transformers
 import shardwright as sw
 from shardwright.data import holding, shapes
 from shardwright.data.source import Source
+from shardwright.errors import JobError
 from shardwright.generate import sampler
 from shardwright.generate.requests import Completion
 from shardwright.jobs.answering.metrics import final_number
+from shardwright.jobs.report import page
 from tests.support import online, oracle, preferences, templates, tiny
 from tests.support.options import evaluate
 from tests.support.preferences import assistant, user, written
@@ -243,3 +245,61 @@ def test_eval_gives_the_figures_that_a_run_of_any_objective_ended_with(folder, t
 def test_what_cannot_be_judged_is_refused_before_the_first_step(folder, options, message):
     with pytest.raises(sw.ShardwrightError, match=message):
         sw.train(folder, sums([2, 2]), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("#### Step 2: double\nThe answer is 10.", 10),
+        ("#### 2. Double it\nThe answer is 10.", 10),
+        (r"\boxed{2 \pi}", r"2\pi"),
+        (r"\boxed{2^{10}} of 3", "2^{10}"),
+        (r"\boxed{\frac{-1}{2}}", Fraction(-1, 2)),
+        (r"\boxed{x = 10\,000 \text{ cm}}", 10000),
+        ("about 1e5", 100000),
+    ],
+)
+def test_the_final_number_is_not_a_part_of_something_else(text, expected):
+    assert final_number({"content": text}) == expected
+
+
+def test_an_evaluation_that_failed_is_repeated_by_the_resume(folder, tmp_path):
+    calls = []
+
+    def flaky(completions, **_):
+        calls.append(None)
+        return [1 / (len(calls) != 2) for _ in completions]
+
+    options = SMALL | {"steps": 6, "eval_data": sums([1]), "keep_best": True, "metric": [flaky], "out": tmp_path}
+    with pytest.raises(JobError, match="Step 6 is saved"):
+        sw.train(folder, sums([1, 2]), **options)
+    resumed = sw.train(folder, sums([1, 2]), resume=True, **options)
+    assert resumed.eval_figures[6]["loss"] == pytest.approx(by_transformers(tmp_path, sums([1]))[0], abs=1e-4)
+
+
+def test_figures_of_sets_that_were_replaced_are_not_the_new_ones_start(folder, tmp_path):
+    files = [str(written(tmp_path / f"{name}.jsonl", sums([n]))) for n, name in enumerate(["secret", "b", "c"])]
+    options = SMALL | {"out": tmp_path / "out", "save_every": 1}
+    sw.train(folder, sums([7, 8]), steps=1, eval_data=files[:2], **options)
+    last = sw.train(folder, sums([7, 8]), steps=2, eval_data=files[2], resume=True, **options).eval_figures[2]
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "secret" not in card and ", before" not in card
+    assert page.Run.read(tmp_path / "out", "").held_out()["loss"] == ((2, last["loss"]),) * 2
+
+
+def test_a_run_that_runs_out_of_patience_warns_if_it_got_worse(folder, caplog):
+    options = SMALL | {"learning_rate": 1.0, "steps": 20, "eval_every": 1, "patience": 1}
+    assert sw.train(folder, sums([1, 2]), eval_data=[{"text": "Quite else, by far"}], **options).step < 20
+    assert "the held-out loss ended at" in caplog.text
+
+
+def test_two_views_of_a_file_each_have_their_held_out_rows(tmp_path):
+    file = written(tmp_path / "rows.jsonl", [{"a": f"a{n}", "b": f"b{n}"} for n in range(8)])
+    _, held = holding.split([f"{file}#text=a", f"{file}#text=b"], 0.25, None, [False, False])
+    assert [len(one.rows) for one in held] == [2, 2] and len(set(map(str, held))) == 2
+
+
+def test_data_with_a_view_is_not_overwritten_by_the_runs_records(folder, tmp_path):
+    file = written(tmp_path / "eval_samples.jsonl", sums([1]))
+    with pytest.raises(sw.ShardwrightError, match="is the run's data"):
+        sw.train(folder, sums([2]), eval_data=f"{file}#rows=5", out=tmp_path, overwrite=True, **SMALL)

@@ -30,10 +30,13 @@ def merged(file: str, given: dict[str, Any], mistakes: list[str]) -> dict[str, A
         raise ShardwrightError(f"{file} must hold options and their values, such as `steps: 100`")
     tool = next((tool for tool in (axolotl, llamafactory) if tool.SIGN in content), None)
     values = _own(file, content, mistakes) if tool is None else _translated(tool, file, content, given, mistakes)
-    values = {name: value for name, value in values.items() if name not in replaced_by(given)} | given
+    replaced = replaced_by(given) | ({"resume", "resume_from"} if given.get("overwrite") else set())
+    values = {name: value for name, value in values.items() if name not in replaced} | given
     for name, one in TrainOptions.declared().items() if tool else ():  # the other tools pass over these
-        if name not in given and not all(any(map(values.get, either.split("|"))) for either in one.needs.split()):
-            values.pop(name, None)
+        for either in one.needs.split() if name in values and name not in given else ():
+            if not any(map(values.get, either.split("|"))) and values.pop(name, None):
+                needed = " or ".join(TrainOptions.declared()[other].flag for other in either.split("|"))
+                log.info(f"{file} asks for {one.flag}, which has no effect without {needed}")
     return values | ({"written_for": tool.TOOL} if tool else {})
 
 

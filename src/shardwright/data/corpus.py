@@ -194,7 +194,8 @@ def read(
         opening = functools.cache(lambda: Source.open(one, held_out, asked))
         if streaming and asked is not False and control.from_first(CALL, lambda: opening().streams(asked)):
             streaming.owner.enter_context(internals.templates_dated(day))
-            made = Stream(opening, name_of(one), encoder, seeds.derive(seed, "stream", number), length)
+            own, record = seeds.derive(seed, "stream", number), streaming.records.get(number)
+            made = Stream(opening, name_of(one), encoder, own, length, record)
             return streaming.owner.enter_context(closing(made))
         with internals.templates_dated(day):
             folder = control.once_a_host(CALL, lambda: cache.build(opening(), encoder, _identity(found, day)))
@@ -213,7 +214,7 @@ def read(
             return kind(name_of(data.sources[number]), one, length, fit)
         assert streaming is not None
         own = replace(fit, longest=streaming.longest, drops=True) if streaming.longest else fit
-        one.begin(length, own, packing, streaming.records.get(number))
+        one.begin(length, own, packing)
         return one
 
     parts = control.together(CALL, lambda: [part_of(*one) for one in enumerate(opened)])

@@ -6,13 +6,13 @@ from typing import Any
 
 from shardwright.data import openings, pieces, shapes
 from shardwright.data.fields import key_of
-from shardwright.data.source import Entry, Held, Source, Trained
+from shardwright.data.source import Entry, Held, Source, Trained, numbered
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import NOTED, log
 
 CALL = "holding data out"
-MOST_OF_SAMPLE = 0.5  # of a streamed source's first block
+MOST_OF_SAMPLE = 0.5  # of a large source's first block
 
 
 def split(
@@ -20,7 +20,8 @@ def split(
 ) -> tuple[list[Trained], list[Held]]:
     """Returns what is left of each source, and what is held out of each that gives any. All ranks call it.
 
-    A `fraction` of 1 or more is a count of rows. `stream` is `Source.streams`'s argument for each source.
+    A `fraction` of 1 or more is a count of rows. `stream` is `Source.streams`'s argument for each source, and changes
+    no row's side.
     """
 
     def work() -> tuple[frozenset[int], dict[str, int], list[Held]]:
@@ -31,40 +32,41 @@ def split(
             raise ShardwrightError(f"--eval-fraction is {fraction:g}, and the data has {rows:,.0f} rows; give less")
         chosen = frozenset(opening for reader in readers for opening in reader.chosen(share))
         ends: dict[str, int] = {}
-        held = {
-            reader.source.name: Held(list(reader.held(chosen, share, ends)), reader.source.name) for reader in readers
-        }
-        if not any(one.rows for one in held.values()):
+        names = numbered([reader.source.name for reader in readers])
+        held = [Held(list(x.held(chosen, share, ends)), name) for x, name in zip(readers, names, strict=True)]
+        if not any(one.rows for one in held):
             raise ShardwrightError(
                 "--eval-fraction keeps rows with one opening together, and all the rows have the same; give --eval-data"
             )
-        for one in held.values():
+        for one in held:
             texts = sum(entry.is_text for entry in one.rows)
             counts = {"rows": len(one.rows) - texts, "text files' ends": texts}
             log.info(
                 f"held out of {one.name}: " + (" and ".join(f"{n:,} {x}" for x, n in counts.items() if n) or "none"),
                 extra=NOTED,
             )
-        return chosen, ends, [one for one in held.values() if one.rows]
+        return chosen, ends, [one for one in held if one.rows]
 
     chosen, ends, held = control.broadcast(CALL, work)
     return [Trained(one, chosen, ends) for one in given], held
 
 
 class _Reader:
-    """Reads a source twice. Of one that is streamed, it reads only a sample from all over it."""
+    """Reads a source twice. Of a large one, it reads only a sample from all over it."""
 
     def __init__(self, given: Any, column: str | None, stream: bool | None) -> None:
-        self.source, self._column = Source.open(given, False, stream), column
+        self.source, self._column = Source.open(given, False, None), column
         self._columns, self._sample, self.share = (column,) if column else shapes.COLUMNS, None, 1.0
-        if self.source.streams(stream):
+        if self.source.streams(None):
             block = next(pieces.Reader(self.source, self._columns, column, 0, pieces.BLOCK_BYTES).blocks())
             self._sample, self.share = block.entries, block.epochs
-            if any(entry.is_text for entry in block.entries):
+        if (self._sample or stream) and any(entry.is_text for entry in self._entries()):
+            if self.source.streams(stream):
                 raise ShardwrightError(
                     f"{self.source.name} is streamed plain text, which has no rows to hold out; give --eval-data, "
                     "or pass --no-stream"
                 )
+            self._sample, self.share = None, 1.0
         self.sizes = Counter(openings.of(entry.content, column) for entry in self._entries() if not entry.is_text)
 
     def _entries(self) -> Iterator[Entry]:

@@ -154,7 +154,10 @@ class Reader:
         else:
             rows = ((*found, file.position) for found in whole)
         for place, row, done in rows:
-            ((_, row),) = self._source.view.shaped(iter([(place, row)]))
+            try:
+                row = self._source.view.row(row)
+            except ShardwrightError as error:  # the encoder raises it, or skips the row
+                row = error
             yield Entry(place, row, folder, kind == TEXT), done
 
 

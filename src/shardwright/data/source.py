@@ -54,6 +54,11 @@ def name_of(given: Any) -> str:
     return without_secrets(View.split_off(given)[0]) if isinstance(given, str) else str(given)
 
 
+def numbered(names: list[str]) -> list[str]:
+    """Tells sources of one name apart, such as two views of a file."""
+    return [name if names.count(name) == 1 else f"{name} {at + 1}" for at, name in enumerate(names)]
+
+
 @dataclass(eq=False)
 class Source:
     """Files, or else rows."""

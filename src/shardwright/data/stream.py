@@ -102,12 +102,16 @@ class Stream:
 
     endless = False
 
-    def __init__(self, open_source: Callable[[], Source], name: str, encoder: Encoder, seed: int, length: int) -> None:
+    def __init__(
+        self, open_source: Callable[[], Source], name: str, encoder: Encoder, seed: int, length: int, record: Any
+    ) -> None:
+        """`record` is where a checkpoint's run has got to, or None."""
+        self._record = record
         self.name, self._encoder, self._seed = name, encoder, seed
         self.on_block: list[Callable[[Tokenized], None]] = []
         self._blocks, self._told = deque[_Block](), set[str]()
         self._producer: _Producer | None = None
-        size = max(pieces.BLOCK_BYTES, SEQUENCE_BYTES * length)
+        self._size = size = record["size"] if record else max(pieces.BLOCK_BYTES, SEQUENCE_BYTES * length)
 
         def begin() -> Any:
             source = open_source()
@@ -119,9 +123,9 @@ class Stream:
         self.cached, self._first_files = control.together(CALL, lambda: self._stored(files))
         self.digest = hashlib.sha256(repr((listed, self.cached.digest)).encode()).hexdigest()
 
-    def begin(self, length: int, fit: Fit, packing: str | None, record: dict[str, Any] | None) -> None:
-        """Says how blocks become sequences. `record` is where a checkpoint's run has got to."""
-        self.length, self._fit, self._packing = length, fit, packing
+    def begin(self, length: int, fit: Fit, packing: str | None) -> None:
+        """Says how blocks become sequences."""
+        self.length, self._fit, self._packing, record = length, fit, packing, self._record
         first = self._block(Place(), self.cached, self._first_read, ExitStack())
         assert first.part is not None
         self.first, self._first, self._length = first.part, first, math.ceil(len(first.part) / first.epochs)
@@ -232,7 +236,7 @@ class Stream:
         self.reach(position + 1)
         while self._blocks[0].after.start <= position:
             self._blocks.popleft().files.close()
-        return asdict(self._blocks[0].place) | {"digest": self._blocks[0].digest}
+        return asdict(self._blocks[0].place) | {"digest": self._blocks[0].digest, "size": self._size}
 
     def close(self) -> None:
         """Ends the reading, and removes the blocks' files."""

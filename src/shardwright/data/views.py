@@ -70,11 +70,14 @@ class View:
         """Yields each row with the fields that were asked for."""
         for place, row in rows:
             try:
-                yield place, self._row(row) if isinstance(row, Mapping) and (self.fields or self.format) else row
+                yield place, self.row(row)
             except ShardwrightError as error:
                 raise ShardwrightError(f"{place}: {error}") from None
 
-    def _row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def row(self, row: Any) -> Any:
+        """Returns one row with the fields that were asked for."""
+        if not (isinstance(row, Mapping) and (self.fields or self.format)):
+            return row
         given = found = fields_of(row)
         if self.fields:
             if given and not given.keys() & (named := self.columns(())):

@@ -14,7 +14,7 @@ from shardwright.config.shared import MemoryOptions
 from shardwright.data import corpus, holding
 from shardwright.data.corpus import Corpus
 from shardwright.data.questions import Questions
-from shardwright.data.source import name_of
+from shardwright.data.source import name_of, numbered
 from shardwright.errors import ShardwrightError
 from shardwright.generate import sampler
 from shardwright.generate.drawing import Distribution
@@ -79,15 +79,12 @@ def evaluate(options: EvalOptions, progress: Progress = silent) -> Report | scor
         layout, _ = choose_for_whole_batches(blueprint, options.dtype, options.length, None, memory, frozen=True)
         options = replace(options, layout=layout)
     if options.eval_fraction:
-        held = holding.split(
-            options.data, options.eval_fraction, options.column, [_streams(options)] * len(options.data)
-        )[1]
+        _, held = holding.split(options.data, options.eval_fraction, options.column, [False] * len(options.data))
         options = replace(options, data=list(held), data_weights=None)
     reading = classifying.as_scored(blueprint, blueprint.reading(options.column, not options.all_tokens), options)
     reading = replace(reading, objective=options.objective) if options.objective in ("dpo", "kto") else reading
     models, setting = [one for one in (blueprint, second) if one], None
-    names = [name_of(one) for one in options.data]
-    stems = held_out.stems(name if names.count(name) == 1 else f"{name} {at + 1}" for at, name in enumerate(names))
+    stems = held_out.stems(numbered([name_of(one) for one in options.data]))
     if options.objective == "grpo":
         setting = Setting(options, blueprint)
         every = [setting.read([one], True) for one in options.data]
@@ -135,11 +132,6 @@ def evaluate(options: EvalOptions, progress: Progress = silent) -> Report | scor
         samples=sides[0].samples,
         against_samples=other.samples if other else None,
     )
-
-
-def _streams(options: EvalOptions) -> bool | None:
-    """As `train` decides it by default, so that the same rows are held out."""
-    return None if options.objective in ("sft", "distill") else False
 
 
 def _verify_models(options: EvalOptions, blueprint: Blueprint, second: Blueprint | None) -> None:

@@ -55,9 +55,9 @@ def verify_writable(path: Path) -> None:
         os.rmdir(tempfile.mkdtemp(prefix=".trial-", dir=nearest))
 
 
-def verify_apart(data: Iterable[object], out: Path, records: Collection[str] = ()) -> None:
+def verify_apart(data: Iterable[str], out: Path, records: Collection[str] = ()) -> None:
     """Refuses a job's data that has the name and the place of a model's file, or of one of the job's `records`."""
-    for file in (paths.given(name) for name in data if isinstance(name, str)):
+    for file in map(paths.given, data):
         if file.parent.resolve() == out.resolve() and (model_files.is_loaded(file.name) or file.name in records):
             raise ShardwrightError(f"{file} is the run's data, and has the name of a file that it writes; rename it")
 

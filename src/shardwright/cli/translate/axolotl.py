@@ -135,7 +135,10 @@ def _batch(keys: Keys) -> None:
 
 def _optimizer(keys: Keys) -> None:
     trainer.optimizer(keys, "optimizer")
-    trainer.schedule(keys, "lr_scheduler", "cosine", None, 0.03)
+    steps = int(keys.peek("max_steps", -1))
+    if steps <= 0 and keys.peek("warmup_steps", keys.peek("warmup_ratio")) is None:
+        keys.note("the default warm-up's limit of 100 steps", "it is 3% of the run; give warmup_steps")
+    trainer.schedule(keys, "lr_scheduler", "cosine", None, min(0.03, 100 / max(1, steps)))
     values, least = keys.result.values, float(keys.take("cosine_min_lr_ratio", 0))
     if least and values.get("schedule") == "cosine":
         keys.set(
@@ -165,6 +168,8 @@ def _adapter(keys: Keys) -> None:
     if folder := keys.take("lora_model_dir"):
         keys.set(model=folder)
         return keys.ignore("the adapter goes on as it is", "lora_* peft_use_*")
+    if not keys.peek("lora_r"):
+        keys.refuse("lora_r", "an adapter needs a rank; give it", "lora")
     keys.copy(lora="lora_r", lora_alpha="lora_alpha", rslora="peft_use_rslora", dora="peft_use_dora")
     modules, parameters = keys.take("lora_target_modules", []), listed(keys.take("lora_target_parameters"))
     modules = [f"re:{modules}"] if isinstance(modules, str) and modules != "all-linear" else listed(modules)

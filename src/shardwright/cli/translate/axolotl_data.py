@@ -6,7 +6,6 @@ from typing import Any
 
 from shardwright.cli.translate.keys import Keys, listed, with_view
 
-CHATS = ("messages", "conversations", "conversation")  # the columns that we read as a chat without being told
 ALPACA = {"instruction": "instruction", "input": "input", "output": "output", "format": "alpaca"}
 PAIR = {"chosen": "chosen", "rejected": "rejected", "system": "system"}
 # The types that go by the name of a format and one of these, such as llama3.ultra.
@@ -118,5 +117,4 @@ def _chat(one: Keys, objective: str, option: str) -> dict[str, Any]:
     one.lack("name it train, training or weight", "message_field_training", ["train", "training", "weight"])
     one.lack("give one chat_template for the whole run", "chat_template chat_template_jinja", ["tokenizer_default"])
     one.lack("remove those messages from the rows", "drop_system_message")
-    is_usual = fields["messages"] in CHATS and all(fields[name] == name for name in usual)
-    return {} if is_usual else fields
+    return {} if all(name == column for name, column in fields.items()) else fields

@@ -93,10 +93,16 @@ class Keys:
     def apply(self, *parts: Callable[["Keys"], None]) -> None:
         """Runs the parts of a translation. One that meets a value of the wrong type refuses that key."""
         for part in parts:
-            try:
-                part(self)
-            except (TypeError, ValueError, AttributeError, KeyError, ArithmeticError):
-                self.refuse(self._last, f"this is not a value that {self.result.tool} takes; correct it")
+            failed = set[str]()
+            while True:  # again, so that the part's other keys are accounted for
+                try:
+                    part(self)
+                    break
+                except (TypeError, ValueError, AttributeError, KeyError, ArithmeticError):
+                    if self._last in failed:
+                        break
+                    failed.add(self._last)
+                    self.refuse(self._last, f"this is not a value that {self.result.tool} takes; correct it")
 
     def finish(self, option: str | None = None) -> None:
         """Refuses the keys that are left."""

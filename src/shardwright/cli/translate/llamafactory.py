@@ -57,7 +57,9 @@ def _data(keys: Keys) -> None:
         keys.ignore("plain text has no template", "template")
     keys.set(chat_template=keys.choose("template", TEMPLATES, option="chat_template"))
     if keys.take("mix_strategy", "concat") != "concat":
-        keys.copy(data_weights="interleave_probs")
+        keys.set(data_weights=keys.take("interleave_probs") or [1] * len(keys.result.values.get("data", ())) or None)
+        if int(keys.peek("max_steps", -1)) <= 0:
+            keys.refuse("mix_strategy", "an epoch of a mixture has another length here; give max_steps", "steps")
     keys.ignore("mix_strategy is concat", "interleave_probs")
     keys.ignore(
         DATA, "preprocessing_* overwrite_cache buffer_size cache_dir data_shared_file_system ignore_pad_token_for_loss"
@@ -192,6 +194,12 @@ def _adapter(keys: Keys) -> None:
         return keys.ignore("there is no adapter", "lora_* use_rslora use_dora")
     if folder := keys.take("adapter_name_or_path"):
         keys.set(model=folder)
+        if keys.result.values.get("objective") in ("dpo", "kto"):
+            keys.refuse(
+                "adapter_name_or_path",
+                "our reference would include the adapter, and LlamaFactory's does not; to accept that, give the "
+                "adapter as model_name_or_path",
+            )
         return keys.ignore("the adapter goes on as it is", "lora_* use_rslora use_dora")
     targets = listed(keys.take("lora_target", "all"))
     keys.set(lora=keys.take("lora_rank", 8), lora_targets=None if targets == ["all"] else targets)
@@ -227,7 +235,8 @@ def _records(keys: Keys) -> None:
     keys.set(keep=0)
     trainer.every(keys, "save", keys.take("save_steps", 500), None)
     if keys.result.values.keys() & {"eval_data", "eval_fraction"}:
-        trainer.every(keys, "eval", keys.take("eval_steps"), None)
+        usual = keys.peek("logging_steps", 500) if keys.peek("eval_strategy") == "steps" else None
+        trainer.every(keys, "eval", keys.take("eval_steps", usual), None)
     keys.ignore("nothing is held out", "eval_steps eval_strategy")
     trainer.best(keys, "early_stopping_steps")
     keys.copy(run_name="run_name")

@@ -43,7 +43,7 @@ def schedule(keys: Keys, key: str, default: str, rate: float | None, warmup: flo
         more.copy(min_learning_rate="min_lr", decay="num_decay_steps")
         if share := more.take("min_lr_rate") or more.take("min_lr_ratio"):
             keys.set(min_learning_rate=float(share) * float(rate or 0))
-        more.ignore("the peak is held until the decay", "num_stable_steps")
+        more.lack("remove it, to hold the peak until the decay", "num_stable_steps")
         more.lack("use cosine", "decay_type", ["cosine"])
         more.lack("use linear", "warmup_type", ["linear"])
 
@@ -75,9 +75,12 @@ def best(keys: Keys, patience_key: str) -> None:
     """Early stopping, and keeping the best model."""
     keys.copy(patience=patience_key, keep_best="load_best_model_at_end")
     name, is_more = keys.take("metric_for_best_model"), keys.take("greater_is_better")
-    name = name and str(name).removeprefix("eval_")
-    if name not in (None, "loss") or is_more:
-        keys.set(best_by=f"{'min' if is_more is False else 'max'}:{name or 'loss'}")
+    name, is_sft = str(name or "loss").removeprefix("eval_"), keys.result.values.get("objective", "sft") == "sft"
+    figures = {"loss": "loss", "accuracy": "token_accuracy" if is_sft else "accuracy"}
+    if name not in figures:
+        keys.refuse("metric_for_best_model", f"we know {name} by another name; use loss or accuracy", "best_by")
+    elif name != "loss" or is_more:
+        keys.set(best_by=f"{'min' if is_more is False else 'max'}:{figures[name]}")
 
 
 def precision(keys: Keys) -> None:

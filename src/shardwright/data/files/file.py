@@ -3,13 +3,14 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from shardwright.config.data import without_secrets
 from shardwright.errors import ShardwrightError, brief
+from shardwright.runtime.logs import log
 
 REQUEST_BYTES = 1 << 19
 
@@ -107,6 +108,9 @@ def at_url(url: str) -> tuple[list[File], str | None]:
         else:
             found, folder = system.find(path, detail=True), path.rstrip("/")
         names = sorted(name for name, about in found.items() if about["type"] == "file")
+        if names and "http" in system.protocol and not _serves_ranges(system, names[0]):
+            log.info(f"the server of {without_secrets(url)} sends only whole files, so they are downloaded first")
+            system = fsspec.filesystem("simplecache", fs=system, skip_instance_cache=True)
         files = [File(name, found[name]["size"] or system.size(name) or 0, system) for name in names]
     except ImportError as error:
         raise ShardwrightError(f"{without_secrets(url)} cannot be read ({brief(error)}); install that") from None
@@ -118,3 +122,11 @@ def at_url(url: str) -> tuple[list[File], str | None]:
     if not files:
         raise ShardwrightError(f"there is no file at {without_secrets(url)}; check the URL")
     return files, folder
+
+
+def _serves_ranges(system: Any, path: str) -> bool:
+    with suppress(ValueError), system.open(path, cache_type="none") as file:
+        file.seek(1)
+        file.read(1)
+        return True
+    return False

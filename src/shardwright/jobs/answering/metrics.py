@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 from shardwright.config.data import InMemory
@@ -20,7 +21,9 @@ from shardwright.runtime.logs import warn_once
 
 Said = dict[str, Any]  # a message, as transformers has it
 # A minus is a sign unless it follows a word or a number. Commas group thousands.
-_NUMBER = re.compile(r"((?<![\w)])-)?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+|/\d+)?|\.\d+)")
+_NUMBER = re.compile(r"((?<![\w)])-)?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:/\d+|(?:\.\d+)?(?:e-?\d\d?\b)?)|\.\d+)")
+_MARKED = re.compile(rf"####\s*({_NUMBER.pattern})(?![.:)] +\w)")  # and not a Markdown heading
+_DECORATION = re.compile(r"\\(?:text|mathrm)\{[^\d{}]*\}|\^\{?\\circ\}?|\\?[%$]|^\w ?=|\s")  # of a number in a box
 FIGURES = ("loss", "token_accuracy", "cross_entropy", "cut_off", "length", "reward", "margin", "accuracy")  # our own
 
 
@@ -29,16 +32,30 @@ def _text(said: Said) -> str:
     return str(said.get("content") or "").rpartition("</think>")[2].strip()
 
 
-def final_number(said: Said) -> Fraction | None:
-    """Returns the first number in the last \\boxed{} or after the last ####, or else the last number."""
-    text = (
-        re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _text(said)).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    )
-    *before, marked = re.split(r"\\boxed|####", text)
-    for sign, digits in (_NUMBER.findall(marked)[:1] if before else []) or _NUMBER.findall(text)[-1:]:
+def final_number(said: Said) -> Fraction | str | None:
+    """Returns what the last \\boxed{} holds, or the number after the last ####, or else the last number.
+
+    A box that holds more than a number, such as 2\\pi, gives its text.
+    """
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", _text(said).replace("\N{MINUS SIGN}", "-"))
+    text = re.sub(r"\{,\}|,\\!|(?<=\d)\\,(?=\d)", ",", text)
+    if (boxed := _last_box(text)) is not None:
+        bare = _DECORATION.sub("", boxed)
+        if not _NUMBER.fullmatch(bare):
+            return "".join(boxed.split()) if _NUMBER.search(boxed) else None
+        text = bare
+    elif marked := list(_MARKED.finditer(text)):
+        text = marked[-1][1]
+    for sign, digits in _NUMBER.findall(text)[-1:]:
         with suppress(ValueError, ZeroDivisionError):
             return Fraction(sign + digits.replace(",", ""))
     return None
+
+
+def _last_box(text: str) -> str | None:
+    _, box, rest = text.rpartition("\\boxed{")
+    depths = accumulate((letter == "{") - (letter == "}") for letter in rest)
+    return next((rest[:at] for at, depth in enumerate(depths) if depth < 0), rest) if box else None
 
 
 def _calls(said: Said) -> list[str] | None:

@@ -16,6 +16,7 @@ from shardwright.config.declaration import ROWS
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.recipe import Recipe
 from shardwright.data import corpus
+from shardwright.data.source import name_of
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import classifier
 from shardwright.families.hooks import swapped
@@ -59,7 +60,7 @@ def quantize(settings: QuantizeOptions, progress: Progress = silent) -> Report:
     """Quantizes a hub id, a folder or a model in memory, one block at a time, and saves it. All ranks call it."""
     began, device, out = time.perf_counter(), job.join().device, paths.given(settings.out)
     recipe, model, tokenizer = resolve(settings), settings.model, settings.tokenizer
-    verify_apart(settings.data or (), out)
+    verify_apart(map(name_of, settings.data or ()), out)
     with ExitStack() as owned:
         claim, rules = owning(out, settings.overwrite), Rules(settings.overwrite)
         if resumes := control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings)):

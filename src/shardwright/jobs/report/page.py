@@ -62,7 +62,7 @@ class Run:
         """Returns each held-out figure's step and value: at first, and of the saved model or else at last."""
         found = {}
         for name, points in self.curves.items():
-            if name.startswith(HELD_OUT):
+            if name.startswith(HELD_OUT) and (points := [x for x in points if x[0] >= self.about.sets_since]):
                 saved = [point for point in points if point[0] == self.about.saved_step]
                 found[name.removeprefix(HELD_OUT)] = points[0], (saved or points)[-1]
         return found

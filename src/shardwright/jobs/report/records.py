@@ -28,6 +28,7 @@ class About:
 
     command: str = ""
     sets: list[str] = field(default_factory=list)  # the held-out ones
+    sets_since: int = 0  # earlier steps were judged on other sets
     notes: list[str] = field(default_factory=list)  # on the data
     warnings: list[str] = field(default_factory=list)
     steps: int = 0  # that the run is to take

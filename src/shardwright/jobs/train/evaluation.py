@@ -82,9 +82,10 @@ class Evaluation:
         """Warns of what only the end of the run shows."""
         for overlap in self._overlaps:
             overlap.warn()
-        first, last = self._state.first_eval_loss, self.figures.get(self._state.steps, {}).get("loss")
+        first, last = self._state.first_eval_loss, self.figures.get(self._state.step, {}).get("loss")
         if first is not None and last is not None and not last <= first:
+            advice = "" if self._settings.keep_best else ", or pass --keep-best with --eval-every"
             log.warning(
                 f"the held-out loss ended at {last:.4f}, above the {first:.4f} at which it began; lower "
-                "--learning-rate, train for fewer steps, or pass --keep-best with --eval-every"
+                f"--learning-rate, or train for fewer steps{advice}"
             )

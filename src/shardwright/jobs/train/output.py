@@ -13,6 +13,7 @@ from shardwright.checkpoint.folder import Damaged, Folder
 from shardwright.checkpoint.saving import Saving
 from shardwright.config.declaration import Resume
 from shardwright.config.train import TrainOptions
+from shardwright.data.source import name_of
 from shardwright.errors import JobError, ShardwrightError, some
 from shardwright.jobs.report import page
 from shardwright.jobs.report.records import ABOUT, METRICS, OPTIONS, ROLLOUTS, SAMPLES, saved_options
@@ -94,7 +95,7 @@ class Output:
         if out is None:
             log.info("there is no --out, so the result will not be saved")
             return named
-        output.verify_apart([*settings.data, *(settings.eval_data or ())], out, self._records)
+        output.verify_apart(map(name_of, [*settings.data, *(settings.eval_data or ())]), out, self._records)
         owner = self._owned.enter_context(output.owning(out, settings.overwrite))
         with output.explained(out):
             folder.recover(out, "checkpoint-[0-9]*")

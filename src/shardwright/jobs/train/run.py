@@ -259,7 +259,7 @@ class _Run:
 
     def run(self, progress: Progress) -> Report:
         train_state, settings, output, mesh = self.train_state, self.settings, self.output, self.state.mesh
-        self.about.steps = self.steps
+        self.about.steps, self.about.sets_since = self.steps, train_state.sets_since
         losses, rewards = list[float](), list[float]()
         with ExitStack() as stack:
             stack.enter_context(internals.templates_dated(date.fromisoformat(train_state.day)))
@@ -276,7 +276,7 @@ class _Run:
             has_no_best = (settings.keep_best and not self._restore_best()) or (
                 settings.patience and train_state.best_eval_loss is None
             )
-            if self.evaluation and (has_no_best or not train_state.step):
+            if self.evaluation and (has_no_best or train_state.owes_eval or not train_state.step):
                 self._record(*self._evaluate())
             stepped = stack.enter_context(profiling(traces, self.steps - train_state.step))
             progress(train_state.step, self.steps, "")
@@ -309,7 +309,8 @@ class _Run:
             if self.evaluation:
                 self.evaluation.conclude()
         first = [self.order[i] for i in range(min(settings.batch_size or 1, self.end))]
-        is_comparable = finished and not settings.is_online
+        is_kept = all(at <= len(stream.first) for stream, at in corpus.streams_of(self.data, len(first)).values())
+        is_comparable = finished and is_kept and not settings.is_online
         after = self._loss_of(first) if is_comparable else math.nan
         return Report(
             losses=losses,
@@ -485,7 +486,8 @@ class _Run:
 
     def _evaluate(self) -> tuple[dict[str, float], list[Sample]]:
         assert self.evaluation is not None
-        state, (figures, samples, is_best) = self.train_state, self.evaluation.run(self.objective)
+        state, self.train_state.owes_eval = self.train_state, True
+        (figures, samples, is_best), state.owes_eval = self.evaluation.run(self.objective), False
         for when in ["last" if state.step else "first", *["best"] * (is_best and state.step > 0)]:
             state.judged[when] = [state.step, figures]
         if is_best:

@@ -47,6 +47,8 @@ class TrainState:
     best_eval_loss: float | None = None  # the figure of --best-by, negated if more is better
     best_step: int = 0
     stale_evals: int = 0  # since the best
+    owes_eval: bool = False  # this step's evaluation failed, so a resume begins with it
+    sets_since: int = 0  # the first step that was judged on today's held-out sets
     reference: dict[str, Any] = field(default_factory=dict)  # for preferences: documents' hashes, and their scores
     steps: int = 0  # that the schedule runs to
     warmup_steps: int = 0
@@ -101,6 +103,7 @@ class TrainState:
                 log.info(f"{flag} was {before} until now, and is {value} from here on")
         if self.options and settings.record()["eval_data"] != self.options.get("eval_data"):
             self.first_eval_loss = self.best_eval_loss = None
+            self.judged, self.sets_since = {}, self.step + 1
         before = self.options.get("best_by"), bool(self.options.get("keep_best"))
         if not (settings.keep_best or settings.patience) or before != (settings.best_by, settings.keep_best):
             self.best_eval_loss = None
