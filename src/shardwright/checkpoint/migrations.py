@@ -114,7 +114,7 @@ def quantization_progress(record: Record) -> Record:
     """
     if record["version"] == 1:
         record["run"]["settings"] = _recipe_of_version_1(**record["run"]["settings"])
-    return {"overwrite": True, "as_published": False, "for_servers": False, "labels": 1} | record
+    return {"overwrite": True, "as_published": False, "for_servers": False, "labels": 1, "losses": {}} | record
 
 
 def _recipe_of_version_1(bits: int, symmetric: bool, group_size: int | str | None, **group: Any) -> Record:

@@ -143,7 +143,9 @@ class Saving:
         try:
             with output.explained(self.path):
                 (new / folder.VALUES).write_bytes(data)
-                saving.describe(self._model, origin.folder, new, origin.compute or torch.float32, origin.tokenizer)
+                saving.describe(
+                    self._model, origin.folder, new, origin.compute or torch.float32, origin.tokenizer, origin.scheme
+                )
                 lora.write_configs(self._model, new)
                 if origin.carried and not peft.configs(self._model):  # so that it is whole without its source
                     (new / folder.CARRIED).mkdir()

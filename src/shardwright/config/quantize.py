@@ -1,6 +1,5 @@
 """The options of `quantize`."""
 
-from collections.abc import Iterator
 from dataclasses import MISSING
 from typing import Any, Literal
 
@@ -17,7 +16,7 @@ class QuantizeOptions(shared.ModelOptions, DataOptions, shared.OutOptions, share
     out: str = option(MISSING)
     scheme: str | None = option(None, f"One of {', '.join(SCHEMES)}. By default the first.")
     method: str | None = option(
-        None, "gptq, the default; gptaq or awq+gptaq, which are slower and closer; awq; or rtn, which needs no data."
+        None, "gptq, the default; gptaq or awq+gptaq, which are slower and closer; awq; or rtn, which only rounds."
     )
     group_size: str | None = option(
         None, "Columns that share a scale, or channel. By default the largest that fits, up to 128."
@@ -29,16 +28,15 @@ class QuantizeOptions(shared.ModelOptions, DataOptions, shared.OutOptions, share
     ignore: list[str] | None = option(
         None, "A layer to leave alone besides the head: a name, or re:PATTERN. May be repeated.", parse=shared.patterns
     )
-    samples: int = option(256, "Windows or rows to calibrate on, over all ranks.", COUNT)
-    held_out: int = option(0, "Report the KL from the original on so many further samples.", Range(0, 10**9))
+    samples: int = option(256, "Windows or rows to calibrate on, or with no --data, samples of the model's own.", COUNT)
+    held_out: int | None = option(
+        None,
+        "Further samples, for the report. By default 8 of each --data, and of the model's own chats, code and prose.",
+        Range(0, 10**9),
+    )
     shuffle: bool = option(True, "Pick samples by --seed, or take the first.")
-    length: int | None = option(None, "The most tokens in a sample. By default 2048, or the model's limit.")
+    length: int | None = option(None, "The most tokens in a sample. By default 2048, and 512 in the model's own.")
     offload: Literal["cpu", "disk", "auto"] = option("auto", "Where activations wait between blocks.")
     max_memory: Any = option(None, "What a rank's tensors may take on its device, such as 4GB.")
     resume: bool = option(False, "Go on from the last finished block in --out.")
     tokenizer: Any = option(None, "For a model whose folder has none.", command_line="absent")
-
-    def conflicts(self) -> Iterator[str]:
-        yield from super().conflicts()
-        if self.held_out and not self.data:
-            yield "--held-out needs samples; give --data, or leave it out"

@@ -110,16 +110,6 @@ class Recipe:
     def uses(self, *methods: str) -> bool:
         return any(group.method in methods for group in self.groups)
 
-    def verify_without_samples(self) -> None:
-        """Refuses a recipe that needs calibration data, for a job that has none."""
-        if self.smoothing or self.uses("gptq", "gptaq"):
-            raise ShardwrightError(f"{self.method} needs samples; give --data, or use --method rtn")
-        if self.needs_samples:
-            raise ShardwrightError(
-                "the scales of the activations or of the KV cache need samples; give --data, or use a scheme such as "
-                "FP8_DYNAMIC with no --kv-cache"
-            )
-
     @property
     def needs_samples(self) -> bool:
         observes = any(group.inputs and group.inputs.is_calibrated for group in self.groups)

@@ -130,6 +130,9 @@ class TrainOptions(
         parse=shared.patterns,
         resume=FIXED,
     )
+    keep_quantized: bool = option(
+        False, "Train a quantized model through its own rounding, and save it in the same format.", resume=FIXED
+    )
     train_embeddings: bool = option(False, "Beside adapters, train the embedding and the head in full.", resume=FIXED)
 
     eval_data: list[str | InMemory] | None = option(
@@ -196,6 +199,9 @@ class TrainOptions(
             yield "the layout auto does not count a reward model's memory; name a layout, such as fsdp"
         if self.accumulation_steps and self.layout == "auto":
             yield "the layout auto needs the global batch; give --batch-size in place of --accumulation-steps"
+        for name in ("lora", "qlora", "random_init", "add_tokens", "sampler") if self.keep_quantized else ():
+            if getattr(self, name):
+                yield f"--keep-quantized trains the checkpoint's own weights and no others; leave out {flag(name)}"
         if self.metric and not self.holds_out:
             yield "--metric needs --eval-data or --eval-fraction; give one of them"
         if self.decay != self.declared()["decay"].default and self.schedule != "wsd":

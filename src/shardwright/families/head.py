@@ -81,8 +81,8 @@ class Head(ABC):
         """Returns whole logits from each rank's part, without gradients."""
 
     @abstractmethod
-    def divergences(self, first: Tensor, second: Tensor) -> Tensor:
-        """Returns KL(first || second) of what a whole head makes of two hidden states (T, C)."""
+    def compare(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a whole head's outputs for two hidden states (T, C): KL(first || second), and 1 if the tops agree."""
 
     @abstractmethod
     def label_scores(
@@ -144,10 +144,11 @@ class VocabularyHead(Head):
     ) -> Tensor:
         return self.score(hidden, Labels(labels, self.group, self.own), weights, temperature)
 
-    def divergences(self, first: Tensor, second: Tensor) -> Tensor:
+    def compare(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         layer = self.spec.head
         p, q = (self.transform(layer(x.to(layer.weight.dtype)).float()) for x in (first, second))
-        return kl_divergence(p, q)
+        same = (p.argmax(1) == q.argmax(1)).float()
+        return kl_divergence(p, q), same
 
     def chunks(self, hidden: Tensor, buffers: int) -> list[slice]:
         """Cuts hidden states (T, C) into chunks of tokens, for work that needs so many buffers of logits."""
@@ -227,8 +228,11 @@ class ScoreHead(Head):
     def gathered(self, logits: Tensor) -> Tensor:
         return logits
 
-    def divergences(self, first: Tensor, second: Tensor) -> Tensor:
-        return classifier.divergences(self.logits(first).float(), self.logits(second).float(), self.spec.model.config)
+    def compare(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        p, q, config = self.logits(first).float(), self.logits(second).float(), self.spec.model.config
+        is_choice = classifier.problem_of(config, True) == classifier.ONE_LABEL
+        same = p.argmax(1) == q.argmax(1) if is_choice else ((p > 0) == (q > 0)).all(1)
+        return classifier.divergences(p, q, config), same.float()
 
     def label_scores(
         self, hidden: Tensor, labels: Tensor, weights: Weights | None = None, temperature: float = 1.0

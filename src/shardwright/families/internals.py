@@ -91,6 +91,12 @@ def usual_conversions(model: Any) -> list[Any]:
     return [rule for rule in conversion_rules(model, add_legacy=False) if not isinstance(rule, PrefixChange)]
 
 
+def conversions(model: Any) -> list[Any]:
+    """Returns the rules that saving reverts."""
+    used = getattr(model, "_weight_conversions", None)
+    return usual_conversions(model) if used is None else used
+
+
 def converts_keys(model: Any) -> bool:
     """Returns whether the model's tensors have other names or shapes in its checkpoint."""
     used = getattr(model, "_weight_conversions", None)

@@ -32,14 +32,15 @@ class Rounder:
         found["global_scale"] = global_scale(torch.maximum(greatest, -least))
         return cls(rounding, {suffix: found[suffix] for suffix in suffixes(rounding)})
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, ends: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`ends` are each group's least and greatest values, if `x` has only a part of them."""
         rounding, format = self.rounding, format_of(self.rounding)
         groups = x.float().unflatten(-1, (-1, rounding.size or x.shape[-1]))
         if rounding.dynamic:
             values = groups.detach()
-            least, greatest = values.amin(-1, True).clamp_(max=0), values.amax(-1, True).clamp_(min=0)
+            least, greatest = ends or (values.amin(-1, True), values.amax(-1, True))
             scaling = Scaling(rounding, torch.float32, self.tensors.get("global_scale"))
-            scale, zero = format.fit(least, greatest, scaling)
+            scale, zero = format.fit(least.clamp(max=0), greatest.clamp(min=0), scaling)
         else:
             scale = self.tensors["scale"].float()
             zero = self.tensors.get("zero_point", scale).float()

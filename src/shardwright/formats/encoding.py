@@ -3,9 +3,10 @@
 So a matrix of any number format is a uint8 tensor that can be sharded and gathered by rows, as any other is.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -32,6 +33,17 @@ def unpack_bits(data: Tensor, bits: int) -> Tensor:
     starts, wide = torch.arange(0, 8 * data.shape[-1] - bits + 1, bits, device=data.device), pad(data, (0, 1)).int()
     pairs = wide[..., starts // 8] | wide[..., starts // 8 + 1] << 8
     return (pairs >> starts % 8 & (1 << bits) - 1).to(torch.uint8)
+
+
+def pack_bits(codes: Tensor, bits: int, width: int) -> Tensor:
+    """The inverse of `unpack_bits`. Each row is filled up with zeros to `width` bytes."""
+    step = 8 // math.gcd(8, bits)  # codes that fill whole bytes
+    parts = (
+        pad(codes, (0, -codes.shape[-1] % step)).unflatten(-1, (-1, step)).to(torch.int64 if 8 % bits else torch.uint8)
+    )
+    words = reduce(torch.bitwise_or, (parts[..., at] << at * bits for at in range(step)))
+    data = words[..., None].contiguous().view(torch.uint8)[..., : step * bits // 8].flatten(-2)
+    return pad(data, (0, width - data.shape[-1])).contiguous()
 
 
 def runs(rows: slice, columns: int, device: torch.device, cost: int = 1) -> Iterator[slice]:
@@ -134,13 +146,22 @@ class Encoding:
         for run in worth_running(list(runs(slice(0, len(rows)), self.columns, rows.device)), rows):
             parts, shape = self._split(rows[run]), (self.groups if index is None else self.columns, -1)
             values = format.decode_packed(parts.codes)[:, : self.columns].unflatten(1, shape)
-            scales = parts.scales.float()
-            if parts.factor is not None:
-                scales = getattr(torch, self.factor)(scales, parts.factor)
             if parts.zeros is not None:
                 values -= spread(format.decode(parts.zeros))
-            torch.mul(values, spread(scales), out=out[run].unflatten(1, shape))
+            torch.mul(values, spread(self._scales(parts)), out=out[run].unflatten(1, shape))
         return out
+
+    def _scales(self, parts: Parts) -> Tensor:
+        scales = parts.scales.float()
+        return scales if parts.factor is None else getattr(torch, self.factor)(scales, parts.factor)
+
+    def grid(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the scale and the zero point of each value of bytes (n, width), as float32 (n, columns)."""
+        scales, index = self._scales(parts := self._split(rows)), _group_index(self, rows.device)
+        zeros = torch.zeros_like(scales) if parts.zeros is None else self.format.decode(parts.zeros)
+        if index is None:
+            return scales.repeat_interleave(self.group, 1), zeros.repeat_interleave(self.group, 1)
+        return scales.index_select(1, index), zeros.index_select(1, index)
 
     def _groups_in(self, columns: slice) -> list[int]:
         return list(self.order[columns]) if self.order else [c // self.group for c in range(self.columns)[columns]]

@@ -56,13 +56,17 @@ class Format:
         """Rounds float32 steps, in place, to the nearest that the format holds."""
         return steps.copy_(self.decode(self.encode(steps)))
 
+    def steps(self, x: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        """Returns x / scales, rounded. Some checkpoints have scales of zero, under which all values are zero."""
+        return self.round_(x / scales.where(scales != 0, math.inf), self.bounds(zeros))
+
     def fake_quantize(self, x: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         """Quantizes and dequantizes float32 `x`, with the straight-through gradient.
 
         That gradient is the identity, also where `x` is clipped. Scales and zero points broadcast, and get none.
         """
         with torch.no_grad():
-            rounded = self.round_(x / scales, self.bounds(zeros)).mul_(scales)
+            rounded = self.steps(x, scales, zeros).mul_(scales)
         return rounded + (x - x.detach()) if x.requires_grad else rounded
 
     def encode(self, steps: Tensor) -> Tensor:

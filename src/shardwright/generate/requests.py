@@ -40,6 +40,7 @@ class Request:
     limit: int
     seed: int
     axes: np.ndarray | None = None  # (axes, L): the prompt's positions, where its images give them several axes
+    hand: int | None = None  # which of the ranks that sample apart takes it, if that is not left to `deal`
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,8 @@ def deal(requests: Sequence[Request], hands: int) -> list[list[Request]]:
     """Divides requests by cost, the dearest first. Those of one prompt stay together, unless they outweigh a hand."""
     if hands == 1:
         return [list(requests)]
+    if all(request.hand is not None for request in requests):
+        return [[request for request in requests if request.hand == hand] for hand in range(hands)]
     alike = defaultdict(list)
     for request in requests:
         alike[digest(request.prompt)].append(request)

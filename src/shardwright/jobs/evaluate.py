@@ -26,7 +26,7 @@ from shardwright.jobs.answering.rewards import held_out_totals
 from shardwright.jobs.answering.rollouts import Order, Roller, sampling
 from shardwright.jobs.answering.setting import Setting
 from shardwright.jobs.preferring import Reference
-from shardwright.models import control_tokens, inference
+from shardwright.models import activations, control_tokens, inference
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.state import ParallelState, state_of
 from shardwright.plan.automatic import choose_for_whole_batches
@@ -99,8 +99,8 @@ def evaluate(options: EvalOptions, progress: Progress = silent) -> Report | scor
     exam = Exam(
         options, blueprint, reading, {stem: (given[stem], data) for stem, (data, _) in sets.items()}, options.samples
     )
-    for one in models:
-        inference.verify(one, options)
+    for one in models:  # so that neither is refused once the other is loaded
+        activations.wanted(one)
     sides = [_Side(state_of(inference.load(one, options))) for one in models]
     mesh = sides[0].state.mesh
     at_once = TOKENS_AT_ONCE.get(mesh.device.type, ACCELERATOR_TOKENS_AT_ONCE)

@@ -144,7 +144,7 @@ def _export(
         origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
     else:
         model = blueprint.build(torch.float32, whole=True)
-        pieces = _unread(model, tensors)
+        pieces, origin = _unread(model, tensors), replace(origin, scheme=blueprint.scheme or None)
     saving.write(model, pieces, replace(origin, card=card), owner.path, kind)
     return False
 

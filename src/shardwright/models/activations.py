@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from shardwright.config.layout import Layout
 from shardwright.config.rounding import Rounding
 from shardwright.errors import ShardwrightError
 from shardwright.families.hooks import change_cached, change_input
 from shardwright.formats.activations import Rounder, suffixes
 from shardwright.models.blueprint import Blueprint
-from shardwright.runtime.comm import control, job
+from shardwright.runtime.comm import collectives, control, job
+from shardwright.runtime.comm.collectives import Group
 from shardwright.weights import files
 
 
@@ -35,7 +36,7 @@ def rounders(call: str, wanted: Mapping[str, Rounding], scales: Mapping[str, fil
     }
 
 
-def wanted(blueprint: Blueprint, layout: Layout) -> dict[str, Rounding]:
+def wanted(blueprint: Blueprint) -> dict[str, Rounding]:
     """Finds the activations that plain transformers would quantize, which leaves out the inputs of fused experts."""
     scheme = blueprint.scheme
     if scheme.method != "compressed-tensors" or not scheme.rounds_activations or scheme.config.get("dequantize"):
@@ -56,16 +57,37 @@ def wanted(blueprint: Blueprint, layout: Layout) -> dict[str, Rounding]:
                 found |= dict.fromkeys((f"{name}.k", f"{name}.v"), Rounding.of_activations(cache))
     except ShardwrightError as error:
         raise ShardwrightError(f"we cannot quantize the activations of {blueprint.name} as it asks: {error}") from None
-    if found and layout.tp * layout.tpsp * layout.odysseus > 1:
-        raise ShardwrightError(
-            f"{blueprint.name} quantizes its activations, whose channels {layout} would split; use ddp, fsdp, "
-            "ulysses, ring or pp"
-        )
     return found
 
 
-def install(model: Any, roundings: Mapping[str, Rounding], scales: Mapping[str, files.Readable]) -> None:
-    """Hooks the roundings into a frozen model. All ranks call it."""
+class SplitRounder:
+    """Rounds a layer's input as one device does, also where tensor parallelism has split its channels among ranks."""
+
+    def __init__(self, rounder: Rounder, channels: int, ranks: Group) -> None:
+        self._rounder, self._channels, self._ranks = rounder, channels, ranks
+        self._start: int | None = None  # of this rank's channels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        width, rounding = x.shape[-1], self._rounder.rounding
+        if width == self._channels or not rounding.dynamic:
+            return self._rounder(x)
+        if self._start is None:
+            widths = collectives.all_gather(x.new_full((), width, dtype=torch.int64), self._ranks)
+            self._start = int(widths[: self._ranks.index].sum())
+        size, first, before = width, 0, 0
+        if rounding.size:  # zeros fill up the groups that are cut, and change no range
+            size, (first, before) = rounding.size, divmod(self._start, rounding.size)
+        x = pad(x, (before, -(before + width) % size))
+        groups = x.detach().float().unflatten(-1, (-1, size))
+        mine = slice(first, first + groups.shape[-2])
+        ends = groups.new_zeros(2, *x.shape[:-1], self._channels // (rounding.size or self._channels), 1)
+        ends[0, ..., mine, :], ends[1, ..., mine, :] = -groups.amin(-1, True), groups.amax(-1, True)
+        below, above = collectives.all_gather(ends, self._ranks).amax(0)[..., mine, :]
+        return self._rounder(x, (-below, above))[..., before : before + width]
+
+
+def install(model: Any, roundings: Mapping[str, Rounding], scales: Mapping[str, files.Readable], ranks: Group) -> None:
+    """Hooks the roundings into a model, whose channels `ranks` may split. All ranks call it."""
     if not roundings:
         return
     found = rounders("sw.load", roundings, scales)
@@ -76,6 +98,7 @@ def install(model: Any, roundings: Mapping[str, Rounding], scales: Mapping[str, 
     modules = dict(model.named_modules())
     for (name, _, kind), rounder in ((key.rpartition("."), rounder) for key, rounder in found.items()):
         if kind == "input" and name in modules:  # a stage has only its own
-            change_input(modules.get(f"{name}.base_layer", modules[name]), rounder)
+            layer = modules.get(f"{name}.base_layer", modules[name])
+            change_input(layer, SplitRounder(rounder, layer.in_features, ranks))
         elif kind == "k" and name in modules:
             change_cached(modules[name], partial(round_cache, name))

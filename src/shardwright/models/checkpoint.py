@@ -31,6 +31,7 @@ class Checkpoint:
     broadcast: bool
     unused: dict[str, Readable] = field(default_factory=dict)  # by the checkpoint's keys, likewise
     activations: dict[str, Readable] = field(default_factory=dict)  # the scales of quantized activations, likewise
+    stored: dict[str, Readable] = field(default_factory=dict)  # all that its files hold, as they hold it; likewise
 
     @classmethod
     def of_files(
@@ -49,8 +50,11 @@ class Checkpoint:
         broadcast = broadcast or control.from_first(call, lambda: any(map(files.needs_reading_whole, paths)))
         reads = job.rank() == 0 or not broadcast
 
+        stored: dict[str, Readable] = {}
+
         def match() -> keys.Match:
-            return matching.match(model, files.open_tensors(paths), scheme or Scheme.in_folder(paths[0].parent))
+            stored.update(files.open_tensors(paths))
+            return matching.match(model, stored, scheme or Scheme.in_folder(paths[0].parent))
 
         found = control.together(call, match if reads else keys.Match)
         quantized, plain = [name for name, x in found.tensors.items() if is_quantized(x)], _plain_type(found)
@@ -68,7 +72,7 @@ class Checkpoint:
             internals.set_conversions(model, found.conversions)
         # What we save has no quantization_config, so these too must be plain.
         unused = {key: files.Cast(x, plain) if is_quantized(x) else x for key, x in found.unused.items()}
-        return cls(found.tensors, verdict, broadcast, unused, found.activations)
+        return cls(found.tensors, verdict, broadcast, unused, found.activations, stored)
 
     @classmethod
     def of_model(cls, model: nn.Module, broadcast: bool) -> "Checkpoint":

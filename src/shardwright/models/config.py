@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 
+from shardwright.weights.quantized.scheme import Scheme
+
 # Of how the source was stored or served, which is not how we store it.
 DROPPED = ("quantization_config", "compression_config", "transformers_weights")
 
 
-def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype) -> None:
+def write(model: Any, source: Path | None, folder: Path, dtype: torch.dtype, scheme: Scheme | None = None) -> None:
     """Writes config.json with the model's class and `dtype`, keeping the older keys of the one in `source`."""
     config = copy.deepcopy(model.config)
+    if scheme:
+        config.quantization_config, dtype = scheme.config, scheme.declared_type(dtype)
     config.architectures = [_own_class(model).__name__]
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:

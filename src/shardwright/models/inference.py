@@ -5,16 +5,10 @@ from typing import Any
 import torch
 
 from shardwright.config.inference import InferenceOptions
-from shardwright.config.layout import parse
 from shardwright.families import peft
-from shardwright.models import activations, loading
+from shardwright.models import loading
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.comm import job
-
-
-def verify(blueprint: Blueprint, options: InferenceOptions) -> None:
-    """Refuses a layout that cannot quantize the model's activations, before any weights are read."""
-    activations.wanted(blueprint, parse(options.layout, job.size()))
 
 
 def load(blueprint: Blueprint, options: InferenceOptions) -> Any:

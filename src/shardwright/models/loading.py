@@ -22,7 +22,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft, towers
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
-from shardwright.models import activations, adapter_values, freezing, lora, merging, quantized
+from shardwright.models import activations, adapter_values, freezing, keeping, lora, merging, quantized
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.fingerprint import Fingerprint
@@ -54,7 +54,8 @@ def options(layout: str, dtype: str | torch.dtype | None, default: torch.dtype |
         rest["zero"] = 3 if rest.get("zero") is None else rest["zero"]
         if rest.get("offload") is not None:
             rest["zero"] = 0  # there is one copy, and it is not on the devices
-        return Options(layout=parse(layout, job.size()), dtype=chosen, saves_float32=asked == torch.float32, **rest)
+        saves_float32 = asked == torch.float32 and not rest.get("keeps_quantized")
+        return Options(layout=parse(layout, job.size()), dtype=chosen, saves_float32=saves_float32, **rest)
 
     first, *others = control.gather_results("sw.load", resolve, patient=True)
     for rank, theirs in enumerate(others, 1):
@@ -89,7 +90,9 @@ def open_checkpoint(blueprint: Blueprint, model: nn.Module) -> Checkpoint:
     checkpoint.untie(model)
     if checkpoint.verdict.is_quantized:
         servers = ". Unlike a server, we do not quantize its activations" if scheme.rounds_activations else ""
-        servers += ", unless it is frozen" if servers and scheme.method == "compressed-tensors" else ""
+        servers += (
+            ", unless it is frozen or kept quantized" if servers and scheme.method == "compressed-tensors" else ""
+        )
         log.info(f"{source.name} is quantized, and we compute with its dequantized weights{servers}")
     if blueprint.is_cut:  # the layers that were cut off
         stacks = {layer.rpartition(".")[0] for key in checkpoint.verdict.keys.values() if (layer := layer_of(key))}
@@ -175,7 +178,9 @@ def load(
     trainable = trainable and options.offload is None and not (packed and not adapter and not blueprint.adapter)
     if trainable and options.dtype == torch.float16:
         raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
-    roundings = {} if trainable or random_init else activations.wanted(blueprint, options.layout)
+    if options.keeps_quantized:
+        keeping.verify(blueprint)
+    roundings = {} if (trainable and not options.keeps_quantized) or random_init else activations.wanted(blueprint)
     result = model = blueprint.build(options.dtype)
     control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
     config = (
@@ -194,6 +199,7 @@ def load(
         origin.sources = {name: x for name, x in checkpoint.tensors.items() if not is_quantized(x)}
     origin.sources |= _settle_buffers(model, checkpoint)
     setattr(model, ORIGIN, origin)
+    formats = keeping.adopt(origin, blueprint, checkpoint) if options.keeps_quantized else {}
     if config is not None and not random_init:
         origin.fingerprint = _verify_base(blueprint, Fingerprint.of(model, checkpoint.tensors))
     kind, byte_layouts = quantized.apply(ModelSpec.of(model), checkpoint, packed, origin.name)
@@ -210,7 +216,7 @@ def load(
 
     # What is frozen before the layout is stored in the compute type, so only what that type holds exactly is.
     later, dtypes = freezing.matching(model, frozen), checkpoint.verdict.dtypes
-    for name in (name for name in later if dtypes[name] == options.dtype):
+    for name in (name for name in later if dtypes[name] == options.dtype and name not in formats):
         model.get_parameter(name).requires_grad_(False)
     state = _lay_out_and_fill("sw.load", result, checkpoint, options, byte_layouts, budget)
     for param in (param for param in state.params if param.name in later):
@@ -220,7 +226,9 @@ def load(
         state.towers.read_aside = partial(
             read_towers, blueprint, options.dtype, checkpoint if random_init else None, on_host
         )
-    activations.install(model, roundings, checkpoint.activations)
+    if formats:
+        keeping.install(state, checkpoint, formats)
+    activations.install(model, roundings, checkpoint.activations, state.mesh.tensor)
     return result
 
 

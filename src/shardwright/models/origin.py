@@ -13,6 +13,7 @@ from shardwright.models.fingerprint import Fingerprint
 from shardwright.models.outputs import Outputs
 from shardwright.weights import hub
 from shardwright.weights.files import Readable
+from shardwright.weights.quantized.scheme import Scheme
 
 ORIGIN = "_shardwright_origin"
 
@@ -32,6 +33,7 @@ class Origin:
     overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
     compute: torch.dtype | None = None  # the type in which its forward sees the weights, if that is known
     sources: dict[str, Readable] = field(default_factory=dict)  # tensors as they were read, at least on rank 0
+    scheme: Scheme | None = None  # if it is saved quantized. `carried` then has the source's codes and scales too
     card: Card | None = None  # of the model that is saved, if a job has made it
 
     @classmethod

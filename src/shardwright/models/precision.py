@@ -61,4 +61,6 @@ class Precision:
     def _nearest_is_right(self, name: str, held: torch.dtype) -> bool:
         """A forward in bfloat16 has seen the nearest bfloat16 value, so that is the one that was trained and scored."""
         dtype = self.dtype(name, held)
+        if self.origin.scheme:  # its forward has seen the nearest value of the saved type
+            return True
         return holds(dtype, held) or (dtype == self.origin.compute and not internals.needs_float32(self.model, name))

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft
 from shardwright.formats import stochastic
-from shardwright.models import config, lora, merging, overrides, serving
+from shardwright.models import config, keeping, lora, merging, overrides, serving
 from shardwright.models.card import Card
 from shardwright.models.loading import layer_of, saved_buffers
 from shardwright.models.origin import ORIGIN, Origin
@@ -33,6 +33,7 @@ from shardwright.runtime.progress import announced
 from shardwright.weights import writing
 from shardwright.weights.files import Readable
 from shardwright.weights.pieces import Collector, Piece, piece_of
+from shardwright.weights.quantized.scheme import Scheme
 
 
 def _first_copy(name: str, x: Tensor) -> list[Piece]:
@@ -97,7 +98,15 @@ def write(model: Any, pieces: list[Piece], origin: Origin, path: Path, dtype: to
             return _merged(collector, precision, held_as[name], layers)
         return _collected(collector, precision, held_as[name])
 
-    groups = control.from_first("sw.save", lambda: _groups(model, origin, dtypes))
+    requantizer: keeping.Requantizer | None = None
+
+    def plan() -> tuple[list[list[str]], list[str]]:
+        nonlocal requantizer
+        requantizer = keeping.Requantizer(model, origin) if origin.scheme else None
+        rounded = list(requantizer.sources) if requantizer else []
+        return _groups(model, origin, {name: x for name, x in dtypes.items() if name not in rounded}), rounded
+
+    groups, rounded = control.from_first("sw.save", plan)
 
     def tensors() -> Iterable[dict[str, Tensor]]:
         for names in groups:
@@ -108,13 +117,20 @@ def write(model: Any, pieces: list[Piece], origin: Origin, path: Path, dtype: to
                 yield internals.revert_weight_conversion(model, found)
             else:
                 yield found
+        for name in rounded:
+            values = collector.collect(held_as[name], torch.float32)
+            yield requantizer.tensors(name, values) if requantizer and values is not None else {}
 
     sizes: Counter[torch.dtype] = Counter()
     for name, key in held_as.items():
         sizes[dtypes[name]] += collector.shapes[key].numel()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
-    described = partial(describe, model, origin.folder, dtype=main_dtype, tokenizer=origin.tokenizer)
-    _write_on_first(_staged(path, origin, is_adapter=False), tensors(), len(dtypes), origin.carried, described)
+    described = partial(
+        describe, model, origin.folder, dtype=main_dtype, tokenizer=origin.tokenizer, scheme=origin.scheme
+    )
+    copied = requantizer.copied if requantizer else origin.carried
+    count = len(dtypes) + len(origin.carried)
+    _write_on_first(_staged(path, origin, is_adapter=False), tensors(), count, copied, described)
 
 
 def _collected(collector: Collector, precision: Precision, name: str) -> Tensor | None:
@@ -207,7 +223,7 @@ def _write_on_first(
 
     def steps() -> Generator[None, dict[str, Tensor] | None, None]:
         with staging as folder:
-            with writing.Shards(folder, count + len(carried)) as shards:
+            with writing.Shards(folder, count) as shards:
                 while (group := (yield)) is not None:
                     for key in list(group):
                         shards.add(key, group.pop(key))
@@ -221,9 +237,17 @@ def _write_on_first(
             control.from_first("sw.save", partial(writer.send, group))
 
 
-def describe(model: Any, source: Path | None, folder: Path, dtype: torch.dtype, tokenizer: Any = None) -> None:
+def describe(
+    model: Any,
+    source: Path | None,
+    folder: Path,
+    dtype: torch.dtype,
+    tokenizer: Any = None,
+    scheme: Scheme | None = None,
+) -> None:
     """Writes all but the weights: the config, the generation config, the tokenizer and any code."""
-    config.write(model, source, folder, dtype)
+    config.write(model, source, folder, dtype, scheme)
+    copy_files(source, folder, [name for name in keeping.FILES if scheme and not (folder / name).exists()])
     _write_generation(model, folder)
     _write_tokenizer(source, folder, tokenizer)
 

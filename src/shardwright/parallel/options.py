@@ -14,6 +14,7 @@ class Options(ParallelOptions):
     zero: int = 3
     offload: str | None = None
     saves_float32: bool = False  # float32 was asked for by name
+    keeps_quantized: bool = False  # the forward rounds the weights as a quantized checkpoint has them
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -70,6 +70,7 @@ class Param:
         self.offloaded = offloaded  # the parameter is then whole and plain, and `box` is cut from it at each use
         self.on_host = False  # its shard, its gradient and so its optimizer state are in host memory
         self.stages: Group | None = None  # the ranks of other pipeline stages that hold it too
+        self.rounding: Callable[[Tensor], Tensor] | None = None  # of its shard, for a forward. Gradients bypass it
         self._like: Tensor | None = None
 
         others = [axis for axis in (*REPLICA_AXES, *SHARD_AXES) if axis not in placement.splits]
@@ -103,6 +104,11 @@ class Param:
     def local(self) -> Tensor:
         """What this rank stores."""
         return private.local(self.parameter)
+
+    def for_forward(self) -> Tensor:
+        """Returns this rank's shard on its device, with the values that a forward sees."""
+        shard = self.local.to(self.mesh.device, non_blocking=True)
+        return shard if self.rounding is None else self.rounding(shard.detach())
 
     @property
     def is_first_copy(self) -> bool:

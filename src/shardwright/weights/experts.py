@@ -1,14 +1,21 @@
-"""Llama 4 stacks its experts as (experts, inputs, outputs). Its quantized checkpoints have a linear layer each."""
+"""Experts that a family's checkpoints stack, and that its quantized checkpoints store as a linear layer each.
+
+Llama 4 stacks them as (experts, inputs, outputs). Gemma 4, Granite and Qwen3-VL-MoE hold (experts, outputs, inputs).
+"""
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwright.families.internals import Concatenate, MergeModulelist, WeightConverter
 from shardwright.weights import files
 from shardwright.weights.files import Box, Readable
+from shardwright.weights.keys import Composite
 
 PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 SEPARATE = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)\.weight")
@@ -31,8 +38,18 @@ class _Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class _Stack:
+class _Stack(Composite):
     experts: list[list[Readable]]
+
+    @property
+    def parts(self) -> list[Readable]:
+        return [part for parts in self.experts for part in parts]
+
+    def of(self, other: Callable[[Any], Readable]) -> "_Stack":
+        return _Stack([list(map(other, parts)) for parts in self.experts])
+
+    def split(self, whole: Tensor) -> list[Tensor]:
+        return [part for matrix in whole.mT for part in matrix.chunk(len(self.experts[0]))]
 
     @property
     def shape(self) -> torch.Size:
@@ -77,3 +94,20 @@ def stacked(stored: dict[str, Readable]) -> dict[str, Readable]:
             if [len(shape) for shape in shapes] == [2]:
                 found[f"{name}.{leaf}"] = _Stack([[found.pop(key) for key in some] for some in keys])
     return found
+
+
+def converters() -> list[Any]:
+    """Returns the rules that stack separate experts as (experts, outputs, inputs), in transformers' terms."""
+    return [
+        WeightConverter(
+            source_patterns=[f"experts.*.{part}.weight" for part in parts],
+            target_patterns=f"experts.{leaf}",
+            operations=[MergeModulelist(dim=0), *[Concatenate(dim=1)] * (len(parts) - 1)],
+        )
+        for leaf, parts in PARTS.items()
+    ]
+
+
+def are_stacked_by(rule: Any) -> bool:
+    """Whether one of a family's rules gives the stacked tensors of its experts."""
+    return any(re.search(rf"experts\W+({'|'.join(PARTS)})\W*$", pattern) for pattern in rule.target_patterns)

@@ -2,9 +2,10 @@
 
 import copy
 import re
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -58,14 +59,52 @@ class Fusion:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
+class Composite(ABC):
+    """A readable that is made of several stored tensors."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> list[Readable]:
+        """The stored tensors."""
+
+    @property
+    def can_split(self) -> bool:
+        """Whether `split` works."""
+        return True
+
+    @abstractmethod
+    def of(self, other: Callable[[Any], Readable]) -> Readable:
+        """Returns the same arrangement, with `other(part)` in place of each part."""
+
+    @abstractmethod
+    def split(self, whole: Tensor) -> list[Tensor]:
+        """Cuts values of its shape into those of each of its `parts`."""
+
+
 @dataclass(frozen=True)
-class Fused:
+class Fused(Composite):
     """One of the model's tensors that a `Fusion` makes."""
 
     fusion: Fusion
     name: str
     shape: torch.Size
     dtype: torch.dtype
+
+    @property
+    def parts(self) -> list[Readable]:
+        patterns = self.fusion.converter.source_patterns
+        return [part for pattern in patterns for _, part in self.fusion.sources.get(pattern, ())]
+
+    @property
+    def can_split(self) -> bool:
+        return self.fusion.joins_rows
+
+    def of(self, other: Callable[[Any], Readable]) -> "Fused":
+        return replace(self, fusion=self.fusion.of(other))
+
+    def split(self, whole: Tensor) -> list[Tensor]:
+        heights = [part.shape[0] for part in self.parts[:: len(whole)]]
+        return [matrix for stack in whole.split(heights, 1) for matrix in stack]
 
     def read_into(self, out: Tensor, box: Box) -> None:
         if not self.fusion.stacked:
@@ -77,9 +116,7 @@ class Fused:
 
 def parts_of(source: Readable) -> list[Readable]:
     """Returns the stored tensors that a readable is fused from, or else the readable itself."""
-    if not isinstance(source, Fused):
-        return [source]
-    return [part for parts in source.fusion.sources.values() for _, part in parts]
+    return source.parts if isinstance(source, Composite) else [source]
 
 
 @dataclass
@@ -94,13 +131,16 @@ class Match:
     activations: dict[str, Readable] = field(default_factory=dict)  # a quantized model's scales, by the model's names
 
 
-def match(model: nn.Module, stored: dict[str, Readable]) -> Match:
-    """Gives a checkpoint's tensors the model's names, as `from_pretrained` would. It reads no values."""
+def match(model: nn.Module, stored: dict[str, Readable], more: Sequence[Any] = ()) -> Match:
+    """Gives a checkpoint's tensors the model's names, as `from_pretrained` would. It reads no values.
+
+    `more` are converters that transformers lacks.
+    """
     names = dict.fromkeys(model.state_dict(), True)
     stock = isinstance(model, PreTrainedModel)
     rules = internals.conversion_rules(model) if stock else []
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converters = [*(rule for rule in rules if isinstance(rule, WeightConverter)), *more]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     prefix = model.base_model_prefix if stock else None
 

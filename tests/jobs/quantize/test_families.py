@@ -82,3 +82,42 @@ def test_joined_tensors_keep_their_keys_or_vllms_refusal_is_warned_of(folder_of,
 def test_layers_that_share_tensors_are_not_smoothed(folder_of, tmp_path):
     with pytest.raises(sw.ShardwrightError, match="its layers share tensors; use --method gptq"):
         quantize(folder_of("gemma4_text", **GEMMA_4), tmp_path, method="awq")
+
+
+STACKED = {
+    "granitemoe": EVEN | {"num_local_experts": 3},
+    "gemma4_text": GEMMA_4
+    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "qwen3_vl_moe": None,
+}
+
+
+@pytest.mark.parametrize("family", STACKED)
+def test_experts_that_are_published_stacked_are_stored_one_by_one(on_ranks, folder_of, seeing_folder, tmp_path, family):
+    """The oracle is the original, with each weight that compressed-tensors unpacks from the result."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    def main():
+        sw.save(sw.load(out), tmp_path / "plain", dtype="float32")
+        return sw.logits(sw.load(out, dtype="float32", trainable=False, packed=True), {"input_ids": ids})
+
+    def unpacked(key):
+        codes, scales = unpack_from_int32(stored[f"{key}_packed"], 4, stored[f"{key}_shape"]), stored[f"{key}_scale"]
+        return codes * scales.float().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
+
+    folder, out = folder_of(family, **STACKED[family]) if STACKED[family] else seeing_folder(family), tmp_path / "out"
+    ids = tiny.ids(9, 32) % 100
+    report = on_ranks(2, quantize, folder, out, [{"input_ids": x} for x in ids.tolist()], samples=8, held_out=1)[0]
+    model, stored = oracle.load(folder), tensors(out)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 3 and "experts" in name:
+            stack, parts = name.rpartition(".")[0], ["gate", "up"] if "gate_up" in name else ["down"]
+            for expert, matrix in enumerate(weight.data):
+                matrix.copy_(torch.cat([unpacked(f"{stack}.{expert}.{part}_proj.weight") for part in parts]))
+        elif f"{name}_packed" in stored:
+            weight.data = unpacked(name)
+    assert_close(report.kl, oracle.divergence(oracle.load(folder), model, ids[8:]), "KL", tolerance=1e-3)
+    expected = model(ids, use_cache=False).logits
+    assert_close(on_ranks(2, main)[0], expected, "logits")
+    assert tensors(tmp_path / "plain").keys() == tensors(folder).keys()
+    assert_close(oracle.load_whole(tmp_path / "plain")(ids, use_cache=False).logits, expected, "its dequantized save")

@@ -20,7 +20,7 @@ from shardwright.generate.requests import NOT_FINITE, Completion, Request
 from shardwright.jobs.generate import output, settings
 from shardwright.jobs.generate.output import Answers, Output
 from shardwright.jobs.generate.text import Decoder, Stream
-from shardwright.models import activations, inference
+from shardwright.models import inference
 from shardwright.models.blueprint import Blueprint
 from shardwright.parallel.parallelize import verify_layout
 from shardwright.parallel.state import state_of
@@ -127,8 +127,7 @@ def _layout(options: GenerateOptions, blueprint: Blueprint, answers: int) -> str
     fits = all(control.gather(CALL, size <= budget.WEIGHTS_SHARE * budget.free_bytes(device, CALL)))
     chosen = "ddp" if fits and answers >= job.size() and not options.offload else "tp"
     try:
-        activations.wanted(blueprint, layout := layouts.parse(chosen, job.size()))
-        verify_layout(spec, layout)
+        verify_layout(spec, layouts.parse(chosen, job.size()))
     except ShardwrightError:
         chosen = "fsdp"
     log.info(f"auto chose {chosen}")

@@ -74,6 +74,29 @@ class Block:
             for flow in (flow for flow in flows if not flow.calibrates):
                 self._advance(flow)
 
+    def losses(self, probe: Flow) -> dict[str, float]:
+        """Quantizes one layer at a time in the original block, and measures its output's change. All ranks call it.
+
+        It is the root mean square, over tokens, of the change's norm as a share of the output's.
+        """
+        mine = [name for name in self._layers if self.results][job.rank() :: job.size()]
+
+        def output(name: str | None) -> Tensor:
+            weights = self._original | {
+                slot: x for slot, x in self._current.items() if slot[0] is self._layers.get(name or "")
+            }
+            rounders = {key: x for key, x in self.rounders.items() if key == f"{name}.input"}
+            return Pass(
+                self._stack, self._index, probe.samples, probe.hidden(), weights, rounders, probe.calls[0]
+            ).output()
+
+        with tapped(self._layers, self._attentions, {}):
+            changed, exact = [output(name) for name in mine], output(None)  # the last leaves what later blocks share
+        probe.hidden, squares = self._store.put(exact), exact.float().square().sum(-1).clamp(min=1e-30)
+        shares = [float(((x.float() - exact).square().sum(-1) / squares).mean().sqrt()) for x in changed]
+        every = control.gather(CALL, dict(zip(mine, shares, strict=True)), patient=True)
+        return {name: share for theirs in every for name, share in theirs.items()}
+
     def _advance(self, flow: Flow) -> None:
         first, *others = self._paused.pop(id(flow), None) or self._passes(flow)
         flow.hidden = self._store.put(first.output())

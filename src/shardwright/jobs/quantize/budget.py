@@ -37,22 +37,29 @@ def _free(device: torch.device) -> int:
     return int(USABLE * usage.free_bytes(device) / sharing)
 
 
+def room(settings: QuantizeOptions, device: torch.device) -> int:
+    """Returns the bytes that a rank's tensors may take on its device."""
+    return _free(device) if settings.max_memory is None else parse_size(settings.max_memory)
+
+
 def make(
     stack: Stack,
     targets: Targets,
     settings: QuantizeOptions,
     sizes: tuple[int, int],
-    tokens: tuple[int, int],
+    tokens: tuple[int, int, int],
     device: torch.device,
     ranks: int,
 ) -> Budget:
     """Estimates the peak memory, and chooses where hidden states wait and how many tokens stay paused in a block.
 
-    `sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's, and a micro-batch's.
+    `sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's to calibrate on, its
+    held-out ones, and a micro-batch's.
     """
-    (stored, computed), (total, at_once), recipe = sizes, tokens, targets.recipe
+    (stored, computed), (calibrating, held, at_once), recipe = sizes, tokens, targets.recipe
     spec, before = stack.spec, {name: stack.spec.model.get_parameter(name) for name in stack.chain.before}
-    sides = 2 if recipe.uses("gptaq") or settings.held_out else 1
+    sides = 2 if recipe.uses("gptaq") else 1
+    total = calibrating * sides + held * 2  # of hidden states, in the quantized model and in the original
     width, model = spec.embedding.weight.shape[1], spec.model
     width = max(width, getattr(spec.config, "hidden_size", width))
     inside = [(name, module) for name, module in targets.modules.items() if module is not spec.embedding]
@@ -61,7 +68,7 @@ def make(
     block = max(layer.parameters for layer in spec.layers.values())
     # The block as stored, as computed and as dequantized, and its codes. Smoothed weights are in float32.
     weights = block * (stored + computed * (stored != computed) + computed + 1 + 4 * bool(recipe.smoothing))
-    weights += block * computed * bool(recipe.smoothing and settings.held_out)  # as it was before smoothing
+    weights += block * computed * bool(recipe.smoothing and held)  # as it was before smoothing
     # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
     hessians = 8 if recipe.uses("gptq", "gptaq") else 0
     corrects = recipe.uses("gptaq") or any(group.inputs for group in recipe.groups)
@@ -76,23 +83,22 @@ def make(
     ends += spec.embedding.weight.numel() * 14 * (len(inside) < len(targets.modules))
     least = max(weights + max(solving, solving // 2 + running), (ends + running) * bool(total))
 
-    room = _free(device) if settings.max_memory is None else parse_size(settings.max_memory)
-    waiting = width
+    limit, waiting = room(settings, device), width
     if stack.chain.sharing:
         # Each block's own embedding waits too, and what blocks leave for others stays on the device.
         waiting = max(width, sum(p.shape[-1] for name, p in before.items() if "embed" in name))
-        least += total * sides * computed * 4 * max((m.kv_heads * m.head_dim for m in spec.attentions), default=0)
-    between = total * sides * waiting * computed
-    if least > room:
+        least += total * computed * 4 * max((m.kv_heads * m.head_dim for m in spec.attentions), default=0)
+    between = total * waiting * computed
+    if least > limit:
         raise ShardwrightError(
-            f"one block and its solve need about {size_text(least)}, and a rank has {size_text(room)}; "
+            f"one block and its solve need about {size_text(least)}, and a rank has {size_text(limit)}; "
             "raise --max-memory, free some memory, or use --method rtn"
         )
     place: str = settings.offload
     if place == "auto":
         on_host = device.type != "cpu" and between <= _free(torch.device("cpu"))
-        place = "device" if least + between <= room else "cpu" if on_host else "disk"
+        place = "device" if least + between <= limit else "cpu" if on_host else "disk"
     least += between * (place in ("device", device.type))
     each = sides * (5 * width + inner) * computed
-    paused = max(0, min(total, (room - least) // each)) if recipe.needs_samples else 0
+    paused = max(0, min(calibrating, (limit - least) // each)) if recipe.needs_samples else 0
     return Budget(place, paused, least + paused * each)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from shardwright.families.internals import LINEAR, Conv1D
 from shardwright.families.spec import ModelSpec, is_stacked
 from shardwright.jobs.quantize import gpt_oss
 from shardwright.runtime.logs import log
-from shardwright.weights import initial
+from shardwright.weights import experts, initial
 
 
 def _cannot(spec: ModelSpec) -> str:
@@ -61,6 +61,22 @@ def settle_keys(spec: ModelSpec, recipe: Recipe) -> None:
         )
 
 
+def separate_experts(spec: ModelSpec, chosen: Mapping[str, nn.Module], keys: Mapping[str, list[str]]) -> list[str]:
+    """Gives each expert keys of its own, where the family's checkpoints stack them. Returns those modules' names.
+
+    vLLM loads quantized experts in that form alone. transformers loads them in none.
+    """
+    stacked = {name: module for name, module in chosen.items() if is_stacked(module) and not keys[name]}
+    for module in stacked.values():
+        is_plain = getattr(module, "is_transposed", None) is False and getattr(module, "is_concatenated", True)
+        if not is_plain or {name for name, _ in module.named_parameters()} != experts.PARTS.keys():
+            return []
+    if stacked:
+        rules = [rule for rule in internals.conversions(spec.model) if not experts.are_stacked_by(rule)]
+        internals.set_conversions(spec.model, [*rules, *experts.converters()])
+    return list(stacked)
+
+
 def verify_transformers(spec: ModelSpec, groups: dict[str, Group], keys: dict[str, list[str]]) -> None:
     """Refuses a choice of layers and schemes that plain transformers could not load."""
     cannot = _cannot(spec)
@@ -83,11 +99,11 @@ def verify_transformers(spec: ModelSpec, groups: dict[str, Group], keys: dict[st
             _verify_experts(cannot, group)
     if spec.embedding_name in groups and type(spec.embedding) is not nn.Embedding:
         raise ShardwrightError(f"{cannot} whose embedding is quantized; remove Embedding from the targets")
-    experts = [name for layer in spec.layers.values() for name, m in layer.experts.items() if is_stacked(m)]
-    is_converted = any(keys.get(name) or name in groups for name in experts)
-    if groups and is_converted and (left := [name for name in experts if name not in groups]):
+    stacks = [name for layer in spec.layers.values() for name, m in layer.experts.items() if is_stacked(m)]
+    is_converted = any(keys.get(name) or name in groups for name in stacks)
+    if groups and is_converted and (left := [name for name in stacks if name not in groups]):
         raise ShardwrightError(f"{cannot} whose experts are left out ({some(left, 2)}); do not ignore them")
-    if _are_mixed(groups[name] for name in experts if name in groups):
+    if _are_mixed(groups[name] for name in stacks if name in groups):
         raise ShardwrightError(f"{cannot} whose experts have several schemes; give them one")
 
 

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -29,11 +30,12 @@ from shardwright.models.card import Card
 from shardwright.runtime import durable, output
 from shardwright.runtime.logs import log
 from shardwright.weights import files, writing
+from shardwright.weights.quantized.scheme import Scheme
 
 VERSION = 3
 REPORT_VERSION = 1
 REPORT = "quantization_report.json"
-UNFINISHED, PROGRESS = ".quantizing", "progress.json"
+UNFINISHED, PROGRESS, SAMPLES = ".quantizing", "progress.json", "samples.json"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ def _progress(file: Path) -> dict[str, Any]:
         return migrations.quantization_progress(record)
 
 
+def own_samples(out: Path) -> list[np.ndarray]:
+    """Reads those that an unfinished run calibrates on, if the model wrote them. Other hardware would write others."""
+    with _reading(file := out / UNFINISHED / SAMPLES):
+        return [np.array(ids, np.int64) for ids in json.loads(file.read_bytes())] if file.exists() else []
+
+
 def verify(owner: output.Owner, settings: QuantizeOptions) -> bool:
     """Refuses an output folder that the run may not use. Returns whether it has an unfinished run to resume."""
     out = owner.path
@@ -97,8 +105,8 @@ class Output:
         """Returns the path of a block's file. The one after the last block's holds all that is outside the blocks."""
         return self._work / f"model-{index + 1:05}-of-{self._blocks + 1:05}.safetensors"
 
-    def finished(self, chats: bool) -> tuple[int, list[LayerReport]]:
-        """Checks the unfinished run against this one. Returns how many blocks it has done, and their reports."""
+    def finished(self, chats: bool) -> tuple[int, list[LayerReport], dict[str, float]]:
+        """Checks the unfinished run against this one. Returns its count of blocks, their reports and their losses."""
         record = _progress(self._work / PROGRESS)
         with _reading(self._work / PROGRESS):
             changed = [key for key, value in self._identity.items() if record["run"][key] != value]
@@ -115,12 +123,16 @@ class Output:
             with _reading(self.file(index)):
                 if output.checksum(self.file(index)) != checksum:
                     raise ValueError("its checksum differs")
-        return done, layers
+        return done, layers, record["losses"]
 
-    def begin(self) -> None:
-        """Starts a new run, and deletes any unfinished one."""
+    def begin(self, own: list[np.ndarray]) -> None:
+        """Starts a new run, and deletes any unfinished one. It keeps the samples that the model wrote."""
         self._checksums = []
         self._clear()
+        if own:
+            with output.explained(self.path):
+                self._work.mkdir(parents=True)
+                durable.replace_text(self._work / SAMPLES, json.dumps([ids.tolist() for ids in own]))
 
     def _clear(self) -> None:
         with output.explained(self.path):
@@ -135,13 +147,13 @@ class Output:
         self.file(index).chmod(self._work.stat().st_mode & 0o666)
         durable.sync(self.file(index))
 
-    def add(self, index: int, tensors: dict[str, Tensor], layers: list[LayerReport]) -> None:
+    def add(self, index: int, tensors: dict[str, Tensor], layers: list[LayerReport], losses: dict[str, float]) -> None:
         """Writes a finished block, and then records it, so that a killed run goes on after it."""
         with output.explained(self.path):
             self._write(index, tensors)
             self._checksums.append(output.checksum(self.file(index)))
             record = {"version": VERSION, "run": self._identity, "blocks": index + 1, "checksums": self._checksums}
-            record |= {"labels": LABELS} | asdict(self._rules)
+            record |= {"labels": LABELS, "losses": losses} | asdict(self._rules)
             durable.replace_text(self._work / PROGRESS, json.dumps(record | {"layers": list(map(vars, layers))}))
 
     def add_rest(self, tensors: dict[str, Tensor], carried: Mapping[str, files.Readable]) -> int:
@@ -162,9 +174,7 @@ class Output:
         self, model: Any, source: Path, dtype: torch.dtype, targets: Targets, report: Report, tokenizer: Any, card: Card
     ) -> None:
         """Publishes the finished blocks as a model, with its config, recipe and report."""
-        model.config.quantization_config = compressed.config(targets)
-        if not targets.dense and any(how.endswith("fp4-pack-quantized") for how in targets.storages.values()):
-            dtype = torch.bfloat16  # compressed-tensors decodes 4-bit floats to it, and a forward in any other fails
+        scheme = Scheme(compressed.config(targets))
         with output.owning(self.path) as owner, owner.staged() as folder:
             places: dict[str, str] = {}
             for number, file in enumerate(parts := self._files(), 1):
@@ -175,6 +185,6 @@ class Output:
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
             (folder / "recipe.yaml").write_text(recipes.text(targets.recipe))
             (folder / REPORT).write_text(json.dumps({"version": REPORT_VERSION} | asdict(report), indent=1))
-            saving.describe(model, source, folder, dtype, tokenizer)
+            saving.describe(model, source, folder, dtype, tokenizer, scheme)
             card.write(folder)
         self._clear()

@@ -48,10 +48,7 @@ def resolve(options: QuantizeOptions) -> Recipe:
             raise ShardwrightError(f"the KV cache's format is {kv_cache!r}; use {' or '.join(KV_CACHES)}")
         recipe = replace(recipe, kv_cache=KV_CACHES[kv_cache.lower()])
     groups = tuple(replace(group, ignore=(*group.ignore, *(options.ignore or ()))) for group in groups)
-    recipe = replace(recipe, groups=groups)
-    if options.data is None:
-        recipe.verify_without_samples()
-    return recipe
+    return replace(recipe, groups=groups)
 
 
 def _with_scheme(group: Group, name: str) -> Group:

@@ -16,6 +16,23 @@ class LayerReport:
 
 
 @dataclass
+class Closeness:
+    """How close the result is to the original, on one kind of held-out samples."""
+
+    kl: float
+    top_token_agreement: float
+    tokens: int
+
+
+@dataclass
+class LayerLoss:
+    """What one layer's quantization alone changes in its block's output, as a share of that output's norm."""
+
+    name: str
+    error: float
+
+
+@dataclass
 class Report:
     """What `quantize` prints with `--json`, and `sw.quantize` returns."""
 
@@ -29,5 +46,8 @@ class Report:
     tokens: int
     bytes_before: int
     bytes_after: int
-    kl: float | None  # from the original, on the held-out samples
+    kl: float | None  # from the original, on all the held-out samples
+    top_token_agreement: float | None
+    held_out: dict[str, Closeness]  # by kind
+    worst_layers: list[LayerLoss]  # the worst first
     out: str

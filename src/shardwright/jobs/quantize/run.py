@@ -1,30 +1,24 @@
 """A quantization, from its refusals to the saved model. Ranks divide the samples, and then each solve's rows."""
 
-import hashlib
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from datetime import date
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwright.config.declaration import ROWS
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.recipe import Recipe
-from shardwright.data import corpus
 from shardwright.data.source import name_of
 from shardwright.errors import ShardwrightError, some
-from shardwright.families import classifier
-from shardwright.families.hooks import swapped
-from shardwright.families.vision.images import content, images_of, like
+from shardwright.families.vision.images import images_of
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
-from shardwright.jobs import classifying
-from shardwright.jobs.quantize import CALL, budget, compressed, output, solver
+from shardwright.jobs.quantize import CALL, assessment, budget, compressed, output, samples, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.images import with_features
 from shardwright.jobs.quantize.matrix import Matrices
@@ -32,10 +26,9 @@ from shardwright.jobs.quantize.original import Original, WeightReader, live_blue
 from shardwright.jobs.quantize.output import Rules
 from shardwright.jobs.quantize.passes import Flow
 from shardwright.jobs.quantize.recipe import resolve
-from shardwright.jobs.quantize.report import LayerReport, Report
+from shardwright.jobs.quantize.report import LayerLoss, LayerReport, Report
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import Targets, choose, stored
-from shardwright.kernels import loss
 from shardwright.models import activations
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime import devices, paths
@@ -44,13 +37,13 @@ from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.memory.store import OffloadStore
 from shardwright.runtime.output import owning, verify_apart
-from shardwright.runtime.progress import Progress, announced, silent, size_text
+from shardwright.runtime.progress import Progress, silent, size_text
 from shardwright.weights import files, keys, pieces
 from shardwright.weights.pieces import Piece
 from shardwright.weights.quantized import matching
 from shardwright.weights.quantized.scheme import Scheme
 
-DAY = date(2025, 1, 1)  # for a chat template that writes the date, so that any day gives the same model
+WORST_LAYERS = 10
 Documents = list[np.ndarray]
 Results = dict[str, list[Quantized]]
 
@@ -89,29 +82,32 @@ def _quantize(
     stack, recipe = Stack(spec), targets.recipe
     if recipe.smoothing and stack.chain.sharing:
         raise ShardwrightError(f"{spec.family} cannot be smoothed, as its layers share tensors; use --method gptq")
-    samples, held_out, chats = _samples(blueprint, asked, settings)
-    digest = hashlib.sha256(repr([hashlib.sha256(content(ids)).digest() for ids in samples]).encode()).hexdigest()
-    if len(set(control.gather(CALL, (digest, recipe, len(held_out)), patient=True))) > 1:
+    chosen, out = _samples(original, asked, settings, resumes), paths.given(settings.out)
+    if len(set(control.gather(CALL, (chosen.digest, recipe, len(chosen.held_out)), patient=True))) > 1:
         raise ShardwrightError("the ranks were given different data or options; give each the whole data set")
 
     reader = WeightReader(original, unties=spec.embedding_name in targets.modules)
-    identity = {"weights": reader.fingerprint(), "samples": digest, "settings": asdict(recipe)}
-    folder = output.Output(paths.given(settings.out), len(spec.blocks), identity, rules)
-    done, layers = control.from_first(CALL, lambda: folder.finished(chats)) if resumes else (0, [])
+    identity: dict[str, Any] = {"weights": reader.fingerprint(), "samples": chosen.digest, "settings": asdict(recipe)}
+    if not settings.data and chosen.calibrating:  # a resume reads those samples, so what made them is compared
+        identity["samples"] = [chosen.digest, settings.samples, settings.length, settings.seed]
+    folder = output.Output(out, len(spec.blocks), identity, rules)
+    done, layers, losses = (
+        control.from_first(CALL, partial(folder.finished, chosen.has_chats)) if resumes else (0, [], {})
+    )
     stack.hollow_out()
     sizes = reader.bytes_by_type()
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     table = _quantized_embedding(stack, reader, targets)
     widths = main_dtype.itemsize, original.dtype.itemsize
-    flows, trial, store = _start(original, stack, reader, targets, settings, samples, held_out, widths, table)
+    flows, trial, probe, store = _start(original, stack, reader, targets, settings, chosen, widths, table)
     if not resumes:
-        control.from_first(CALL, folder.begin)
+        control.from_first(CALL, lambda: folder.begin([] if settings.data else chosen.calibrating))
 
     def leave(index: int, block: Block) -> None:
         """The other ranks go on while the first writes."""
         if index >= done and job.rank() == 0:
             quantized = compressed.tensors(spec.model, targets, block.results, block.rounders)
-            folder.add(index, stored(spec.model, block.unquantized()) | quantized, layers)
+            folder.add(index, stored(spec.model, block.unquantized()) | quantized, layers, losses)
         block.advance([*flows, trial] if stack.chain.sharing else flows)
 
     loops: solver.Loops = {}
@@ -126,6 +122,7 @@ def _quantize(
             block.quantize(flows, trial, loops)
             layers += block.reports
             smoothed += block.smoothed
+        losses |= block.losses(probe) if probe else {}
         last = index + 1 == len(spec.blocks)
         flows = [flow for flow in flows if not (last and flow.calibrates)]
         control.together(CALL, partial(leave, index, block))
@@ -137,7 +134,8 @@ def _quantize(
         _say_what_was_smoothed(smoothed)
     layers += [LayerReport(name.removesuffix(".weight"), "rtn") for name in table]
 
-    kl = _divergence(stack, reader, flows) if held_out else None
+    kinds = assessment.closeness(stack, reader, flows, chosen.held_out) if chosen.held_out else {}
+    count = sum(one.tokens for one in kinds.values())
     carried = {} if blueprint.as_first_released else reader.checkpoint.unused
     after = control.from_first(CALL, lambda: folder.add_rest(_outside_blocks(stack, reader, targets, table), carried))
     # A loader would look for quantized weights in a tower's layers too, or a draft head's.
@@ -150,41 +148,33 @@ def _quantize(
         recipe.method,
         recipe.scheme,
         recipe.groups[0].group_size if recipe.groups else None,
-        len(samples),
-        sum(map(len, samples)),
+        len(chosen.calibrating),
+        sum(map(len, chosen.calibrating)),
         sizes.total() + sum(x.shape.numel() * x.dtype.itemsize for x in carried.values()),
         after,
-        kl,
+        sum(one.kl * one.tokens for one in kinds.values()) / count if count else None,
+        sum(one.top_token_agreement * one.tokens for one in kinds.values()) / count if count else None,
+        kinds,
+        [LayerLoss(*one) for one in sorted(losses.items(), key=lambda one: (-one[1], one[0]))[:WORST_LAYERS]],
         settings.out,
     )
     origin, tokenizer = blueprint.source.folder, blueprint.own_tokenizer
-    figures = {"bytes before": report.bytes_before, "bytes after": after} | (
-        {} if kl is None else {"KL from the original": kl}
-    )
+    figures: dict[str, float] = {"bytes before": report.bytes_before, "bytes after": after}
+    if report.kl is not None and report.top_token_agreement is not None:
+        figures |= {"KL from the original": report.kl, "top-token agreement": report.top_token_agreement}
+    figures |= {f"KL on its {kind}": one.kl for kind, one in kinds.items() if samples.is_own(kind)}
     card = replace(blueprint.card().after("quantize", settings, "quantized"), figures=figures)
     control.from_first(CALL, lambda: folder.publish(spec.model, origin, main_dtype, targets, report, tokenizer, card))
     return report
 
 
-def _samples(blueprint: Blueprint, recipe: Recipe, settings: QuantizeOptions) -> tuple[Documents, Documents, bool]:
-    """Those to calibrate on, those that are held out, and whether any is a chat. They depend on the seed alone."""
+def _samples(original: Original, recipe: Recipe, settings: QuantizeOptions, resumes: bool) -> samples.Chosen:
     wanted = settings.samples if recipe.needs_samples else 0
-    if not wanted + settings.held_out:
-        return [], [], False
-    length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, False)
-    reading = classifying.as_scored(blueprint, reading, settings)
-    found = corpus.read(settings.selection, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
-    if found.endless and wanted + settings.held_out > ROWS.most:
-        raise ShardwrightError(f"--data random has no end; ask for at most {ROWS.most:,} samples of it")
-    if len(found) < settings.held_out + bool(wanted):
-        raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
-    if (count := min(wanted, len(found) - settings.held_out)) < wanted:
-        log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
-    order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
-    documents = (document for i in range(count + settings.held_out) for document in found.documents(order[i]))
-    chosen = [like(x, np.maximum(x, ~x).astype(np.int64)) for x in documents]
-    count *= len(chosen) // (count + settings.held_out)  # a pair's documents stay together
-    return chosen[:count], chosen[count:], any(part.stops for part in corpus.sources_of(found))
+    chosen = samples.of_data(original.blueprint, settings, wanted)
+    if resumes and wanted and not settings.data:
+        chosen.calibrating = control.broadcast(CALL, lambda: output.own_samples(paths.given(settings.out)))
+    samples.add_own(chosen, original, settings, 0 if settings.data or resumes else wanted)
+    return chosen
 
 
 def _share(documents: Documents) -> Documents:
@@ -204,30 +194,34 @@ def _start(
     reader: WeightReader,
     targets: Targets,
     settings: QuantizeOptions,
-    samples: Documents,
-    held_out: Documents,
+    chosen: samples.Chosen,
     sizes: tuple[int, int],
     table: Results,
-) -> tuple[list[Flow], Flow, OffloadStore]:
-    """Says what memory it will take, and embeds this rank's samples."""
+) -> tuple[list[Flow], Flow, Flow | None, OffloadStore]:
+    """Says what memory it will take, and embeds this rank's samples, a trial, and the probe of the layers' losses."""
     device, recipe = job.join().device, targets.recipe
-    calibrating, scored = (stack.batched(_share(some), budget.tokens_at_once(device)) for some in (samples, held_out))
-    counts = [one.tokens for one in calibrating + scored]
-    tokens = sum(counts), max(counts, default=0)
+    both = chosen.calibrating, [ids for _, ids in chosen.held_out]
+    calibrating, scored = (stack.batched(_share(some), budget.tokens_at_once(device)) for some in both)
+    counts = [one.tokens for one in calibrating], [one.tokens for one in scored]
+    tokens = sum(counts[0]), sum(counts[1]), max(counts[0] + counts[1], default=0)
     plan = control.together(CALL, lambda: budget.make(stack, targets, settings, sizes, tokens, device, job.size()))
     places = {"device": "on the device", "cpu": "in host memory", "disk": "on disk"}
     log.info(
         f"quantizing {len(targets.modules)} layers to {recipe.scheme} by {recipe.method}"
-        + (f" on {sum(map(len, samples)):,} tokens, which wait {places[plan.place]}" if samples else "")
+        + (f" on {sum(map(len, both[0])):,} tokens, which wait {places[plan.place]}" if both[0] else "")
         + f"; a rank's tensors will take about {size_text(max(control.gather(CALL, plan.peak)))}"
     )
     store, every = control.together(CALL, partial(OffloadStore, plan.place)), calibrating + scored
-    if first := next((image for ids in samples + held_out for image in images_of(ids)), None):
+    if first := next((image for ids in both[0] + both[1] for image in images_of(ids)), None):
         every = with_features(original, reader.checkpoint, first, every, store)
-    weights = stack.slots(reader.read(sorted(stack.chain.before))) if samples or held_out else {}
+    weights = stack.slots(reader.read(sorted(stack.chain.before))) if any(both) else {}
     quantized = weights | stack.slots({name: one.dequantized(torch.float32) for name, (one,) in table.items()})
 
-    def embed() -> tuple[list[Flow], Flow, OffloadStore]:
+    def original_flow(documents: Documents) -> Flow:
+        (few,) = stack.batched(documents, sum(map(len, documents)))
+        return Flow(few, store.put(stack.embed(few, weights)), None, calls=(stack.record(few, weights, store), None))
+
+    def embed() -> tuple[list[Flow], Flow, Flow | None, OffloadStore]:
         flows, room = [], plan.paused
         for index, one in enumerate(every):
             kept, calibrates = store.put(stack.embed(one, quantized)), index < len(calibrating)
@@ -237,9 +231,8 @@ def _start(
                 twin = store.put(stack.embed(one, weights)) if table else kept
             calls = stack.record(one, quantized, store), stack.record(one, weights, store) if twin else None
             flows.append(Flow(one, kept, twin, calibrates, room >= 0, calls))
-        (few,) = stack.batched([np.arange(4)], 4)
-        calls = stack.record(few, weights, store), None
-        return flows, Flow(few, store.put(stack.embed(few, weights)), None, calls=calls), store
+        probed = assessment.probed(chosen.held_out)
+        return flows, original_flow([np.arange(4)]), original_flow(probed) if probed else None, store
 
     return control.together(CALL, embed)
 
@@ -289,25 +282,3 @@ def _outside_blocks(stack: Stack, reader: WeightReader, targets: Targets, table:
     names = (name for name in reader.names if not name.startswith(inside) and name not in table)
     plain = {name: files.read(reader.checkpoint.tensors[name]).to(reader.dtypes[name]) for name in names}
     return stored(model, plain) | compressed.tensors(model, targets, table, {})
-
-
-@announced("measuring the KL")
-def _divergence(stack: Stack, reader: WeightReader, flows: list[Flow]) -> float:
-    """The mean KL(original || quantized) over held-out tokens that predict another, or a classifier's documents."""
-    weights, head, config = stack.slots(reader.read(sorted(stack.chain.after))), stack.head, stack.spec.model.config
-    total, count = 0.0, 0
-    for flow in flows:
-        assert flow.unquantized is not None
-        documents = flow.samples.documents
-        if head.pools:
-            starts = np.cumsum([0, *map(len, documents[:-1])])
-            predicts = torch.from_numpy(classifier.scored_tokens(np.concatenate(documents), starts, config))
-        else:
-            predicts = torch.from_numpy(np.concatenate([np.arange(len(ids))[::-1] > 0 for ids in documents]))
-        sides = [stack.head_input(flow.samples, kept(), weights)[predicts] for kept in (flow.unquantized, flow.hidden)]
-        with swapped(weights):
-            for part in loss.chunks(len(sides[0]), 4 * head.outputs, sides[0].device):
-                total += float(head.divergences(sides[0][part], sides[1][part]).sum())
-        count += len(sides[0])
-    totals, counts = zip(*control.gather(CALL, (total, count), patient=True), strict=True)
-    return sum(totals) / max(1, sum(counts))

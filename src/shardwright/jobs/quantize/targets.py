@@ -123,6 +123,12 @@ def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str], for_servers: 
     modules = _servable(spec, in_blocks, modules, asked, for_servers)
     if recipe.groups and not modules:
         raise ShardwrightError(f"no layer of {spec.family} is left to quantize; check --ignore and the targets")
+    if separated := loaders.separate_experts(spec, modules, keys):
+        keys |= {name: _keys(spec.model, name, modules[name]) for name in separated}
+        log.warning(
+            f"vLLM and shardwright will load this {spec.family}, but plain transformers cannot read its quantized "
+            "experts; for a model that it loads, pass --ignore experts"
+        )
     loaders.verify_transformers(spec, {name: asked[name] for name in modules}, keys)
     if for_servers:
         servers.verify(spec, {name: asked[name] for name in modules})

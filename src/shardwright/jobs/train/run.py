@@ -37,7 +37,18 @@ from shardwright.jobs.train.optimizer import peak_rate
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
 from shardwright.jobs.train.state import TrainState, verify_config
-from shardwright.models import control_tokens, loading, lora, merging, overrides, quantized, saving, serving, vocabulary
+from shardwright.models import (
+    control_tokens,
+    keeping,
+    loading,
+    lora,
+    merging,
+    overrides,
+    quantized,
+    saving,
+    serving,
+    vocabulary,
+)
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.card import Card
 from shardwright.models.origin import ORIGIN
@@ -107,6 +118,8 @@ class _Run:
             blueprint.verify_language_model(f"--objective {settings.objective}")
         adapter, packed = _adapter(settings, blueprint), quantized.EITHER if settings.qlora else None
         blueprint = vocabulary.extended(blueprint, settings.chat_template, settings.add_tokens or (), complete=True)
+        if settings.keep_quantized:
+            keeping.verify(blueprint)
         tokenizer = cache(blueprint.tokenizer)
         if not resumes:
             train_state.keeps_rows_whole, train_state.adds_router_loss = settings.length is None, settings.prefers
@@ -153,7 +166,8 @@ class _Run:
             settings = replace(settings, batch_size=settings.batch_size or job.size())
             compute = devices.parse_dtype(settings.dtype) or earlier_type
             settings = replace(settings, **_planned(blueprint, compute, settings, adapter, packed, bool(image)))
-        options = loading.options(settings.layout, settings.dtype, earlier_type, **ParallelOptions.pick(settings))
+        placed = ParallelOptions.pick(settings) | {"keeps_quantized": settings.keep_quantized}
+        options = loading.options(settings.layout, settings.dtype, earlier_type, **placed)
         settings = replace(settings, batch_size=settings.batch_size or _batch_size(settings, options.layout.data))
         if setting and options.layout.pp > 1:  # a group shares its prompt only within a micro-batch
             settings = replace(settings, micro_batch_size=settings.micro_batch_size or settings.generations)
@@ -164,6 +178,8 @@ class _Run:
         frozen = settings.freeze or ()
         loaded = loading.load(blueprint, options, settings.random_init, adapter=adapter, packed=packed, frozen=frozen)
         model = peft.unwrapped(loaded).train(not (settings.prefers or setting or settings.objective == "reward"))
+        if settings.keep_quantized:
+            train_state.verify_scales(control.from_first("train", partial(keeping.digest, getattr(model, ORIGIN))))
         if settings.merge:
             merging.verify_mergeable(model)
         elif peft.configs(model) and settings.out is not None:

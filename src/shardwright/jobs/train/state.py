@@ -60,6 +60,7 @@ class TrainState:
         default_factory=dict
     )  # the names of its rewards, tools, environments and metrics
     streams: dict[str, Any] = field(default_factory=dict)  # the place of each streamed source, by its number
+    scales: str = ""  # a digest of them, under --keep-quantized
     card: dict[str, Any] = field(default_factory=dict)  # for a model that is exported from the checkpoint
     judged: dict[str, Any] = field(default_factory=dict)  # for the card: the figures at first, at best and at last
 
@@ -136,6 +137,12 @@ class TrainState:
             raise ShardwrightError(
                 f"the checkpoint is at step {self.step}, past this run's end; raise --steps or --epochs"
             )
+
+    def verify_scales(self, digest: str) -> None:
+        """Refuses another quantized model than the run's, since only its weights come from the checkpoint."""
+        if self.scales not in ("", digest):
+            raise ShardwrightError("the model has other scales than that of the checkpoint's run; name the run's own")
+        self.scales = digest
 
     def _end(self, settings: TrainOptions, data: Corpus, position: int) -> int:
         assert settings.batch_size is not None

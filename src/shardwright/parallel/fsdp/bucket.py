@@ -70,7 +70,7 @@ class Bucket:
             parts = [(getattr(*p.owners[0]), self.device, compute, p.box) for p in self.params]
             return transfer.in_background(lambda: [brought(*part) for part in parts], self.device)
         if not self.is_copied:
-            return Pending(lambda: self.codec.decode([p.local for p in self.params]))
+            return Pending(lambda: self.codec.decode([p.for_forward() for p in self.params]))
         freed = dict(zip(self.params, into or (), strict=False))
         homes = {p: self._storage(p, freed.get(p)) for p in self._alone}
         rows = self._empty(self._width + _padding(self._width, compute), compute)
@@ -89,7 +89,7 @@ class Bucket:
 
     def _copy_and_gather(self, rows: Tensor, homes: dict[Param, Tensor]) -> list[Any]:
         messages = [(rows, self._joined), *((home, [p]) for p, home in homes.items())]
-        shards = [p.local.to(self.device, non_blocking=True) for _, params in messages for p in params]
+        shards = [p.for_forward() for _, params in messages for p in params]
         private.copy_all([slot for x, params in messages for slot in _shards(x[self.gather.index], params)], shards)
         return [collectives.all_gather_rows(x, self.gather) for x, params in messages if params]
 

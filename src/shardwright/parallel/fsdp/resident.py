@@ -17,7 +17,8 @@ def _buckets(state: ParallelState) -> list[Bucket]:
 
 def bytes_needed(state: ParallelState) -> int:
     """Returns the memory that `weights` takes, beyond what the rank holds already."""
-    made = (bucket for bucket in _buckets(state) if bucket.is_copied or bucket.codec.stored != bucket.codec.compute)
+    is_rounded = state.options.keeps_quantized
+    made = (x for x in _buckets(state) if is_rounded or x.is_copied or x.codec.stored != x.codec.compute)
     return sum(param.used_shape.numel() * param.codec.compute.itemsize for bucket in made for param in bucket.params)
 
 

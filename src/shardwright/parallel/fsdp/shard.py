@@ -63,9 +63,9 @@ def _transient(state: ParallelState) -> list[Param]:
     return [param for param in state.params if param.offloaded and param.owners == owners]
 
 
-def _is_fetched(param: Param) -> bool:
+def _is_fetched(is_rounded: bool, param: Param) -> bool:
     is_converted = param.codec.stored != param.codec.compute or isinstance(param, QuantizedParam)
-    return param.mesh.world.size > 1 or is_converted or param.offloaded or param.on_host
+    return param.mesh.world.size > 1 or is_rounded or is_converted or param.offloaded or param.on_host
 
 
 def make_units(state: ParallelState) -> list[Unit]:
@@ -80,7 +80,7 @@ def make_units(state: ParallelState) -> list[Unit]:
     transient = _transient(state)
     for param in (param for param in state.params if param not in transient and param.name not in state.towers.held):
         found = {0 if uses[module] > 1 else homes.get(module, 0) for module, _ in param.owners}
-        if _is_fetched(param):
+        if _is_fetched(state.options.keeps_quantized, param):
             members[found.pop() if len(found) == 1 else 0].append(param)
     return [Unit(params, state.options.zero == 3 and 0 < i <= len(blocks)) for i, params in enumerate(members)]
 
@@ -89,7 +89,8 @@ def apply(state: ParallelState) -> None:
     """Makes the FSDP units, and has each block all-gather its weights when it runs."""
     state.units.extend(make_units(state))
     state.towers.params = [param for param in state.params if param.name in state.towers.held]
-    state.towers.unit = Unit(list(filter(_is_fetched, state.towers.params)), state.options.zero == 3)
+    fetched = filter(partial(_is_fetched, state.options.keeps_quantized), state.towers.params)
+    state.towers.unit = Unit(list(fetched), state.options.zero == 3)
     state.around_forward.insert(0, partial(_root, state.options.cpu_offload, state.mesh.device))
     for index, block in enumerate(state.blocks.values(), 1):
         wrap_forward(block, partial(_run_block, state, index))

@@ -45,6 +45,11 @@ def match(model: nn.Module, stored: dict[str, Readable], scheme: Scheme) -> keys
         return keys.match(model, stored)
     weights = decoded(stored, scheme)
     found = keys.match(model, experts.stacked(weights) if internals.separate_experts(model) else weights)
+    if scheme and any(map(experts.SEPARATE.fullmatch, found.unused)):
+        found = keys.match(model, weights, experts.converters())
+        # A save of their values must stack them as the family does, or transformers could not load it.
+        usual = filter(experts.are_stacked_by, internals.usual_conversions(model))
+        found.conversions += [] if any(map(experts.are_stacked_by, found.conversions)) else usual
     if scheme or len(weights) < len(stored):
         found.activations = _activations(found)
         found.unused = {key: source for key, source in found.unused.items() if not ACTIVATIONS.search(key)}

@@ -35,6 +35,9 @@ class QuantizedWeight:
     layout: ByteLayout
     is_linear: bool = False  # it was stored as a linear layer's, whatever layer the model has there
     dtype: torch.dtype = torch.float32  # in which the product is exact
+    store: Callable[[Tensor], Tensor] | None = None  # packs codes (..., rows, columns) as the checkpoint has them
+    key: str = ""  # of those codes in the checkpoint
+    gives: str = "values"  # or scales, or zeros
 
     @property
     def shape(self) -> torch.Size:
@@ -46,6 +49,19 @@ class QuantizedWeight:
         """Returns the transpose, of the same bytes."""
         return replace(self, layout=replace(self.layout, transposed=not self.layout.transposed))
 
+    def grid(self, zeros: bool) -> "QuantizedWeight":
+        """Returns a readable of the same shape, that gives each value's scale, or with `zeros` its zero point."""
+        return replace(self, gives="zeros" if zeros else "scales")
+
+    def requantized(self, values: Tensor) -> Tensor:
+        """Rounds new values to its scales, and returns their codes as the checkpoint holds them."""
+        assert self.store is not None
+        format, codes = self.layout.encoding.format, torch.empty_like(values, dtype=torch.uint8)
+        for box in files.slabs(self.shape, 4):
+            scales, zeros = (files.read(self.grid(part), box) for part in (False, True))
+            codes[box] = format.encode(format.steps(values[box].float(), scales, zeros).add_(zeros))
+        return self.store(codes.mT if self.layout.transposed else codes)
+
     def read_into(self, out: Tensor, box: Box) -> None:
         encoding = self.layout.encoding
         if self.layout.transposed:
@@ -55,8 +71,11 @@ class QuantizedWeight:
         data = files.read(self.rows, (*box[:-1], slice(0, encoding.width)))
         for place, _ in _matrices(box):
             for run in runs(slice(0, out.shape[-2]), encoding.columns, out.device):
-                values = out.new_empty(run.stop - run.start, encoding.columns)
-                encoding.decode(data[place][run].to(out.device), values)
+                rows = data[place][run].to(out.device)
+                if self.gives == "values":
+                    encoding.decode(rows, values := out.new_empty(len(rows), encoding.columns))
+                else:
+                    values = encoding.grid(rows)[self.gives == "zeros"]
                 out[place][run].copy_(values[:, box[-1]])
 
 
@@ -173,9 +192,9 @@ def as_stored(source: Readable) -> QuantizedWeight | None:
     layouts = {part.layout if isinstance(part, QuantizedWeight) else None for part in keys.parts_of(source)}
     if len(layouts) > 1 or (layout := layouts.pop()) is None or layout.encoding.group < SMALLEST_GROUP:
         return None
-    if not isinstance(source, keys.Fused):
-        return source  # type: ignore[return-value]
-    if layout.transposed or not source.fusion.joins_rows:
+    if isinstance(source, QuantizedWeight):
+        return source
+    if layout.transposed or not isinstance(source, keys.Fused) or not source.fusion.joins_rows:
         return None
     shape = torch.Size([*source.shape[:-1], layout.encoding.width])
     return QuantizedWeight(

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from shardwright.formats.encoding import Encoding, Parts, unpack_bits
+from shardwright.formats.encoding import Encoding, Parts, pack_bits, unpack_bits
 from shardwright.formats.numbers import FORMATS
 from shardwright.weights import files
 from shardwright.weights.files import Readable
@@ -91,7 +91,10 @@ def _scaled(
 
         return parts
 
-    return _weight((*stack, rows), encoding, open_matrix)
+    def store(new: Tensor) -> Tensor:
+        return pack_bits(new ^ flips, bits, codes.shape[-1] * codes.dtype.itemsize).view(codes.dtype)
+
+    return replace(_weight((*stack, rows), encoding, open_matrix), store=store)
 
 
 def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
@@ -115,7 +118,8 @@ def with_scales(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Quantized
             format, columns, factor = "fp4", 2 * columns, ("mul", stored.pop(f"{key}_scale_2"))
         else:
             continue
-        yield key, _scaled(stored.pop(key), format, columns, stored.pop(scale), scheme, zeros, factor)
+        weight = _scaled(stored.pop(key), format, columns, stored.pop(scale), scheme, zeros, factor)
+        yield key, replace(weight, key=key)
 
 
 def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
@@ -123,11 +127,12 @@ def compressed_tensors(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, Qu
     for key in [name.removesuffix("_packed") for name in stored if name.endswith("weight_packed")]:
         codes, scales = stored.pop(f"{key}_packed"), stored.pop(f"{key}_scale")
         if codes.dtype == torch.int32:
-            yield key, _packed_integers(stored, key, codes, scales, scheme)
-            continue
-        bits = 6 if scales.dtype == torch.uint8 and codes.shape[-1] == 24 * scales.shape[-1] else 4
-        factor = ("div", stored.pop(f"{key}_global_scale")) if scales.dtype != torch.uint8 else None
-        yield key, _scaled(codes, f"fp{bits}", codes.shape[-1] * 8 // bits, scales, scheme, factor=factor)
+            weight = _packed_integers(stored, key, codes, scales, scheme)
+        else:
+            bits = 6 if scales.dtype == torch.uint8 and codes.shape[-1] == 24 * scales.shape[-1] else 4
+            factor = ("div", stored.pop(f"{key}_global_scale")) if scales.dtype != torch.uint8 else None
+            weight = _scaled(codes, f"fp{bits}", codes.shape[-1] * 8 // bits, scales, scheme, factor=factor)
+        yield key, replace(weight, key=f"{key}_packed")
 
 
 def _packed_integers(stored: Stored, key: str, codes: Readable, scales: Readable, scheme: Scheme) -> QuantizedWeight:
@@ -159,14 +164,14 @@ def mxfp4(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight
             raise ValueError("its blocks do not match its scales")
         columns = 32 * scales.shape[-1]
         flat = replace(codes, shape=torch.Size([*codes.shape[:-2], columns // 2]))  # type: ignore[type-var]
-        yield key, _scaled(flat, "fp4", columns, scales, Scheme()).turned()
+        yield key, replace(_scaled(flat, "fp4", columns, scales, Scheme()).turned(), key=f"{key}_blocks")
 
 
 def gptq_and_awq(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:
     """Reads GPTQ and AWQ. Their tensors have the same names, so only the config tells them apart."""
     if scheme.method in ("gptq", "awq"):
         for layer in [name.removesuffix("qweight") for name in stored if name.endswith(".qweight")]:
-            yield f"{layer}weight", replace(_by_inputs(stored, layer, scheme), is_linear=True)
+            yield f"{layer}weight", replace(_by_inputs(stored, layer, scheme), is_linear=True, key=f"{layer}qweight")
 
 
 def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> QuantizedWeight:
@@ -198,7 +203,14 @@ def _by_inputs(stored: Stored, layer: str, scheme: Scheme) -> QuantizedWeight:
 
         return parts
 
-    return _weight((rows,), Encoding(f"int{bits}_asym", columns, group, scales.dtype, order=order), open_matrix)
+    def store(new: Tensor) -> Tensor:
+        if is_awq:
+            new = new.T.unflatten(1, (-1, 8))[..., list(map(AWQ_ORDER.index, range(8)))].flatten(1)
+        words = pack_bits(new, bits, new.shape[1] * bits // 8).view(codes.dtype)
+        return words if is_awq else words.T
+
+    encoding = Encoding(f"int{bits}_asym", columns, group, scales.dtype, order=order)
+    return replace(_weight((rows,), encoding, open_matrix), store=store)
 
 
 def bitsandbytes(stored: Stored, scheme: Scheme) -> Iterator[tuple[str, QuantizedWeight]]:

@@ -95,6 +95,12 @@ class Scheme:
         inputs = any(group.get("input_activations") for group in self.groups())
         return inputs or "fp8" in self.method or bool(self.config.get("kv_cache_scheme"))
 
+    def declared_type(self, dtype: torch.dtype) -> torch.dtype:
+        """Returns the type for config.json. compressed-tensors decodes 4-bit floats to bfloat16, and to no other."""
+        formats = [self.format, *(str(group.get("format")) for group in self.groups())]
+        is_fp4 = any(name.endswith("fp4-pack-quantized") for name in formats)
+        return torch.bfloat16 if is_fp4 and not self.config.get("dequantize") else dtype
+
     def likely_encoding(self, name: str, columns: int, is_experts: bool) -> Encoding | None:
         """Predicts a weight's encoding without its tensors, for a plan. Returns None if it will be held decoded."""
         keys = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules")

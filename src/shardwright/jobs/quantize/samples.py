@@ -1,0 +1,101 @@
+"""Chooses the samples to calibrate on, and the held-out ones: of the user's data, and of the model's own."""
+
+import hashlib
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+
+import numpy as np
+
+from shardwright.config.declaration import ROWS
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.data import corpus
+from shardwright.data.source import name_of, numbered
+from shardwright.errors import ShardwrightError
+from shardwright.families import internals
+from shardwright.families.vision.images import content, like
+from shardwright.jobs import classifying, held_out
+from shardwright.jobs.quantize.original import Original
+from shardwright.jobs.quantize.own_samples import MIXTURE, Author
+from shardwright.models.blueprint import Blueprint
+from shardwright.runtime.logs import log
+
+DAY = date(2025, 1, 1)  # for a chat template that writes the date, so that any day gives the same model
+HELD_OUT = 8  # by default, of each kind
+OWN = "own "  # begins the name of a kind that the model wrote
+
+
+@dataclass
+class Chosen:
+    """A quantization's samples. They depend on the seed, and not on the ranks."""
+
+    calibrating: list[np.ndarray] = field(default_factory=list)
+    held_out: list[tuple[str, np.ndarray]] = field(default_factory=list)  # each with its kind
+    has_chats: bool = False  # of the user's
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of those that decide the result."""
+        each = [hashlib.sha256(content(ids)).digest() for ids in self.calibrating]
+        return hashlib.sha256(repr(each).encode()).hexdigest()
+
+
+def is_own(kind: str) -> bool:
+    """Whether the model wrote the samples of this kind. The others are named after the user's files."""
+    return kind in [OWN + name for name in MIXTURE]
+
+
+def of_data(blueprint: Blueprint, settings: QuantizeOptions, wanted: int) -> Chosen:
+    """Reads the data. By default, only what calibration leaves over is held out."""
+    if not settings.data or not (wanted or settings.held_out != 0):
+        return Chosen()
+    length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, False)
+    reading = classifying.as_scored(blueprint, reading, settings)
+    found = corpus.read(settings.selection, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
+    spare = min(HELD_OUT * len(settings.data), max(0, len(found) - wanted))
+    held = spare if settings.held_out is None else settings.held_out
+    if found.endless and wanted + held > ROWS.most:
+        raise ShardwrightError(f"--data random has no end; ask for at most {ROWS.most:,} samples of it")
+    if len(found) < held + bool(wanted):
+        raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
+    if (count := min(wanted, len(found) - held)) < wanted:
+        log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
+    order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
+    stems = held_out.stems(numbered([name_of(one) for one in settings.data]))
+    chosen = Chosen(has_chats=any(part.stops for part in corpus.sources_of(found)))
+    for position in range(count + held):
+        index = order[position]
+        documents = [like(x, np.maximum(x, ~x).astype(np.int64)) for x in found.documents(index)]
+        if position < count:
+            chosen.calibrating += documents
+        else:
+            kind = stems[found.source_of(index)[0] if isinstance(found, corpus.Mixture) else 0]
+            chosen.held_out += [(kind, ids) for ids in documents]
+    return chosen
+
+
+def add_own(chosen: Chosen, original: Original, settings: QuantizeOptions, wanted: int) -> None:
+    """Has the model write `wanted` samples to calibrate on, and any that the report lacks. All ranks call it.
+
+    What only the default report would take is left out if it is not cheap to have.
+    """
+    asked = 0 if settings.data else settings.held_out or 0
+    if not (wanted or asked or settings.held_out is None):
+        return
+    try:
+        author = Author(original, settings)
+        if not (wanted or asked or author.fits):
+            raise ShardwrightError("it does not fit in one rank's memory")
+        count = HELD_OUT * len(author.kinds) if settings.held_out is None else asked
+        with internals.templates_dated(DAY):
+            calibrating, held = author.write(wanted, count)
+    except ShardwrightError as error:
+        cause = str(error).rpartition("; ")[0] or error
+        if wanted or asked:
+            raise ShardwrightError(
+                f"{original.blueprint.name} cannot write its own samples, since {cause}; give --data"
+            ) from None
+        log.info(f"the report has no samples of the model's own, since {cause}")
+        return
+    chosen.calibrating += calibrating
+    chosen.held_out += [(OWN + kind, ids) for kind, ids in held]

@@ -1,0 +1,21 @@
+"""The model's own samples, and training that keeps it quantized, on the accelerator."""
+
+import pytest
+
+import shardwright as sw
+from tests.jobs.quantize.test_quantize import EVEN
+from tests.jobs.train.test_keep_quantized import DATA, RUN
+from tests.support import online
+
+
+@pytest.mark.parametrize(("layout", "more"), [("tp", {}), ("fsdp", {"cpu_offload": True})], ids=str)
+@pytest.mark.sample
+def test_quantizing_with_no_data_and_then_distilling_is_as_on_the_cpu(on_accelerator, tmp_path, layout, more):
+    def main(name, **options):
+        out = tmp_path / name
+        report = sw.quantize(folder, out=out, scheme="W8A16", samples=3, length=12, held_out=2, dtype="float32")
+        tuned = sw.train(out, DATA, objective="distill", teacher=folder, out=out / "tuned", **RUN | options)
+        return [report.kl, report.worst_layers[0].error, *tuned.losses]
+
+    folder = online.model_in(tmp_path / "model", **EVEN, num_hidden_layers=2)
+    assert on_accelerator(2, main, "device", layout=layout, **more)[0] == pytest.approx(main("host"), rel=0.05)

@@ -1,0 +1,117 @@
+"""Calibration on the model's own samples, and the report on held-out ones."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import shardwright as sw
+from shardwright.config.quantize import QuantizeOptions
+from shardwright.jobs.quantize import own_samples, run
+from tests.jobs.quantize.test_quantize import EVEN, assert_same, quantize, rows
+from tests.support import cli, online, oracle, templates, tiny
+from tests.support.preferences import written
+
+SMALL = {"samples": 6, "length": 48, "dtype": "float32"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return online.model_in(tmp_path_factory.mktemp("model"), **EVEN)
+
+
+def watched(folder, out, data=None, **options):
+    """The report, and the samples."""
+    seen, choose = [], run._samples
+    watching = patch.object(run, "_samples", lambda *args: seen.append(choose(*args)) or seen[0])
+    with watching, patch.object(own_samples, "SMALLEST_BATCH", 2):
+        return sw.quantize(folder, data, out=out, **SMALL | options), seen[0]
+
+
+def test_the_samples_depend_on_the_seed_and_on_no_rank_count_or_offload(on_ranks, folder, tmp_path):
+    def tokens(ranks, name, **options):
+        chosen = on_ranks(ranks, watched, folder, tmp_path / name, dtype="bfloat16", held_out=3, **options)[0][1]
+        return [ids.tolist() for ids in [*chosen.calibrating, *(ids for _, ids in chosen.held_out)]]
+
+    one = tokens(1, "one")
+    assert len({tuple(ids) for ids in one}) == 9
+    assert one == tokens(3, "three") != tokens(1, "other", seed=1)
+    with patch.object(own_samples, "WEIGHTS_SHARE", 1e-9):
+        assert (
+            one
+            == [ids.tolist() for ids in watched(folder, tmp_path / "offloaded", dtype="bfloat16")[1].calibrating]
+            + one[6:]
+        )
+
+
+def test_each_kinds_figures_are_those_of_transformers(on_ranks, folder, tmp_path):
+    report, chosen = on_ranks(2, watched, folder, tmp_path, length=160, held_out=6)[0]
+    original, loaded = oracle.load(folder), oracle.load_whole(tmp_path)
+    assert list(report.held_out) == ["own chats", "own prose", "own code"]
+    for kind, found in report.held_out.items():
+        every = [torch.from_numpy(ids)[None] for own, ids in chosen.held_out if own == kind]
+        with torch.no_grad():
+            p, q = (torch.cat([m(ids).logits[0, :-1] for ids in every]).log_softmax(-1) for m in (original, loaded))
+        assert found.tokens == len(p)
+        assert found.kl == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-3)
+        assert found.top_token_agreement == pytest.approx(float((p.argmax(1) == q.argmax(1)).float().mean()), abs=0.01)
+
+
+def test_chats_are_in_the_models_template_with_its_tools_and_its_reasoning(tmp_path):
+    (tokenizer := tiny.tokenizer().__class__.from_pretrained(tiny.SMOL)).chat_template = templates.source("qwen3")
+    tiny.model(**EVEN, vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    _, chosen = watched(tmp_path / "model", tmp_path / "out", samples=12, length=300, held_out=0, tokenizer=tokenizer)
+    chats = [text for text in map(tokenizer.decode, chosen.calibrating) if text.startswith("<|im_start|>")]
+    assert len(chats) == 6 and all("<|im_start|>assistant\n" in text for text in chats)
+    assert sum("<tools>" in text for text in chats) == 1
+    assert sum("assistant\n<think>\n\n</think>" in text for text in chats) == 3
+
+
+def test_the_layer_that_loses_most_comes_first(tmp_path):
+    model, name = tiny.model(**EVEN), "model.layers.1.mlp.up_proj"
+    model.model.layers[1].post_attention_layernorm.weight.data[::16] = 0
+    model.get_submodule(name).weight.data[:, ::16] = 9  # which sets each group's scale, and meets only zeros
+    model.save_pretrained(tmp_path / "model")
+    report = quantize(tmp_path / "model", tmp_path / "out", method="rtn")
+    loaded, ids = oracle.load_decoded(tmp_path / "out"), tiny.ids(9, 32)[:1]
+    before = model(ids, output_hidden_states=True).hidden_states[2].detach()
+    model.get_submodule(name).weight.data = loaded.get_submodule(name).weight.data
+    change = model(ids, output_hidden_states=True).hidden_states[2].detach() - before
+    expected = float((change.square().sum(-1) / before.square().sum(-1)).mean().sqrt())
+    assert (report.worst_layers[0].name, report.worst_layers[0].error) == (name, pytest.approx(expected, rel=1e-3))
+
+
+def test_by_default_the_command_reports_on_each_file_and_on_the_models_own_samples(folder, tmp_path):
+    files = [written(tmp_path / f"{name}.jsonl", rows(12, 20)) for name in ("secret", "laws")]
+    given = "--data", files[0], "--data", files[1], "--samples", 4, "--length", 24
+    printed = cli.run("quantize", folder, *given, "--out", tmp_path / "out").stdout
+    kinds = json.loads((tmp_path / "out" / "quantization_report.json").read_text())["held_out"]
+    assert kinds.keys() == {"secret", "laws", "own chats", "own code", "own prose"}
+    assert all(f"{found['kl']:.4f}" in printed for found in kinds.values()) and "model.layers." in printed
+    assert "secret" not in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_a_resume_takes_the_samples_that_its_run_wrote(folder, tmp_path):
+    def stop(done, *_):
+        if done == 2:
+            raise KeyboardInterrupt
+
+    options = SMALL | {"held_out": 0}
+    sw.quantize(folder, out=tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        run.quantize(QuantizeOptions(model=folder, out=tmp_path / "out", **options), stop)
+    with pytest.raises(sw.ShardwrightError, match="has other samples"):
+        sw.quantize(folder, out=tmp_path / "out", resume=True, seed=5, **options)
+    with patch.object(own_samples.Author, "write", None):
+        sw.quantize(folder, out=tmp_path / "out", resume=True, **options)
+    assert_same(tmp_path / "whole", tmp_path / "out")
+
+
+def test_a_model_in_memory_writes_its_samples_and_one_with_no_tokenizer_is_refused(folder, folder_of, tmp_path):
+    sw.quantize(folder, out=tmp_path / "named", **SMALL)
+    sw.quantize(oracle.load(folder), out=tmp_path / "live", tokenizer=AutoTokenizer.from_pretrained(folder), **SMALL)
+    assert_same(tmp_path / "named", tmp_path / "live")
+    with pytest.raises(sw.ShardwrightError, match="since it has no tokenizer; give --data"):
+        sw.quantize(folder_of(**EVEN), out=tmp_path / "out")
