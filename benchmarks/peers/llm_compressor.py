@@ -1,4 +1,4 @@
-"""Under torchrun: llm_compressor.py MODEL TEXT SAMPLES LENGTH OUT DTYPE SCHEME METHOD. W4A16 is in groups of 64."""
+"""Under torchrun: llm_compressor.py MODEL ROWS OUT DTYPE SCHEME METHOD. ROWS has input_ids. W4A16 is in groups of 64."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import onednn  # noqa: F401
 import torch
 import torch.distributed as dist
 from compressed_tensors.offload import init_dist, load_offloaded_model
@@ -17,16 +18,14 @@ from llmcompressor.modifiers.transform import AWQModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-name, text, samples, length, out, dtype, scheme, method = sys.argv[1:]
+name, rows, out, dtype, scheme, method = sys.argv[1:]
 if int(os.environ["WORLD_SIZE"]) > 1:
     init_dist() if torch.cuda.is_available() else dist.init_process_group("gloo")
 with load_offloaded_model() if torch.cuda.is_available() else nullcontext():  # it asks for an accelerator
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 tokenizer = AutoTokenizer.from_pretrained(name)
-ids = tokenizer(Path(text).read_text(), add_special_tokens=False, return_tensors="pt").input_ids[0]
-mine = ids[: int(samples) * int(length)].view(int(samples), -1)[
-    int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])
-]
+ids = torch.tensor([json.loads(line)["input_ids"] for line in Path(rows).read_text().splitlines()])
+mine = ids[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])]
 weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
 if scheme == "NVFP4A16":
     weights |= {"type": "float", "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
@@ -48,7 +47,7 @@ oneshot(
     processor=tokenizer,
     dataset=Dataset.from_dict({"input_ids": mine.tolist(), "attention_mask": torch.ones_like(mine).tolist()}),
     recipe=recipes[method](),
-    max_seq_length=int(length),
+    max_seq_length=ids.shape[1],
     num_calibration_samples=len(mine),
     shuffle_calibration_samples=False,
 )

@@ -111,9 +111,13 @@ class Recipe:
         return any(group.method in methods for group in self.groups)
 
     @property
+    def solves(self) -> bool:
+        return self.uses("gptq", "gptaq")
+
+    @property
     def needs_samples(self) -> bool:
         observes = any(group.inputs and group.inputs.is_calibrated for group in self.groups)
-        return bool(observes or self.kv_cache or self.smoothing or self.uses("gptq", "gptaq"))
+        return bool(observes or self.kv_cache or self.smoothing or self.solves)
 
 
 def parse_scheme(name: object) -> Scheme:

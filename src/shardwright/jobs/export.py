@@ -19,7 +19,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.families import peft, towers
 from shardwright.families.spec import ModelSpec
 from shardwright.formats import stochastic
-from shardwright.models import loading, lora, overrides, saving
+from shardwright.models import keeping, loading, lora, overrides, saving
 from shardwright.models.adapter import Adapter, header, read_config
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.card import Card
@@ -144,7 +144,7 @@ def _export(
         origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
     else:
         model = blueprint.build(torch.float32, whole=True)
-        pieces, origin = _unread(model, tensors), replace(origin, scheme=blueprint.scheme or None)
+        pieces, origin = _unread(model, tensors), keeping.exported(origin, model, blueprint.scheme)
     saving.write(model, pieces, replace(origin, card=card), owner.path, kind)
     return False
 

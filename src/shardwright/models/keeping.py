@@ -26,6 +26,7 @@ from shardwright.weights import files, keys
 from shardwright.weights.pieces import Piece
 from shardwright.weights.quantized import matching
 from shardwright.weights.quantized.readables import QuantizedWeight, is_quantized
+from shardwright.weights.quantized.scheme import Scheme
 
 CALL, FLAG = "sw.load", "--keep-quantized"
 FILES = ("recipe.yaml", "quantize_config.json", "hf_quant_config.json")  # that describe the format, beside the config
@@ -55,7 +56,7 @@ def adopt(origin: Origin, blueprint: Blueprint, checkpoint: Checkpoint) -> dict[
 
     def formats() -> dict[str, str]:
         found, unfit = dict[str, Any](), []
-        for name, source in ((name, x) for name, x in checkpoint.tensors.items() if is_quantized(x)):
+        for name, source in origin.sources.items():
             kinds = {getattr(part, "key", None) and part.layout.encoding.name for part in _parts(source)}
             if len(kinds) > 1 or not all(kinds) or not getattr(source, "can_split", True):
                 unfit.append(name)
@@ -69,8 +70,19 @@ def adopt(origin: Origin, blueprint: Blueprint, checkpoint: Checkpoint) -> dict[
 
     plain = {id(part) for source in checkpoint.tensors.values() for part in keys.parts_of(source)}
     origin.carried = {key: x for key, x in checkpoint.stored.items() if id(x) not in plain}
-    origin.scheme, origin.sources = blueprint.scheme, {}
+    origin.scheme, origin.sources = blueprint.scheme, _quantized(checkpoint.tensors)
     return control.from_first(CALL, formats)
+
+
+def exported(origin: Origin, model: Any, scheme: Scheme) -> Origin:
+    """Returns the origin of a training checkpoint's model, which carries its source's codes and scales."""
+    if not scheme:
+        return origin
+    return replace(origin, scheme=scheme, sources=_quantized(matching.match(model, origin.carried, scheme).tensors))
+
+
+def _quantized(tensors: Mapping[str, files.Readable]) -> dict[str, files.Readable]:
+    return {name: source for name, source in tensors.items() if is_quantized(source)}
 
 
 def _parts(source: files.Readable) -> list[Any]:
@@ -141,10 +153,8 @@ def digest(origin: Origin) -> str:
 class Requantizer:
     """On rank 0: turns trained weights into the checkpoint's tensors of codes."""
 
-    def __init__(self, model: Any, origin: Origin) -> None:
-        assert origin.scheme is not None
-        found = matching.match(model, origin.carried, origin.scheme).tensors
-        self._stored, self.sources = origin.carried, {name: x for name, x in found.items() if is_quantized(x)}
+    def __init__(self, origin: Origin) -> None:
+        self._stored, self.sources = origin.carried, origin.sources
         replaced = {part.key for source in self.sources.values() for part in _parts(source)}
         self.copied = {key: x for key, x in origin.carried.items() if key not in replaced}
 

@@ -33,7 +33,7 @@ class Origin:
     overrides: dict[str, Any] = field(default_factory=dict)  # of the folder's config
     compute: torch.dtype | None = None  # the type in which its forward sees the weights, if that is known
     sources: dict[str, Readable] = field(default_factory=dict)  # tensors as they were read, at least on rank 0
-    scheme: Scheme | None = None  # if it is saved quantized. `carried` then has the source's codes and scales too
+    scheme: Scheme | None = None  # if it is saved quantized: `sources` are then those weights, and `carried` has them
     card: Card | None = None  # of the model that is saved, if a job has made it
 
     @classmethod

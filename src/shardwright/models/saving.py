@@ -98,15 +98,10 @@ def write(model: Any, pieces: list[Piece], origin: Origin, path: Path, dtype: to
             return _merged(collector, precision, held_as[name], layers)
         return _collected(collector, precision, held_as[name])
 
-    requantizer: keeping.Requantizer | None = None
-
-    def plan() -> tuple[list[list[str]], list[str]]:
-        nonlocal requantizer
-        requantizer = keeping.Requantizer(model, origin) if origin.scheme else None
-        rounded = list(requantizer.sources) if requantizer else []
-        return _groups(model, origin, {name: x for name, x in dtypes.items() if name not in rounded}), rounded
-
-    groups, rounded = control.from_first("sw.save", plan)
+    requantizer = keeping.Requantizer(origin) if origin.scheme else None
+    rounded = control.from_first("sw.save", lambda: list(requantizer.sources) if requantizer else [])
+    plain = {name: dtype for name, dtype in dtypes.items() if name not in rounded}
+    groups = control.from_first("sw.save", lambda: _groups(model, origin, plain))
 
     def tensors() -> Iterable[dict[str, Tensor]]:
         for names in groups:

@@ -105,7 +105,10 @@ def test_experts_that_are_published_stacked_are_stored_one_by_one(on_ranks, fold
         codes, scales = unpack_from_int32(stored[f"{key}_packed"], 4, stored[f"{key}_shape"]), stored[f"{key}_scale"]
         return codes * scales.float().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
 
-    folder, out = folder_of(family, **STACKED[family]) if STACKED[family] else seeing_folder(family), tmp_path / "out"
+    folder, out = (
+        folder_of(family, **STACKED[family]) if STACKED[family] else seeing_folder("Qwen3VLMoe"),
+        tmp_path / "out",
+    )
     ids = tiny.ids(9, 32) % 100
     report = on_ranks(2, quantize, folder, out, [{"input_ids": x} for x in ids.tolist()], samples=8, held_out=1)[0]
     model, stored = oracle.load(folder), tensors(out)

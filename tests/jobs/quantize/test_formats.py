@@ -85,18 +85,15 @@ def test_transformers_the_report_and_eval_find_one_divergence(on_ranks, model_of
     assert_close(on_ranks(2, scored, out, folder, file, layout)[0], expected, "eval's KL", tolerance=0.02, floor=0)
 
 
-def test_eval_refuses_to_split_the_channels_of_quantized_activations(on_ranks, model_of, tmp_path):
-    def main(folder):
-        with pytest.raises(sw.ShardwrightError, match="whose channels tp=2 would split; use ddp, fsdp"):
-            scored(tmp_path, folder, "random", "tp")
-
+def test_eval_rounds_activations_whose_channels_tp_has_split(on_ranks, model_of, tmp_path):
     sw.quantize(model_of(), out=tmp_path, scheme="FP8_DYNAMIC", method="rtn")
-    on_ranks(2, main, model_of())
+    split, whole = (on_ranks(2, scored, tmp_path, model_of(), "random", layout)[0] for layout in ("tp", "fsdp"))
+    assert split.kl == pytest.approx(whole.kl, rel=0.02)
 
 
 @pytest.mark.parametrize(("scheme", "scale"), [("NVFP4", "global_scale"), ("FP8", "scale")])
 def test_layers_that_a_server_fuses_share_their_scales(model_of, tmp_path, scheme, scale):
-    with pytest.raises(sw.ShardwrightError, match=r"scales of the activations .* need samples"):
+    with pytest.raises(sw.ShardwrightError, match="cannot write its own samples"):
         sw.quantize(model_of(), out=tmp_path, scheme=scheme, method="rtn")
     quantize(model_of(), tmp_path, scheme=scheme, method="rtn")
     stored = tensors(tmp_path)

@@ -181,7 +181,7 @@ def test_the_files_are_what_vllms_loader_reads(tmp_path):
         ("mixtral", {"scheme": "NVFP4"}, "experts have a global scale"),
         ("mixtral", {"scheme": "W4A16_ASYM"}, "experts have zero points"),
         ("gpt_oss", {}, "use --scheme MXFP4A16"),
-        ("granitemoe", {}, "as plain matrices; quantize the rest with --ignore experts"),
+        ("granitemoe", {"scheme": "NVFP4"}, "experts have a global scale"),
     ],
 )
 def test_a_mistake_is_refused_from_the_config_alone(tmp_path, family, options, message):
@@ -272,7 +272,7 @@ def test_memory_is_flat_in_depth_at_most_linear_in_tokens_and_within_a_budget(mo
     small, many = peak(2, 8), peak(2, 64)
     assert peak(8, 8) <= 1.02 * small
     assert many <= 8 * small
-    assert peak(2, 64, max_memory="4MB") <= 4e6 < many
+    assert peak(2, 64, max_memory="6MB") <= 6e6 < many
     assert_same(tmp_path / "2-64-0", tmp_path / "2-64-1")
 
 
@@ -281,7 +281,8 @@ def test_an_8b_model_is_planned_within_4_gb():
     with torch.device("meta"):
         config = tiny.config(**sizes, head_dim=128, num_hidden_layers=32, vocab_size=128256)
         spec = ModelSpec.of(AutoModelForCausalLM.from_config(config))
-    settings, tokens = QuantizeOptions(model="8B", out="out", offload="disk", max_memory="4GB"), (256 * 512, 4096)
+    settings = QuantizeOptions(model="8B", out="out", offload="disk", max_memory="4GB")
+    tokens = budget.Tokens(256 * 2048, 128 * 2048, 8 * 2048, 4096)
     plan = budget.make(Stack(spec), choose(spec, Recipe(), ()), settings, (2, 2), tokens, torch.device("cuda"), 1)
     assert plan.peak <= 4e9
 

@@ -106,12 +106,20 @@ def test_the_reported_error_leaves_out_the_shrinkage():
 @pytest.mark.parametrize("rows", [24, 500])
 def test_the_strips_make_the_whole_hessian_and_drift(rows):
     weight, x = problem(rows, 450)
-    y, moments = x.roll(1, 1), Moments(weight, corrects=True)
+    y, moments = x.roll(1, 1), Moments(weight)
     for part in zip(x.split(150), y.split(150), strict=True):
         moments.add(Inputs(*part))
     hessian, drift = moments.total(slice(3, 9))
     torch.testing.assert_close(hessian, x.T @ x, rtol=1e-4, atol=1e-3)
     torch.testing.assert_close(drift, weight[3:9] @ (y - x).T @ x, rtol=1e-4, atol=1e-2)
+
+
+def test_tokens_that_come_with_the_originals_inputs_stand_for_the_others():
+    weight, x = problem()
+    y, moments = x.roll(1, 1), Moments(weight)
+    moments.add(Inputs(x, y))
+    moments.add(Inputs(x))
+    torch.testing.assert_close(moments.total(slice(None))[1], 2 * weight @ (y - x).T @ x, rtol=1e-4, atol=1e-2)
 
 
 def quantized(weight, x, y=None, **recipe):
@@ -173,7 +181,7 @@ def test_a_token_with_an_emphasis_of_two_counts_as_four():
     weight, x = problem()
     emphasis, found = torch.ones(len(x)).index_fill(0, torch.tensor(0), 2), []
     for given, weights in (x, emphasis), (torch.cat([x, x[:1].repeat(3, 1)]), None):
-        moments = Moments(weight, corrects=True, adds=True)
+        moments = Moments(weight, adds=True)
         moments.add(Inputs(given, given.roll(1, 1), given[:, :24], weights))
         found.append((*moments.total(slice(0, 24)), moments.mass))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-2)

@@ -148,8 +148,8 @@ def test_activations_are_rounded_as_transformers_rounds_them(on_ranks, pair, tmp
     rounding, plain = oracle.load_whole(folder), oracle.load(pair(scheme)[0])
     plain.load_state_dict({name: weight for name, (weight, _) in found.items()}, strict=False)
     rounding(ids)  # it decompresses
+    rounding.requires_grad_()
     for layer in (x for x in rounding.modules() if hasattr(x, "quantization_scheme")):
-        layer.weight.requires_grad_()
         layer.register_forward_pre_hook(lambda layer, args: (as_transformers_rounds(layer, args[0]),))
         layer.quantization_enabled = False
     for model in (rounding, plain):
@@ -168,7 +168,7 @@ def as_transformers_rounds(layer, x):
 @pytest.mark.parametrize("scheme", ["W8A8", "FP8_DYNAMIC", "MXFP4"])
 def test_channels_that_ranks_have_split_within_a_group_are_rounded_as_one(on_ranks, scheme):
     def main():
-        mine = x.split([41, 55], -1)[job.join().rank]
+        mine = x.split([41, 55], -1)[job.rank()]
         return SplitRounder(rounder, 96, collectives.everyone())(mine)
 
     x, rounder = torch.randn(2, 5, 96, generator=torch.Generator().manual_seed(0)), Rounder(SCHEMES[scheme][1], {})

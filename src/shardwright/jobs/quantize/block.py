@@ -146,7 +146,7 @@ class Block:
             name: (groups[name], self._dtypes[f"{name}.weight"]) if isinstance(module, nn.Linear) else None
             for name, module in self._layers.items()
         }
-        branches = trace.branches(self._prefix, self._module) if self._targets.recipe.uses("gptaq") else {}
+        branches = trace.branches(self._prefix, self._module) if self._targets.recipe.solves else {}
         sites, self._branches = control.gather(
             CALL, (trace.sites(kinds | dict.fromkeys(self._attentions)), branches), patient=True
         )[0]
@@ -217,12 +217,11 @@ class Block:
         if group.inputs:
             values = (arrival.args[0] for arrival, *_ in self._arrivals(site, flows))
             rounder = _calibrated(names[0], group.inputs, values, dtype)
-        corrects = group.method == "gptaq"
-        adds = corrects and len(names) == 1 and any(names[0] in inner for inner in self._branches.values())
+        adds = len(names) == 1 and any(names[0] in inner for inner in self._branches.values())
 
         def inputs() -> Iterator[Inputs]:
             for ours, theirs, flow in self._arrivals(site, flows):
-                original, missing = theirs.args[0] if theirs and corrects else None, None
+                original, missing = theirs.args[0] if theirs else None, None
                 if adds and theirs and theirs.stream is not None and ours.stream is not None:
                     missing = theirs.stream - ours.stream
                 yield _rounded(Inputs(ours.args[0], original, missing, flow.samples.emphasis), rounder)
@@ -241,7 +240,7 @@ class Block:
         group = self._targets.groups[name]
         paths = weights_of(name, module)
         arrivals = (
-            (ours.args[:2], theirs.args[0] if theirs and group.method == "gptaq" else None, flow.samples.emphasis)
+            (ours.args[:2], theirs.args[0] if theirs else None, flow.samples.emphasis)
             for ours, theirs, flow in self._arrivals(site, flows)
         )
         routed = control.together(CALL, lambda: experts.Routed(len(self._tensors[paths[0]]), arrivals, self._store))

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,9 +19,18 @@ TOKENS_AT_ONCE = {"cpu": 1024}
 ACCELERATOR_TOKENS_AT_ONCE = 4096
 
 
-def tokens_at_once(device: torch.device) -> int:
-    """Returns the number of tokens in a calibration micro-batch on this device."""
-    return TOKENS_AT_ONCE.get(device.type, ACCELERATOR_TOKENS_AT_ONCE)
+def tokens_at_once(device: torch.device, is_twinned: bool) -> int:
+    """Returns the number of tokens in a micro-batch on this device. A twinned one runs through two models at once."""
+    return TOKENS_AT_ONCE.get(device.type, ACCELERATOR_TOKENS_AT_ONCE // (1 + is_twinned))
+
+
+class Tokens(NamedTuple):
+    """The sizes of a rank's samples."""
+
+    calibrating: int
+    twinned: int  # of those, the ones that also run through the original
+    held_out: int
+    at_once: int  # in both models together
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Budget:
     """The memory plan of a quantization."""
 
     place: str  # of the hidden states between blocks
-    paused: int  # tokens
+    paused: int  # tokens, in both models
     peak: int  # bytes of tensors on a device
 
 
@@ -47,19 +57,17 @@ def make(
     targets: Targets,
     settings: QuantizeOptions,
     sizes: tuple[int, int],
-    tokens: tuple[int, int, int],
+    tokens: Tokens,
     device: torch.device,
     ranks: int,
 ) -> Budget:
     """Estimates the peak memory, and chooses where hidden states wait and how many tokens stay paused in a block.
 
-    `sizes` are the bytes of a stored and of a computed value; `tokens` are this rank's to calibrate on, its
-    held-out ones, and a micro-batch's.
+    `sizes` are the bytes of a stored and of a computed value.
     """
-    (stored, computed), (calibrating, held, at_once), recipe = sizes, tokens, targets.recipe
+    (stored, computed), (calibrating, twinned, held, at_once), recipe = sizes, tokens, targets.recipe
     spec, before = stack.spec, {name: stack.spec.model.get_parameter(name) for name in stack.chain.before}
-    sides = 2 if recipe.uses("gptaq") else 1
-    total = calibrating * sides + held * 2  # of hidden states, in the quantized model and in the original
+    total = calibrating + twinned + held * 2  # of hidden states, in the quantized model and in the original
     width, model = spec.embedding.weight.shape[1], spec.model
     width = max(width, getattr(spec.config, "hidden_size", width))
     inside = [(name, module) for name, module in targets.modules.items() if module is not spec.embedding]
@@ -70,13 +78,14 @@ def make(
     weights = block * (stored + computed * (stored != computed) + computed + 1 + 4 * bool(recipe.smoothing))
     weights += block * computed * bool(recipe.smoothing and held)  # as it was before smoothing
     # Two matrices the size of a Hessian; a rank's rows, their errors and their drift; and layers joined by their input.
-    hessians = 8 if recipe.uses("gptq", "gptaq") else 0
-    corrects = recipe.uses("gptaq") or any(group.inputs for group in recipe.groups)
-    solving = max(hessians * n * n + r * n * (4 * (2 + 2 * corrects) // ranks + 6) for r, n in map(sorted, shapes))
+    hessians = 8 if recipe.solves else 0
+    solving = max(
+        hessians * n * n + r * n * ((12 if recipe.solves else 8) // ranks + 6) for r, n in map(sorted, shapes)
+    )
     if recipe.uses("gptaq"):
         weights += sum(search.kept_bytes(-(-rows // ranks), device) for rows, _ in set(shapes))
     routed = spec.top_k if any(layer.experts for layer in spec.layers.values()) else 1
-    running = at_once * sides * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
+    running = at_once * ((6 * width + 3 * inner) * computed * (routed or 1) + 4 * inner)
     ends = max(spec.embedding.weight.numel(), sum(p.numel() for p in before.values())) * (
         stored + computed * (stored != computed)
     )
@@ -99,6 +108,6 @@ def make(
         on_host = device.type != "cpu" and between <= _free(torch.device("cpu"))
         place = "device" if least + between <= limit else "cpu" if on_host else "disk"
     least += between * (place in ("device", device.type))
-    each = sides * (5 * width + inner) * computed
-    paused = max(0, min(calibrating, (limit - least) // each)) if recipe.needs_samples else 0
+    each = (5 * width + inner) * computed
+    paused = max(0, min(calibrating + twinned, (limit - least) // each)) if recipe.needs_samples else 0
     return Budget(place, paused, least + paused * each)

@@ -42,6 +42,9 @@ class Routed:
         """Yields an expert's inputs. Those of many micro-batches are joined, since each alone is a small product."""
         parts: list[tuple[Tensor, Tensor | None, Tensor]] = []
         for (x, original, emphasis, tokens), borders in zip(self._batches, self._borders, strict=True):
+            if parts and (original is None) != (parts[0][1] is None):
+                yield _joined(parts)
+                parts = []
             if len(rows := tokens[borders[expert] : borders[expert + 1]]):
                 parts.append((x()[rows], None if original is None else original()[rows], emphasis[rows]))
             if sum(len(part[0]) for part in parts) >= MOST_ROWS:

@@ -17,10 +17,10 @@ from shardwright.jobs.quantize.report import LayerReport
 from shardwright.runtime.comm import collectives, control
 from shardwright.runtime.partition import chunk
 
-# gptaq moves the weight this far toward the least-squares fit of the unquantized output. All the way overfits.
-CORRECTION = 0.5
-# It also trusts the samples' correlations less: the diagonal grows by this, times the root of columns over tokens.
-SHRINKAGE = 0.5
+# A weight moves this far toward the least-squares fit of the unquantized output. All the way overfits.
+CORRECTION = 0.6
+# Samples have correlations that other text lacks: the diagonal grows by this, times the root of columns over tokens.
+SHRINKAGE = 2.0
 
 
 class Matrices:
@@ -60,7 +60,7 @@ class Matrices:
         """
         if self._group.method == "rtn":
             return
-        moments = Moments(self._whole, self._group.method == "gptaq" or self._group.inputs is not None, adds)
+        moments = Moments(self._whole, adds)
 
         def accumulate_inputs() -> int:
             for one in inputs:
@@ -81,7 +81,7 @@ class Matrices:
         if not hessian.diagonal().any():
             return None, "its input was all zero" if self._tokens else "it saw no token"
         width = self._tile[1] if self._searches else 1
-        shrinkage = SHRINKAGE * min(1, len(hessian) / self._tokens) ** 0.5 if group.method == "gptaq" else 0
+        shrinkage = SHRINKAGE * min(1, len(hessian) / self._tokens) ** 0.5
         if (factor := solver.factorize(hessian, group.damping, group.ordered, width, shrinkage)) is None:
             return None, "no damping made its Hessian definite"
         return factor, "" if factor.damping == group.damping else "it needed more damping"
@@ -93,9 +93,12 @@ class Matrices:
 
     def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[Grid, Tensor, Tensor]:
         mine = self._whole[self._rows].to(torch.float32, copy=True)
-        if factor is not None and self._drift is not None:
-            mine.add_(factor.divide(self._drift), alpha=CORRECTION)
-        self._drift = None
+        pull, self._drift = self._drift, None
+        if factor is not None and pull is not None:
+            added = factor.added[factor.order.argsort()]
+            for rows, strip in zip(mine.split(solver.STRIP), pull.split(solver.STRIP), strict=True):
+                rows.add_(shift := factor.divide(strip.mul_(CORRECTION)))
+                strip.addcmul_(shift, added, value=-1)  # now shift @ H, with no damping
         if factor is None or not len(mine):
             found = self._grid(mine, None)
             return found, found.nearest(mine), mine.new_zeros(len(mine))
@@ -106,6 +109,9 @@ class Matrices:
             codes, squares = solver.solve(mine, found, factor, loops)
         if self._refines:
             refinement.refine(mine, codes, squares, found, factor, loops)
+        if pull is not None:  # the error is to be that from the weight as it was
+            gap = found.values(codes).mul_(2).sub_(mine).sub_(self._whole[self._rows])
+            squares = squares.add_(gap.mul_(pull).sum(1)).clamp_(min=0)
         return found, codes, squares
 
     def solve(self, loops: solver.Loops) -> list[tuple[Quantized, LayerReport]]:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwright.kernels import matmul
 from shardwright.runtime.comm import collectives
 
 MOST_STRIPS, NARROWEST_STRIP = 8, 144
+TWINNED = 0.5  # the share of its samples that gptq also runs through the unquantized model. gptaq runs all
 
 
 class Inputs(NamedTuple):
@@ -41,17 +43,16 @@ class Moments:
     """The Hessian X^T X, of which only the upper strips are computed and sent.
 
     Given the unquantized model's inputs Y as well, also the drift W (Y - X)^T X, by whichever product is smaller.
-    What the residual stream lacks is a part of it.
+    What the residual stream lacks is a part of it. The tokens that come with Y stand for those that do not.
     """
 
-    def __init__(self, weight: Tensor, corrects: bool, adds: bool = False) -> None:
+    def __init__(self, weight: Tensor, adds: bool = False) -> None:
         self._weight, (rows, size) = weight, weight.shape
         count = max(1, min(MOST_STRIPS, size // NARROWEST_STRIP))
         self._borders = list(pairwise(size * i // count for i in range(count + 1)))
         self._projects = adds or 2 * rows < size
         shapes = [(stop - start, size - start) for start, stop in self._borders]
-        shapes.append((corrects * (rows if self._projects else size), size))
-        shapes.append((1, 1))
+        shapes += [(rows if self._projects else size, size), (1, 2)]
         self._flat = weight.new_zeros(sum(a * b for a, b in shapes), dtype=torch.float32)
         parts = self._flat.split([a * b for a, b in shapes])
         *self._strips, self._drift, self._mass = (part.view(shape) for part, shape in zip(parts, shapes, strict=True))
@@ -67,17 +68,17 @@ class Moments:
             emphasis = inputs.emphasis[:, None].to(x.dtype)
         else:
             emphasis = x.new_ones(len(x), 1)
-        self._mass += emphasis.float().square().sum()
+        self._mass[:, : 1 if original is None else 2] += emphasis.float().square().sum()
         with _exact_for(x.dtype):
-            wide = (x * emphasis).float()
+            wide = (weighted := x * emphasis).float()
             for strip, (start, stop) in zip(self._strips, self._borders, strict=True):
-                strip.addmm_(wide[:, start:stop].T, wide[:, start:])
+                matmul.weight_grad(wide[:, start:stop], wide[:, start:], strip)
             if original is not None:
                 gap = original - x
-                gap = gap @ self._weight.to(gap.dtype).T if self._projects else gap
-                if missing is not None:
-                    gap += missing
-                self._drift.addmm_(gap.mul_(emphasis).float().T, wide)
+                gap = matmul.product(gap, self._weight.to(gap.dtype).T) if self._projects else gap
+                gap = (gap if missing is None else gap.add_(missing)).mul_(emphasis)
+                is_enough = x.dtype == torch.bfloat16  # a correction needs few digits, and float16 could overflow
+                matmul.weight_grad(*((gap, weighted) if is_enough else (gap.float(), wide)), self._drift)
 
     def total(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         """Sums over ranks, and returns the whole Hessian and these rows of the drift. All ranks call it, once."""
@@ -86,9 +87,9 @@ class Moments:
         for strip, (start, stop) in zip(self._strips, self._borders, strict=True):
             hessian[start:stop, start:] = strip
             hessian[stop:, start:stop] = strip[:, stop - start :].T
-        drift = None
-        if len(self._drift):
+        drift, (self.mass, corrected) = None, self._mass[0].tolist()
+        if corrected:
             drift = self._drift[rows].clone() if self._projects else self._weight[rows].float() @ self._drift
-        self.mass = float(self._mass)
+            drift *= min(self.mass / corrected, 1 / TWINNED)
         del self._flat, self._strips, self._drift, self._mass
         return hessian, drift

@@ -1,5 +1,6 @@
 """A quantization, from its refusals to the saved model. Ranks divide the samples, and then each solve's rows."""
 
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -22,6 +23,7 @@ from shardwright.jobs.quantize import CALL, assessment, budget, compressed, outp
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.images import with_features
 from shardwright.jobs.quantize.matrix import Matrices
+from shardwright.jobs.quantize.moments import TWINNED
 from shardwright.jobs.quantize.original import Original, WeightReader, live_blueprint
 from shardwright.jobs.quantize.output import Rules
 from shardwright.jobs.quantize.passes import Flow
@@ -177,6 +179,13 @@ def _samples(original: Original, recipe: Recipe, settings: QuantizeOptions, resu
     return chosen
 
 
+def _twinned(documents: Documents, recipe: Recipe) -> tuple[Documents, Documents]:
+    """Those that also run through the original, to correct toward its outputs, and the rest."""
+    count = math.ceil(len(documents) * (1 if recipe.uses("gptaq") else TWINNED * recipe.solves))
+    order = np.random.default_rng(0).permutation(len(documents))
+    return [documents[at] for at in sorted(order[:count])], [documents[at] for at in sorted(order[count:])]
+
+
 def _share(documents: Documents) -> Documents:
     """The longest first, each to the rank that has the fewest tokens."""
     loads, mine = np.zeros(job.size()), []
@@ -201,9 +210,12 @@ def _start(
     """Says what memory it will take, and embeds this rank's samples, a trial, and the probe of the layers' losses."""
     device, recipe = job.join().device, targets.recipe
     both = chosen.calibrating, [ids for _, ids in chosen.held_out]
-    calibrating, scored = (stack.batched(_share(some), budget.tokens_at_once(device)) for some in both)
-    counts = [one.tokens for one in calibrating], [one.tokens for one in scored]
-    tokens = sum(counts[0]), sum(counts[1]), max(counts[0] + counts[1], default=0)
+    shares = [_share(some) for some in (*_twinned(both[0], recipe), both[1])]
+    sizes_at_once = [budget.tokens_at_once(device, is_twinned) for is_twinned in (True, False, True)]
+    twinned, alone, scored = map(stack.batched, shares, sizes_at_once)
+    calibrating, counts = twinned + alone, [sum(map(len, some)) for some in shares]
+    largest = max([0, *(2 * one.tokens for one in twinned + scored), *(one.tokens for one in alone)])
+    tokens = budget.Tokens(counts[0] + counts[1], counts[0], counts[2], largest)
     plan = control.together(CALL, lambda: budget.make(stack, targets, settings, sizes, tokens, device, job.size()))
     places = {"device": "on the device", "cpu": "in host memory", "disk": "on disk"}
     log.info(
@@ -225,10 +237,10 @@ def _start(
         flows, room = [], plan.paused
         for index, one in enumerate(every):
             kept, calibrates = store.put(stack.embed(one, quantized)), index < len(calibrating)
-            room -= one.tokens
             twin = None
-            if recipe.uses("gptaq") or not calibrates:
+            if index < len(twinned) or not calibrates:
                 twin = store.put(stack.embed(one, weights)) if table else kept
+            room -= one.tokens * (2 if twin else 1)
             calls = stack.record(one, quantized, store), stack.record(one, weights, store) if twin else None
             flows.append(Flow(one, kept, twin, calibrates, room >= 0, calls))
         probed = assessment.probed(chosen.held_out)

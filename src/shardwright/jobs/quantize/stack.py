@@ -23,6 +23,7 @@ from shardwright.families.probe.verdicts import probe_packing, probe_sharing_cha
 from shardwright.families.spec import ModelSpec
 from shardwright.families.vision.images import runs, types_of
 from shardwright.families.vision.merging import Insert
+from shardwright.kernels import matmul
 from shardwright.parallel.sequence.attention import PackedAttention
 from shardwright.runtime import private
 from shardwright.runtime.comm import job
@@ -112,6 +113,7 @@ class Stack:
             ) from None
         self.spec, self.chain = spec, chain
         self.head = spec.head_kind(spec)
+        matmul.apply(spec.blocks.values(), job.join().device)
         self._forwards = [block.forward for block in spec.blocks.values()]
         self._wanted: int | None = None
         self._fed: Tensor | None = None
