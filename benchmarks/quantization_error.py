@@ -1,48 +1,110 @@
-"""The error of more methods, on other kinds of text than the samples', and on a second model. Nothing is timed."""
+"""The error of our other methods, with no data, and after distillation, beside AutoRound and llama.cpp."""
 
 import json
+import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from benchmarks import harness
-from benchmarks.quantizing import LENGTH, compute_type, ours, scores, texts, theirs, windows
-from shardwright.runtime.environment import ALLOCATOR
+from benchmarks.quantizing import (
+    GROUP,
+    KEPT,
+    KINDS,
+    LENGTH,
+    PYTHIA,
+    SAMPLES,
+    cells,
+    compute_type,
+    divergences,
+    ours,
+    samples,
+    short,
+    texts,
+    theirs,
+)
 
-SCORED = 8
-PEERS = {"gptq": "llm-compressor's GPTQ", "awq": "llm-compressor's AWQ", "autoround": "llm-compressor's AutoRound"}
-# Pythia is stored in float16, and the peer would save it rounded to the type that it computes in.
-MODELS = {harness.SMOL: ("", tuple(PEERS)), "EleutherAI/pythia-70m": ("float32", ("gptq",))}
-KEPT = Path("build/peers")  # the peer's results, which take hours on a CPU. Remove them to make them again
+MORE_SAMPLES, STEPS, BATCH = 96, 80, 4
+Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
 
 
-def chats(file: Path) -> str:
-    rows = (json.loads(line) for line in file.read_text().split("\n") if line)
-    english = [row["messages"] for row in rows if row.get("lang", "en") == "en"]
-    return "".join(AutoTokenizer.from_pretrained(harness.SMOL).apply_chat_template(english[:100], tokenize=False))
+def iq4_nl(model: str, rows: Path, out: Path) -> None:
+    """llama.cpp's result, dequantized. Its embedding stays in 16 bits, as ours does."""
+    if not all(map(os.environ.get, ("LLAMA_CPP", "CONVERTER"))):
+        raise SystemExit("set LLAMA_CPP and CONVERTER, as docs/serving.md says")
+    programs, python = Path(os.environ["LLAMA_CPP"]), harness.peer_python("llmcompressor")[0]
+    folder, tokenizer = harness.downloaded(model), AutoTokenizer.from_pretrained(model)
+    text, whole, matrix, small = (rows.with_name(x) for x in ("text.txt", "whole.gguf", "imatrix.gguf", "small.gguf"))
+    text.write_text("".join(tokenizer.decode(json.loads(row)["input_ids"]) for row in rows.read_text().splitlines()))
+    for command in (
+        [python, os.environ["CONVERTER"], folder, "--outtype", "bf16", "--outfile", whole],
+        [programs / "llama-imatrix", "-m", whole, "-f", text, "-c", LENGTH, "--parse-special", "-o", matrix],
+        [programs / "llama-quantize", "--imatrix", matrix, "--token-embedding-type", "bf16", whole, small, "IQ4_NL"],
+        [python, harness.PEERS / "from_gguf.py", folder, small, out],
+    ):
+        harness.run(command, 60)
+
+
+def distilled(bench: harness.Bench, model: str, start: Path, out: Path) -> None:
+    options = "--objective", "distill", "--teacher", harness.downloaded(model), "--keep-quantized"
+    options += "--data", samples(bench, model, STEPS * BATCH), "--length", LENGTH, "--batch-size", BATCH
+    run = harness.equipped(
+        harness.ours("train", start, *options, "--dtype", compute_type(model), "--ranks", 2, "--out", out)
+    )
+    (out / "seconds").write_text(f"{run.seconds:.0f}")
+
+
+def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
+    given, own = samples(bench, model), lambda name: bench.folder / f"{short(model)}-{name}"
+
+    def by_us(name: str, rows: Path | None, *more: object, count: int = SAMPLES) -> Way:
+        return own(name), lambda out: harness.equipped(ours(model, rows, out, *more, count=count))
+
+    def by_peer(method: str, ranks: int) -> Way:
+        command = partial(theirs, model, given, method=method, ranks=ranks)
+        return KEPT / f"{short(model)}-{method}", lambda out: harness.run(command(out), 60, **harness.EQUIPPED)
+
+    best = "--method", "awq+gptaq"
+    found = {
+        "llm-compressor's GPTQ": by_peer("gptq", 2),
+        "llm-compressor's AutoRound": by_peer("autoround", 1),
+        "`gptq`": by_us("gptq", given),
+        "`gptq` on WikiText alone": by_us("wiki", samples(bench, model, with_chats=False)),
+        "`gptq` with no data": by_us("own", None),
+        "`awq+gptaq`": by_us("best", given, *best),
+        f"`awq+gptaq` on {MORE_SAMPLES} windows": by_us(
+            "more", samples(bench, model, MORE_SAMPLES), *best, count=MORE_SAMPLES
+        ),
+        "that, and then distillation": (own("distilled"), partial(distilled, bench, model, own("more"))),
+    }
+    if model == harness.SMOL:
+        found["llama.cpp's IQ4_NL"] = KEPT / f"{short(model)}-iq4_nl", partial(iq4_nl, model, given)
+        found["`gptq` in groups of 32"] = by_us("32", given, "--group-size", 32)
+    return found
+
+
+def measured(bench: harness.Bench, model: str, way: Way) -> list[float]:
+    folder, make = way
+    if not (folder / "config.json").exists():
+        make(folder)
+    return divergences(texts(bench), model, folder)
 
 
 def section(bench: harness.Bench) -> str:
-    data, rows = texts(bench), []
-    samples, held_out = data / "wiki.valid.raw", {"WikiText": (data / "wiki.test.raw").read_text()}
-    held_out |= {"a novel": (data / "moby_dick.txt").read_text()[100_000:], "chats": chats(data / "oasst1_val.jsonl")}
-    for name, (dtype, methods) in MODELS.items():
-        model, short = harness.downloaded(name), name.rpartition("/")[2]
-        folders = {PEERS[method]: KEPT / f"{short}-{method}" for method in methods}
-        for method in ("gptq", "gptaq", "awq+gptaq"):
-            out = folders[f"our `{method}`"] = bench.folder / f"{short}-{method}"
-            harness.run(ours(model, samples, out, "W4A16", method, 1, dtype), 60)
-        for method, out in zip(methods, folders.values(), strict=False):
-            if not (out / "config.json").exists():
-                harness.run(theirs(model, samples, out, "W4A16", method, 1, dtype), 60, **ALLOCATOR)
-        found = [scores({"": model} | folders, windows(model, text, SCORED)) for text in held_out.values()]
-        for way in folders:
-            rows.append([short, way, *(f"{x[way][1]:.3f} ({x[way][1] / x[PEERS['gptq']][1]:.2f})" for x in found)])
-            print(*rows[-1], file=sys.stderr, flush=True)
-    return f"""Each cell is the KL divergence of a W4A16 model from the original, with [the calibration samples above](#quantizing). In brackets is its ratio to the KL of the GPTQ in llm-compressor {harness.peer_python("llmcompressor")[1]}.
-Each model is scored on {SCORED} windows of {LENGTH} tokens from three texts: WikiText-2's test text, *Moby-Dick*, and OpenAssistant's English chats in SmolLM2's chat template.
+    rows, minutes = [], []
+    for model in (harness.SMOL, PYTHIA):
+        found = {name: measured(bench, model, way) for name, way in ways(bench, model).items()}
+        rows += [[short(model), name, *cells(kls, next(iter(found.values())))] for name, kls in found.items()]
+        minutes.append(round(int((bench.folder / f"{short(model)}-distilled" / "seconds").read_text()) / 60))
+        print(*rows, sep="\n", file=sys.stderr, flush=True)
+    return f"""The samples, the scored texts and the figures are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. Groups have {GROUP} weights unless a row says otherwise.
 
-Both sides compute SmolLM2 in {compute_type()} and Pythia in float32. llm-compressor's GPTQ and AWQ use `imatrix_mse`. Its AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8.
+- With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
+- Distillation is `train --keep-quantized --objective distill` at its default rate, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes[0]} minutes for SmolLM2 and {minutes[1]} for Pythia.
+- AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8.
+- IQ4_NL has an importance matrix from the same samples, and 4.5 bits a weight, as our groups of 32 do. Its embedding is left in 16 bits, like ours. It is scored with its weights dequantized.
 
-{harness.table(["model", "method", *held_out], rows)}"""
+{harness.table(["model", "method", *KINDS], rows)}"""

@@ -1,41 +1,23 @@
-"""GPTQ beside llm-compressor, whole process against whole process."""
+"""The default method beside llm-compressor's GPTQ, whole process against whole process, on three models."""
 
-import math
+import json
+import shutil
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
 from benchmarks import harness
+from shardwright.kernels import matmul
 from shardwright.runtime import devices
 from tests.support import oracle
 
-SAMPLES, LENGTH, SCORED = 32, 512, 40
-SCHEMES = {"W4A16": (64, ("gptq", "gptaq", "awq+gptaq")), "NVFP4A16": (16, ("gptq",))}  # groups, and our methods
-PEER = "peer"
-
-
-def windows(model: str, text: str, count: int) -> torch.Tensor:
-    ids = AutoTokenizer.from_pretrained(model)(text[:200_000], return_tensors="pt", verbose=False).input_ids[0]
-    return ids[: count * LENGTH].view(count, 1, LENGTH)
-
-
-@torch.no_grad()
-def scores(folders: dict[Any, Path | str], scored: torch.Tensor) -> dict[Any, tuple[float, float]]:
-    """Perplexity, and KL from the first, by plain transformers in float32."""
-    device = devices.device_type(None)
-    models = {name: oracle.load_decoded(folder).to(device) for name, folder in folders.items()}
-    sums = {name: torch.zeros(2) for name in folders}
-    for window in scored.to(device):
-        p = None
-        for name, model in models.items():
-            q = model(window).logits[0, :-1].log_softmax(-1)
-            p = q if p is None else p
-            sums[name] += torch.stack(
-                [-q.gather(1, window[0, 1:, None]).mean(), (p.exp() * (p - q)).sum(1).mean()]
-            ).cpu()
-    return {name: (math.exp(loss / len(scored)), float(kl) / len(scored)) for name, (loss, kl) in sums.items()}
+SAMPLES, LENGTH, SCORED, GROUP = 32, 512, 6, 64
+PYTHIA = "EleutherAI/pythia-70m"
+MODELS = (harness.SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", PYTHIA)
+KINDS = ("WikiText", "a novel", "chats")
+KEPT = Path("build/peers")  # the peers' results, which are slow to make on a CPU. Remove them to make them again
 
 
 def texts(bench: harness.Bench) -> Path:
@@ -44,57 +26,106 @@ def texts(bench: harness.Bench) -> Path:
     return bench.text
 
 
-def compute_type() -> str:
-    return devices.dtype_name(devices.fast_dtype(torch.device(devices.device_type(None))))
+def short(model: str) -> str:
+    return model.rpartition("/")[2]
 
 
-def ours(model: str, text: Path, out: Path, scheme: str, method: str, ranks: int = 2, dtype: str = "") -> list[object]:
-    options = "--data", text, "--samples", SAMPLES, "--length", LENGTH, "--no-shuffle"
-    options += "--dtype", dtype or compute_type()
-    options += "--scheme", scheme, "--group-size", SCHEMES[scheme][0], "--method", method, "--ranks", ranks
-    return harness.ours("quantize", model, *options, "--overwrite", "--out", out)
+def chats(data: Path, rows: slice) -> str:
+    every = (json.loads(line) for line in (data / "oasst1_val.jsonl").read_text().split("\n") if line)
+    english = [row["messages"] for row in every if row.get("lang", "en") == "en"]
+    return "".join(AutoTokenizer.from_pretrained(harness.SMOL).apply_chat_template(english[rows], tokenize=False))
 
 
-def theirs(
-    model: str, text: Path, out: Path, scheme: str, method: str, ranks: int = 2, dtype: str = ""
-) -> list[object]:
-    arguments = model, text, SAMPLES, LENGTH, out, dtype or compute_type(), scheme, method
-    python = harness.peer_python("llmcompressor")[0]
+def windows(model: str, text: str, count: int) -> torch.Tensor:
+    """They are spread evenly over the text."""
+    ids = AutoTokenizer.from_pretrained(model)(text, return_tensors="pt", verbose=False).input_ids[0]
+    every = ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
+    return every[:: len(every) // count][:count]
+
+
+def samples(bench: harness.Bench, model: str, count: int = SAMPLES, with_chats: bool = True) -> Path:
+    """A file of calibration windows, half of WikiText and half of chats. None of them is scored."""
+    data, file = texts(bench), bench.folder / f"{short(model)}-{count}-{with_chats}.jsonl"
+    sources = [(data / "wiki.valid.raw").read_text(), chats(data, slice(100, None))][: 1 + with_chats]
+    rows = torch.stack([windows(model, text, count // len(sources)) for text in sources], 1).flatten(0, 1)
+    file.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows.tolist()))
+    return file
+
+
+def _log_probabilities(folder: Path | str, rows: torch.Tensor) -> torch.Tensor:
+    model = oracle.load_decoded(folder).to(device := devices.device_type(None))
+    for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
+        layer.forward = lambda x, layer=layer: matmul.product(x, layer.weight.T, layer.bias)  # twice as fast on AMD
+    with torch.no_grad():
+        return torch.stack([model(ids[None].to(device)).logits[0, :-1].log_softmax(-1).cpu() for ids in rows])
+
+
+@lru_cache(1)
+def _reference(data: Path, model: str) -> tuple[torch.Tensor, torch.Tensor]:
+    novel = (data / "moby_dick.txt").read_text()[100_000:600_000]
+    held_out = (data / "wiki.test.raw").read_text()[:500_000], novel, chats(data, slice(100))
+    rows = torch.cat([windows(model, text, SCORED) for text in held_out])
+    return rows, _log_probabilities(harness.downloaded(model), rows)
+
+
+@cache
+def divergences(data: Path, model: str, folder: Path) -> list[float]:
+    """The KL from the original on each kind of text, by transformers in float32. It is kept beside the result."""
+    if not (kept := folder / "kl.json").exists():
+        rows, expected = _reference(data, model)
+        pairs = zip(expected, _log_probabilities(folder, rows), strict=True)
+        each = torch.stack([(p.exp() * (p - q)).sum(1).mean() for p, q in pairs])
+        kept.write_text(json.dumps(each.view(len(KINDS), -1).mean(1).tolist()))
+    return json.loads(kept.read_text())
+
+
+def cells(found: list[float], peers: list[float]) -> list[str]:
+    return [f"{ours:.3f} ({ours / theirs:.2f})" for ours, theirs in zip(found, peers, strict=True)]
+
+
+def compute_type(model: str = harness.SMOL) -> str:
+    """Pythia is stored in float16, and the peer would save it rounded to the type that it computes in."""
+    fast = devices.fast_dtype(torch.device(devices.device_type(None)))
+    return "float32" if model == PYTHIA else devices.dtype_name(fast)
+
+
+def ours(model: str, rows: Path | None, out: Path, *more: object, count: int = SAMPLES) -> list[object]:
+    options = "--samples", count, "--length", LENGTH, "--dtype", compute_type(model), "--group-size", GROUP
+    options += "--held-out", 0, "--ranks", 2, *(("--data", rows) if rows else ())
+    return harness.ours("quantize", harness.downloaded(model), *options, *more, "--overwrite", "--out", out)
+
+
+def theirs(model: str, rows: Path, out: Path, method: str, ranks: int = 2) -> list[object]:
+    arguments = harness.downloaded(model), rows, out, compute_type(model), "W4A16", method
+    python = harness.peer_python("llmcompressor", "gguf", "sentencepiece")[0]
     return harness.torchrun(ranks, harness.PEERS / "llm_compressor.py", *arguments, python=python)
 
 
 def section(bench: harness.Bench) -> str:
-    text, model, dtype = texts(bench) / "wiki.valid.raw", harness.downloaded(harness.SMOL), compute_type()
-    version = harness.peer_python("llmcompressor")[1]
-    folders = {
-        (scheme, way): bench.folder / f"{scheme}-{way}" for scheme in SCHEMES for way in (PEER, *SCHEMES[scheme][1])
-    }
-    one, two, commands = ("W4A16", "alone"), ("W4A16", "gptq"), {}
-    for key, out in folders.items():
-        commands[key] = theirs(model, text, out, key[0], "gptq") if key[1] == PEER else ours(model, text, out, *key)
-        if key == two:  # next to it in time
-            commands[one] = ours(model, text, bench.folder / "alone", *two, 1)
-    runs = dict(zip(commands, harness.in_turns(bench, *commands.values(), interval=0.5), strict=True))
-    scored = windows(model, text.with_name("wiki.test.raw").read_text(), SCORED)
-    quality = scores({"unquantized": model} | folders, scored)
-    seconds, peaks = (
-        {key: [getattr(run, field) for run in found] for key, found in runs.items()} for field in ("seconds", "peak")
-    )
-    rows = []
-    for key in folders:
-        (perplexity, kl), peer = quality[key], (key[0], PEER)
-        rows.append([key[0], f"llm-compressor {version}" if key == peer else f"`{key[1]}`", f"{perplexity:.2f}"])
-        rows[-1] += [f"{kl:.3f}", f"{kl / quality[peer][1]:.2f}", harness.spread(seconds[key], ".0f")]
-        rows[-1] += [harness.ratios(seconds[peer], seconds[key]), harness.spread([x / 1e9 for x in peaks[key]], ".2f")]
-    header = ["scheme", "method", "perplexity", "KL", "KL relative to the peer", "seconds", "speed-up", "GB"]
-    inner = [[run.report["seconds"] for run in runs[key]] for key in (one, two)]
-    return f"""SmolLM2-135M-Instruct is quantized on two ranks with one thread each, computing in {dtype}, with our allocator settings. It is calibrated on the first
-{SAMPLES} windows of {LENGTH} tokens of WikiText-2's validation text. W4A16 has a group size of 64. The peer, llm-compressor, runs GPTQ with `imatrix_mse`, its best observer.
+    rows, scaling = [], ""
+    for model in MODELS:
+        given, peer, own = samples(bench, model), KEPT / f"{short(model)}-gptq", bench.folder / f"{short(model)}-gptq"
+        shutil.rmtree(peer, ignore_errors=True)
+        commands = [theirs(model, given, peer, "gptq"), ours(model, given, own)]
+        if model == harness.SMOL:
+            commands.append(ours(model, given, bench.folder / "alone", "--ranks", 1))
+        runs = harness.in_turns(bench, *commands, interval=0.5)
+        seconds = [[run.seconds for run in some] for some in runs]
+        kls = [divergences(texts(bench), model, folder) for folder in (peer, own)]
+        for at, name in enumerate(("llm-compressor", "ours")):
+            rows.append([short(model), name, *cells(kls[at], kls[0]), harness.spread(seconds[at], ".0f")])
+            rows[-1] += [harness.ratios(seconds[0], seconds[at]), f"{max(run.peak for run in runs[at]) / 1e9:.2f}"]
+        if runs[2:]:
+            inner = harness.ratios(*([run.report["seconds"] for run in runs[at]] for at in (2, 1)))
+            scaling = f"{harness.ratios(seconds[2], seconds[1])} times as fast as one, or {inner} times"
+    turns = f"{bench.repeats} turn{'s' * (bench.repeats > 1)}"
+    return f"""Each model is quantized to W4A16 in groups of {GROUP}, on two ranks with one thread each. Ours is the default method, with `--held-out 0`, since the peer makes no report. The peer is the GPTQ
+of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}{harness.LINEAR_ONLY}. Both compute SmolLM2 in {compute_type()} and Pythia in float32.
+Both get the same {SAMPLES} windows of {LENGTH} tokens: half from WikiText-2's validation text, and half from OpenAssistant's English chats in SmolLM2's chat template.
 
-Plain transformers scores each result on the first {SCORED} windows of the test text, where the original model's perplexity is {quality["unquantized"][0]:.2f}. KL is the divergence from the original model.
-The time is that of the whole command, including tokenization, in {bench.repeats} turns. Memory is the peak of the proportional set size (PSS), summed over the command's processes.
+The table has the KL divergence from the original, by transformers in float32, and in brackets its ratio to the peer's. It is measured on {SCORED} windows each of WikiText-2's test text, *Moby-Dick*, and other
+chats. The time is that of the whole command, in {turns}. Memory is the peak of the proportional set size (PSS), summed over the command's processes.
 
-{harness.table(header, rows)}
+{harness.table(["model", "tool", *KINDS, "seconds", "speed-up", "GB"], rows)}
 
-Going from one rank to two makes `gptq` {harness.ratios(seconds[one], seconds[two])} times as fast. Without the time to start Python and import torch, it is
-{harness.ratios(*inner)} times as fast."""
+On {short(harness.SMOL)}, two ranks are {scaling} without the time to start Python and import torch."""

@@ -21,11 +21,12 @@ from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.origin import Origin
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime.comm import control
+from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.weights import files, keys
 from shardwright.weights.pieces import Piece
 from shardwright.weights.quantized import matching
-from shardwright.weights.quantized.readables import QuantizedWeight, is_quantized
+from shardwright.weights.quantized.readables import is_quantized
 from shardwright.weights.quantized.scheme import Scheme
 
 CALL, FLAG = "sw.load", "--keep-quantized"
@@ -141,6 +142,12 @@ def _grid(source: Any, zeros: bool) -> files.Readable:
     return source.of(lambda part: part.grid(zeros)) if isinstance(source, keys.Composite) else source.grid(zeros)
 
 
+def bits(state: ParallelState) -> int:
+    """Returns the width of the model's narrowest codes. All ranks call it."""
+    mine = [param.rounding.format.bits for param in state.params if isinstance(param.rounding, Lattice)]
+    return min(width for theirs in control.gather(CALL, mine) for width in theirs)
+
+
 def digest(origin: Origin) -> str:
     """Hashes a row of each tensor that the save copies, which tells one quantization from another. Rank 0 only."""
     hashed = hashlib.sha256()
@@ -155,13 +162,23 @@ class Requantizer:
 
     def __init__(self, origin: Origin) -> None:
         self._stored, self.sources = origin.carried, origin.sources
+        self._changed = self._count = 0
         replaced = {part.key for source in self.sources.values() for part in _parts(source)}
         self.copied = {key: x for key, x in origin.carried.items() if key not in replaced}
 
     def tensors(self, name: str, values: Tensor) -> dict[str, Tensor]:
         """Returns the codes of one of the model's weights, by their keys."""
         source = self.sources[name]
-        parts: list[QuantizedWeight] = _parts(source)
         split = source.split(values) if isinstance(source, keys.Composite) else [values]
-        pairs = zip(parts, split, strict=True)
-        return {x.key: x.requantized(own).reshape(self._stored[x.key].shape) for x, own in pairs}
+        found = {}
+        for part, own in zip(_parts(source), split, strict=True):
+            stored, changed = part.requantized(own)
+            found[part.key] = stored.reshape(self._stored[part.key].shape)
+            self._changed, self._count = self._changed + changed, self._count + own.numel()
+        return found
+
+    def tell(self) -> None:
+        """Logs how many codes have changed, since a rate that is too low changes none."""
+        if self._count:
+            advice = "" if self._changed else ", so only the other tensors have learned; a higher rate would move them"
+            log.info(f"{self._changed:,} of the {self._count:,} quantized weights have new codes{advice}")

@@ -115,6 +115,8 @@ def write(model: Any, pieces: list[Piece], origin: Origin, path: Path, dtype: to
         for name in rounded:
             values = collector.collect(held_as[name], torch.float32)
             yield requantizer.tensors(name, values) if requantizer and values is not None else {}
+        if requantizer:
+            requantizer.tell()
 
     sizes: Counter[torch.dtype] = Counter()
     for name, key in held_as.items():

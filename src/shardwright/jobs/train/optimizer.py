@@ -6,6 +6,7 @@ import torch
 
 from shardwright.config.train import OptimizerOptions, TrainOptions
 from shardwright.families import peft
+from shardwright.models import keeping
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control
@@ -13,13 +14,15 @@ from shardwright.runtime.comm import control
 SMALL_STEP = 2048  # tokens
 
 
-def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
+def peak_rate(state: ParallelState, settings: TrainOptions, steps: int) -> float:
     """Returns `--learning-rate`, or else a default for this model and batch.
 
     Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
     So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
     which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
     Losses on preferences, and on the model's own samples, have nothing that holds the text fluent, so they get TRL's.
+    Under `--keep-quantized`, a weight's code changes once it has moved half a step of its format. Adam's noise adds up
+    as the root of the run's steps, and must stay well below that, or codes change at random.
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
@@ -39,6 +42,8 @@ def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
     squares, count = (sum(column) for column in zip(*control.gather("train", sums), strict=True))
     tokens = (settings.batch_size or 1) * (settings.length or 1)
     share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
+    if settings.keep_quantized:
+        share = min(1e-3, 0.5 * 2 ** -keeping.bits(state) / steps**0.5)
     return float(f"{math.sqrt(squares / count) * share:.0e}")
 
 

@@ -200,7 +200,7 @@ class _Run:
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
-        rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
+        rate, self.order = peak_rate(self.state, settings, self.steps), corpus.Order(self.data, settings.seed)
         if image is not None:
             self._try_images(image, settings)
         if settings.min_learning_rate > rate:

@@ -53,14 +53,16 @@ class QuantizedWeight:
         """Returns a readable of the same shape, that gives each value's scale, or with `zeros` its zero point."""
         return replace(self, gives="zeros" if zeros else "scales")
 
-    def requantized(self, values: Tensor) -> Tensor:
-        """Rounds new values to its scales, and returns their codes as the checkpoint holds them."""
+    def requantized(self, values: Tensor) -> tuple[Tensor, int]:
+        """Rounds new values to its scales. Returns their codes as the checkpoint holds them, and how many are new."""
         assert self.store is not None
-        format, codes = self.layout.encoding.format, torch.empty_like(values, dtype=torch.uint8)
+        format, codes, changed = self.layout.encoding.format, torch.empty_like(values, dtype=torch.uint8), 0
         for box in files.slabs(self.shape, 4):
             scales, zeros = (files.read(self.grid(part), box) for part in (False, True))
-            codes[box] = format.encode(format.steps(values[box].float(), scales, zeros).add_(zeros))
-        return self.store(codes.mT if self.layout.transposed else codes)
+            steps = format.steps(values[box].float(), scales, zeros)
+            changed += int((steps * scales != files.read(self, box)).sum())
+            codes[box] = format.encode(steps.add_(zeros))
+        return self.store(codes.mT if self.layout.transposed else codes), changed
 
     def read_into(self, out: Tensor, box: Box) -> None:
         encoding = self.layout.encoding
