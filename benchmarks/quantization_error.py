@@ -60,29 +60,29 @@ def distilled(bench: harness.Bench, model: str, start: Path, out: Path) -> None:
 def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
     given, own = samples(bench, model), lambda name: bench.folder / f"{short(model)}-{name}"
 
-    def by_us(name: str, rows: Path | None, *more: object, count: int = SAMPLES) -> Way:
-        return own(name), lambda out: harness.equipped(ours(model, rows, out, *more, count=count))
+    def by_us(name: str, rows: Path | None, **more: object) -> Way:
+        return own(name), lambda out: harness.equipped(ours(model, rows, out, **more))
 
     def by_peer(method: str, ranks: int) -> Way:
         command = partial(theirs, model, given, method=method, ranks=ranks)
         return KEPT / f"{short(model)}-{method}", lambda out: harness.run(command(out), 60, **harness.EQUIPPED)
 
-    best = "--method", "awq+gptaq"
+    best = "awq+gptaq"
     found = {
         "llm-compressor's GPTQ": by_peer("gptq", 2),
         "llm-compressor's AutoRound": by_peer("autoround", 1),
         "`gptq`": by_us("gptq", given),
         "`gptq` on WikiText alone": by_us("wiki", samples(bench, model, with_chats=False)),
         "`gptq` with no data": by_us("own", None),
-        "`awq+gptaq`": by_us("best", given, *best),
+        "`awq+gptaq`": by_us("best", given, method=best),
         f"`awq+gptaq` on {MORE_SAMPLES} windows": by_us(
-            "more", samples(bench, model, MORE_SAMPLES), *best, count=MORE_SAMPLES
+            "more", samples(bench, model, MORE_SAMPLES), method=best, samples=MORE_SAMPLES
         ),
         "that, and then distillation": (own("distilled"), partial(distilled, bench, model, own("more"))),
     }
     if model == harness.SMOL:
         found["llama.cpp's IQ4_NL"] = KEPT / f"{short(model)}-iq4_nl", partial(iq4_nl, model, given)
-        found["`gptq` in groups of 32"] = by_us("32", given, "--group-size", 32)
+        found["`gptq` in groups of 32"] = by_us("32", given, group_size=32)
     return found
 
 

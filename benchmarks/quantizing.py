@@ -89,10 +89,11 @@ def compute_type(model: str = harness.SMOL) -> str:
     return "float32" if model == PYTHIA else devices.dtype_name(fast)
 
 
-def ours(model: str, rows: Path | None, out: Path, *more: object, count: int = SAMPLES) -> list[object]:
-    options = "--samples", count, "--length", LENGTH, "--dtype", compute_type(model), "--group-size", GROUP
-    options += "--held-out", 0, "--ranks", 2, *(("--data", rows) if rows else ())
-    return harness.ours("quantize", harness.downloaded(model), *options, *more, "--overwrite", "--out", out)
+def ours(model: str, rows: Path | None, out: Path, **more: object) -> list[object]:
+    options = {"samples": SAMPLES, "length": LENGTH, "dtype": compute_type(model), "group_size": GROUP, "held_out": 0}
+    options |= {"ranks": 2, "out": out} | ({"data": rows} if rows else {}) | more
+    flags = (f"--{name.replace('_', '-')}={value}" for name, value in options.items())
+    return harness.ours("quantize", harness.downloaded(model), *flags, "--overwrite")
 
 
 def theirs(model: str, rows: Path, out: Path, method: str, ranks: int = 2) -> list[object]:
@@ -108,7 +109,7 @@ def section(bench: harness.Bench) -> str:
         shutil.rmtree(peer, ignore_errors=True)
         commands = [theirs(model, given, peer, "gptq"), ours(model, given, own)]
         if model == harness.SMOL:
-            commands.append(ours(model, given, bench.folder / "alone", "--ranks", 1))
+            commands.append(ours(model, given, bench.folder / "alone", ranks=1))
         runs = harness.in_turns(bench, *commands, interval=0.5)
         seconds = [[run.seconds for run in some] for some in runs]
         kls = [divergences(texts(bench), model, folder) for folder in (peer, own)]
