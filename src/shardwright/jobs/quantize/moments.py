@@ -26,17 +26,13 @@ class Inputs(NamedTuple):
 
 @contextmanager
 def _exact_for(dtype: torch.dtype) -> Iterator[None]:
-    """These modes round a product's float32 inputs, which costs nothing if they came from a half type."""
-    modes = {torch.backends.cuda.matmul: "tf32" if dtype.itemsize == 2 else "ieee"}
-    modes[torch.backends.mkldnn.matmul] = "bf16" if dtype == torch.bfloat16 else "ieee"  # type: ignore[attr-defined, index]
-    before = [backend.fp32_precision for backend in modes]
-    for backend, mode in modes.items():
-        backend.fp32_precision = mode
+    """TF32 rounds a product's float32 inputs, which costs nothing if they came from a half type."""
+    backend, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    backend.fp32_precision = "tf32" if dtype.itemsize == 2 else "ieee"
     try:
         yield
     finally:
-        for backend, mode in zip(modes, before, strict=True):
-            backend.fp32_precision = mode
+        backend.fp32_precision = before
 
 
 class Moments:
@@ -69,16 +65,17 @@ class Moments:
         else:
             emphasis = x.new_ones(len(x), 1)
         self._mass[:, : 1 if original is None else 2] += emphasis.float().square().sum()
+        # A product that is rounded to bfloat16 is off by far less than the shrinkage adds. float16 could overflow.
+        dtype = x.dtype if x.dtype == torch.bfloat16 else torch.float32
         with _exact_for(x.dtype):
-            wide = (weighted := x * emphasis).float()
+            weighted = (x * emphasis).to(dtype)
             for strip, (start, stop) in zip(self._strips, self._borders, strict=True):
-                matmul.weight_grad(wide[:, start:stop], wide[:, start:], strip)
+                matmul.weight_grad(weighted[:, start:stop], weighted[:, start:], strip)
             if original is not None:
                 gap = original - x
                 gap = matmul.product(gap, self._weight.to(gap.dtype).T) if self._projects else gap
                 gap = (gap if missing is None else gap.add_(missing)).mul_(emphasis)
-                is_enough = x.dtype == torch.bfloat16  # a correction needs few digits, and float16 could overflow
-                matmul.weight_grad(*((gap, weighted) if is_enough else (gap.float(), wide)), self._drift)
+                matmul.weight_grad(gap.to(dtype), weighted, self._drift)
 
     def total(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         """Sums over ranks, and returns the whole Hessian and these rows of the drift. All ranks call it, once."""
