@@ -76,9 +76,12 @@ def through_every_job(file, pools, scratch):
     found = f"trained, with {len(idle)} tensors carried, and adapted"
     try:
         scheme = "MXFP4A16" if original.config.model_type == "gpt_oss" else "W8A16"
-        sw.quantize(folder, "random", out=scratch / "small", samples=4, length=32, scheme=scheme, dtype="float32")
+        options = {"samples": 4, "length": 32, "scheme": scheme, "dtype": "float32"}
+        is_plain = sw.quantize(folder, "random", out=scratch / "small", **options).loads_in_transformers
     except sw.ShardwrightError as error:
         return f"{found}; quantize refused: {error}"
+    if not is_plain:
+        sw.save(sw.load(scratch / "small"), scratch / "small")
     small, report = oracle.load(scratch / "small", output_loading_info=True)
     assert type(small) is type(original) and not report["missing_keys"], report
     assert all(torch.equal(before[key], tensors_of(scratch / "small")[key]) for key in idle[:: 1 + len(idle) // 9])

@@ -152,12 +152,14 @@ def quantized(reference, out, folder):
     options = {"samples": 4, "held_out": 1, "shuffle": False, "dtype": "float32", "scheme": scheme}
     report = sw.quantize(folder or reference, rows, out=out, **options)
     try:
+        if not report.loads_in_transformers:
+            sw.save(sw.load(out, dtype="float32"), out := Path(out, "dequantized"))
         kl = oracle.divergence(copy.deepcopy(reference), oracle.load_whole(out), tiny.ids(5, 24)[4:])
         equal.assert_close(report.kl, kl, "KL", floor=1e-6, tolerance=1e-3)
         assert not folder or carries(reference, oracle.load(out)), "a tower has changed"
     except Exception as error:
         return f"WRONG: {type(error).__name__}: {str(error)[:300]}"
-    return "equal"
+    return "equal" if report.loads_in_transformers else "equal, dequantized"
 
 
 def carries(reference, reopened):

@@ -22,17 +22,25 @@ TEXT = (
     "the road, and then nobody trusts the timetable at all. They telephone the skipper, who looks out of her kitchen "
     "window at a post with white rings painted on it, counts the rings that are dry, and tells them when to come."
 )
+README = Path(__file__).parents[2] / "README.md"
 NEW_TOKENS = ["<|tide|>", "<ebb>"]
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 49152}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "output_router_logits": False}
 EXPERTS |= {"norm_topk_prob": True}  # as published. llama.cpp does not read it
 GATED = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+GEMMA_4 = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 128}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
 TINY = {
     "llama": SIZES | {"attention_bias": False, "mlp_bias": False},
     "qwen2": SIZES | {"layer_types": ["full_attention"] * 2, "use_sliding_window": False},
     "qwen3_moe": SIZES | EXPERTS,
     "mixtral": SIZES | {"num_local_experts": 4, "output_router_logits": False},
+    "granitemoe": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoehybrid": SIZES
+    | {"num_local_experts": 4, "layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "gemma4_text": SIZES | GEMMA_4,
+    "qwen3_vl_moe": SIZES | EXPERTS,
     "qwen3_5": SIZES | GATED,
     "qwen3_5_moe": SIZES | GATED | EXPERTS | {"shared_expert_intermediate_size": 128},
 }
@@ -49,7 +57,7 @@ def documents():
 
 
 def _with_tower(family):
-    """Qwen3.5 is published with one, and servers know it by that class."""
+    """Qwen3.5 and Qwen3-VL are published with one, and servers know them by that class."""
     vision = next(shrink.configs(family))[1]["vision_config"] | {"out_hidden_size": SIZES["hidden_size"]}
     text = tiny.config(f"{family}_text", **TINY[family]).to_dict()
     text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
@@ -75,7 +83,7 @@ def _coarse():
 def _tiny(name):
     if name == "coarse":
         return _coarse()
-    return _with_tower(name) if name.startswith("qwen3_5") else tiny.model(name, **TINY[name])
+    return _with_tower(name) if name.startswith(("qwen3_5", "qwen3_vl")) else tiny.model(name, **TINY[name])
 
 
 class Outputs:
@@ -116,5 +124,11 @@ class Outputs:
         if scheme in RECIPES:
             options = {"recipe": folder / "given.yaml"}
             options["recipe"].write_text(yaml.safe_dump(RECIPES[scheme]))
-        sw.quantize(base, Path(__file__).parents[2] / "README.md", out=folder, samples=4, length=128, **options)
+        sw.quantize(base, README, out=folder, samples=4, length=128, held_out=0, **options)
         return folder
+
+    def distilled(self, name, scheme):
+        """At a rate that changes many codes."""
+        options = {"objective": "distill", "teacher": self.base(name), "steps": 2, "length": 64, "learning_rate": 0.01}
+        sw.train(self.quantized(name, scheme), README, keep_quantized=True, out=(out := self._new(name)), **options)
+        return out

@@ -25,6 +25,7 @@ NEED_A_GPU = [
     ("qwen3_5", "FP8_BLOCK"),
     *(("qwen3_moe", scheme) for scheme in ("W4A16", "FP8", "FP8_DYNAMIC", "MXFP4")),
     ("mixtral", "W8A16"),
+    *((name, "W4A16") for name in ("granitemoe", "granitemoehybrid", "gemma4_text", "qwen3_vl_moe")),
     ("qwen3_5_moe", "W4A16"),
     ("qwen3_5_moe", "mixed"),
 ]
@@ -51,6 +52,12 @@ def test_a_quantized_model(place, outputs, assert_served, name, scheme, dtype):
     folder, ids = outputs.quantized(name, scheme), documents()
     found = served(place, folder, ids, dtype=dtype)
     assert_served(found, plain.logprobs(folder, ids), plain.logprobs(outputs.base(name), ids), HALF)
+
+
+def test_a_model_that_was_trained_and_kept_quantized(place, outputs, assert_served):
+    folder, ids = outputs.distilled("llama", "W4A16"), documents()
+    found, before = served(place, folder, ids, dtype="bfloat16"), outputs.quantized("llama", "W4A16")
+    assert_served(found, plain.logprobs(folder, ids), plain.logprobs(before, ids), HALF)
 
 
 def values_by_part(named):

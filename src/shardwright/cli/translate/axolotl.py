@@ -273,5 +273,6 @@ def _rest(keys: Keys) -> None:
     keys.ignore(
         WRAPPING, "experimental_skip_move_to_device strict low_cpu_mem_usage gc_steps save_first_step test_value"
     )
-    keys.lack("train in bfloat16, and then run shardwright quantize", "qat fp8 fp8_* nvfp4_merge_aware llmcompressor")
+    keys.lack("run shardwright quantize first, and train its result with --keep-quantized", "qat")
+    keys.lack("train in bfloat16, and then run shardwright quantize", "fp8 fp8_* nvfp4_merge_aware llmcompressor")
     keys.lack("remove it", "relora* lisa_* loraplus_* lr_groups embedding_lr* peft_trainable_token_indices")

@@ -50,4 +50,5 @@ class Report:
     top_token_agreement: float | None
     held_out: dict[str, Closeness]  # by kind
     worst_layers: list[LayerLoss]  # the worst first
+    loads_in_transformers: bool  # False for experts that only vLLM and we read
     out: str

@@ -158,6 +158,7 @@ def _quantize(
         sum(one.top_token_agreement * one.tokens for one in kinds.values()) / count if count else None,
         kinds,
         [LayerLoss(*one) for one in sorted(losses.items(), key=lambda one: (-one[1], one[0]))[:WORST_LAYERS]],
+        targets.loads_in_transformers,
         settings.out,
     )
     origin, tokenizer = blueprint.source.folder, blueprint.own_tokenizer

@@ -47,6 +47,7 @@ class Targets:
     attentions: dict[str, nn.Module]  # whose cache is quantized
     ignore: list[str]  # every other layer that a loader might take for a target
     dense: bool  # transformers must be told to dequantize as it loads
+    loads_in_transformers: bool
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -149,7 +150,7 @@ def choose(spec: ModelSpec, recipe: Recipe, strict: Iterable[str], for_servers: 
         tables = {n: m for n, m in spec.model.named_modules() if isinstance(m, nn.Embedding) and n not in groups}
         ignore += [key for n, m in tables.items() for key in dict.fromkeys([n, *_keys(spec.model, n, m)])]
     recipe = replace(recipe, groups=tuple(settled))
-    return Targets(recipe, modules, groups, storages, keys, attentions, ignore, dense)
+    return Targets(recipe, modules, groups, storages, keys, attentions, ignore, dense, not separated)
 
 
 def _servable(
