@@ -71,7 +71,7 @@ and on a packed batch.
   - Under *classifier*, the family's [sequence classifier](classifiers.md) is equal on a packed batch under each axis
     that its language model takes. Those of BERT's kin score a document's first token, and are refused.
   - Under *quantize*, it means that plain transformers loads all of the quantized model, and measures the KL divergence
-    that we report. *Dequantized* means that transformers [cannot read its quantized experts](quantizing.md#models), so it
+    that we report. *Dequantized* means that transformers [cannot read its experts](quantizing.md#models), so it
     was given our dequantized copy.
   - Under *save*, the model is trained for a step, and saved in full, as a LoRA adapter and merged. Each must give the
     trained model's logits in plain transformers or peft.

@@ -144,7 +144,7 @@ def _export(
         origin = replace(of_base, folder=found.path, dtypes=of_base.dtypes | dtypes, compute=compute)
     else:
         model = blueprint.build(torch.float32, whole=True)
-        pieces, origin = _unread(model, tensors), keeping.exported(origin, model, blueprint.scheme)
+        pieces, origin = _unread(model, tensors), keeping.exported(origin, model, blueprint.scheme, tensors)
     saving.write(model, pieces, replace(origin, card=card), owner.path, kind)
     return False
 

@@ -6,7 +6,7 @@ are, and the gradient passes straight through. A save writes the codes of that s
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,6 @@ from shardwright.weights.quantized.readables import is_quantized
 from shardwright.weights.quantized.scheme import Scheme
 
 CALL, FLAG = "sw.load", "--keep-quantized"
-FILES = ("recipe.yaml", "quantize_config.json", "hf_quant_config.json")  # that describe the format, beside the config
 
 
 def verify(blueprint: Blueprint) -> None:
@@ -75,11 +74,12 @@ def adopt(origin: Origin, blueprint: Blueprint, checkpoint: Checkpoint) -> dict[
     return control.from_first(CALL, formats)
 
 
-def exported(origin: Origin, model: Any, scheme: Scheme) -> Origin:
+def exported(origin: Origin, model: Any, scheme: Scheme, trained: Collection[str]) -> Origin:
     """Returns the origin of a training checkpoint's model, which carries its source's codes and scales."""
     if not scheme:
         return origin
-    return replace(origin, scheme=scheme, sources=_quantized(matching.match(model, origin.carried, scheme).tensors))
+    found = _quantized(matching.match(model, origin.carried, scheme).tensors)
+    return replace(origin, scheme=scheme, sources={name: x for name, x in found.items() if name in trained})
 
 
 def _quantized(tensors: Mapping[str, files.Readable]) -> dict[str, files.Readable]:
@@ -151,7 +151,7 @@ def bits(state: ParallelState) -> int:
 def digest(origin: Origin) -> str:
     """Hashes a row of each tensor that the save copies, which tells one quantization from another. Rank 0 only."""
     hashed = hashlib.sha256()
-    for _, source in sorted(origin.carried.items()):
+    for _, source in sorted(Requantizer(origin).copied.items()):
         if source.shape.numel():
             hashed.update(usage.as_bytes(files.read(source, next(files.slabs(source.shape, 1, size=1)))))
     return hashed.hexdigest()

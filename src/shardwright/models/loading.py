@@ -118,7 +118,8 @@ def _make_head(spec: ModelSpec, checkpoint: Checkpoint) -> None:
 
 def _open_live(live: nn.Module, model: nn.Module) -> Checkpoint:
     checkpoint = Checkpoint.of_model(live, broadcast=False)
-    if set(checkpoint.tensors) != set(model.state_dict()):
+    own, aside = set(model.state_dict()), ModelSpec.of(model).towers
+    if {name for name in checkpoint.tensors if name in own or not towers.holds(aside, name)} != own:
         raise ShardwrightError("the model has other tensors than its config builds; merge any adapter first")
     tied = {name for names in keys.ties(live, declared=False) for name in names[1:]}
     checkpoint.verdict.untie = [name for names in keys.ties(model) for name in names[1:] if name not in tied]

@@ -244,7 +244,7 @@ def describe(
 ) -> None:
     """Writes all but the weights: the config, the generation config, the tokenizer and any code."""
     config.write(model, source, folder, dtype, scheme)
-    copy_files(source, folder, [name for name in keeping.FILES if scheme and not (folder / name).exists()])
+    copy_files(source, folder, [name for name in model_files.FORMAT if scheme and not (folder / name).exists()])
     _write_generation(model, folder)
     _write_tokenizer(source, folder, tokenizer)
 

@@ -17,7 +17,8 @@ VOCABULARIES = (
 )
 TOKENIZER = (*VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TEMPLATES)
 PROCESSOR = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-DESCRIPTIONS = ("config.json", "generation_config.json", *PROCESSOR, "recipe.yaml", "quantization_report.json")
+FORMAT = ("recipe.yaml", "quantize_config.json", "hf_quant_config.json")  # that describe a quantized model's
+DESCRIPTIONS = ("config.json", "generation_config.json", *PROCESSOR, *FORMAT, "quantization_report.json")
 _WITH_CODE = ("config.json", "tokenizer_config.json", *PROCESSOR)
 
 

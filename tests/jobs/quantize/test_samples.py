@@ -1,6 +1,7 @@
 """Calibration on the model's own samples, and the report on held-out ones."""
 
 import json
+from collections import Counter
 from unittest.mock import patch
 
 import pytest
@@ -115,3 +116,27 @@ def test_a_model_in_memory_writes_its_samples_and_one_with_no_tokenizer_is_refus
     assert_same(tmp_path / "named", tmp_path / "live")
     with pytest.raises(sw.ShardwrightError, match="since it has no tokenizer; give --data"):
         sw.quantize(folder_of(**EVEN), out=tmp_path / "out")
+
+
+def test_no_held_out_sample_is_calibrated_on_and_each_file_has_its_own(folder, tmp_path):
+    every = rows(70, 12)
+    files = [str(written(tmp_path / f"{name}.jsonl", x)) for name, x in (("large", every[:60]), ("small", every[60:]))]
+    for name, options, expected in (
+        ("weighted", {"data": files, "data_weights": "1,1", "samples": 14}, {"large": 8, "small": 3}),
+        ("plain", {"data": files}, {"large": 8, "small": 8}),
+        ("own", {"samples": 120, "held_out": 45, "length": 60}, {}),
+    ):
+        with patch.object(run, "_start", side_effect=KeyboardInterrupt) as start, pytest.raises(KeyboardInterrupt):
+            sw.quantize(folder, out=tmp_path / name, **SMALL | {"length": 16} | options)
+        chosen = start.call_args.args[5]
+        held = [(kind, tuple(ids)) for kind, ids in chosen.held_out if not (expected and kind.startswith("own"))]
+        assert {
+            kind: count for kind, count in Counter(kind for kind, _ in held).items() if kind in expected
+        } == expected
+        written_out = [ids for kind, ids in held if expected or kind == "own prose"]
+        assert not set(written_out) & set(map(tuple, chosen.calibrating))
+
+
+def test_the_default_report_gives_way_to_a_memory_budget(folder, tmp_path):
+    report = sw.quantize(folder, out=tmp_path, method="rtn", max_memory="1MB", length=64, dtype="float32")
+    assert report.layers and report.kl is None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -198,3 +199,20 @@ def test_what_cannot_be_kept_is_refused(pair, tmp_path):
     ):
         with pytest.raises(sw.ShardwrightError, match=message):
             sw.train(model, DATA, **RUN | options)
+
+
+def test_a_run_in_the_models_own_folder_goes_on_and_its_best_keeps_the_formats_files(pair, tmp_path):
+    folder = shutil.copytree(pair()[1], tmp_path / "model")
+    (folder / "quantize_config.json").write_text("{}")
+    sw.train(folder, DATA, out=tmp_path / "best", eval_data=DATA, keep_best=True, **RUN)
+    assert (tmp_path / "best" / "quantize_config.json").exists()
+    sw.train(folder, DATA, out=folder, overwrite=True, save_every=2, **RUN)
+    assert sw.train(folder, DATA, out=folder, resume=True, steps=3).step == 3
+
+
+def test_a_quantized_tower_is_exported_as_it_was(seeing_folder, tmp_path):
+    folder, _ = quantized.store(seeing_folder("Llava"), tmp_path, *quantized.FORMATS["block fp8"])
+    data = [{"input_ids": (ids % 100).tolist()} for ids in IDS]
+    sw.train(folder, data, out=tmp_path / "out", save_every=2, **RUN)
+    export(ExportOptions(checkpoint=str(tmp_path / "out" / "checkpoint-2"), out=str(tmp_path / "exported")))
+    assert layout_of(tmp_path / "exported") == layout_of(folder)

@@ -23,8 +23,10 @@ MOST_PROBED_KINDS = 4
 
 def probed(held_out: Sequence[tuple[str, np.ndarray]]) -> list[np.ndarray]:
     """Returns the few tokens on which each layer's own error is measured. They have no images."""
-    firsts = {kind: ids for kind, ids in reversed(held_out) if type(ids) is np.ndarray}
-    found = [ids[:PROBE_TOKENS] for ids in firsts.values()][:MOST_PROBED_KINDS]
+    cut = [(kind, ids[:PROBE_TOKENS]) for kind, ids in held_out if type(ids) is np.ndarray]
+    length = max((len(ids) for _, ids in cut), default=0)
+    firsts = {kind: ids for kind, ids in reversed(cut) if 2 * len(ids) > length}
+    found = list(firsts.values())[:MOST_PROBED_KINDS]
     return [ids[: min(map(len, found))] for ids in found]
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from random import Random
 
 import numpy as np
@@ -25,10 +25,11 @@ from shardwright.models import loading
 from shardwright.parallel.state import state_of
 from shardwright.runtime import seeds
 from shardwright.runtime.comm import control, job
+from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
-from shardwright.runtime.progress import announced
+from shardwright.runtime.progress import announced, size_text
 
-LENGTH = 512  # by default. Longer samples take longer to write, and drift
+LENGTH = 512  # by default, and at most in a held-out one. Longer samples take longer to write, and drift
 MIXTURE = (CHATS, PROSE, CHATS, CODE, CHATS, PROSE)
 # A batch's rounding errors depend on its rows. So the batches are fixed, and each is sampled by one rank.
 MOST_BATCHES, SMALLEST_BATCH = 8, 32
@@ -51,8 +52,8 @@ class Author:
         self.mixture = [kind for kind in MIXTURE if kind != CHATS or tokenizer.chat_template]
         self.kinds = list(dict.fromkeys(self.mixture))
         self._room = min(control.gather(CALL, budget.room(settings, job.join().device)))
-        size = sum(weight.numel() for weight in original.spec.model.parameters()) * original.dtype.itemsize
-        self.fits = size <= WEIGHTS_SHARE * self._room
+        self._size = sum(weight.numel() for weight in original.spec.model.parameters()) * original.dtype.itemsize
+        self.fits = self._size <= WEIGHTS_SHARE * self._room
 
     def _prompts(self, kinds: Sequence[str], purpose: str) -> Iterator[tuple[np.ndarray, set[int]]]:
         """Each sample's prompt, and the tokens that end it. A text goes on past its end, into another."""
@@ -75,20 +76,20 @@ class Author:
         """Returns so many samples to calibrate on, and so many held-out ones with their kinds."""
         kinds = list(islice(cycle(self.mixture), calibrating)), list(islice(cycle(self.kinds), held_out))
         asked = [list(self._prompts(some, purpose)) for some, purpose in zip(kinds, ("own", "held out"), strict=True)]
-        batches = [batch for some in asked for batch in self._batches([ids for ids, _ in some])]
+        seed = self._settings.seed
+        batches = _batches([ids for ids, _ in asked[0]], self._length, seed)
+        batches += _batches([ids for ids, _ in asked[1]], min(self._length, LENGTH), seeds.derive(seed, "held out"))
+        held = "loads all" if self.fits else "offloads the"
+        log.info(
+            f"the model writes {calibrating + held_out} samples, and each rank {held} {size_text(self._size)} of it"
+        )
         answers, made = self._sampled(batches), []
         gc.collect()
         usage.trim()
-        for (prompt, stops), answer in zip([*asked[0], *asked[1]], answers, strict=True):
+        for (_, stops), request, answer in zip(chain(*asked), chain(*batches), answers, strict=True):
             end = next((at + 1 for at, token in enumerate(answer) if token in stops), None)
-            made.append(np.array([*prompt, *answer[:end]][: self._length], np.int64))
+            made.append(np.array([*request.prompt, *answer[:end]], np.int64))
         return made[:calibrating], list(zip(kinds[1], made[calibrating:], strict=True))
-
-    def _batches(self, every: list[np.ndarray]) -> list[list[requests.Request]]:
-        cut = [ids[: self._length - 1].astype(np.int32) for ids in every]
-        asked = list(requests.for_prompts(cut, (self._length - len(ids) for ids in cut), 1, self._settings.seed))
-        size = max(SMALLEST_BATCH, -(-len(asked) // MOST_BATCHES))
-        return [asked[start : start + size] for start in range(0, len(asked), size)]
 
     def _sampled(self, batches: list[list[requests.Request]]) -> list[list[int]]:
         options = loading.options("ddp", self._original.dtype, offload=None if self.fits else "auto")
@@ -102,3 +103,10 @@ class Author:
             answers = sampler.collected(state_of(peft.unwrapped(model)), asked, settings)
             found += [answers[index, 0].token_ids for index in range(len(asked))]
         return found
+
+
+def _batches(every: list[np.ndarray], length: int, seed: int) -> list[list[requests.Request]]:
+    cut = [ids[: length - 1].astype(np.int32) for ids in every]
+    asked = list(requests.for_prompts(cut, (length - len(ids) for ids in cut), 1, seed))
+    size = max(SMALLEST_BATCH, -(-len(asked) // MOST_BATCHES))
+    return [asked[start : start + size] for start in range(0, len(asked), size)]

@@ -101,7 +101,15 @@ def _quantize(
     main_dtype = next(kind for kind, _ in sizes.most_common() if kind.is_floating_point)
     table = _quantized_embedding(stack, reader, targets)
     widths = main_dtype.itemsize, original.dtype.itemsize
-    flows, trial, probe, store = _start(original, stack, reader, targets, settings, chosen, widths, table)
+    start = partial(_start, original, stack, reader, targets, settings, chosen, widths, table)
+    try:
+        flows, trial, probe, store = start()
+    except ShardwrightError:
+        if settings.held_out is not None or not chosen.held_out:
+            raise
+        chosen.held_out = []  # nobody asked for them
+        flows, trial, probe, store = start()
+        log.info("the held-out samples do not fit in a rank's memory, so the report has no KL")
     if not resumes:
         control.from_first(CALL, lambda: folder.begin([] if settings.data else chosen.calibrating))
 

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -52,25 +54,30 @@ def of_data(blueprint: Blueprint, settings: QuantizeOptions, wanted: int) -> Cho
     length, reading = blueprint.length(settings.length), blueprint.reading(settings.column, False)
     reading = classifying.as_scored(blueprint, reading, settings)
     found = corpus.read(settings.selection, blueprint.tokenizer, reading, length, settings.seed, packing=None, day=DAY)
-    spare = min(HELD_OUT * len(settings.data), max(0, len(found) - wanted))
-    held = spare if settings.held_out is None else settings.held_out
+    held = settings.held_out or 0
     if found.endless and wanted + held > ROWS.most:
         raise ShardwrightError(f"--data random has no end; ask for at most {ROWS.most:,} samples of it")
     if len(found) < held + bool(wanted):
         raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
     if (count := min(wanted, len(found) - held)) < wanted:
         log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
-    order = corpus.Order(found, settings.seed) if settings.shuffle else range(len(found))
-    stems = held_out.stems(numbered([name_of(one) for one in settings.data]))
-    chosen = Chosen(has_chats=any(part.stops for part in corpus.sources_of(found)))
-    for position in range(count + held):
-        index = order[position]
-        documents = [like(x, np.maximum(x, ~x).astype(np.int64)) for x in found.documents(index)]
-        if position < count:
-            chosen.calibrating += documents
-        else:
-            kind = stems[found.source_of(index)[0] if isinstance(found, corpus.Mixture) else 0]
-            chosen.held_out += [(kind, ids) for ids in documents]
+
+    def ordered(some: corpus.Corpus) -> Any:
+        return corpus.Order(some, settings.seed) if settings.shuffle else range(len(some))
+
+    def documents(part: Any, index: int) -> list[np.ndarray]:
+        return [like(x, np.maximum(x, ~x).astype(np.int64)) for x in part.documents(index)]
+
+    order, parts = ordered(found), list(found.parts) if isinstance(found, corpus.Mixture) else [found]
+    places = [corpus.locate(found, order[position]) for position in range(count + held)]
+    chosen = Chosen([ids for place in places[:count] for ids in documents(*place)])
+    chosen.has_chats = any(part.stops for part in corpus.sources_of(found))
+    for part, kind in zip(parts, held_out.stems(numbered([name_of(one) for one in settings.data])), strict=False):
+        seen = {index for source, index in places[:count] if source is part}  # a mixture repeats a small source
+        asked = [index for source, index in places[count:] if source is part]
+        further = map(ordered(part).__getitem__, range(len(part))) if settings.held_out is None else iter(asked)
+        for index in islice((index for index in further if index not in seen), held or HELD_OUT):
+            chosen.held_out += [(kind, ids) for ids in documents(part, index)]
     return chosen
 
 

@@ -10,6 +10,7 @@ from shardwright.models import keeping
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control
+from shardwright.runtime.logs import log
 
 SMALL_STEP = 2048  # tokens
 
@@ -26,12 +27,35 @@ def peak_rate(state: ParallelState, settings: TrainOptions, steps: int) -> float
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
-    if settings.prefers or settings.is_online:
+    if settings.prefers or (settings.is_online and not (settings.keep_quantized and settings.teacher)):
         return 1e-5 if peft.configs(state.spec.model) else 1e-6
     if peft.configs(state.spec.model):
         return 2e-4
     if settings.random_init:
         return 5e-4
+    tokens = (settings.batch_size or 1) * (settings.length or 1)
+    share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
+    if settings.keep_quantized:
+        share = min(1e-3, _step_share(state) / 10 / steps**0.5)
+    return float(f"{_root_mean_square(state) * share:.0e}")
+
+
+def tell_reach(state: ParallelState, rate: float, steps: int) -> None:
+    """Says so if a run under `--keep-quantized` is too short for its codes to change."""
+    if (needed := _root_mean_square(state) * _step_share(state) / rate) > steps:
+        log.info(
+            f"at a rate of {rate:g}, a typical code takes {needed:,.0f} steps or more to change, so in this run it is "
+            "mostly the unquantized tensors that learn"
+        )
+
+
+def _step_share(state: ParallelState) -> float:
+    """About how far apart a format's values are, as a share of the weights' root mean square."""
+    return 5 * 2.0 ** -keeping.bits(state)
+
+
+def _root_mean_square(state: ParallelState) -> float:
+    """Of the blocks' matrices."""
     inside = tuple(f"{name}." for name in state.spec.blocks)
     mine = [
         private.local(w.parameter)
@@ -40,11 +64,7 @@ def peak_rate(state: ParallelState, settings: TrainOptions, steps: int) -> float
     ]
     sums = sum(float(torch.linalg.vector_norm(x, dim=-1).square().sum()) for x in mine), sum(x.numel() for x in mine)
     squares, count = (sum(column) for column in zip(*control.gather("train", sums), strict=True))
-    tokens = (settings.batch_size or 1) * (settings.length or 1)
-    share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
-    if settings.keep_quantized:
-        share = min(1e-3, 0.5 * 2 ** -keeping.bits(state) / steps**0.5)
-    return float(f"{math.sqrt(squares / count) * share:.0e}")
+    return math.sqrt(squares / count)
 
 
 def warmup_steps(settings: OptimizerOptions, steps: int) -> int:

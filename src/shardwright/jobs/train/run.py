@@ -33,7 +33,7 @@ from shardwright.jobs.train import best, feed, metrics, objectives, reading
 from shardwright.jobs.train.evaluation import Evaluation
 from shardwright.jobs.train.meter import Meter
 from shardwright.jobs.train.online import tasks
-from shardwright.jobs.train.optimizer import peak_rate
+from shardwright.jobs.train.optimizer import peak_rate, tell_reach
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
 from shardwright.jobs.train.state import TrainState, verify_config
@@ -201,6 +201,8 @@ class _Run:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
         rate, self.order = peak_rate(self.state, settings, self.steps), corpus.Order(self.data, settings.seed)
+        if settings.keep_quantized and rate:
+            tell_reach(self.state, rate, self.steps)
         if image is not None:
             self._try_images(image, settings)
         if settings.min_learning_rate > rate:
