@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import MISSING, replace
 from os import PathLike
+from os.path import exists
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -369,9 +370,11 @@ def plan(model: str | PathLike[str] | nn.Module, **options: Any) -> "PlanReport"
 def quantize(model: str | PathLike[str] | nn.Module, data: Any = None, **options: Any) -> "QuantizeReport":
     """Writes a quantized copy of a model to `out`, as the command does. Every rank passes the whole data set.
 
-    A model that is already loaded, as by `offloaded`, is read and not changed. `data` may be a `datasets.Dataset` or
-    a list of rows. `tokenizer` is for a model whose folder has none.
+    A model that is already loaded, as by `offloaded`, is read and not changed. `data` may be a `datasets.Dataset`,
+    or a list of rows or of paths. `tokenizer` is for a model whose folder has none.
     """
     from shardwright.jobs.quantize import run
 
-    return run.quantize(QuantizeOptions.of(options | {"model": model, "data": named_or_in_memory(data)}))
+    are_paths = isinstance(data, list | tuple) and all(isinstance(x, str | PathLike) and exists(x) for x in data)
+    given = data if are_paths and data else named_or_in_memory(data)
+    return run.quantize(QuantizeOptions.of(options | {"model": model, "data": given}))

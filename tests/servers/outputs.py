@@ -60,7 +60,10 @@ def _with_tower(family):
     """Qwen3.5 and Qwen3-VL are published with one, and servers know them by that class."""
     vision = next(shrink.configs(family))[1]["vision_config"] | {"out_hidden_size": SIZES["hidden_size"]}
     text = tiny.config(f"{family}_text", **TINY[family]).to_dict()
-    text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    text["rope_parameters"] |= {
+        "mrope_section": [12, 10, 10] if "vl" in family else [3, 3, 2],
+        "mrope_interleaved": True,
+    }
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
     config.text_config.full_attention_interval = 2  # llama.cpp reads it in place of `layer_types`
     return tiny.randomize(transformers.AutoModelForImageTextToText.from_config(config))

@@ -67,7 +67,8 @@ def values_by_part(named):
         if re.search(r"experts\.\d+\.up_proj\.input_scale", name):  # it has one with gate_proj
             continue
         # A fused layer has one shape for its parts. vLLM gives every attention scales, which default to 1.
-        if not re.search(r"_shape$|\.attn\.[qkv]_(scale|zero_point)$|visual\.", name):
+        # It holds Gemma 4's layer_scalar as a buffer.
+        if not re.search(r"_shape$|layer_scalar|\.attn\.[qkv]_(scale|zero_point)$|visual\.", name):
             block = re.search(r"layers\.\d+", name)
             parts[block[0] if block else "the rest"].append(x.double().flatten())
     return {part: torch.cat(values).sort().values for part, values in parts.items()}
