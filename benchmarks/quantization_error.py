@@ -27,7 +27,7 @@ from benchmarks.quantizing import (
     theirs,
 )
 
-MORE_SAMPLES, STEPS, BATCH = 96, 80, 4
+MORE_SAMPLES, STEPS, BATCH = 96, 120, 4
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
 
 
@@ -83,6 +83,7 @@ def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
     if model == harness.SMOL:
         found["llama.cpp's IQ4_NL"] = KEPT / f"{short(model)}-iq4_nl", partial(iq4_nl, model, given)
         found["`gptq` in groups of 32"] = by_us("32", given, group_size=32)
+        found["`awq+gptaq` in groups of 32"] = by_us("best32", given, group_size=32, method=best)
     return found
 
 
