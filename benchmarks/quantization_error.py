@@ -105,7 +105,7 @@ def section(bench: harness.Bench) -> str:
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
 - Distillation is `train --keep-quantized --objective distill` at its default rate, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes[0]} minutes for SmolLM2 and {minutes[1]} for Pythia.
-- AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8.
+- AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8. For Pythia its mixed precision is off.
 - IQ4_NL has an importance matrix from the same samples, and 4.5 bits a weight, as our groups of 32 do. Its embedding is left in 16 bits, like ours. It is scored with its weights dequantized.
 
 {harness.table(["model", "method", *KINDS], rows)}"""

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import onednn  # noqa: F401
@@ -13,6 +14,7 @@ from compressed_tensors.offload import init_dist, load_offloaded_model
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
+from llmcompressor.modifiers.autoround import base as autoround
 from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
@@ -40,6 +42,8 @@ recipes = {
     "awq": lambda: [AWQModifier(duo_scaling="both"), QuantizationModifier(**options)],
     "autoround": lambda: [AutoRoundModifier(**options, batch_size=8 if torch.cuda.is_available() else 2)],
 }
+if dtype == "float32":  # it would round the blocks' norms and biases to bfloat16, which Pythia does not bear
+    autoround.AutoRound = partial(autoround.AutoRound, amp=False)
 if not torch.cuda.is_available():
     IntermediatesCache.pin_memory = lambda *_: None  # its AWQ pins memory, which takes an accelerator
 oneshot(
