@@ -27,7 +27,7 @@ from benchmarks.quantizing import (
     theirs,
 )
 
-MORE_SAMPLES, STEPS, BATCH = 96, 120, 4
+MORE_SAMPLES, STEPS, BATCH = 96, 64, 4
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
 
 
@@ -95,16 +95,17 @@ def measured(bench: harness.Bench, model: str, way: Way) -> list[float]:
 
 
 def section(bench: harness.Bench) -> str:
-    rows, minutes = [], []
+    rows = []
     for model in (harness.SMOL, PYTHIA):
         found = {name: measured(bench, model, way) for name, way in ways(bench, model).items()}
         rows += [[short(model), name, *cells(kls, next(iter(found.values())))] for name, kls in found.items()]
-        minutes.append(round(int((bench.folder / f"{short(model)}-distilled" / "seconds").read_text()) / 60))
         print(*rows, sep="\n", file=sys.stderr, flush=True)
-    return f"""The samples, the scored texts and the figures are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. Groups have {GROUP} weights unless a row says otherwise.
+    minutes = int((bench.folder / f"{short(harness.SMOL)}-distilled" / "seconds").read_text()) / 60
+    return f"""The samples, the scored texts and the measure are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. All compute SmolLM2 in {compute_type()} and Pythia in float32.
+Groups have {GROUP} weights unless a row says otherwise.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
-- Distillation is `train --keep-quantized --objective distill` at its default rate, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes[0]} minutes for SmolLM2 and {minutes[1]} for Pythia.
+- Distillation is `train --keep-quantized --objective distill` at its default rate, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes:.0f} minutes for SmolLM2.
 - AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8. For Pythia its mixed precision is off.
 - IQ4_NL has an importance matrix from the same samples, and 4.5 bits a weight, as our groups of 32 do. Its embedding is left in 16 bits, like ours. It is scored with its weights dequantized.
 
