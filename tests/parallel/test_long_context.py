@@ -23,12 +23,14 @@ def small_tiles(tokens=4):
     ("family", "layout", "options"),
     [(family, "ring=2", {"grad_checkpoint": True}) for family in ("llama", "gemma2", "gpt2", "gpt_neox", "gpt_oss")]
     + [("qwen2", f"{axis}=2", {"keep_attention": True}) for axis in ("ulysses", "tp", "odysseus")]
+    + [(family, "tpsp=2", {"grad_checkpoint": True}) for family in ("gpt2", "phi3")]
     + [("llama", f"{axis}=2", {"activation_offload": "disk"}) for axis in ("fsdp", "tpsp", "pp")]
     + [
         ("gpt_oss", "ring=2,pp=2", {"keep_attention": True, "activation_offload": "disk"}),
         ("bloom", "fsdp=2", {"activation_offload": "disk"}),
     ],
 )
+@pytest.mark.sample(4)
 def test_tiles_kept_attention_and_offloaded_activations_are_equal(on_ranks, folder_of, family, layout, options):
     def main(folder):
         with small_tiles():
@@ -41,7 +43,7 @@ def test_tiles_kept_attention_and_offloaded_activations_are_equal(on_ranks, fold
     ("family", "layout"),
     [("llama", "ring=3"), ("gpt_neox", "ring=2"), ("olmo2", "ulysses=2"), ("gemma2", "odysseus=2"), ("gpt2", "fsdp=2")],
 )
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_long_blocks_that_reread_their_input_and_attend_by_heads_are_equal(on_ranks, folder_of, family, layout):
     def main(folder):
         with small_tiles():
@@ -87,6 +89,16 @@ def test_a_long_block_holds_nine_hidden_vectors_a_token(on_ranks, folder_of):
     sizes = {"hidden_size": 128, "head_dim": 16, "num_attention_heads": 8, "num_key_value_heads": 4}
     for long, otherwise in on_ranks(2, main, folder_of(**sizes, num_hidden_layers=2)):
         assert long < 9 and otherwise > 12
+
+
+def test_tpsp_holds_one_tile_of_its_mlp(on_ranks, folder_of):
+    def main(folder):
+        model = sw.load(folder, "tpsp=2", "float32", grad_checkpoint=True)
+        with small_tiles(32):
+            _, low, high = (tensor_peak(partial(sw.forward_backward, model, tiny.plain(1, n))) for n in (8, 256, 512))
+        return (high - low) / 256 / 4
+
+    assert max(on_ranks(2, main, folder_of(intermediate_size=2000))) < 1000  # a rank's columns of one of its tensors
 
 
 @pytest.mark.parametrize("options", [{"keep_attention": True}, {"activation_offload": "disk"}])
@@ -142,10 +154,11 @@ def test_onednns_products_are_equal(folder_of, monkeypatch):
     assert product.called or torch.accelerator.is_available()
 
 
-def test_long_blocks_take_adapters_on_a_packed_base(on_ranks, folder_of, tmp_path):
+@pytest.mark.parametrize("layout", ["ring=2", "tpsp=2"])
+def test_long_blocks_take_adapters_on_a_packed_base(on_ranks, folder_of, tmp_path, layout):
     def main(*folders):
         with small_tiles():
-            adapters.assert_packed_equal(*folders, "ring=2", "nf4", activation_offload="disk")
+            adapters.assert_packed_equal(*folders, layout, "nf4", activation_offload="disk")
 
     quantized.rounded_to_nf4(oracle.load(folder := folder_of())).save_pretrained(tmp_path / "rounded")
     adapters.make(oracle.load(folder), tmp_path / "start")

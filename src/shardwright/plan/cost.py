@@ -95,10 +95,11 @@ class Costs:
         working = (
             np.where(self.again, self.layer_bytes - mlp * 0.5 + 4 * attended, mlp / 2) + 2 * checkpoints * self.spills
         )
-        # A checkpointed block holds one tile of its norms and its MLP, unless a tensor axis splits that.
-        tiled = self.again * (self.ody | (self.t == 1))
+        # A checkpointed block holds one tile of its norms and its MLP, but under tp.
+        tiled = self.again * (self.between == self.t)
         tile = tiling.tile_tokens(int(max(s.width, s.mlp / s.width / 3)), self.hardware.device)
-        working = working - tiled * (norms + dense * 0.5) * np.maximum(0, 1 - tile / own)
+        gathered = ~self.ody * (tokens - own) * s.width * e
+        working = working - tiled * (norms + dense * 0.5 + gathered) * np.maximum(0, 1 - tile / own)
         # On an accelerator, the ring keeps two buffers each for keys, values and their float32 gradients all through a
         # step. Under offload it passes a few heads at a time.
         relayed = (self.ring > 1) * (self.hardware.device != "cpu") * tokens / self.t * s.kv_heads * s.head_width

@@ -4,7 +4,7 @@ The backward computes each tile again. Under activation checkpointing that takes
 recomputation, which stops at the last tensor that is saved: the MLP's input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.families.context import current
+from shardwright.families.context import ForwardContext, current
 from shardwright.families.faster.norms import FUSED
 from shardwright.families.hooks import Slots, swapped
 from shardwright.kernels import fused
@@ -26,6 +26,7 @@ from shardwright.runtime.patching import wrap_forward
 # (values in a tile's widest tensor, fewest tokens). Each tile rereads the weights and adds to their gradient.
 TILE_LIMITS = {"cpu": (1 << 18, 512)}
 ACCELERATOR_TILE_LIMITS = (1 << 26, 2048)
+Cut = Callable[[Tensor], Sequence[Tensor]]  # into the tiles to run
 
 
 def tile_tokens(widest: int, kind: str) -> int:
@@ -45,18 +46,20 @@ def apply(state: ParallelState) -> None:
         return
     layout = state.mesh.layout
     prepare = private.compiled_for_any_length if state.options.compile else lambda forward: forward
-    # Tiles would cut up the tensor axis's collectives, and what it splits is narrow already.
-    split = {region.name for region in state.regions if layout.tp * layout.tpsp > 1}
+    # Under tpsp each tile is gathered and scattered by itself. Under tp the block's other tensors are as large.
+    split = {region.name: region for region in state.regions if layout.tp * layout.tpsp > 1}
+    whole = {name for name, region in split.items() if layout.tp > 1 or region.entry != name}
     # A fused norm has no insides. It is tiled only so that offload can make its result again.
     skips_fused = fused.available(state.mesh.device) and not (state.options.activation_offload or state.options.compile)
+    shapes = {param.parameter: param.shape for param in state.params}  # whole, so that all ranks cut alike
     for name, block in state.blocks.items():
-        widest = max(max(p.shape, default=1) for p in block.parameters())
+        widest = max(max(shapes.get(p, p.shape), default=1) for p in block.parameters())
         for path, module in state.spec.layers[name].tokenwise.items():
-            if path in split or (skips_fused and hasattr(module, FUSED)):
+            if path in whole or (skips_fused and hasattr(module, FUSED)):
                 continue
             if "tuple" not in str(signature(module.forward).return_annotation).lower():
-                tiled = torch.compiler.disable(partial(_run, module, prepare(module.forward), widest))  # type: ignore[operator]
-                wrap_forward(module, partial(_choose, tiled, widest))
+                run = partial(_run, module, prepare(module.forward), widest, path in split)  # type: ignore[operator]
+                wrap_forward(module, partial(_choose, torch.compiler.disable(run), widest))
 
 
 def _choose(tiled: Callable[..., Any], widest: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -66,32 +69,44 @@ def _choose(tiled: Callable[..., Any], widest: int, forward: Callable[..., Any],
     return forward(*args, **kwargs)
 
 
-def _run(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, x: Tensor) -> Tensor:
+def _run(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, sends: bool, x: Tensor) -> Tensor:
     if current().row is None:
         return forward(x)
     slots = {(owner, name): p for owner in module.modules() for name, p in owner.named_parameters(recurse=False)}
-    count = -(-x.shape[1] // tile_tokens(widest, devices.kind(x.device)))
+    cut = partial(_cut, -(-x.shape[1] // tile_tokens(widest, devices.kind(x.device))), sends)
     seed, kept = seeds.draw() if module.training else None, list[Any]()
+    if sends:  # the context says which collectives to use, and has ended by the backward
+        forward = partial(_within, current(), forward)
     x = _Keep.apply(x, kept)
-    out = _Tiles.apply(x, forward, count, seed, kept, slots, *slots.values())
+    out = _Tiles.apply(x, forward, cut, seed, kept, slots, *slots.values())
     if all(p.ndim == 1 for p in slots.values()):  # a norm
-        reread.derived(x, out, partial(_again, forward, count, seed, {slot: p.detach() for slot, p in slots.items()}))
+        reread.derived(x, out, partial(_again, forward, cut, seed, {slot: p.detach() for slot, p in slots.items()}))
     return out
 
 
-def _in_tiles(forward: Callable[[Tensor], Tensor], count: int, seed: int | None, x: Tensor) -> Tensor:
+def _within(context: ForwardContext, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    with context.entered():
+        return forward(x)
+
+
+def _cut(count: int, sends: bool, x: Tensor) -> Sequence[Tensor]:
+    """A dry run counts the bytes that each tile sends."""
+    return x.tensor_split(count, 1) if sends else worth_running(x.tensor_split(count, 1), x)
+
+
+def _in_tiles(forward: Callable[[Tensor], Tensor], cut: Cut, seed: int | None, x: Tensor) -> Tensor:
     out, done = None, 0
     with seeds.seeded(seed, x.device):
-        for tile in map(forward, worth_running(x.tensor_split(count, 1), x)):
+        for tile in map(forward, cut(x)):
             out = tile.new_empty(*x.shape[:2], *tile.shape[2:]) if out is None else out
             out[:, done : done + tile.shape[1]] = tile
             done += tile.shape[1]
     return out  # type: ignore[return-value]
 
 
-def _again(forward: Callable[[Tensor], Tensor], count: int, seed: int | None, slots: Slots, x: Tensor) -> Tensor:
+def _again(forward: Callable[[Tensor], Tensor], cut: Cut, seed: int | None, slots: Slots, x: Tensor) -> Tensor:
     with swapped(slots), torch.enable_grad():  # or the norm would take it for generation, and not use the same kernel
-        return _in_tiles(forward, count, seed, x.detach())
+        return _in_tiles(forward, cut, seed, x.detach())
 
 
 class _Keep(torch.autograd.Function):
@@ -111,22 +126,21 @@ class _Keep(torch.autograd.Function):
 class _Tiles(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, forward: Any, count: int, seed: int | None, kept: list[Any], slots: Any, *weights: Tensor
+        ctx: Any, x: Tensor, forward: Any, cut: Cut, seed: int | None, kept: list[Any], slots: Any, *weights: Tensor
     ) -> Tensor:
-        ctx.about = forward, count, seed, kept[0], {slot: p.detach() for slot, p in slots.items()}
-        return _in_tiles(forward, count, seed, x)
+        ctx.about = forward, cut, seed, kept[0], {slot: p.detach() for slot, p in slots.items()}
+        return _in_tiles(forward, cut, seed, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (forward, count, seed, kept, slots), ctx.about = ctx.about, None
+        (forward, cut, seed, kept, slots), ctx.about = ctx.about, None
         x = (kept if isinstance(kept, Tensor) else kept.saved_tensors[0]).detach()
         trained = [
             p.requires_grad_() for p, needed in zip(slots.values(), ctx.needs_input_grad[6:], strict=True) if needed
         ]
         dx, sums = torch.empty_like(x), dict[Tensor, Tensor]()
         with swapped(slots), seeds.seeded(seed, x.device), torch.enable_grad():
-            tiles = (worth_running(whole.tensor_split(count, 1), x) for whole in (x, grad, dx))
-            for tile, dout, din in zip(*tiles, strict=True):
+            for tile, dout, din in zip(cut(x), cut(grad), cut(dx), strict=True):
                 first, *rest = torch.autograd.grad(
                     forward(tile.requires_grad_()), [tile, *trained], dout, allow_unused=True
                 )

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families.context import current
-from shardwright.families.hooks import change_input, change_output
+from shardwright.families.hooks import change_input, change_output, hidden_of, with_hidden
 from shardwright.families.internals import Conv1D
 from shardwright.families.peft import factors, features, plain
 from shardwright.families.probe.trial import Failed
@@ -142,7 +142,10 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
     if splits_tokens:
         enter = _if_split(mappings.all_gather_sequence, group, mappings.copy_to_tensor_parallel)
         leave = _if_split(mappings.reduce_scatter_sequence, group, mappings.reduce_from_tensor_parallel)
-    change_input(model.get_submodule(region.entry), enter)
+    if splits_tokens and region.entry == region.name and not region.attention:  # in its forward, which may be tiled
+        wrap_forward(module, partial(_entered, enter))
+    else:
+        change_input(model.get_submodule(region.entry), enter)
     for name in region.columns:
         column = getattr(module, name)
         held = [chunk(features(column)[1], group.size, index) for index in range(group.size)]
@@ -157,6 +160,11 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
     change_output(row, leave, first=True)
     module.__dict__.update(mine.attributes)
     return placements | _split_inputs(row, group)
+
+
+def _entered(enter: Callable[[Tensor], Tensor], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = with_hidden(args, kwargs, enter(hidden_of(args, kwargs)))
+    return forward(*args, **kwargs)
 
 
 def _split_outputs(linear: nn.Module, mine: int) -> Placements:
