@@ -45,7 +45,7 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     ]
     + [("fsdp=2,ring=2", Choice(zero=2, grad_checkpoint=True, keep_attention=True, micro_batch_size=1))],
 )
-@pytest.mark.sample
+@pytest.mark.sample(3)
 def test_a_dry_run_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
     def main(folder):
         options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}
@@ -160,6 +160,12 @@ def test_the_cost_model_knows_what_a_long_block_holds(seven, layout, offload):
     (found,) = planner.candidates(job, 1)
     assert found.confirmed and not guess.confirmed
     assert guess.peak_memory_bytes == pytest.approx(found.peak_memory_bytes, rel=0.2)
+
+
+def test_a_dry_run_takes_an_indexer_whose_weights_have_no_gradient(tmp_path):
+    transformers.GlmMoeDsaConfig(num_hidden_layers=4).save_pretrained(tmp_path)
+    planner = Planner(PlannedModel(Blueprint.read(tmp_path)), hardware.read("h100"), "fsdp=16,ep=16")
+    assert planner.candidates(Job(16, 64, 16, "bfloat16"), 1)[0].confirmed, planner.notes
 
 
 def test_ep_is_offered_and_an_offload_must_fit_the_host(tmp_path):

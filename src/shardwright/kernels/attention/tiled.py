@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardwright.kernels.attention.geometry import Blocks
 from shardwright.runtime import devices, seeds
+from shardwright.runtime.partition import worth_running
 
 Triple = tuple[Tensor, Tensor, Tensor]
 TILE_SCORES = {"cpu": 1 << 21}  # scores that a tile may hold; an accelerator needs more to stay busy
@@ -98,7 +99,8 @@ class Tiled:
             span = min(span, blocks.reach + WINDOW_TILE_ROWS)
         budget = TILE_SCORES.get(devices.kind(q.device), ACCELERATOR_TILE_SCORES)
         height = max(16, budget // (q.shape[1] * span))
-        for tile in tiles(blocks, height if blocks.reach is None else min(height, WINDOW_TILE_ROWS)):
+        height = height if blocks.reach is None else min(height, WINDOW_TILE_ROWS)
+        for tile in worth_running(list(tiles(blocks, height)), q):
             scores = torch.einsum("qghd,kgd->ghqk", _grouped(q[tile.queries], k), k[tile.keys].to(wide(q.dtype)))
             scores, slope = scores.mul_(softmax.scale), None
             if softmax.softcap:

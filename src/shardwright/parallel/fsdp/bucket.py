@@ -168,10 +168,12 @@ class Bucket:
     def split(self, summed: Tensor, absent: dict[Param, bool]) -> dict[Param, Tensor | None]:
         """Cuts a summed message into each parameter's gradient.
 
-        Each parameter's gradient. Only one that was `absent` on this rank makes the host wait, to read its flag.
+        Only one that was `absent` on this rank makes the host wait, to read its flag. A dry run's ranks are alike.
         """
         params, start = list(absent), sum(p.slot_shape.numel() for p in absent)
-        flags = summed[start : start + len(params)].tolist() if any(absent.values()) else [1] * len(params)
+        flags = [not missing for missing in absent.values()]
+        if not (all(flags) or summed.is_meta):
+            flags = summed[start : start + len(params)].tolist()
         found = zip(params, _shards(summed, params), flags, strict=True)
         return {param: shard.contiguous() if flag else None for param, shard, flag in found}
 
