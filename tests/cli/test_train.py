@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pydoc_data.topics import topics
@@ -6,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from shardwright.cli.train import Flags
 from shardwright.config.train import OptimizerOptions
 from shardwright.data import corpus
 from shardwright.jobs.train.optimizer import rate_factor, warmup_steps
@@ -19,6 +21,17 @@ def test_help_imports_nothing_heavy():
     )
     assert "--layout" in done.stdout
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "transformers", "numpy"}
+
+
+def test_help_has_each_option_once_in_a_section_and_the_common_ones_first():
+    sections = re.split(r"^(\w[\w ]+):\n", cli.run("train", "--help").stdout, flags=re.M)[1:]
+    flags = {title: re.findall(r"^  (--[\w-]+)", text, re.M) for title, text in zip(*[iter(sections)] * 2, strict=True)}
+    assert list(flags)[:2] == ["Arguments", "Common options"]
+    assert flags["Common options"][:2] == ["--data", "--out"]
+    assert "--lora-alpha" in flags["LoRA"] and "--save-every" in flags["Checkpoints"]
+    assert max(map(len, flags.values())) <= 16
+    declared = (one.flag for one in Flags.declared().values() if one.command_line == "flag")
+    assert sorted(flag for some in flags.values() for flag in some) == sorted(declared)
 
 
 def test_a_run_on_two_ranks_is_the_plain_loop(folder_of, tmp_path):
@@ -85,7 +98,7 @@ def test_the_real_model_learns_a_text_and_opens_in_plain_transformers(tmp_path):
         ),
     ],
 )
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_a_mistake_gives_one_message_and_status_two(folder_of, tmp_path, arguments, message):
     assert message in cli.refusal(
         "train", *arguments.format(tmp=tmp_path, llama=folder_of(), bloom=folder_of("bloom")).split()

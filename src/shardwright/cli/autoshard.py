@@ -15,7 +15,8 @@ class Flags(AutoshardOptions, JsonOptions):
 def autoshard(options: Flags) -> None:
     """Find a sharding map from a model's config alone."""
     with running.stdout_to_stderr():
-        from shardwright.jobs.autoshard import autoshard
+        with running.importing():
+            from shardwright.jobs.autoshard import autoshard
 
         report = autoshard(options)
     running.show(report, options.json, _text)

@@ -1,14 +1,16 @@
 """Makes a command of a function that takes one group of options. Its flags and its help derive from that group."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import MISSING
 from typing import Annotated, Any, get_type_hints
 
 import typer
+from typer.core import TyperCommand
 
 from shardwright.cli import config
-from shardwright.config.declaration import COMMON, Option, Options, option
+from shardwright.config.declaration import COMMON, OTHER, Option, Options, option
 
 
 class JsonOptions(Options):
@@ -17,10 +19,31 @@ class JsonOptions(Options):
     json: bool = option(False, "Print one JSON object on standard output.")
 
 
+FIRST = "Common options"
+SECTIONS = (
+    *("Arguments", FIRST, "Quantization", "Comparison", "Planning", "Prompts", "Sampling", "Data", "Model", "LoRA"),
+    *("Memory and speed", "Optimizer", "Evaluation", "Checkpoints", "Output", "Losses", "Distillation"),
+    *("Sampling and rewards", "GRPO", OTHER),
+)
+
+
+class Command(TyperCommand):
+    """A command whose help has sections. Typer has them only in its boxed help, which imports slowly."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                rows[getattr(parameter, "rich_help_panel", None) or OTHER].append(row)
+        for title in sorted(rows, key=SECTIONS.index):
+            with formatter.section(title):
+                formatter.write_dl(rows[title])
+
+
 def command(function: Callable[[Any], None]) -> Callable[..., None]:
     """Wraps `function(options)` for Typer, which only collects the words. The options' group checks them."""
     group: type[Options] = get_type_hints(function)["options"]
-    ordered = sorted(group.declared().values(), key=lambda one: (one.default is not MISSING, one.name not in COMMON))
+    ordered = sorted(group.declared().values(), key=lambda one: (*COMMON, one.name).index(one.name))
     declared = {one.name: one for one in ordered if one.command_line != "absent"}
 
     def run(**words: Any) -> None:
@@ -48,12 +71,14 @@ def _annotation(one: Option, may_be_preset: bool) -> Any:
     details = "; ".join(f"{label}{value}" for label, value in notes.items() if value is not None)
     text = f"{one.help} [{details}]" if details else one.help
     if one.command_line == "argument":
-        return Annotated[(list[str] if one.is_repeated else str) | None, typer.Argument(metavar=one.flag, help=text)]
+        argument = typer.Argument(metavar=one.flag, help=text, rich_help_panel="Arguments")
+        return Annotated[(list[str] if one.is_repeated else str) | None, argument]
+    section = FIRST if one.name in COMMON or one.default is MISSING else one.section
     if one.type is bool:
         names = f"{one.flag}/--no-{one.flag[2:]}" if one.default or may_be_preset else one.flag
-        return Annotated[bool | None, typer.Option(names, help=text)]
+        return Annotated[bool | None, typer.Option(names, help=text, rich_help_panel=section)]
     metavar = one.metavar or "|".join(one.choices) or {int: "INTEGER", float: "NUMBER"}.get(one.type, "TEXT")
-    return Annotated[list[str] | None, typer.Option(one.flag, help=text, metavar=metavar)]
+    return Annotated[list[str] | None, typer.Option(one.flag, help=text, metavar=metavar, rich_help_panel=section)]
 
 
 def _value(one: Option, given: Any, mistakes: list[str]) -> Any:

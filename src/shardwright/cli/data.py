@@ -19,7 +19,8 @@ class Flags(PreviewOptions, JsonOptions):
 def data(options: Flags) -> None:
     """Show data as training would see it. No weights are read."""
     with running.stdout_to_stderr():
-        from shardwright.jobs.preview import preview
+        with running.importing():
+            from shardwright.jobs.preview import preview
 
         report = preview(options)
     if not options.json:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from shardwright.cli import autoshard, check, data, export, generate, plan, quantize, report, running, train
-from shardwright.cli.command import command
+from shardwright.cli.command import Command, command
 from shardwright.cli.eval import evaluate
 from shardwright.errors import JobError, ShardwrightError
 from shardwright.runtime import logs
@@ -30,7 +30,7 @@ COMMANDS: dict[str, Any] = {
     "export": export.export,
 }
 for name, function in COMMANDS.items():
-    app.command(name)(command(function))
+    app.command(name, cls=Command)(command(function))
 
 
 def _print_version(asked: bool) -> None:

@@ -14,7 +14,8 @@ class Flags(PlanOptions, JsonOptions):
 def plan(options: Flags) -> None:
     """Predict what fits and what is fastest, from a config alone."""
     with running.stdout_to_stderr():
-        from shardwright.jobs.plan import plan
+        with running.importing():
+            from shardwright.jobs.plan import plan
 
         report = plan(options)
     running.show(report, options.json, _text)

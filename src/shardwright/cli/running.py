@@ -53,14 +53,23 @@ def run(
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
 
 
-def _on_rank(work: Callable[[Progress], T]) -> T:
-    gc.disable()  # these imports make a million objects and no garbage
-    import torch
-    import transformers
-    from transformers import PreTrainedModel  # noqa: F401
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the garbage collector from imports, which make a million objects and no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
-    gc.freeze()
-    gc.enable()
+
+def _on_rank(work: Callable[[Progress], T]) -> T:
+    with importing():
+        import torch
+        import transformers
+        from transformers import PreTrainedModel  # noqa: F401
+
     transformers.logging.disable_progress_bar()
     try:
         with _progress() as progress:

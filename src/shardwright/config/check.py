@@ -8,7 +8,14 @@ from shardwright.config.data import DataOptions
 from shardwright.config.declaration import ROWS, option
 
 
-class CheckOptions(shared.ModelOptions, DataOptions, shared.ParallelOptions, shared.SeedOptions, shared.TypeOptions):
+class CheckOptions(
+    shared.ModelOptions,
+    DataOptions,
+    shared.ParallelOptions,
+    shared.SeedOptions,
+    shared.TypeOptions,
+    section="Comparison",
+):
     """The options of `shardwright check` and `sw.check`."""
 
     model: Any = option(None, "A hub id or a folder. With none, a self-test.")

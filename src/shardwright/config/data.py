@@ -69,7 +69,7 @@ def _tokens(given: list[str]) -> list[str] | None:
     return list(dict.fromkeys(tokens)) or None
 
 
-class ImageOptions(Options):
+class ImageOptions(Options, section="Data"):
     """How the images of rows are read."""
 
     max_pixels: int | None = option(
@@ -78,7 +78,7 @@ class ImageOptions(Options):
     fetch_images: bool = option(False, "Download the images that rows name by a URL.", resume=Resume.FORGETS)
 
 
-class DataOptions(ImageOptions):
+class DataOptions(ImageOptions, section="Data"):
     """The data of any job."""
 
     data: list[str | InMemory] | None = option(
@@ -139,7 +139,7 @@ class DataOptions(ImageOptions):
             )
 
 
-class LabelOptions(DataOptions):
+class LabelOptions(DataOptions, section="Data"):
     """The data of a job that scores its labels."""
 
     data: list[str | InMemory] = option(MISSING)
@@ -160,7 +160,7 @@ class LabelOptions(DataOptions):
         return replace(super().selection, per_turn=self.per_turn, drops_long_rows=drops, min_length=least)
 
 
-class TrainDataOptions(LabelOptions, SeedOptions):
+class TrainDataOptions(LabelOptions, SeedOptions, section="Data"):
     """All that decides the tokens that `train` sees."""
 
     add_tokens: list[str] | None = option(

@@ -11,7 +11,18 @@ from datetime import date
 from enum import Enum, auto
 from functools import cache, cached_property
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, Union, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from shardwright.errors import ShardwrightError
 
@@ -38,17 +49,12 @@ class Range:
         return f"{'0, or ' if self.or_zero else ''}{least} to {most}"
 
 
+# The options that --help has first, in this order. A printed command has them first too.
 COMMON = (
-    "data",
-    "out",
-    "objective",
-    "layout",
-    "ranks",
-    "length",
-    "batch_size",
-    "learning_rate",
-    "config",
-)  # shown first
+    *("data", "prompt", "prompts", "out", "objective", "reward", "against", "scheme", "method", "hardware", "layout"),
+    *("ranks", "length", "batch_size", "steps", "epochs", "learning_rate", "lora", "eval_data", "resume", "config"),
+)
+OTHER = "Other options"  # the last section of --help
 ABOUT_THE_CALL = ("config", "json", "dry_run")  # and not about the job
 COUNT, ROWS, AMOUNT = Range(1, 10**9), Range(1, 1 << 20), Range(0, 1e19)
 
@@ -68,6 +74,7 @@ class Option:
     metavar: str | None = None
     command_line: Literal["flag", "argument", "absent"] = "flag"
     is_private: bool = False  # it may name a file or a server, which a model card must not show
+    section: str = OTHER  # of --help. By default that of the group which first declares it
 
     @property
     def flag(self) -> str:
@@ -167,7 +174,10 @@ def refuse(mistakes: Iterable[str]) -> None:
 class Options:
     """A group of options. Each subclass is a frozen dataclass, which converts and checks its values."""
 
-    def __init_subclass__(cls) -> None:
+    section: ClassVar[str]
+
+    def __init_subclass__(cls, section: str = OTHER) -> None:
+        cls.section = section
         dataclass(frozen=True, kw_only=True)(cls)
 
     @classmethod
@@ -175,11 +185,14 @@ class Options:
     def declared(cls) -> dict[str, Option]:
         """Returns the options of this group, by name, with those of the class itself first."""
         entries: dict[str, dict[str, Any]] = {}
+        sections: dict[str, dict[str, Any]] = {}
         for group in cls.__mro__[:-2]:
             for name in vars(group).get("__annotations__", ()):
                 entries[name] = dict(vars(group)["__dataclass_fields__"][name].metadata) | entries.get(name, {})
+                sections[name] = {"section": vars(group)["section"]}
         types, fields = get_type_hints(cls), vars(cls)["__dataclass_fields__"]
-        return {name: Option(name, types[name], fields[name].default, **x) for name, x in entries.items() if x}
+        given = {name: sections[name] | x for name, x in entries.items() if x}
+        return {name: Option(name, types[name], fields[name].default, **x) for name, x in given.items()}
 
     @classmethod
     def of(cls, values: Mapping[str, Any], mistakes: Iterable[str] = ()) -> Self:

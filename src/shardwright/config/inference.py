@@ -11,7 +11,7 @@ from shardwright.config.losses import LossOptions
 from shardwright.config.online import RewardOptions
 
 
-class InferenceOptions(shared.LayoutOptions, shared.TypeOptions):
+class InferenceOptions(shared.LayoutOptions, shared.TypeOptions, section="Memory and speed"):
     """Where a frozen model's weights are."""
 
     offload: Literal["cpu", "disk", "auto"] | None = option(None, "Keep the weights off the device.")
@@ -23,7 +23,15 @@ class InferenceOptions(shared.LayoutOptions, shared.TypeOptions):
             yield "--max-memory is the budget of --offload auto; pass that too"
 
 
-class EvalOptions(shared.ModelOptions, LabelOptions, JudgingOptions, LossOptions, RewardOptions, InferenceOptions):
+class EvalOptions(
+    shared.ModelOptions,
+    LabelOptions,
+    JudgingOptions,
+    LossOptions,
+    RewardOptions,
+    InferenceOptions,
+    section="Evaluation",
+):
     """The options of `shardwright eval`."""
 
     objective: Objective = option(
@@ -52,7 +60,7 @@ class EvalOptions(shared.ModelOptions, LabelOptions, JudgingOptions, LossOptions
                 yield f"--objective {self.objective} reads prompts and their answers; leave out {name}"
 
 
-class SamplingOptions(shared.SeedOptions):
+class SamplingOptions(shared.SeedOptions, section="Sampling"):
     """How new tokens are chosen, and how many sequences run at once."""
 
     max_new_tokens: int = option(256, "Stop after so many tokens.", COUNT)
@@ -65,7 +73,7 @@ class SamplingOptions(shared.SeedOptions):
     cache_memory: str | None = option(None, "A rank's budget for the KV cache, such as 8GB.", metavar="SIZE")
 
 
-class GenerateOptions(shared.ModelOptions, SamplingOptions, ImageOptions, InferenceOptions):
+class GenerateOptions(shared.ModelOptions, SamplingOptions, ImageOptions, InferenceOptions, section="Prompts"):
     """The options of `shardwright generate`."""
 
     prompt: str | None = option(None, "What to answer, or with no chat template, to continue.")

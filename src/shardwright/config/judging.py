@@ -8,7 +8,7 @@ from shardwright.config.declaration import Options, Range, Resume, option
 METRICS = ("exact_match", "final_number", "tool_call")
 
 
-class JudgingOptions(Options):
+class JudgingOptions(Options, section="Evaluation"):
     """Which rows are held out, and how sampled answers to them are scored."""
 
     eval_fraction: float | None = option(

@@ -15,7 +15,7 @@ DPO_LOSSES = (
 LOSSES = {"dpo": DPO_LOSSES, "grpo": ("dapo", "dr_grpo", "grpo")}  # the first is the default
 
 
-class LossOptions(Options):
+class LossOptions(Options, section="Losses"):
     """The form of an objective's loss."""
 
     beta: float | None = option(

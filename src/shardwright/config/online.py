@@ -33,7 +33,7 @@ def named_or_code(given: Any) -> Any:
     return None if given is None else [Code(one) if callable(one) else one for one in listed]
 
 
-class RewardOptions(Options):
+class RewardOptions(Options, section="Sampling and rewards"):
     """How answers are sampled and rewarded, in training and in evaluation."""
 
     reward: list[str | InMemory] | None = option(
@@ -92,7 +92,7 @@ class RewardOptions(Options):
             yield f"--reward-weights is {self.reward_weights!r}; give one number for each --reward"
 
 
-class OnlineOptions(RewardOptions):
+class OnlineOptions(RewardOptions, section="GRPO"):
     """How the policy gradient is made of the answers. The defaults are TRL's."""
 
     on_policy: bool = option(False, "Distil on the model's own samples, by the reverse KL.", resume=FIXED)

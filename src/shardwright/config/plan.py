@@ -24,7 +24,7 @@ def _plot(file: str) -> str:
     return file
 
 
-class HardwareOptions(shared.DeviceOptions):
+class HardwareOptions(shared.DeviceOptions, section="Planning"):
     """The machines that a prediction is for."""
 
     hardware: Any = option(None, "A preset such as a100 or h100, or a file. By default this machine, measured.")
@@ -39,6 +39,7 @@ class PlanOptions(
     shared.LoraOptions,
     shared.TowerOptions,
     shared.TypeOptions,
+    section="Planning",
 ):
     """The options of `shardwright plan` and `sw.plan`."""
 

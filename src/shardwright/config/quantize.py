@@ -9,7 +9,9 @@ from shardwright.config.declaration import COUNT, Range, option
 from shardwright.config.recipe import SCHEMES
 
 
-class QuantizeOptions(shared.ModelOptions, DataOptions, shared.OutOptions, shared.SeedOptions, shared.TypeOptions):
+class QuantizeOptions(
+    shared.ModelOptions, DataOptions, shared.OutOptions, shared.SeedOptions, shared.TypeOptions, section="Quantization"
+):
     """The options of `shardwright quantize` and `sw.quantize`."""
 
     model: Any = option(MISSING)

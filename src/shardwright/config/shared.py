@@ -47,13 +47,13 @@ def out_path(path: str) -> str:
     return path
 
 
-class TrustOptions(Options):
+class TrustOptions(Options, section="Model"):
     """Whether a model's own code may run."""
 
     trust_remote_code: bool = option(False, "Run the code that comes with the model.", resume=Resume.FORGETS)
 
 
-class ModelOptions(TrustOptions):
+class ModelOptions(TrustOptions, section="Model"):
     """Which model a job is about."""
 
     model: str = option(
@@ -66,7 +66,7 @@ class ModelOptions(TrustOptions):
     revision: str | None = option(None, "A branch, tag or commit of a hub model.")
 
 
-class TypeOptions(Options):
+class TypeOptions(Options, section="Model"):
     """The type that a job computes in."""
 
     # A checkpoint has its own record of the type that its run computed in.
@@ -89,7 +89,7 @@ class BatchOptions(Options):
     )
 
 
-class OutOptions(Options):
+class OutOptions(Options, section="Output"):
     """Where a job writes its result."""
 
     out: str | None = option(
@@ -109,7 +109,7 @@ class LayoutOptions(Options):
     )
 
 
-class MemoryOptions(Options):
+class MemoryOptions(Options, section="Memory and speed"):
     """The ways to trade time for memory: the ZeRO stage, checkpointing and offload. The layout auto chooses them."""
 
     zero: int | None = option(
@@ -127,7 +127,7 @@ class MemoryOptions(Options):
     cpu_offload: bool = option(False, "Keep weights, gradients and optimizer state in host memory.")
 
 
-class ParallelOptions(MemoryOptions):
+class ParallelOptions(MemoryOptions, section="Memory and speed"):
     """How a model that trains is laid out, besides its layout and its type."""
 
     compile: bool = option(False, "Run each block through torch.compile.")
@@ -136,7 +136,7 @@ class ParallelOptions(MemoryOptions):
     )
 
 
-class LoraOptions(Options):
+class LoraOptions(Options, section="LoRA"):
     """The options that ask for new LoRA adapters."""
 
     lora: int | None = option(
@@ -156,7 +156,7 @@ class LoraOptions(Options):
     )
 
 
-class LoraTrainingOptions(LoraOptions):
+class LoraTrainingOptions(LoraOptions, section="LoRA"):
     """The further options of adapters that are to be trained."""
 
     lora_alpha: float | None = option(
@@ -179,7 +179,7 @@ class LoraTrainingOptions(LoraOptions):
         return {name: value for name, value in found.items() if value is not None}
 
 
-class TowerOptions(Options):
+class TowerOptions(Options, section="Model"):
     """Whether a vision-language model's towers are trained."""
 
     train_towers: bool = option(
@@ -187,7 +187,7 @@ class TowerOptions(Options):
     )
 
 
-class MergeOptions(Options):
+class MergeOptions(Options, section="Output"):
     """Whether an adapter is saved alone, or merged into its base."""
 
     merge: bool = option(False, "Save a whole model with the LoRA adapter merged in.")

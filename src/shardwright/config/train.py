@@ -47,7 +47,7 @@ def _override(entry: str) -> tuple[str, Any]:
         return key, text
 
 
-class OptimizerOptions(Options):
+class OptimizerOptions(Options, section="Optimizer"):
     """The optimizer, and its learning rate over the run."""
 
     optimizer: Literal["adamw", "muon", "adamw8bit"] = option("adamw", "The optimizer.", resume=FIXED)
@@ -70,23 +70,8 @@ class OptimizerOptions(Options):
     max_grad_norm: float = option(1.0, "The norm to clip the gradient to; 0 for no clipping.", AMOUNT, resume=LOGGED)
 
 
-class TrainOptions(
-    shared.ModelOptions,
-    TrainDataOptions,
-    shared.OutOptions,
-    shared.LayoutOptions,
-    shared.BatchOptions,
-    OptimizerOptions,
-    JudgingOptions,
-    LossOptions,
-    OnlineOptions,
-    shared.LoraTrainingOptions,
-    shared.TowerOptions,
-    shared.MergeOptions,
-    shared.ParallelOptions,
-    shared.TypeOptions,
-):
-    """The options of `shardwright train` and `sw.train`."""
+class StepOptions(Options, section="Memory and speed"):
+    """The length of the run, and how a step is cut into micro-batches."""
 
     steps: int | None = option(
         None, "The whole run's total; data repeats to reach it. By default one epoch.", COUNT, resume=LOGGED
@@ -102,6 +87,10 @@ class TrainOptions(
         needs="micro_batch_size",
     )
 
+
+class TeacherOptions(Options, section="Distillation"):
+    """The model that a run distils from."""
+
     teacher: str | None = option(
         None, "The model to distil from. It needs the same vocabulary.", resume=LOGGED, is_private=True
     )
@@ -111,6 +100,10 @@ class TrainOptions(
     teacher_offload: Literal["cpu", "disk"] | None = option(
         None, "Keep the teacher's weights off the device.", needs="teacher"
     )
+
+
+class ChangeOptions(Options, section="Model"):
+    """How the model is changed before the run, and which of its weights are trained."""
 
     random_init: bool = option(False, "Start from the config alone, with random weights.")
     rope_theta: float | None = option(
@@ -135,6 +128,10 @@ class TrainOptions(
     )
     train_embeddings: bool = option(False, "Beside adapters, train the embedding and the head in full.", resume=FIXED)
 
+
+class EvaluationOptions(Options, section="Evaluation"):
+    """When a run is scored, and what follows from that."""
+
     eval_data: list[str | InMemory] | None = option(
         None,
         "Held-out data, which is scored at the start and the end. May be repeated.",
@@ -157,6 +154,11 @@ class TrainOptions(
         metavar="NAME",
         is_private=True,
     )
+
+
+class CheckpointOptions(Options, section="Checkpoints"):
+    """When a run is saved, and where it goes on from."""
+
     save_every: int | None = option(None, "Write a checkpoint every so many steps, and at the end.", COUNT, needs="out")
     saves_per_epoch: float | None = option(None, "Or so many times in an epoch.", Range(1e-6, 10**6), needs="out")
     keep: int = option(3, "How many checkpoints to keep; 0 for all.", Range(0, 10**9))
@@ -166,11 +168,41 @@ class TrainOptions(
     resume_from: str | None = option(
         None, "Go on from this checkpoint.", metavar="PATH", resume=FORGOTTEN, is_private=True
     )
+
+
+class TrackingOptions(Options, section="Output"):
+    """Where a run's figures go, besides its log."""
+
     profile: bool = option(False, "Write a trace of four steps to --out.", needs="out", resume=FORGOTTEN)
     tensorboard: bool = option(False, "Also send metrics to TensorBoard.", needs="out")
     wandb: bool = option(False, "Also send metrics to Weights & Biases.", needs="out")
     project: str | None = option(None, "Its project there, as NAME or TEAM/NAME.", needs="wandb", is_private=True)
     run_name: str | None = option(None, "The run's name, in trackers and in reports.", needs="out", is_private=True)
+
+
+class TrainOptions(
+    StepOptions,
+    TeacherOptions,
+    ChangeOptions,
+    EvaluationOptions,
+    CheckpointOptions,
+    TrackingOptions,
+    shared.ModelOptions,
+    TrainDataOptions,
+    shared.OutOptions,
+    shared.LayoutOptions,
+    shared.BatchOptions,
+    OptimizerOptions,
+    JudgingOptions,
+    LossOptions,
+    OnlineOptions,
+    shared.LoraTrainingOptions,
+    shared.TowerOptions,
+    shared.MergeOptions,
+    shared.ParallelOptions,
+    shared.TypeOptions,
+):
+    """The options of `shardwright train` and `sw.train`."""
 
     # The options that the user named. A resume may replace the others, and sets this to None once it has.
     given: frozenset[str] | None = field(default=None, compare=False)
