@@ -23,15 +23,15 @@ os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the thorough tests, and every case of the large matrices")
-    parser.addoption("--seed", help="chooses the cases of the large matrices; by default the commit")
+    parser.addoption("--seed", help="chooses the cases of the large matrices; by default git's hash of src")
     parser.addoption("--device", default="sim", help="the accelerator for tests/accelerator, such as cuda")
 
 
 def pytest_configure(config):
     if not getattr(config.option, "numprocesses", None):  # the process that collects
         gc.disable()
-    commit = subprocess.getoutput("git rev-parse --short=7 HEAD 2>/dev/null") or "0"
-    config.option.seed = config.option.seed or commit  # xdist hands the options to its workers
+    source = subprocess.getoutput("git rev-parse --short=7 HEAD:src 2>/dev/null") or "0"
+    config.option.seed = config.option.seed or source  # xdist hands the options to its workers
 
 
 def pytest_report_header(config):
@@ -46,7 +46,11 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("sample") and item not in dropped:
             matrices[item.function].append(item)
     for function, cases in matrices.items():
-        kept = covering([case.callspec.params.values() for case in cases], config.option.seed + function.__name__)
+        values, (most, *_) = (
+            [x.callspec.params.values() for x in cases],
+            (*cases[0].get_closest_marker("sample").args, None),
+        )
+        kept = covering(values, config.option.seed + function.__name__, most=most)
         dropped |= {case for index, case in enumerate(cases) if index not in kept}
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]

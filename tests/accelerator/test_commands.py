@@ -132,6 +132,7 @@ def test_plan_and_autoshard_give_what_then_runs_and_is_equal(command, folder_of,
     assert [result["passed"] for result in command("check", folder, *options)["results"]] == [True, True]
 
 
+@pytest.mark.thorough
 def test_a_base_model_learns_new_tokens_as_on_the_cpu_and_keeps_its_best(command, tmp_path):
     tokenizer = templates.tokenizer_for(None)
     tiny.model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
@@ -152,6 +153,6 @@ def test_a_base_model_learns_new_tokens_as_on_the_cpu_and_keeps_its_best(command
     ("layout", "options"),
     [pytest.param("fsdp", {}, marks=pytest.mark.thorough), ("ring", {"activation_offload": "cpu"})],
 )
-@pytest.mark.sample
+@pytest.mark.thorough
 def test_any_order_of_ordinary_calls_equals_plain_transformers(on_accelerator, folder_of, tmp_path, layout, options):
     on_accelerator(2, run_machine, folder_of(), tmp_path, layout, 0, **options)

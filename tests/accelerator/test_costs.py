@@ -48,6 +48,7 @@ def starting_with(prefix, counts):
         ("mistral", "ulysses", {"activation_offload": "cpu", "keep_attention": True}),
     ],
 )
+@pytest.mark.sample(4)
 def test_a_dense_step_never_waits_for_the_device(on_accelerator, folder_of, family, layout, options):
     for counts in on_accelerator(2, counted_step, folder_of(family), layout, **options):
         assert starting_with("wait", counts) == {}
@@ -153,6 +154,7 @@ def for_each_block(on_accelerator, folder_of, ranks, *arguments, **options):
         ("ddp", {}, {"_foreach_copy_": 1, "_chunk_cat": 1}),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_blocks_weights_and_gradients_move_in_a_few_kernels(on_accelerator, folder_of, layout, options, expected):
     counts = for_each_block(on_accelerator, folder_of, 2, layout, **options)
     assert {name: counts[f"kernel aten::{name}"] for name in expected} == expected

@@ -19,6 +19,7 @@ from tests.support.online import model_in, seen, tokens_of
         ("qwen3", "tp", {"objective": "distill", "on_policy": True}),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_step_is_the_cpus(on_accelerator, tmp_path, family, layout, options):
     folder = model_in(tmp_path / "model", family)
     options = options | (

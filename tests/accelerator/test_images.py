@@ -18,11 +18,13 @@ from tests.support.equal import assert_close
         ("Idefics3", "fsdp", False, {"cpu_offload": True}),
     ],
 )
+@pytest.mark.sample(1)
 def test_every_gradient_is_that_of_a_row_at_a_time(on_accelerator, seeing_folder, kind, layout, train_towers, options):
     on_accelerator(2, equal_under, seeing_folder(kind), kind, layout, train_towers, **options)
 
 
 @pytest.mark.parametrize("kind", ["Qwen3VL", "Gemma3"])
+@pytest.mark.sample(1)
 def test_a_seed_gives_the_samples_that_it_gives_on_the_cpu(on_accelerator, seeing_folder, kind):
     assert (
         on_accelerator(2, sampled_under, seeing_folder(kind), kind, "fsdp")

@@ -8,7 +8,7 @@ from tests.support import online, preferences
 
 
 @pytest.mark.parametrize("layout", ["tp", "fsdp"])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_a_streamed_and_judged_run_is_that_of_the_cpu(on_accelerator, tmp_path, layout):
     def main(layout):
         judged = {

@@ -22,6 +22,7 @@ OFFLOADS = {
 
 
 @pytest.mark.parametrize("axis", RANK_AXES)
+@pytest.mark.sample(2)
 def test_every_axis_is_equal(on_accelerator, folder_of, axis):
     on_accelerator(2, assert_equal, folder_of(), axis)
 
@@ -48,7 +49,7 @@ def test_every_axis_is_equal(on_accelerator, folder_of, axis):
         ),
     ],
 )
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_other_families_and_pairs_of_axes_are_equal(on_accelerator, folder_of, family, layout):
     folder = folder_of(family, num_hidden_layers=4) if layout == "pp=4" else folder_of(family)
     on_accelerator(ranks_of(layout), assert_equal, folder, layout, grad_checkpoint=True)
@@ -58,13 +59,14 @@ def test_other_families_and_pairs_of_axes_are_equal(on_accelerator, folder_of, f
     ("family", "layout"),
     [("qwen4_moe_text", "ring=2,ep=2"), ("nemotron_h", "tpsp=2"), ("llama4_text", "ulysses=2"), ("bloom", "ring=2")],
 )
+@pytest.mark.sample(1)
 def test_hybrids_are_equal_with_the_sequence_split(on_accelerator, family, layout):
     on_accelerator(2, published.assert_equal, family, layout, grad_checkpoint=True)
 
 
 @pytest.mark.parametrize("layout", ["ring=2", "ddp=2", "pp=2"])
 @pytest.mark.parametrize("offload", OFFLOADS)
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_every_offload_is_equal_over_steps_and_micro_batches(on_accelerator, folder_of, offload, layout):
     def main(folder):
         model, reference = sw.load(folder, layout, "float32", **OFFLOADS[offload]), oracle.load(folder)
@@ -81,7 +83,7 @@ def test_every_offload_is_equal_over_steps_and_micro_batches(on_accelerator, fol
     assert (devices == {"cpu"}) == (offload == "weights")
 
 
-@pytest.mark.parametrize(("place", "layout"), [("cpu", "ring=2"), ("disk", "fsdp=2")])
+@pytest.mark.parametrize(("place", "layout"), [("cpu", "ring=2"), ("disk", "fsdp=2"), ("cpu", "tpsp=2")])
 def test_long_blocks_are_equal_under_offload(on_accelerator, folder_of, place, layout):
     def main(folder):
         with patch.object(tiling, "ACCELERATOR_TILE_LIMITS", (1, 4)):
@@ -127,6 +129,7 @@ def test_an_offloaded_model_takes_inputs_on_its_own_device_and_generates(on_acce
         ("gemma2", {}, "FlexAttention"),
     ],
 )
+@pytest.mark.sample(1)
 def test_bfloat16_runs_on_a_fused_kernel_within_its_own_noise(on_accelerator, folder_of, family, options, kernel):
     folder = folder_of(family, **options)
     report = on_accelerator(2, sw.check, folder, "ring", mode="correctness", length=40, dtype="bfloat16")[0]
@@ -191,6 +194,7 @@ def test_a_sharding_map_is_equal(on_accelerator):
     ("family", "layout", "options"),
     [("llama", "tp=2", {"grad_checkpoint": True}), ("qwen3_moe", "ep=2", {"cpu_offload": True})],
 )
+@pytest.mark.sample(1)
 def test_qlora_packs_and_decodes_on_the_device(on_accelerator, folder_of, tmp_path, family, layout, options):
     """The base is rounded by us on the CPU, which tests/models/test_packed.py holds to bitsandbytes."""
     sw.save(sw.load(folder_of(family), dtype="float32", packed="nf4"), tmp_path / "rounded")

@@ -41,7 +41,7 @@ def lend_the_cpus_kernel():
 
 @pytest.mark.parametrize("cpu_offload", [False, True])
 @pytest.mark.parametrize(("name", "tolerance"), [("muon", 0.03), ("adamw8bit", 0.05)])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_optimizers_are_equal(on_accelerator, folder_of, tmp_path, name, tolerance, cpu_offload):
     on_accelerator(2, lend_the_cpus_kernel)
     given = folder_of(**optimizers.SIZES), name, "fsdp", "tp", tmp_path, tolerance

@@ -25,6 +25,7 @@ from tests.support import generating
         ("bloom", "fsdp", {}),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_seed_gives_the_samples_that_it_gives_on_the_cpu(on_accelerator, family, layout, options):
     assert on_accelerator(2, tokens_under, family, layout, **options) == [on_one_device(family)] * 2
 
@@ -55,6 +56,7 @@ def test_decoding_is_one_graph_a_step_with_no_collective_and_one_late_wait_in_fo
 @pytest.mark.parametrize(
     ("family", "layout", "waits"), [("llama", "tp", 10), ("qwen2_moe", "tp", 10), ("llama", "pp", 20)]
 )
+@pytest.mark.sample(1)
 def test_a_split_model_decodes_without_waiting_for_each_token(on_accelerator, family, layout, waits):
     for counts in on_accelerator(2, forty_more_steps, family, layout):
         assert starting_with("wait", counts) == {"wait event": waits}

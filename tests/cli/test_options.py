@@ -145,7 +145,7 @@ ADVICE = [
     ("eval model --data a.txt --max-memory 1GB", "of --offload auto; pass that too", "+ --offload auto"),
     ("eval model --data a.txt --offload ssd", "one of cpu, disk, auto", "+ --offload disk"),
     ("generate gpt2 --prompt a", "lower --max-new-tokens", "+ --max-new-tokens 9"),
-    ("quantize model --out c", "use --method rtn", "+ --method rtn"),
+    ("quantize model --out c --data a.txt --length 4 --max-memory 1kB", "raise --max-memory", "+ --max-memory 1GB"),
     ("quantize model --out d --method rtn --scheme W3", "use one of W4A16", "+ --scheme W4A16"),
     ("quantize model --out e --method rtn --group-size big", "or channel", "+ --group-size channel"),
     ("check model --length 9 --layout ddp --mode right", "correctness", "+ --mode correctness"),
@@ -187,5 +187,6 @@ def workplace(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("mistake", "advice", "mended"), ADVICE, ids=[advice for _, advice, _ in ADVICE])
+@pytest.mark.sample(10)
 def test_advice_works_when_it_is_followed(on_ranks, workplace, mistake, advice, mended):
     on_ranks(2, follow, workplace, mistake, advice, mended)

@@ -79,6 +79,7 @@ def numbers(data, positions):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "gz", "json", "csv", "txt"])
+@pytest.mark.sample(2)
 def test_each_epoch_has_every_row_once_in_a_new_order_and_any_place_resumes(tmp_path, kind):
     with streamed(name := saved(tmp_path / kind, kind)) as data:
         first, second = data.end(1, 3 * len(data) + 400), data.end(2, 3 * len(data) + 400)
@@ -105,6 +106,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.sample(1)
 def test_a_large_file_is_streamed_to_its_end_and_resumes_under_another_layout(on_ranks, folder, tmp_path, mixed):
     (few := tmp_path / "few.jsonl").write_text("".join(LINES[:30]))
     data = [saved(tmp_path / "data", "jsonl"), *[str(few)] * mixed]
@@ -163,6 +165,7 @@ class Ranges(SimpleHTTPRequestHandler):
 
 
 @pytest.mark.parametrize(("kind", "streams"), [("jsonl", True), ("parquet", True), ("csv", False)])
+@pytest.mark.sample(1)
 def test_a_url_gives_the_run_of_the_file_and_its_secret_is_not_shown(folder, tmp_path, kind, streams, caplog):
     home = saved(tmp_path / "data", kind)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Ranges, directory=home)) as server:

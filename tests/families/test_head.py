@@ -37,8 +37,9 @@ class TokenScores(Head):
     def gathered(self, logits):
         return logits
 
-    def divergences(self, first, second):
-        return kl_divergence(self.logits(first), self.logits(second))
+    def compare(self, first, second):
+        p, q = self.logits(first), self.logits(second)
+        return kl_divergence(p, q), (p.argmax(1) == q.argmax(1)).float()
 
     def label_scores(self, hidden, labels, weights=None, temperature=1.0):
         scores = -cross_entropy(self.logits(hidden), labels, reduction="none")

@@ -62,7 +62,7 @@ def test_greedy_tokens_and_their_ends_are_transformers(family):
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "ring", "ulysses", "tp", "tpsp", "odysseus", "pp"])
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5_text"])
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_a_seed_gives_the_same_samples_under_every_axis(on_ranks, family, layout):
     assert on_ranks(2, tokens_under, family, layout) == [on_one_device(family)] * 2
 
@@ -80,7 +80,7 @@ def test_a_seed_gives_the_same_samples_under_every_axis(on_ranks, family, layout
     ],
 )
 @pytest.mark.parametrize("fits", [True, False])
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_axes_combine_whether_or_not_the_weights_fit(on_ranks, ranks, layout, fits):
     def main():
         with patch.object(budget, "WEIGHTS_SHARE", 0.6 if fits else -1):
@@ -92,6 +92,7 @@ def test_axes_combine_whether_or_not_the_weights_fit(on_ranks, ranks, layout, fi
 @pytest.mark.parametrize(
     ("family", "layout"), [("bloom", "fsdp"), ("minimax", "ep"), ("roberta", "ring"), ("bloom", "tp")]
 )
+@pytest.mark.sample(1)
 def test_other_families_run_their_own_generate_with_the_same_samples(on_ranks, family, layout):
     assert on_ranks(2, tokens_under, family, layout) == [on_one_device(family)] * 2
 
@@ -162,6 +163,7 @@ def test_a_stage_goes_on_with_other_samples_while_the_next_one_works(on_ranks):
 @pytest.mark.parametrize(
     ("layout", "options"), [("tp", {}), ("fsdp", {"packed": "nf4"}), ("pp", {"cpu_offload": True})]
 )
+@pytest.mark.sample(1)
 def test_adapters_and_packed_weights_give_the_logprobs_that_training_sees(
     on_ranks, folder_of, tmp_path, layout, options
 ):

@@ -117,6 +117,7 @@ def test_a_pairs_prompt_is_computed_once_and_a_pair_that_is_too_long_is_left_out
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}, {"qlora": True, "merge": True}], ids=str)
+@pytest.mark.sample(1)
 def test_a_reward_model_saves_what_it_reports_and_resumes(on_ranks, folder, tmp_path, options):
     data, out = written(tmp_path / "pairs.jsonl", PAIRS), tmp_path / "out"
     given = SMALL | options | {"objective": "reward", "eval_data": data, "steps": 3, "save_every": 1}
@@ -177,6 +178,7 @@ def test_a_classifier_gives_its_figures_in_transformers_pipeline(on_ranks, folde
         assert found == pytest.approx({name: float(x) for name, x in expected.items()}, rel=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_table_trains_as_its_rows_do_and_the_command_scores_rows_with_no_label(folder, tmp_path):
     rows = labelled("single_label_classification")
     lines = ["Sea sentences", "", "Sentence;Topic", *(f"{row['text']};{row['label']}" for row in rows), ";"]
@@ -235,6 +237,7 @@ def test_quantize_keeps_the_class_and_reports_the_change_in_the_scores(on_ranks,
     assert_close(evaluate(EvalOptions.of(given)).kl, report.kl, "eval's KL", tolerance=1e-2)
 
 
+@pytest.mark.thorough
 def test_check_passes_a_classifier_and_finds_a_fault_in_one(on_ranks, reward_model, tmp_path):
     def doubled(model):
         model.model.layers[1].mlp.register_forward_hook(lambda _, __, x: 1.01 * x)

@@ -97,6 +97,7 @@ def test_quantized_activations_and_a_quantized_cache_give_transformers_answers(t
         ({"do_sample": True, "typical_p": 0.2}, {}, TypicalLogitsWarper(0.2)),
     ],
 )
+@pytest.mark.sample(1)
 def test_samples_are_cut_only_as_the_options_or_the_generation_config_say(tmp_path, generation, options, warper):
     folder, ids = model_in(tmp_path, generation=generation), TOKENIZER("Hi").input_ids
     logits = oracle.load(folder)(torch.tensor([ids])).logits[:, -1].detach()

@@ -56,6 +56,7 @@ def mean_loss(model, folder, chats, data):
         ("LlavaNext", "tpsp", {"qlora": True, "merge": True}),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_fine_tune_saves_what_it_reports_and_resumes(
     on_ranks, with_processor, chats, data, tmp_path, kind, layout, options
 ):
@@ -102,6 +103,7 @@ def test_preferences_tell_rows_apart_that_differ_only_in_their_image(with_proces
 
 
 @pytest.mark.parametrize("kind", ["Qwen3_5", "Gemma3"])
+@pytest.mark.sample(1)
 def test_grpo_trains_on_the_images_that_it_sampled_with_under_any_layout(on_ranks, with_processor, chats, kind):
     rows = [{"prompt": chat[:1], "level": 0} for chat in chats]
     found = on_ranks(
@@ -167,6 +169,7 @@ def test_quantize_calibrates_on_the_images_and_reports_the_kl_with_them(
     assert evaluate(EvalOptions.of({"model": out, "data": data, "against": str(folder)})).kl > 0
 
 
+@pytest.mark.thorough
 def test_check_compares_the_towers_gradients_and_finds_a_fault_in_them(on_ranks, with_processor, data):
     def doubled(model):
         model.model.multi_modal_projector.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],))

@@ -76,6 +76,7 @@ def test_a_prompt_that_cannot_be_encoded_is_refused(tmp_path, template, prompt, 
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "ddp", "tp"])
+@pytest.mark.sample(1)
 def test_a_file_of_prompts_gets_the_answers_of_each_alone(on_ranks, tmp_path, layout):
     folder, tokenizer = preferences.model(tmp_path / "model"), tiny.tokenizer()
     questions = [question for question, _, _ in preferences.ANSWERS] + ["Why?"]

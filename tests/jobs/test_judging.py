@@ -61,7 +61,7 @@ def by_transformers(folder, rows):
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "tp", "pp", "ring"])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_each_sets_figures_are_those_of_transformers_on_the_saved_model(on_ranks, folder, tmp_path, layout):
     sets = {"low": sums([1, 2, 3]), "high": sums([70, 81])}
     files = [str(written(tmp_path / f"{name}.jsonl", rows)) for name, rows in sets.items()]
@@ -209,6 +209,7 @@ def test_held_out_rows_that_are_trained_on_are_counted_under_grpo_too(folder, ca
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto", "distill", "grpo"])
+@pytest.mark.sample(1)
 def test_eval_gives_the_figures_that_a_run_of_any_objective_ended_with(folder, tmp_path, objective):
     rows = [row | {"answer": 4} for row in online.rows()] if objective == "grpo" else preferences.rows()
     file, shared = (

@@ -77,7 +77,7 @@ def test_repeated_blocks_are_solved_once():
 
 @pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
 @pytest.mark.parametrize(("rows", "length"), [(16, 32), (2, 4), (1, 6)])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_a_found_map_is_equal_and_sends_what_was_predicted(on_ranks, family, rows, length):
     module, inputs = modules.transformer(family), {"input_ids": tiny.ids(rows, length)}
     slow = cluster(

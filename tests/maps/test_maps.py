@@ -48,7 +48,7 @@ def convolutional():
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "t5", "convolutional"])
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_any_placements_of_any_module_are_equal(on_ranks, family, seed):
     mask = torch.ones(4, 6, dtype=torch.long).tril(3)
     inputs = {"input_ids": tiny.ids(4, 6), "attention_mask": mask}

@@ -42,7 +42,7 @@ def is_equal_and_saves(folder, layout, out, merges=True, **options):
     [("llama", f"{axis}=2") for axis in RANK_AXES]
     + [("gpt2", "tp=3"), ("phi3", "tpsp=2,pp=2"), ("qwen3", "fsdp=2,odysseus=2"), ("opt", "tp=2")],
 )
-@pytest.mark.sample
+@pytest.mark.sample(3)
 def test_lora_is_peft_in_one_process_and_both_forms_load(on_ranks, folder_of, tmp_path, family, layout):
     on_ranks(ranks_of(layout), is_equal_and_saves, folder_of(family), layout, tmp_path)
 

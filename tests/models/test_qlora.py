@@ -36,6 +36,7 @@ EXPERTS = {"target_modules": ["q_proj", "o_proj"], "target_parameters": ["expert
         ]
     ],
 )
+@pytest.mark.sample(2)
 def test_qlora_is_peft_on_the_base_that_bitsandbytes_rounds(on_ranks, folder_of, tmp_path, family, layout, options):
     folder = folder_of(family)
     quantized.rounded_to_nf4(oracle.load(folder)).save_pretrained(tmp_path / "rounded")
@@ -56,6 +57,7 @@ def test_qlora_is_peft_on_the_base_that_bitsandbytes_rounds(on_ranks, folder_of,
         ),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_checkpoints_own_format_is_kept(on_ranks, folder_of, tmp_path, name, family, layout):
     folder, plain = stored_as(name, folder_of, tmp_path, family)
     adapters.make(oracle.load(plain), tmp_path / "start", **EXPERTS if family != "llama" else {})

@@ -20,7 +20,7 @@ ROPES = {
 
 @pytest.mark.parametrize("axis", ["ulysses", "tp", "tpsp", "odysseus"])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (2, 2)])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_one_kv_head_or_fewer_heads_than_ranks_is_equal(on_ranks, folder_of, axis, heads, kv_heads):
     on_ranks(4, assert_equal, folder_of("qwen3", num_attention_heads=heads, num_key_value_heads=kv_heads), axis)
 

@@ -91,6 +91,7 @@ def test_collectives_and_bytes_follow_the_formula(on_ranks, folder_of, layout, z
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp"])
+@pytest.mark.sample(2)
 def test_the_ranks_share_the_arithmetic_rather_than_repeat_it(on_ranks, folder_of, layout):
     def main(folder, layout):
         model = sw.load(folder, layout, "float32")

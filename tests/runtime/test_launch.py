@@ -58,6 +58,7 @@ def test_the_first_real_error_is_raised_with_its_type_and_rank(tmp_path):
         (lambda: None, "rank 1 finished while rank 0 still needed it"),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_rank_that_leaves_is_named(tmp_path, fault, message):
     assert message in str(failing_job(fault, tmp_path))
 

@@ -42,7 +42,7 @@ PAIRS = [pytest.param(layout, marks=pytest.mark.thorough) for layout in ("ring=2
 
 
 @pytest.mark.parametrize("layout", [*(f"{axis}=2" for axis in RANK_AXES), *PAIRS])
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_a_loss_of_each_tokens_columns_is_exact_in_one_pass(on_ranks, folder_of, layout):
     def main(folder):
         model, reference, forwards = sw.load(folder, layout, "float32"), oracle.load(folder), []

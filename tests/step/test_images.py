@@ -29,10 +29,10 @@ def equal_under(folder, kind, layout, train_towers, size=None, **options):
         seeing.assert_step(model, made, *made.mixed(), towers=train_towers, micro_batch_size=size)
 
 
-@pytest.mark.sample
 @pytest.mark.parametrize("train_towers", [False, True])
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "ring", "ulysses", "tp", "tpsp", "odysseus", "pp"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sample(2)
 def test_every_gradient_is_that_of_a_row_at_a_time(on_ranks, seeing_folder, kind, layout, train_towers):
     if kind == "Gemma4" and layout in ("tp", "tpsp", "odysseus", "pp"):
         layout = "ring"  # its layers share keys and values
@@ -51,6 +51,7 @@ def test_every_gradient_is_that_of_a_row_at_a_time(on_ranks, seeing_folder, kind
         ("MiniMaxM3Sparse", "ring=2", {}),
     ],
 )
+@pytest.mark.sample(2)
 def test_axes_and_memory_options_combine(on_ranks, seeing_folder, kind, layout, options):
     on_ranks(ranks_of(layout), equal_under, seeing_folder(kind), kind, layout, True, **options)
 
@@ -149,6 +150,7 @@ def test_token_types_may_be_left_out_but_not_be_wrong(seeing_folder, kind):
         sw.logits(model, batch | {name: 1 - batch[name]})
 
 
+@pytest.mark.thorough
 def test_a_video_takes_the_same_way(on_ranks, seeing_folder):
     def main(folder):
         made, model = seeing.named("Qwen2VL"), sw.load(folder, "ring", "float32", train_towers=True)
@@ -198,6 +200,7 @@ def test_the_probe_refuses_a_model_that_does_more_with_its_images():
 
 
 @pytest.mark.parametrize(("layout", "train_towers", "packed"), [("tpsp", True, None), ("fsdp", False, "nf4")])
+@pytest.mark.sample(1)
 def test_an_adapter_gives_its_numbers_in_peft_and_after_a_merge(
     on_ranks, seeing_folder, tmp_path, layout, train_towers, packed
 ):
@@ -247,6 +250,7 @@ def sampled_under(folder, kind, layout):
     ("kind", "layout"),
     [("Qwen3VL", "pp"), ("Qwen3_5", "fsdp"), ("Gemma3", "tp"), ("Gemma4", "ring"), ("Idefics3", "tpsp")],
 )
+@pytest.mark.sample(1)
 def test_samples_are_those_of_plain_transformers_and_of_one_device(on_ranks, seeing_folder, kind, layout):
     assert (
         on_ranks(2, sampled_under, seeing_folder(kind), kind, layout)

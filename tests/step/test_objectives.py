@@ -13,6 +13,7 @@ PAIRS = [pytest.param(layout, marks=pytest.mark.thorough) for layout in ("fsdp=2
 
 
 @pytest.mark.parametrize("layout", [*(f"{axis}=2" for axis in RANK_AXES), *PAIRS])
+@pytest.mark.sample(2)
 def test_a_loss_that_couples_rows_is_exact_with_and_without_micro_batches(on_ranks, folder_of, layout):
     on_ranks(ranks_of(layout), objectives.assert_loss_fn, folder_of(), layout)
 
@@ -54,6 +55,7 @@ def test_both_passes_drop_the_same_activations(on_ranks, folder_of, layout):
     on_ranks(2, main, folder_of("gpt2", resid_pdrop=0.3))
 
 
+@pytest.mark.thorough
 def test_neither_takes_more_memory_than_a_step_and_a_chunk_of_logits(folder_of):
     folder, batch = folder_of(vocab_size=65536), tiny.plain(8, 256)
     model, teacher = sw.load(folder, dtype="float32"), sw.load(folder, dtype="float32", trainable=False)
@@ -100,7 +102,7 @@ def test_what_ranks_could_not_agree_on_is_refused(on_ranks, folder_of):
 
 
 @pytest.mark.parametrize("layout", [*(f"{axis}=2" for axis in RANK_AXES), *PAIRS])
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_the_divergence_from_a_wider_teacher_of_another_family_is_exact(on_ranks, folder_of, layout):
     teacher = folder_of("gemma2", hidden_size=54, num_hidden_layers=4, layer_types=None)
     on_ranks(ranks_of(layout), objectives.assert_distilled, folder_of(), teacher, layout)

@@ -16,7 +16,7 @@ from tests.support.machine import REFUSED, run_machine
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("options", [{}, {"grad_checkpoint": True}, {"zero": 2}, {"cpu_offload": True}], ids=str)
 @pytest.mark.parametrize("layout", ["fsdp", "ddp", "ring", "tpsp", "pp"])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_any_order_of_ordinary_calls_equals_plain_transformers(on_ranks, folder_of, tmp_path, layout, options, seed):
     on_ranks(2, run_machine, folder_of(), tmp_path, layout, seed, **options)
 

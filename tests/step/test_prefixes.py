@@ -53,7 +53,7 @@ def test_a_loss_that_couples_rows_finds_them_in_their_own_order(on_ranks, folder
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "kimi_linear", "nemotron_h", "jamba", "lfm2"])
 @pytest.mark.parametrize("layout", ["fsdp", "ring", "ulysses", "tpsp"])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_recurrent_and_convolution_state_goes_down_the_tree(on_ranks, family, layout):
     def main():
         with (

@@ -210,6 +210,7 @@ def _steadiest(made):
                 parameter.data.mul_(0.4)
         return made
 
+    @cache
     def noise(seed):
         (batch, media), draw = drawn(seed).mixed(), torch.Generator().manual_seed(0)
         exact, nudged = made.expected(batch, media), copy.deepcopy(made.model)
@@ -220,7 +221,8 @@ def _steadiest(made):
         pairs = zip(exact.grads.values(), oracle.run(nudged, batch, media=media).grads.values(), strict=True)
         return max((a - b).norm() / (a.norm() + 1e-3 * exact.norm) for a, b in pairs if a is not None)
 
-    return drawn(next((seed for seed in range(8) if noise(seed) < 2e-5), 0))
+    steady = next((seed for seed in range(8) if noise(seed) < 2e-5), None)
+    return drawn(min(range(8), key=noise) if steady is None else steady)
 
 
 @cache

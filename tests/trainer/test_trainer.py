@@ -32,6 +32,7 @@ def assert_same_model(opened, trainer):
 @pytest.mark.parametrize(
     "layout", [x if x in ("fsdp", "pp", "tpsp") else pytest.param(x, marks=pytest.mark.thorough) for x in RANK_AXES]
 )
+@pytest.mark.sample(1)
 def test_a_script_logs_and_saves_what_the_stock_trainer_does(on_ranks, folder_of, tmp_path, stock, layout):
     for logged, seen in on_ranks(2, ours, folder_of(), layout, tmp_path):
         assert (logged, seen) == (pytest.approx(stock[0], rel=2e-4, abs=1e-5), stock[1])

@@ -36,6 +36,7 @@ def the_hessian_is_of_other_inputs():
         (selftest._quantize, the_hessian_is_of_other_inputs, "GPTQ's KL over rounding's"),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_trial_passes_when_sound_and_catches_a_fault(on_ranks, trial, fault, caught_by):
     def failures(seeded):
         with selftest._saved_model() as folder, seeded():

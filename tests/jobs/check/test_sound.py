@@ -10,7 +10,7 @@ from tests.support import cli, rotary, tiny
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(["llama", "gemma2", "opt", "mixtral"])))
 @pytest.mark.parametrize("layouts", [("ddp", "tp"), ("fsdp", "pp"), ("ring", "odysseus"), ("ulysses", "tpsp")], ids=str)
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_no_sound_run_is_blamed(on_ranks, folder_of, family, seed, dtype, layouts):
     mode, layouts = "all" if seed == 0 else "correctness", [*layouts, *["ep=2"] * (family == "mixtral")]
     report = on_ranks(

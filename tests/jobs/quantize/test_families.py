@@ -93,6 +93,7 @@ STACKED = {
 
 
 @pytest.mark.parametrize("family", STACKED)
+@pytest.mark.sample(1)
 def test_experts_that_are_published_stacked_are_stored_one_by_one(on_ranks, folder_of, seeing_folder, tmp_path, family):
     """The oracle is the original, with each weight that compressed-tensors unpacks from the result."""
     from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32

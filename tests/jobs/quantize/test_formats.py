@@ -71,7 +71,7 @@ def scored(folder, against, file, layout):
         *(("llama", "fsdp", {"recipe": name}) for name in RECIPES),
     ],
 )
-@pytest.mark.sample
+@pytest.mark.sample(4)
 def test_transformers_the_report_and_eval_find_one_divergence(on_ranks, model_of, tmp_path, family, layout, options):
     folder, out = model_of(family), tmp_path / "out"
     if "recipe" in options:
@@ -88,7 +88,7 @@ def test_transformers_the_report_and_eval_find_one_divergence(on_ranks, model_of
 def test_eval_rounds_activations_whose_channels_tp_has_split(on_ranks, model_of, tmp_path):
     sw.quantize(model_of(), out=tmp_path, scheme="FP8_DYNAMIC", method="rtn")
     split, whole = (on_ranks(2, scored, tmp_path, model_of(), "random", layout)[0] for layout in ("tp", "fsdp"))
-    assert split.kl == pytest.approx(whole.kl, rel=0.02)
+    assert split == pytest.approx(whole, rel=0.02)
 
 
 @pytest.mark.parametrize(("scheme", "scale"), [("NVFP4", "global_scale"), ("FP8", "scale")])

@@ -83,7 +83,7 @@ FAMILIES = [
     + [(family, {"method": "gptaq"}) for family in ("gemma2", "gpt2", "mixtral")]
     + [("gpt2", {"scheme": "W4A16_ASYM"}), ("llama", {"ignore": ["re:.*down_proj", "layers.1"]})],
 )
-@pytest.mark.sample
+@pytest.mark.sample(5)
 def test_plain_transformers_loads_the_result_and_finds_our_logits(on_ranks, model_of, tmp_path, family, options):
     folder, ids = model_of(family), tiny.ids(9, 32)
     report = on_ranks(2, quantize, folder, tmp_path, samples=8, held_out=1, **options)[0]

@@ -50,6 +50,7 @@ def as_config(options):
     ("variant", "layout"),
     [("defaults", "fsdp"), ("beta", "tp"), ("dr_grpo", "pp"), ("sequence", "ring"), ("truncated", "ulysses")],
 )
+@pytest.mark.sample(1)
 def test_losses_and_gradients_are_trls(on_ranks, tmp_path, variant, layout):
     folder, options = model_in(tmp_path / "model"), VARIANTS[variant]
     found = on_ranks(2, seen, folder, layout=layout, micro_batch_size=5, out=tmp_path / "out", **options)[0]
@@ -66,6 +67,7 @@ def test_losses_and_gradients_are_trls(on_ranks, tmp_path, variant, layout):
         ("qwen3_5_text", "ring", {}),
     ],
 )
+@pytest.mark.sample(1)
 def test_adapters_experts_and_hybrids_are_trls(on_ranks, tmp_path, family, layout, options):
     folder, out = model_in(tmp_path / "model", family), tmp_path / "out"
     found = on_ranks(2, seen, folder, layout=layout, out=out, **options)[0]
@@ -81,6 +83,7 @@ def test_qlora_samples_from_the_weights_that_it_trains(tmp_path):
 
 
 @pytest.mark.parametrize(("layout", "padding"), [("fsdp", 0), ("tp", 0), ("pp", 0), ("tp", 7), ("ring", -7)])
+@pytest.mark.sample(1)
 def test_on_policy_distillation_is_trls_also_if_a_vocabulary_is_padded(on_ranks, tmp_path, layout, padding):
     student, teacher = model_in(tmp_path / "student"), model_in(tmp_path / "teacher", "gemma2", 1)
     grown = oracle.load(teacher if padding > 0 else student)
@@ -126,6 +129,7 @@ def test_the_update_is_one_pass_that_reads_each_prompt_once_and_no_group_of_equa
 
 
 @pytest.mark.parametrize(("layout", "batch_size"), [("fsdp", 3), ("fsdp", 1), ("tp", 3), ("pp", 3)])
+@pytest.mark.sample(1)
 def test_each_group_is_scored_once_over_all_ranks_with_trls_arguments(on_ranks, tmp_path, layout, batch_size):
     def main(folder):
         calls = []
@@ -198,6 +202,7 @@ def test_a_gap_to_the_sampler_is_logged_and_corrected_by_token(tmp_path, correct
 @pytest.mark.parametrize(
     ("family", "layout"), [("qwen2_moe", "pp"), ("gpt_oss", "tpsp"), ("deepseek_v3", "ep"), ("mixtral", "ring")]
 )
+@pytest.mark.sample(1)
 def test_the_update_sends_each_token_to_the_experts_that_the_sampler_chose(on_ranks, tmp_path, family, layout):
     def main(folder):
         real = routing._Choosing.__torch_function__
@@ -248,6 +253,7 @@ async def hangs_awaiting(**_):
         (lambda **_: [1.0], r"gave \[1.0\] for row 3; return 4 numbers"),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_reward_that_fails_is_named_with_its_row_and_the_run_is_saved(on_ranks, tmp_path, fault, cause):
     def main(folder):
         def reward(**given):

@@ -75,7 +75,7 @@ def straight_through(original, folder, weights):
     ],
     ids=str,
 )
-@pytest.mark.sample
+@pytest.mark.sample(3)
 def test_distillations_gradients_are_those_of_a_straight_through_reference(on_ranks, pair, tmp_path, layout, more):
     (original, folder), options = pair(), RUN | more | {"layout": layout, "objective": "distill", "out": tmp_path}
     seen = on_ranks(ranks_of(layout), online.watched, folder, DATA, teacher=original, eval_data=DATA, **options)[0]
@@ -123,7 +123,7 @@ def assert_saved_is_the_last_forward(on_ranks, folder, out, layout):
     ],
     ids=str,
 )
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_our_own_formats_are_kept(on_ranks, pair, tmp_path, scheme, family, layout, sizes):
     reported, saved = assert_saved_is_the_last_forward(on_ranks, pair(scheme, family, **sizes)[1], tmp_path, layout)
     assert reported == pytest.approx(saved, rel=1e-5)
@@ -132,7 +132,7 @@ def test_our_own_formats_are_kept(on_ranks, pair, tmp_path, scheme, family, layo
 @pytest.mark.parametrize(
     "name", ["block fp8", "modelopt nvfp4", "MXFP6A16", "W3A16", "gptq act-order", "gptq 3 bits", "gptq v2", "awq"]
 )
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_other_tools_formats_are_kept(on_ranks, pair, tmp_path, name):
     folder, _ = quantized.store(pair()[0], tmp_path, *quantized.FORMATS[name])
     reported, saved = assert_saved_is_the_last_forward(on_ranks, folder, tmp_path / "out", "tp=2")

@@ -39,6 +39,7 @@ def config(kind, out, **options):
     return kind(out, **fixed | {"disable_tqdm": True, "logging_steps": 1} | options)
 
 
+@pytest.mark.thorough
 def test_a_mixtures_first_step_has_trls_load_balancing_loss(tmp_path):
     folder = preferences.model(tmp_path / "model", family="mixtral", output_router_logits=False)
     file = preferences.written(tmp_path / "rows.jsonl", preferences.rows())
@@ -86,7 +87,7 @@ def read(rows, objective):
         ("kto", "text", "pp"),
     ],
 )
-@pytest.mark.sample
+@pytest.mark.sample(2)
 def test_loss_and_gradients_equal_trls(on_ranks, folders, tmp_path, objective, shape, layout):
     def main(rows, expected):
         data = read(rows, objective)
@@ -121,6 +122,7 @@ def first_step(folders, layout, rows, expected, **options):
 
 
 @pytest.mark.parametrize("losses", [*(name for name in DPO_LOSSES if name not in ("simpo", "orpo")), "ipo,sft,hinge"])
+@pytest.mark.sample(4)
 def test_each_of_dpos_losses_has_the_gradients_of_trls(on_ranks, folders, tmp_path, losses):
     names = losses.split(",")
     options = {"label_smoothing": 0.2 * (losses in ("robust", "exo_pair")), "loss_weights": [0.7, 0.2, 2][: len(names)]}
@@ -187,7 +189,7 @@ def test_a_whole_run_has_the_losses_of_trls(folders, tmp_path):
     ("objective", "options"),
     [("dpo", {"optimizer": "muon"}), ("kto", {"lora": 2}), ("dpo", {"qlora": True}), ("distill", {"lora": 2})],
 )
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_a_run_learns_and_resumes_on_another_layout(on_ranks, folders, tmp_path, objective, options):
     file = str(preferences.written(tmp_path / "rows.jsonl", preferences.rows()))
     folder = preferences.model(tmp_path / "wide", **objectives.EVEN) if "qlora" in options else folders[0]

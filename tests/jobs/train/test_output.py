@@ -232,6 +232,7 @@ def test_a_lora_run_knows_its_base_and_a_resumed_one_its_options(folder_of, tmp_
 
 
 @pytest.mark.parametrize("lost", ["state.json", "values.pt", "shard-00001-model-00001-of-00001.safetensors"])
+@pytest.mark.sample(1)
 def test_resuming_follows_the_newest_history_and_names_the_last_sound_checkpoint(folder_of, tmp_path, lost):
     run(folder_of(), tmp_path, steps=6, save_every=2)
     run(folder_of(), tmp_path, resume_from=str(tmp_path / "checkpoint-2"), steps=3, seed=0, learning_rate=0.5)

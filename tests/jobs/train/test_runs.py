@@ -35,7 +35,7 @@ def rows(tmp_path):
 
 
 @pytest.mark.parametrize("lora", [None, 2])
-@pytest.mark.sample
+@pytest.mark.sample(1)
 def test_a_resumed_run_has_the_losses_of_a_whole_one_on_any_layout(on_ranks, folder_of, tmp_path, rows, lora):
     whole = run(folder_of(), tmp_path / "a", rows, epochs=2, warmup=2, save_every=1, keep=5, lora=lora)
     assert names(tmp_path / "a") == [f"checkpoint-{step}" for step in range(whole.step - 4, whole.step + 1)]

@@ -79,6 +79,7 @@ def serving(vllm):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}], ids=str)
+@pytest.mark.sample(1)
 def test_the_server_samples_each_batch_with_the_weights_of_one_update_before(on_ranks, tmp_path, options):
     folder, out = model_in(tmp_path / "model"), tmp_path / "out"
     with serving(vllm := Vllm(folder)) as url:
@@ -122,6 +123,7 @@ def test_the_next_batch_is_asked_for_before_the_update(tmp_path):
         ("stops loading", r"so it has other weights.*Step \d+ is saved"),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_servers_fault_is_named_and_loses_no_step(tmp_path, fault, cause):
     folder = model_in(tmp_path / "model")
     vllm = Vllm(model_in(tmp_path / "other", seed=1) if fault == "other weights" else folder, fault)

@@ -132,6 +132,7 @@ XML += "</function>\n</tool_call>"
         ("llama3_1", '{"name": "multiply", "parameters": {"a": 6, "b": 7}}', 1),
     ],
 )
+@pytest.mark.sample(1)
 def test_training_sees_the_sampled_ids_and_never_learns_a_result(tmp_path, name, call, documents):
     def script(number, turn):
         return "No idea." if number else (call, "It is 42.")[turn]

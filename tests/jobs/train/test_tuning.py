@@ -18,6 +18,7 @@ ROWS = [{"input_ids": tiny.ids(1, 5 + seed, seed)[0].tolist()} for seed in range
 
 
 @pytest.mark.parametrize(("variant", "layout"), [("rslora", "tp"), ("dora", "fsdp"), ("dora", "ring")])
+@pytest.mark.sample(1)
 def test_a_variant_of_lora_has_pefts_gradients_and_merges_as_peft_does(on_ranks, folder_of, tmp_path, variant, layout):
     options = {"lora": 4, variant: True, "steps": 2, "batch_size": 8, "learning_rate": 0.01, "dtype": "float32"}
     seen = on_ranks(2, online.watched, folder_of(), ROWS, layout=layout, out=tmp_path / "out", **options)[0]
