@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwright.errors import ShardwrightError
 
-WINDOW = 1 << 17  # characters that each adds
+WINDOW = 1 << 15  # characters that each adds. Longer ones outgrow the cache, and take a quarter more time
 OVERLAP = 1024  # characters of context on both sides of a seam
 
 
@@ -25,14 +25,15 @@ class Window:
     @classmethod
     def of(cls, tokenizer: Any, start: int, text: str) -> "Window":
         """Tokenizes `text`, which begins at the character `start` of the whole."""
-        encoded = tokenizer(encodable(text), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        wanted = {"return_offsets_mapping": True, "return_attention_mask": False, "return_token_type_ids": False}
+        encoded = tokenizer(encodable(text), add_special_tokens=False, verbose=False, **wanted)
         offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int64).reshape(-1, 2)
         return cls(start, text, np.array(encoded["input_ids"], np.int64), offsets + start)
 
     def between(self, start: int, stop: float) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ids and offsets of the tokens that begin between these characters."""
         chosen = (self.offsets[:, 0] >= start) & (self.offsets[:, 0] < stop)
-        return self.ids[chosen], self.offsets[chosen]
+        return self.ids[chosen], self.offsets.compress(chosen, 0)
 
     def agrees(self, other: "Window", seam: int) -> bool:
         """Whether both windows have the same tokens around the character `seam`."""
