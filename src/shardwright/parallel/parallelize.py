@@ -47,6 +47,8 @@ def parallelize(
 
     # Where each parameter goes. The first two read whole shapes, so they come before any parameter is dropped.
     expert.apply(state)
+    if fused.available(state.mesh.device):  # it takes an MLP's own forward, which the tensor axis may wrap
+        activations.fuse(spec.model)
     tensor.apply(state)
     pipeline.apply(state)
     fsdp.place(state, byte_layouts or {})
@@ -56,8 +58,6 @@ def parallelize(
     matmul.apply([*state.blocks.values(), *held], state.mesh.device)
     if devices.kind(state.mesh.device) != "cpu":
         norms.fuse(spec.model)
-    if fused.available(state.mesh.device):
-        activations.fuse(spec.model)
     tiling.apply(state)
     compiling.apply(state)
     sequence.apply(state)
