@@ -43,8 +43,7 @@ class Command(TyperCommand):
 def command(function: Callable[[Any], None]) -> Callable[..., None]:
     """Wraps `function(options)` for Typer, which only collects the words. The options' group checks them."""
     group: type[Options] = get_type_hints(function)["options"]
-    ordered = sorted(group.declared().values(), key=lambda one: (*COMMON, one.name).index(one.name))
-    declared = {one.name: one for one in ordered if one.command_line != "absent"}
+    declared = {one.name: one for one in group.in_order() if one.command_line != "absent"}
 
     def run(**words: Any) -> None:
         mistakes: list[str] = []

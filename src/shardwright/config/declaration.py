@@ -49,7 +49,7 @@ class Range:
         return f"{'0, or ' if self.or_zero else ''}{least} to {most}"
 
 
-# The options that --help has first, in this order. A printed command has them first too.
+# The options that --help and a printed command have first, in this order.
 COMMON = (
     *("data", "prompt", "prompts", "out", "objective", "reward", "against", "scheme", "method", "hardware", "layout"),
     *("ranks", "length", "batch_size", "steps", "epochs", "learning_rate", "lora", "eval_data", "resume", "config"),
@@ -195,6 +195,12 @@ class Options:
         return {name: Option(name, types[name], fields[name].default, **x) for name, x in given.items()}
 
     @classmethod
+    def in_order(cls) -> list[Option]:
+        """Returns the options as users see them: the arguments, the common ones, and then the rest."""
+        options = cls.declared().values()
+        return sorted(options, key=lambda one: (one.command_line != "argument", (*COMMON, one.name).index(one.name)))
+
+    @classmethod
     def of(cls, values: Mapping[str, Any], mistakes: Iterable[str] = ()) -> Self:
         """Makes the group from what a user gave, where None means the default. All mistakes are reported at once."""
         valid, wrong = cls._sorted_out({name: value for name, value in values.items() if value is not None})
@@ -256,9 +262,7 @@ class Options:
     def as_command(self, name: str, shown: Callable[[Option, Any], Any] = lambda _, value: value) -> str:
         """Returns the command `name` with the options that are not at their defaults. `shown` may change a value."""
         words = ["shardwright", name]
-        for one in sorted(
-            self.declared().values(), key=lambda one: (one.command_line != "argument", one.name not in COMMON)
-        ):
+        for one in self.in_order():
             value = getattr(self, one.name)
             if one.command_line == "absent" or one.name in ABOUT_THE_CALL or value is None or value == one.default:
                 continue
