@@ -46,10 +46,8 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("sample") and item not in dropped:
             matrices[item.function].append(item)
     for function, cases in matrices.items():
-        values, (most, *_) = (
-            [x.callspec.params.values() for x in cases],
-            (*cases[0].get_closest_marker("sample").args, None),
-        )
+        most = next(iter(cases[0].get_closest_marker("sample").args), None)
+        values = [case.callspec.params.values() for case in cases]
         kept = covering(values, config.option.seed + function.__name__, most=most)
         dropped |= {case for index, case in enumerate(cases) if index not in kept}
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
