@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import MISSING, replace
 from os import PathLike
-from os.path import exists
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -337,8 +336,7 @@ def train(model: str | PathLike[str], data: Any, **options: Any) -> "TrainReport
     from shardwright.jobs.train import run
 
     for name, given in {"data": data, "eval_data": options.get("eval_data")}.items():
-        is_repeated = isinstance(given, list | tuple) and all(isinstance(one, str | PathLike) for one in given)
-        options[name] = given if is_repeated else named_or_in_memory(given)
+        options[name] = named_or_in_memory(given)
     options |= {name: named_or_code(options.get(name)) for name in CODE}
     return run.train(TrainOptions.of(options | {"model": model}))
 
@@ -375,6 +373,4 @@ def quantize(model: str | PathLike[str] | nn.Module, data: Any = None, **options
     """
     from shardwright.jobs.quantize import run
 
-    are_paths = isinstance(data, list | tuple) and all(isinstance(x, str | PathLike) and exists(x) for x in data)
-    given = data if are_paths and data else named_or_in_memory(data)
-    return run.quantize(QuantizeOptions.of(options | {"model": model, "data": given}))
+    return run.quantize(QuantizeOptions.of(options | {"model": model, "data": named_or_in_memory(data)}))

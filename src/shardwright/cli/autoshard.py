@@ -5,6 +5,7 @@ from typing import Any
 from shardwright.cli import running
 from shardwright.cli.command import JsonOptions
 from shardwright.config.plan import AutoshardOptions
+from shardwright.runtime.environment import importing
 from shardwright.runtime.progress import size_text
 
 
@@ -15,7 +16,7 @@ class Flags(AutoshardOptions, JsonOptions):
 def autoshard(options: Flags) -> None:
     """Find a sharding map from a model's config alone."""
     with running.stdout_to_stderr():
-        with running.importing():
+        with importing():
             from shardwright.jobs.autoshard import autoshard
 
         report = autoshard(options)

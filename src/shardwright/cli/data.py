@@ -8,6 +8,7 @@ from shardwright.cli import running
 from shardwright.cli.command import JsonOptions
 from shardwright.config.data import PreviewOptions
 from shardwright.errors import some
+from shardwright.runtime.environment import importing
 
 TRAINED, CONTEXT = "1;32", "2"  # bold green, and faint
 
@@ -19,7 +20,7 @@ class Flags(PreviewOptions, JsonOptions):
 def data(options: Flags) -> None:
     """Show data as training would see it. No weights are read."""
     with running.stdout_to_stderr():
-        with running.importing():
+        with importing():
             from shardwright.jobs.preview import preview
 
         report = preview(options)

@@ -4,6 +4,7 @@ from shardwright.cli import running
 from shardwright.cli.command import JsonOptions
 from shardwright.config.plan import PlanOptions
 from shardwright.plan.choices import Candidate, Report
+from shardwright.runtime.environment import importing
 from shardwright.runtime.progress import size_text
 
 
@@ -14,7 +15,7 @@ class Flags(PlanOptions, JsonOptions):
 def plan(options: Flags) -> None:
     """Predict what fits and what is fastest, from a config alone."""
     with running.stdout_to_stderr():
-        with running.importing():
+        with importing():
             from shardwright.jobs.plan import plan
 
         report = plan(options)

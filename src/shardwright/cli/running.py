@@ -1,7 +1,6 @@
 """Runs a job on its ranks, shows its progress, and prints its result."""
 
 import dataclasses
-import gc
 import json
 import math
 import os
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 
 from shardwright.config import layout as layouts
 from shardwright.errors import JobError, ShardwrightError, WriteError
-from shardwright.runtime.environment import job_size
+from shardwright.runtime.environment import importing, job_size
 from shardwright.runtime.launch.launcher import launch
 from shardwright.runtime.logs import printable
 from shardwright.runtime.progress import Progress, silent
@@ -51,17 +50,6 @@ def run(
     """
     with nullcontext() if prints else stdout_to_stderr():
         return launch(_on_rank, work, ranks=ranks, device=device, timeout=timeout)
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Keeps the garbage collector from imports, which make a million objects and no garbage."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _on_rank(work: Callable[[Progress], T]) -> T:

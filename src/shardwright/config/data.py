@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, replace
 from os import PathLike
+from os.path import exists, isfile
 from typing import Any, Literal
 
 from shardwright.config.declaration import Options, Range, Resume, option
@@ -26,8 +27,20 @@ class InMemory:
 
 
 def named_or_in_memory(data: Any) -> Any:
-    """Marks what is not the name of some data, so that a list of rows is not taken for a repeated flag."""
+    """Marks what is not the name of some data. A list holds names if each item reads as one, even a mistyped one."""
+    if isinstance(data, list | tuple) and data:
+        if all(map(_reads_as_name, data)):
+            return data
+        for path in (x for x in data if isinstance(x, PathLike) or (isinstance(x, str) and isfile(x))):
+            raise ShardwrightError(f"the data lists both rows and the file {path}; give only rows, or only paths")
     return data if data is None or isinstance(data, str | PathLike) else InMemory(data)
+
+
+def _reads_as_name(item: Any) -> bool:
+    """One word of ASCII, a line that ends in a file's suffix, or a path that exists."""
+    if isinstance(item, str):
+        return bool(re.fullmatch(r"[!-~]+|.*\w\.[a-z]\w*", item)) or exists(item)
+    return isinstance(item, PathLike)
 
 
 @dataclass(frozen=True)

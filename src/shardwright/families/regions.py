@@ -40,6 +40,11 @@ class Region:
     whole: bool = False
     all_heads: bool = False
 
+    @property
+    def gathers_in_forward(self) -> bool:
+        """Whether split tokens are gathered inside its module's forward, so that the forward can be tiled."""
+        return self.entry == self.name and not self.attention
+
     def ways(self) -> list["Region"]:
         """Returns the ways to split it, cheapest first."""
         return [self, replace(self, whole=True), replace(self, whole=True, all_heads=True)]

@@ -1,9 +1,11 @@
 """The environment variables of a job: those of torchrun and SLURM, and those that we set. It imports no torch."""
 
+import gc
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 SHARE_DEVICES = "SHARDWRIGHT_SHARE_DEVICES"  # set to 1, it lets several ranks use one accelerator
 
@@ -12,6 +14,17 @@ ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "M
 # oneDNN keeps up to a megabyte for each shape of a bfloat16 product, and every packed batch has new shapes.
 KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the steps of SLURM's batch script and interactive shell
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the garbage collector from imports, which make a million objects and no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def job_size() -> int | None:

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 import shardwright as sw
+from shardwright.config.data import named_or_in_memory
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.jobs.quantize import own_samples, run
 from tests.jobs.quantize.test_quantize import EVEN, assert_same, quantize, rows
@@ -140,3 +141,15 @@ def test_no_held_out_sample_is_calibrated_on_and_each_file_has_its_own(folder, t
 def test_the_default_report_gives_way_to_a_memory_budget(folder, tmp_path):
     report = sw.quantize(folder, out=tmp_path, method="rtn", max_memory="1MB", length=64, dtype="float32")
     assert report.layers and report.kl is None
+
+
+def test_a_list_is_of_paths_even_if_one_is_mistyped_and_never_of_paths_and_rows(folder, tmp_path):
+    file = written(tmp_path / "my rows.jsonl", rows(12, 20))
+    for call in (sw.quantize, sw.train):
+        for missing in (str(tmp_path / "my rose.jsonl"), tmp_path / "rose"):
+            with pytest.raises(sw.ShardwrightError, match="rose"):
+                call(folder, [str(file), missing], out=tmp_path / "out")
+        with pytest.raises(sw.ShardwrightError, match="both rows and the file"):
+            call(folder, [str(file), "A row of text."], out=tmp_path / "out")
+    for texts in (["Hello", "A row of text.", ""], ["你好世界"]):
+        assert named_or_in_memory(texts).rows == texts

@@ -48,7 +48,7 @@ def apply(state: ParallelState) -> None:
     prepare = private.compiled_for_any_length if state.options.compile else lambda forward: forward
     # Under tpsp each tile is gathered and scattered by itself. Under tp the block's other tensors are as large.
     split = {region.name: region for region in state.regions if layout.tp * layout.tpsp > 1}
-    whole = {name for name, region in split.items() if layout.tp > 1 or region.entry != name}
+    whole = {name for name, region in split.items() if layout.tp > 1 or not region.gathers_in_forward}
     # A fused norm has no insides. It is tiled only so that offload can make its result again.
     skips_fused = fused.available(state.mesh.device) and not (state.options.activation_offload or state.options.compile)
     shapes = {param.parameter: param.shape for param in state.params}  # whole, so that all ranks cut alike

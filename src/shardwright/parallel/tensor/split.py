@@ -142,7 +142,7 @@ def _split_region(model: Any, region: Region, group: Group, splits_tokens: bool)
     if splits_tokens:
         enter = _if_split(mappings.all_gather_sequence, group, mappings.copy_to_tensor_parallel)
         leave = _if_split(mappings.reduce_scatter_sequence, group, mappings.reduce_from_tensor_parallel)
-    if splits_tokens and region.entry == region.name and not region.attention:  # in its forward, which may be tiled
+    if splits_tokens and region.gathers_in_forward:
         wrap_forward(module, partial(_entered, enter))
     else:
         change_input(model.get_submodule(region.entry), enter)

@@ -1,6 +1,5 @@
 """The program of a rank that `launch` started: `worker.py FOLDER LIFELINE [SERVER]`, the last two descriptors."""
 
-import gc
 import os
 import pickle
 import shutil
@@ -42,16 +41,16 @@ def main() -> None:
     threading.Thread(target=_exit_with_launcher, args=(lifeline, folder), daemon=True).start()
     sys.path[:], sys.argv[:], device, timeout, work = pickle.loads((folder / "work").read_bytes())
 
-    gc.disable()  # importing torch makes a million objects and no garbage
-    import cloudpickle
+    from shardwright.runtime import environment
 
-    from shardwright.runtime import logs
-    from shardwright.runtime.comm import job, watchdog
-    from shardwright.runtime.launch import sending
-    from shardwright.runtime.launch.launcher import Outcome
+    with environment.importing():
+        import cloudpickle
 
-    gc.freeze()
-    gc.enable()
+        from shardwright.runtime import logs
+        from shardwright.runtime.comm import job, watchdog
+        from shardwright.runtime.launch import sending
+        from shardwright.runtime.launch.launcher import Outcome
+
     logs.set_up(own_process=True)
     logs.outlive_readers()
 
