@@ -27,7 +27,7 @@ from benchmarks.quantizing import (
     theirs,
 )
 
-MORE_SAMPLES, STEPS, BATCH = 96, 64, 4
+MORE_SAMPLES, STEPS, BATCH = 96, 240, 2
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
 
 

@@ -57,6 +57,14 @@ class OptimizerOptions(Options, section="Optimizer"):
         AMOUNT,
         resume=LOGGED,
     )
+    code_rate: float | None = option(
+        None,
+        "With --keep-quantized, the peak rate of the quantized weights, in spacings of their format. By default about "
+        "0.2 over the root of the steps, or if --learning-rate is given, they take that.",
+        Range(1e-9, 1.0),
+        resume=LOGGED,
+        needs="keep_quantized",
+    )
     warmup: float = option(0.03, "Steps of warm-up, or if below 1, their share of the run.", AMOUNT, resume=LOGGED)
     schedule: Literal["cosine", "linear", "constant", "wsd"] = option(
         "cosine", "The decay after warm-up. wsd holds the peak, and then decays as cosine does.", resume=LOGGED
@@ -234,6 +242,8 @@ class TrainOptions(
         for name in ("lora", "qlora", "random_init", "add_tokens", "sampler") if self.keep_quantized else ():
             if getattr(self, name):
                 yield f"--keep-quantized trains the checkpoint's own weights and no others; leave out {flag(name)}"
+        if self.code_rate and self.learning_rate == 0:
+            yield "--code-rate follows the schedule of --learning-rate, which is 0; use --freeze to hold the rest still"
         if self.metric and not self.holds_out:
             yield "--metric needs --eval-data or --eval-fraction; give one of them"
         if self.decay != self.declared()["decay"].default and self.schedule != "wsd":

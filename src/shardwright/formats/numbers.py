@@ -36,6 +36,12 @@ class Format:
         self.values, self.bits = values, (len(values) - 1).bit_length()
         self.limits = float(values.nan_to_num(0, 0, 0).min()), float(values.nan_to_num(0, 0, 0).max())
 
+    @property
+    def spacing(self) -> float:
+        """How far apart its values are at an eighth of the largest, where most weights are."""
+        above, below = self.values[self.values > self.limits[1] / 8], self.values[self.values <= self.limits[1] / 8]
+        return float(above.min() - below.max())
+
     def fit(self, least: Tensor, greatest: Tensor, scaling: "Scaling") -> tuple[Tensor, Tensor]:
         """Returns the scales and zero points that cover float32 ranges, where least <= 0 <= greatest."""
         low, high = self.limits

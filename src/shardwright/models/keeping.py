@@ -6,7 +6,8 @@ are, and the gradient passes straight through. A save writes the codes of that s
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -110,9 +111,12 @@ class Lattice:
         return cls(format, scales, zeros.new_zeros(()) if format.symmetric else zeros)
 
     def __call__(self, shard: Tensor) -> Tensor:
+        return self.format.steps(self.tiled(shard.float()), self.scales, self.zeros).mul_(self.scales).view(shard.shape)
+
+    def tiled(self, shard: Tensor) -> Tensor:
+        """Views a shard so that the scales broadcast over it."""
         *stack, down, _, across, _ = self.scales.shape
-        tiles = shard.float().reshape(*stack, down, shard.shape[-2] // down, across, -1)
-        return self.format.steps(tiles, self.scales, self.zeros).mul_(self.scales).view(shard.shape)
+        return shard.view(*stack, down, shard.shape[-2] // down, across, -1)
 
 
 def _nearest(dtype: torch.dtype, shard: Tensor) -> Tensor:
@@ -142,10 +146,25 @@ def _grid(source: Any, zeros: bool) -> files.Readable:
     return source.of(lambda part: part.grid(zeros)) if isinstance(source, keys.Composite) else source.grid(zeros)
 
 
-def bits(state: ParallelState) -> int:
-    """Returns the width of the model's narrowest codes. All ranks call it."""
-    mine = [param.rounding.format.bits for param in state.params if isinstance(param.rounding, Lattice)]
-    return min(width for theirs in control.gather(CALL, mine) for width in theirs)
+@contextmanager
+def in_spacings(state: ParallelState, unit: float) -> Iterator[None]:
+    """Within it, each quantized weight is held in units of `unit` times the spacing of its own group's values.
+
+    An optimizer whose update does not depend on the gradient's size then moves all groups toward a new code alike.
+    """
+
+    def convert(operation: Callable[[Tensor, Tensor], Tensor]) -> None:
+        for param in state.params:
+            if isinstance(lattice := param.rounding, Lattice) and param.parameter.grad is not None:
+                shard, scales = param.local, lattice.scales.abs()
+                units = (scales * (lattice.format.spacing * unit)).where(scales > 0, 1.0)
+                operation(lattice.tiled(shard), units.to(shard.device))
+
+    convert(Tensor.div_)
+    try:
+        yield
+    finally:
+        convert(Tensor.mul_)
 
 
 def digest(origin: Origin) -> str:

@@ -10,9 +10,10 @@ import torch
 
 import shardwright as sw
 from shardwright.config.recipe import SCHEMES
-from shardwright.config.train import ExportOptions
+from shardwright.config.train import ExportOptions, TrainOptions
 from shardwright.formats.activations import Rounder
 from shardwright.jobs.export import export
+from shardwright.jobs.train.optimizer import code_rate
 from shardwright.models.activations import SplitRounder
 from shardwright.runtime.comm import collectives, job
 from tests.jobs.quantize.test_quantize import assert_same, quantize, rows, tensors
@@ -88,6 +89,34 @@ def test_distillations_gradients_are_those_of_a_straight_through_reference(on_ra
         assert_close(found[name][1], parameter.grad, name, floor=1e-7)
     saved = oracle.divergence(oracle.load(original), oracle.load_whole(tmp_path), IDS)
     assert seen.report.eval_figures[2]["loss"] == pytest.approx(saved, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "spacing", "layout", "more"),
+    [("W4A16", 1, "tp=2", {}), ("W4A16", 1, "fsdp=2", {"cpu_offload": True}), ("FP8_DYNAMIC", 4, "fsdp=2", {})],
+    ids=str,
+)
+def test_by_default_each_group_moves_by_a_share_of_its_spacing(on_ranks, pair, scheme, spacing, layout, more):
+    folder, options = pair(scheme)[1], RUN | more | {"layout": layout, "learning_rate": None}
+    first, second = (found for _, found in on_ranks(2, online.watched, folder, DATA, **options)[0].updates)
+    stored, others = tensors(folder), []
+    for name, (before, gradient) in first.items():
+        moved, direction = before - second[name][0], gradient / (gradient.abs() + 1e-8)  # Adam's first step
+        if (scales := stored.get(f"{name}_scale")) is None:
+            others.append(float(moved.abs().max()))
+        else:
+            scales = scales.float().repeat_interleave(before.shape[1] // scales.shape[1], 1)
+            assert_close(moved / scales, 0.02 * spacing * direction, name, tolerance=1e-3)
+    assert 0 < max(others) < 1e-4
+
+
+def test_the_default_code_rate_keeps_adams_noise_to_an_eighth_of_a_spacing():
+    def rate(steps, **options):
+        return code_rate(TrainOptions(model="m", data=["d"], keep_quantized=True, **options), steps)
+
+    assert rate(10_000, schedule="constant", warmup=0) == pytest.approx(0.00125, rel=0.05)
+    assert rate(10_000) == 0.002 and rate(10) == 0.02
+    assert rate(10, learning_rate=1e-5) is None and rate(10, learning_rate=1e-5, code_rate=0.1) == 0.1
 
 
 def assert_kept(folder, out):
@@ -177,7 +206,7 @@ def test_channels_that_ranks_have_split_within_a_group_are_rounded_as_one(on_ran
 
 
 def test_a_resume_under_another_layout_and_an_export_give_the_same_bytes(on_ranks, pair, tmp_path):
-    folder, options = pair()[1], RUN | {"save_every": 1, "freeze": ["layers.0.mlp"]}
+    folder, options = pair()[1], RUN | {"save_every": 1, "code_rate": 0.4, "freeze": ["layers.0.mlp"]}
     on_ranks(2, sw.train, folder, DATA, out=tmp_path / "whole", layout="tp", **options)
     export(ExportOptions(checkpoint=str(tmp_path / "whole" / "checkpoint-2"), out=str(tmp_path / "exported")))
     sw.train(folder, DATA, resume_from=tmp_path / "whole" / "checkpoint-2", out=tmp_path / "resumed")

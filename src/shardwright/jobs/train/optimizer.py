@@ -6,28 +6,25 @@ import torch
 
 from shardwright.config.train import OptimizerOptions, TrainOptions
 from shardwright.families import peft
-from shardwright.models import keeping
 from shardwright.parallel.state import ParallelState
 from shardwright.runtime import private
 from shardwright.runtime.comm import control
-from shardwright.runtime.logs import log
 
 SMALL_STEP = 2048  # tokens
+FASTEST_CODE_RATE = 0.02  # beyond it, momentum carries many weights over a border before the gradient can turn
 
 
-def peak_rate(state: ParallelState, settings: TrainOptions, steps: int) -> float:
+def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
     """Returns `--learning-rate`, or else a default for this model and batch.
 
     Adam moves each weight by about the rate, and families' weights differ in size by a factor of fifty.
     So the rate is a share of the root mean square of the blocks' matrices. A small batch's gradient is mostly noise,
     which Adam follows at full speed, so the share grows as the square root of a step's tokens, from 1e-4 to 1e-3.
     Losses on preferences, and on the model's own samples, have nothing that holds the text fluent, so they get TRL's.
-    Under `--keep-quantized`, a weight's code changes once it has moved half a step of its format. Adam's noise adds up
-    as the root of the run's steps, and must stay well below that, or codes change at random.
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
-    if settings.prefers or (settings.is_online and not (settings.keep_quantized and settings.teacher)):
+    if _is_unanchored(settings):
         return 1e-5 if peft.configs(state.spec.model) else 1e-6
     if peft.configs(state.spec.model):
         return 2e-4
@@ -35,23 +32,26 @@ def peak_rate(state: ParallelState, settings: TrainOptions, steps: int) -> float
         return 5e-4
     tokens = (settings.batch_size or 1) * (settings.length or 1)
     share = min(1e-3, 1e-4 * max(1.0, tokens / SMALL_STEP) ** 0.5)
-    if settings.keep_quantized:
-        share = min(1e-3, _step_share(state) / 10 / steps**0.5)
     return float(f"{_root_mean_square(state) * share:.0e}")
 
 
-def tell_reach(state: ParallelState, rate: float, steps: int) -> None:
-    """Says so if a run under `--keep-quantized` is too short for its codes to change."""
-    if (needed := _root_mean_square(state) * _step_share(state) / rate) > steps:
-        log.info(
-            f"at a rate of {rate:g}, a typical code takes {needed:,.0f} steps or more to change, so in this run it is "
-            "mostly the unquantized tensors that learn"
-        )
+def code_rate(settings: TrainOptions, steps: int) -> float | None:
+    """Returns `--code-rate`, or its default, or None if quantized weights take the rate of the others.
+
+    A code changes once its weight has moved half a spacing. Adam's noise adds up as the root of the sum of the squared
+    rates, and is held to a quarter of that distance, so that only a gradient that keeps its sign changes a code.
+    """
+    if settings.code_rate or not settings.keep_quantized:
+        return settings.code_rate
+    if settings.learning_rate is not None or _is_unanchored(settings):
+        return None
+    warmup = warmup_steps(settings, steps)
+    noise = math.sqrt(sum(rate_factor(settings, step, steps, warmup) ** 2 for step in range(steps)))
+    return float(f"{min(FASTEST_CODE_RATE, 1 / 8 / noise):.2g}")
 
 
-def _step_share(state: ParallelState) -> float:
-    """About how far apart a format's values are, as a share of the weights' root mean square."""
-    return 5 * 2.0 ** -keeping.bits(state)
+def _is_unanchored(settings: TrainOptions) -> bool:
+    return settings.prefers or (settings.is_online and not (settings.keep_quantized and settings.teacher))
 
 
 def _root_mean_square(state: ParallelState) -> float:

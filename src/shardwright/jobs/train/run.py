@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cache, partial
@@ -33,7 +33,7 @@ from shardwright.jobs.train import best, feed, metrics, objectives, reading
 from shardwright.jobs.train.evaluation import Evaluation
 from shardwright.jobs.train.meter import Meter
 from shardwright.jobs.train.online import tasks
-from shardwright.jobs.train.optimizer import peak_rate, tell_reach
+from shardwright.jobs.train.optimizer import code_rate, peak_rate
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
 from shardwright.jobs.train.state import TrainState, verify_config
@@ -200,14 +200,12 @@ class _Run:
         if stops := [stop for part in parts for stop in part.stops]:
             vocabulary.stop_at(model, tokenizer(), stops)
         self.state: ParallelState = state_of(model)
-        rate, self.order = peak_rate(self.state, settings, self.steps), corpus.Order(self.data, settings.seed)
-        if settings.keep_quantized and rate:
-            tell_reach(self.state, rate, self.steps)
+        rate, self.order = peak_rate(self.state, settings), corpus.Order(self.data, settings.seed)
         if image is not None:
             self._try_images(image, settings)
         if settings.min_learning_rate > rate:
             raise ShardwrightError(f"--min-learning-rate is above the peak rate of {rate:g}; lower it")
-        self.settings = settings = replace(settings, learning_rate=rate)
+        self.settings = settings = replace(settings, learning_rate=rate, code_rate=code_rate(settings, self.steps))
         train_state.follow_schedule(settings, self.steps, self.data)
         self.optimizer = optimizers.make(self.state, settings.optimizer, rate, settings.weight_decay)
         if resumes:
@@ -440,7 +438,9 @@ class _Run:
             )
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.optimizer.step()
+        codes, peak = self.settings.code_rate, self.settings.learning_rate
+        with keeping.in_spacings(self.state, codes / peak) if codes and peak else nullcontext():
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
 
