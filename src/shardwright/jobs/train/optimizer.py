@@ -11,7 +11,7 @@ from shardwright.runtime import private
 from shardwright.runtime.comm import control
 
 SMALL_STEP = 2048  # tokens
-FASTEST_CODE_RATE = 0.02  # beyond it, momentum carries many weights over a border before the gradient can turn
+FASTEST_CODE_RATE = 0.013  # beyond it, momentum carries many weights over a border before the gradient can turn
 
 
 def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
