@@ -50,9 +50,10 @@ def main() -> None:
     for name in asked.names or NAMES:
         module = import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
-            body = module.section(harness.Bench(Path(folder), asked.repeats, asked.text))
+            body = module.section(bench := harness.Bench(Path(folder), asked.repeats, asked.text))
         print(body)
-        page.write(getattr(module, "TITLE", name.replace("_", " ").capitalize()), f"{harness.machine()}\n\n{body}")
+        title = getattr(module, "TITLE", name.replace("_", " ").capitalize())
+        page.write(title, f"{harness.machine()}\n\n{body}", headlines=bench.headlines)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ def section(bench: harness.Bench) -> str:
         )
         seconds = [[run.seconds for run in runs] for runs in (ours, theirs)]
         peaks = [[run.report["peak_memory_bytes"] / 1e9 for run in runs] for runs in (ours, theirs)]
+        bench.headline(f"An epoch of chats, {name}", "TRL", *seconds[::-1], *map(max, peaks))
         rows.append([name, *(harness.spread(x, ".0f") for x in seconds), harness.ratios(*seconds[::-1])])
         rows[-1] += [*(f"{max(x):.2f}" for x in peaks), harness.ratios(*peaks)]
     header = [

@@ -1,5 +1,6 @@
 """What each token of context costs a rank in memory, and whether memory creeps."""
 
+import re
 import sys
 from bisect import bisect
 from collections.abc import Callable
@@ -55,12 +56,17 @@ def measured(bench: harness.Bench, command: Command, cap: int) -> tuple[list[int
     return peaks, length, runs[length].report["peak_memory_bytes"]
 
 
-def compared(bench: harness.Bench, ways: dict[str, Command], cap: int) -> str:
+def compared(bench: harness.Bench, job: str, ways: dict[str, Command], cap: int) -> str:
     found, rows = {name: measured(bench, command, cap) for name, command in ways.items()}, []
     for name, (peaks, length, held) in found.items():
         slope = (peaks[-1] - peaks[-2]) / (LENGTHS[-1] - LENGTHS[-2])
         rows.append([name, *(f"{peak / 1e6:.0f}" for peak in peaks), f"{slope / 1024:.1f}", f"{length:,}"])
         rows[-1] += [f"{length / next(iter(found.values()))[1]:.1f}", f"{held / 1e6:.0f}"]
+    *peers, (_, (_, own, _)) = found.items()
+    bench.headlines += [
+        [job, re.sub("'s .*|transformers with ", "", name), f"{own / length:.1f} times as long", "1.00"]
+        for name, (_, length, _) in peers
+    ]
     longest = f"longest in {cap / 1e6:.0f} MB"
     header = [
         "setup",
@@ -96,7 +102,8 @@ def section(bench: harness.Bench) -> str:
         f"{deepspeed}, offload": peer(shallow, "ulysses", "--tiled", "--offload"),
         "ours, `ring=2 --activation-offload disk`": ours(shallow, "--activation-offload", "disk"),
     }
-    kept, offloaded = compared(bench, keeping, CAP), compared(bench, offloading, OFFLOAD_CAP)
+    kept = compared(bench, "The longest sequence", keeping, CAP)
+    offloaded = compared(bench, "The longest sequence, with offload", offloading, OFFLOAD_CAP)
     steps = sw.launch(resident, str(shallow), ranks=2)
     return f"""This measures how long a sequence fits in a given amount of memory. The *narrow model* has Llama-3-8B's proportions at 1/32 of its width: 32 layers, hidden size 128, MLP width 448, 4 heads,
 1 KV head and a vocabulary of 4,008. In this section it has 2 KV heads, because DeepSpeed needs one for each rank. Each setup trains {STEPS} steps with AdamW and gradient checkpointing, in float32 on two

@@ -42,6 +42,9 @@ def section(bench: harness.Bench) -> str:
         [name, harness.spread(found, ".0f"), harness.ratios(speeds["ours, `ep=2`"], found)]
         for name, found in speeds.items()
     ]
+    own, _, peer = ways
+    peaks = (harness.peak_of(runs[name]) for name in (own, peer))
+    bench.headline("A mixture's step under `ep=2`", "transformers", speeds[own], speeds[peer], *peaks)
     sent, visits = sw.launch(traffic, str(model), ranks=2)
     formula = visits * 4 * (SMALL["hidden_size"] + SMALL["num_experts_per_tok"]) * 4
     return f"""This compares expert parallelism with FSDP, and with transformers' own expert parallelism. The model is a Qwen3-MoE with 4 layers (hidden size 256, 8 heads, 2 KV heads, 64 experts of width 256,

@@ -1,9 +1,12 @@
 """What each of our gains is worth alone: the step without it, beside the step with all."""
 
 import ctypes
+import resource
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -38,18 +41,56 @@ def their(own: functions.Function, *_: object, **__: object) -> functions.Functi
     return own
 
 
-# Each gain: whether a GPU has it too, the models that it is measured on, and what turns it off.
+Step = Callable[[], object]
+
+
+def calls(owner: object, name: str, step: Step) -> int:
+    with patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as spy:
+        step()
+    return spy.call_count
+
+
+def page_faults(step: Step) -> int:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    step()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+class Gain(NamedTuple):
+    on_gpus: str
+    models: tuple[str, ...]
+    off: Callable[[], AbstractContextManager[object]]
+    evidence: Callable[[Step], int]  # counts what shows whether it was on in a step
+
+
+def nothing(*_: object, **__: object) -> None:
+    return None
+
+
+BOTH, ALLOCATOR = (DENSE, HYBRID), "the allocator's settings"
 GAINS = {
-    "the fused rotary embedding": ("yes", (DENSE, HYBRID), lambda: [patch.object(functions, "TYPES", ())]),
-    "our delta rule": ("without fla", (HYBRID,), lambda: [patch.object(functions, "delta_rule", their)]),
-    "the convolution with channels last": (
+    "the fused rotary embedding": Gain(
+        "yes", BOTH, partial(patch.object, functions, "TYPES", ()), partial(calls, functions, "rotate")
+    ),
+    "our delta rule": Gain(
+        "without fla",
+        (HYBRID,),
+        partial(patch.object, functions, "delta_rule", their),
+        partial(calls, functions, "gated_delta_rule"),
+    ),
+    "the convolution with channels last": Gain(
         "yes",
         (HYBRID,),
-        lambda: [patch.object(functions, "convolution", lambda *_, **__: None)],
+        partial(patch.object, functions, "convolution", nothing),
+        partial(calls, functions, "convolve"),
     ),
-    "oneDNN's products": ("no", (DENSE, HYBRID), lambda: [patch.object(matmul, "suits", lambda *_: False)]),
-    "oneDNN's attention": ("no", (DENSE, HYBRID), lambda: [patch.object(Products, "suits", lambda *_: False)]),
-    "the allocator's settings": ("no", (DENSE, HYBRID), lambda: [glibcs_own()]),
+    "oneDNN's products": Gain(
+        "no", BOTH, partial(patch.object, matmul, "suits", nothing), partial(calls, matmul._Linear, "forward")
+    ),
+    "oneDNN's attention": Gain(
+        "no", BOTH, partial(patch.object, Products, "suits", staticmethod(nothing)), partial(calls, Products, "forward")
+    ),
+    ALLOCATOR: Gain("no", BOTH, glibcs_own, page_faults),
 }
 
 
@@ -64,18 +105,24 @@ def step_seconds(model: torch.nn.Module) -> float:
     return seconds
 
 
-def timed(folder: str, gains: list[str], turns: int) -> dict[str, list[float]]:
+def timed(folder: str, gains: list[str], turns: int) -> tuple[dict[str, list[float]], dict[str, tuple[int, int]]]:
+    """The seconds of the steps without each gain, and its evidence in a step with it and in one without."""
     torch.set_num_threads(1)
-    model, found = sw.load(folder, "fsdp", "float32").train(), {gain: [] for gain in ("", *gains)}
+    step = partial(step_seconds, sw.load(folder, "fsdp", "float32").train())
+    found, counts = {gain: [] for gain in ("", *gains)}, {}
     for _ in range(1 + turns):
         for gain, seconds in found.items():
-            with ExitStack() as changes:
-                for change in GAINS[gain][2]() if gain else ():
-                    changes.enter_context(change)
-                seconds.append(step_seconds(model))
-            if gain == "the allocator's settings":  # this grows the heap again
-                step_seconds(model)
-    return {gain: seconds[1:] for gain, seconds in found.items()}
+            with GAINS[gain].off() if gain else nullcontext():
+                seconds.append(step())
+            if gain == ALLOCATOR:  # this grows the heap again
+                step()
+    for gain in gains:
+        on = GAINS[gain].evidence(step)
+        with GAINS[gain].off():
+            counts[gain] = on, (off := GAINS[gain].evidence(step))
+        if not (on < off if gain == ALLOCATOR else on > off == 0):
+            raise RuntimeError(f"{gain} did not run, or was not turned off: {on} with it, and {off} without")
+    return {gain: seconds[1:] for gain, seconds in found.items()}, counts
 
 
 def saved_models(bench: harness.Bench) -> dict[str, str]:
@@ -87,13 +134,21 @@ def saved_models(bench: harness.Bench) -> dict[str, str]:
 def section(bench: harness.Bench) -> str:
     gains, found = [gain for gain in GAINS if "oneDNN" not in gain or matmul.prefers_onednn()], {}
     for name, folder in saved_models(bench).items():
-        tried = [gain for gain in gains if name in GAINS[gain][1]]
+        tried = [gain for gain in gains if name in GAINS[gain].models]
         found[name] = sw.launch(timed, folder, tried, 2 * bench.repeats + 1, ranks=2)
-    rows = [
-        [gain, GAINS[gain][0], *(harness.ratios(x[gain], x[""]) if gain in x else "" for x in found.values())]
-        for gain in gains
-    ]
+
+    def cells(gain: str, seconds: dict[str, list[float]], counts: dict[str, tuple[int, int]]) -> list[str]:
+        if gain not in seconds:
+            return ["", ""]
+        is_draw = len({off > on for off, on in zip(seconds[gain], seconds[""], strict=True)}) > 1
+        return [
+            harness.ratios(seconds[gain], seconds[""]) + ", a draw" * is_draw,
+            "{:,} and {:,}".format(*counts[gain]),
+        ]
+
+    rows = [[gain, GAINS[gain].on_gpus, *(cell for x in found.values() for cell in cells(gain, *x))] for gain in gains]
     return f"""This shows what each optimization is worth alone. A cell is the time of a forward and backward pass with that one turned off, divided by the time with all of them on.
 Two ranks run under `fsdp=2` in float32 with {LENGTH:,} tokens each, in {2 * bench.repeats + 1} turns. The dense model is SmolLM2 with {LAYERS} of its 30 layers, and the same fraction of its vocabulary.
+The counts show that the code ran, and was turned off: they are its calls in a step with it and in one without, or for the allocator, the page faults.
 
-{harness.table(["optimization", "applies on a GPU", "dense", "[small hybrid](#hybrids)"], rows)}"""
+{harness.table(["optimization", "applies on a GPU", "dense", "counts", "[small hybrid](#hybrids)", "counts"], rows)}"""

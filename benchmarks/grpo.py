@@ -45,7 +45,10 @@ def _compared(bench: harness.Bench, name: str, model: str, steps: int) -> list[l
             peaks[way].append(harness.equipped(ways[way], STEP_TIMES=str(times)).report["peak_memory_bytes"] / 1e9)
             _, second, *_, last = map(float, times.read_text().split())
             seconds[way].append((last - second) / (steps - 2))
-    theirs = min((x for way, x in seconds.items() if "TRL" in way), key=sum)
+    own, *others = ways
+    peer = min(others, key=lambda way: sum(seconds[way]))
+    theirs, job = seconds[peer], f"A whole step of GRPO, {'hybrid' if 'hybrid' in name else 'dense'}"
+    bench.headline(job, "TRL", theirs, seconds[own], max(peaks[own]), max(peaks[peer]))
     return [
         [name, way, harness.spread(x), harness.ratios(theirs, x), harness.spread(peaks[way])]
         for way, x in seconds.items()

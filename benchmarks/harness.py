@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -47,6 +47,13 @@ class Bench:
     folder: Path  # for scratch files
     repeats: int
     text: Path | None
+    headlines: list[list[str]] = field(default_factory=list)  # this benchmark's rows of the page's summary
+
+    def headline(self, job: str, peer: str, above: Sequence[float], below: Sequence[float], *peaks: float) -> None:
+        """Adds a row whose ratio is above 1 where we lead. `peaks` are our memory and the peer's."""
+        each = [a / b for a, b in zip(above, below, strict=True)]
+        note = ", one turn" if len(each) == 1 else ", a draw" if min(each) <= 1 <= max(each) else ""
+        self.headlines.append([job, peer, ratios(above, below) + note, f"{peaks[0] / peaks[1]:.2f}" if peaks else ""])
 
 
 @dataclass(frozen=True)
@@ -128,6 +135,11 @@ def in_turns(bench: Bench, *commands: Sequence[object], interval: float = 60) ->
             with tempfile.TemporaryDirectory(dir=bench.folder) as cache:
                 runs[index].append(equipped(commands[index], interval, SHARDWRIGHT_CACHE=cache))
     return runs
+
+
+def peak_of(runs: Iterable[Run]) -> int:
+    """The most memory that a rank reported in any of them."""
+    return max(run.report["peak_memory_bytes"] for run in runs)
 
 
 def ours(*arguments: object) -> list[object]:

@@ -41,6 +41,7 @@ def _epochs(bench: harness.Bench) -> str:
         harness.torchrun(2, harness.PEERS / "trl_images.py", model, data, bench.folder / "theirs", json.dumps(config)),
     )
     seconds = [[run.seconds for run in some] for some in runs]
+    bench.headline("Two epochs with images", "TRL", *seconds[::-1], *map(harness.peak_of, runs))
     lines = [
         [
             name,

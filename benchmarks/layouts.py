@@ -26,7 +26,8 @@ def section(bench: harness.Bench) -> str:
         commands = (harness.peer_training(way, model, 2048, STEPS) for way in names)
         found = harness.in_turns(bench, harness.our_training(model, f"{axis}=2", 2048, STEPS), *commands)
         ours, *others = ([run.report["tokens_per_second"] for run in runs] for runs in found)
-        for name, theirs in zip(names.values(), others, strict=True):
+        for name, theirs, runs in zip(names.values(), others, found[1:], strict=True):
+            bench.headline(f"A step under `{axis}=2`", name, ours, theirs, *map(harness.peak_of, (found[0], runs)))
             rows.append([f"`{axis}=2`", name, harness.spread(ours, ".0f"), harness.spread(theirs, ".0f")])
             rows[-1].append(harness.ratios(ours, theirs))
     steps = sw.launch(scaling, str(narrow), turns := 2 * bench.repeats + 1, ranks=2)

@@ -106,6 +106,7 @@ def section(bench: harness.Bench) -> str:
         found = harness.in_turns(bench, [*command, "ours", folder], [*command, "peer", folder])
         for use in ("read", "written"):
             ours, peer = ([run.report[use] for run in runs] for runs in found)
+            bench.headline(f"Loading {name}, until every page is {use}", "transformers", peer, ours)
             times.append(
                 [name, use, harness.spread(ours, ".2f"), harness.spread(peer, ".2f"), harness.ratios(ours, peer)]
             )

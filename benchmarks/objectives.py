@@ -110,6 +110,7 @@ def compared(bench: harness.Bench, names: tuple[str, ...], teacher: Path) -> str
             [[turn[side][key] for turn in turns] for side in (0, 1)] for key in ("seconds", "peak_memory_bytes")
         )
         gigabytes = [harness.spread([peak / 1e9 for peak in side], ".2f") for side in peaks]
+        bench.headline(f"A training step: {title}", "TRL", seconds[1], seconds[0], *map(max, peaks))
         rows.append([title, *map(harness.spread, seconds), harness.ratios(seconds[1], seconds[0]), *gigabytes])
     header = ["work", "our seconds per step", "TRL's seconds", "speed-up", "our peak GB per rank", "TRL's peak GB"]
     return harness.table(header, rows)

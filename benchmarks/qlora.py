@@ -45,6 +45,10 @@ def section(bench: harness.Bench) -> str:
         ]
         for name, found in speeds.items()
     ]
+    for own in list(ways)[:-1]:
+        peaks = (harness.peak_of(runs[name]) for name in (own, peer))
+        job = f"A step of QLoRA under {own.removeprefix('ours, ')}"
+        bench.headline(job, "peft with bitsandbytes", speeds[own], speeds[peer], *peaks)
     shares = [
         f"{held / plain:.3f} once loaded and {peak / plain:.3f} at the peak of loading"
         for plain, held, peak in sw.launch(weights, str(model), ranks=2)

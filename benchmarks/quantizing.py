@@ -116,6 +116,11 @@ def section(bench: harness.Bench) -> str:
         for at, name in enumerate(("llm-compressor", "ours")):
             rows.append([short(model), name, *cells(kls[at], kls[0]), harness.spread(seconds[at], ".0f")])
             rows[-1] += [harness.ratios(seconds[0], seconds[at]), f"{max(run.peak for run in runs[at]) / 1e9:.2f}"]
+        peaks = (max(run.peak for run in runs[at]) for at in (1, 0))
+        worst = max(own / theirs for theirs, own in zip(*kls, strict=True))
+        bench.headline(
+            f"GPTQ of {short(model)}, to at most {worst:.2f} of the KL", "llm-compressor", *seconds[:2], *peaks
+        )
         if runs[2:]:
             inner = harness.ratios(*([run.report["seconds"] for run in runs[at]] for at in (2, 1)))
             scaling = f"{harness.ratios(seconds[2], seconds[1])} times as fast as one, or {inner} times"

@@ -69,6 +69,7 @@ def section(bench: harness.Bench) -> str:
             )
             for column, run in zip(times, runs, strict=True):
                 column.append(run.seconds)
+        bench.headline(f"Reading 50 MB of {name}", "`datasets.map`", times[2], times[0])
         speed.append(
             [
                 f"50 MB of {name}",

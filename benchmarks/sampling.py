@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+from itertools import product
 from pathlib import Path
 
 from benchmarks import harness
@@ -54,9 +55,15 @@ def section(bench: harness.Bench) -> str:
         for name in list(ways)[:: -1 if turn % 2 else 1]:
             runs[name].append(harness.run(ways[name], 60, **environment).report)
 
+    def speeds(name: str, kind: str) -> list[float]:
+        return [run[kind]["tokens"] / run[kind]["seconds"] for run in runs[name]]
+
     def cells(name: str, kind: str) -> list[str]:
-        theirs, ours = ([run[kind]["tokens"] / run[kind]["seconds"] for run in runs[x]] for x in (name, "ours"))
-        return [harness.spread(theirs, ".0f"), harness.ratios(ours, theirs)]
+        return [harness.spread(speeds(name, kind), ".0f"), harness.ratios(speeds("ours", kind), speeds(name, kind))]
+
+    for peer, kind in product((name for name in ways if name != "ours" and "continuous" not in name), (EIGHT, ONE)):
+        peaks = (runs[name][0][ONE]["peak"] for name in ("ours", peer))
+        bench.headline(f"Sampling {kind}", peer, speeds("ours", kind), speeds(peer, kind), *peaks)
 
     rows = [[name, *cells(name, EIGHT), *cells(name, ONE), f"{runs[name][0][ONE]['peak'] / 1e9:.1f}"] for name in ways]
     header = ["setup", *(f"{kind}: {x}" for kind in (EIGHT, ONE) for x in ("tokens/s", "our speed-up")), "peak GB"]

@@ -2,27 +2,13 @@
 
 import statistics
 
-import torch
 from transformers import AutoConfig
 
 import shardwright as sw
 from benchmarks import harness, hybrids
-from shardwright.kernels.matmul import prefers_onednn
 from shardwright.plan import measure
 
 STEPS, HYBRID_STEPS = 3, 6
-# Our lead differs with the kind of processor, so each keeps its own section.
-TITLE = "Training"
-METHOD = """Two ranks with one thread each train under `fsdp=2` in float32, with one sequence per rank, fused AdamW and gradient clipping. We use our defaults. The peer is transformers
-with FSDP2 (`fully_shard`) and our allocator settings. It keeps the gathered weights for the backward pass, which is its fastest setting."""
-if prefers_onednn():
-    TITLE = "Training with oneDNN"
-    METHOD = "[The same benchmark](#training) on an AMD processor with AVX-512, where both we and the peer run matmuls through oneDNN instead of MKL."
-elif torch.backends.cpu.get_cpu_capability() == "AVX512":
-    TITLE, METHOD = (
-        "Training with AVX-512",
-        "[The same benchmark](#training) on a processor where MKL's matmuls use AVX-512.",
-    )
 
 
 def section(bench: harness.Bench) -> str:
@@ -38,7 +24,8 @@ def section(bench: harness.Bench) -> str:
             harness.peer_training("fully_shard", model, length, steps),
         )
         ours, theirs = ([run.report["tokens_per_second"] for run in runs] for runs in found)
-        peaks = (max(run.report["peak_memory_bytes"] for run in runs) for runs in found)
+        peaks, kind = [*map(harness.peak_of, found)], "dense" if model == dense else "hybrid"
+        bench.headline(f"A {kind} step under `fsdp=2`, at {length:,} tokens", "`fully_shard`", ours, theirs, *peaks)
         rows.append([name, f"{length:,}", harness.spread(ours, ".0f"), harness.spread(theirs, ".0f")])
         rows[-1] += [harness.ratios(ours, theirs), *(f"{peak / 1e9:.1f}" for peak in peaks)]
         flops = 6 * 134.5e6 + 6 * length * config.hidden_size * config.num_hidden_layers
@@ -53,7 +40,8 @@ def section(bench: harness.Bench) -> str:
         "our peak GB per rank",
         "peer's peak GB",
     ]
-    return f"""{METHOD} Steps from the third on are timed, in {bench.repeats} turns.
+    return f"""Two ranks with one thread each train under `fsdp=2` in float32, with one sequence per rank, fused AdamW and gradient clipping. We use our defaults. The peer is transformers
+with FSDP2 (`fully_shard`) and {harness.SETTINGS}. It keeps the gathered weights for the backward pass, which is its fastest setting. Steps from the third on are timed, in {bench.repeats} turns.
 
 {harness.table(header, rows)}
 
