@@ -16,7 +16,7 @@ SAMPLES, LENGTH, BUDGET = 4, 512, "4GB"
 
 def measured(folder: str, out: str) -> tuple[int, int, float]:
     idle, began = psutil.Process().memory_info().rss, time.perf_counter()
-    options = {"samples": SAMPLES, "length": LENGTH, "max_memory": BUDGET, "dtype": "bfloat16"}
+    options = {"samples": SAMPLES, "length": LENGTH, "max_memory": BUDGET, "dtype": "bfloat16", "held_out": 0}
     tensors = tensor_peak(lambda: sw.quantize(folder, "random", out=out, **options))
     return tensors, usage.peak_bytes(torch.device("cpu")) - idle, time.perf_counter() - began
 
@@ -25,5 +25,5 @@ def section(bench: harness.Bench) -> str:
     harness.random_model(bench.folder / "model", torch.bfloat16, **SIZES, num_hidden_layers=1, vocab_size=128256)
     tensors, resident, seconds = sw.launch(measured, str(bench.folder / "model"), str(bench.folder / "out"), ranks=1)
     return f"""This tests `--max-memory` at a realistic layer size. The model is a Llama with one transformer block of Llama-3-8B's size, and its full vocabulary, stored in bfloat16. One rank quantizes it
-to W4A16 with `gptq`, computing in bfloat16, with {SAMPLES} samples of {LENGTH} tokens and `--max-memory {BUDGET}`. The live tensors peak at {tensors / 1e9:.2f} GB, and the process at {resident / 1e9:.2f} GB above its idle
+to W4A16 with `gptq`, computing in bfloat16, with {SAMPLES} samples of {LENGTH} tokens, `--held-out 0` and `--max-memory {BUDGET}`. The live tensors peak at {tensors / 1e9:.2f} GB, and the process at {resident / 1e9:.2f} GB above its idle
 size. It takes {seconds:.0f} s."""

@@ -28,6 +28,8 @@ from benchmarks.quantizing import (
 )
 
 MORE_SAMPLES, STEPS, BATCH = 96, 240, 2
+DISTILLED = (harness.SMOL, PYTHIA)
+MODELS = (*DISTILLED, "EleutherAI/pythia-160m")
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
 
 
@@ -78,8 +80,9 @@ def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
         f"`awq+gptaq` on {MORE_SAMPLES} windows": by_us(
             "more", samples(bench, model, MORE_SAMPLES), method=best, samples=MORE_SAMPLES
         ),
-        "that, and then distillation": (own("distilled"), partial(distilled, bench, model, own("more"))),
     }
+    if model in DISTILLED:
+        found["that, and then distillation"] = own("distilled"), partial(distilled, bench, model, own("more"))
     if model == harness.SMOL:
         found["llama.cpp's IQ4_NL"] = KEPT / f"{short(model)}-iq4_nl", partial(iq4_nl, model, given)
         found["`gptq` in groups of 32"] = by_us("32", given, group_size=32)
@@ -96,16 +99,16 @@ def measured(bench: harness.Bench, model: str, way: Way) -> list[float]:
 
 def section(bench: harness.Bench) -> str:
     rows = []
-    for model in (harness.SMOL, PYTHIA):
+    for model in MODELS:
         found = {name: measured(bench, model, way) for name, way in ways(bench, model).items()}
         rows += [[short(model), name, *cells(kls, next(iter(found.values())))] for name, kls in found.items()]
         print(*rows, sep="\n", file=sys.stderr, flush=True)
-    minutes = int((bench.folder / f"{short(harness.SMOL)}-distilled" / "seconds").read_text()) / 60
+    minutes = [int((bench.folder / f"{short(model)}-distilled" / "seconds").read_text()) / 60 for model in DISTILLED]
     return f"""The samples, the scored texts and the measure are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. All compute SmolLM2 in {compute_type()} and Pythia in float32.
 Groups have {GROUP} weights unless a row says otherwise.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
-- Distillation is `train --keep-quantized --objective distill` at its default rate, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes:.0f} minutes for SmolLM2.
+- Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.
 - AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8. For Pythia its mixed precision is off.
 - IQ4_NL has an importance matrix from the same samples, and 4.5 bits a weight, as our groups of 32 do. Its embedding is left in 16 bits, like ours. It is scored with its weights dequantized.
 

@@ -86,7 +86,7 @@ def cells(found: list[float], peers: list[float]) -> list[str]:
 def compute_type(model: str = harness.SMOL) -> str:
     """Pythia is stored in float16, and the peer would save it rounded to the type that it computes in."""
     fast = devices.fast_dtype(torch.device(devices.device_type(None)))
-    return "float32" if model == PYTHIA else devices.dtype_name(fast)
+    return "float32" if "pythia" in model else devices.dtype_name(fast)
 
 
 def ours(model: str, rows: Path | None, out: Path, **more: object) -> list[object]:
