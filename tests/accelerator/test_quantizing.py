@@ -14,6 +14,7 @@ def test_quantizing_with_no_data_and_then_distilling_is_as_on_the_cpu(on_acceler
     def main(name, **options):
         out = tmp_path / name
         report = sw.quantize(folder, out=out, scheme="W8A16", samples=3, length=12, held_out=2, dtype="float32")
+        options |= {"code_rate": 0.4}
         tuned = sw.train(out, DATA, objective="distill", teacher=folder, out=out / "tuned", **RUN | options)
         return [report.kl, report.worst_layers[0].error, *tuned.losses]
 
