@@ -140,9 +140,8 @@ def section(bench: harness.Bench) -> str:
     def cells(gain: str, seconds: dict[str, list[float]], counts: dict[str, tuple[int, int]]) -> list[str]:
         if gain not in seconds:
             return ["", ""]
-        is_draw = len({off > on for off, on in zip(seconds[gain], seconds[""], strict=True)}) > 1
         return [
-            harness.ratios(seconds[gain], seconds[""]) + ", a draw" * is_draw,
+            harness.judged(seconds[gain], seconds[""]),
             "{:,} and {:,}".format(*counts[gain]),
         ]
 

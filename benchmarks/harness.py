@@ -51,9 +51,7 @@ class Bench:
 
     def headline(self, job: str, peer: str, above: Sequence[float], below: Sequence[float], *peaks: float) -> None:
         """Adds a row whose ratio is above 1 where we lead. `peaks` are our memory and the peer's."""
-        each = [a / b for a, b in zip(above, below, strict=True)]
-        note = ", one turn" if len(each) == 1 else ", a draw" if min(each) <= 1 <= max(each) else ""
-        self.headlines.append([job, peer, ratios(above, below) + note, f"{peaks[0] / peaks[1]:.2f}" if peaks else ""])
+        self.headlines.append([job, peer, judged(above, below), f"{peaks[0] / peaks[1]:.2f}" if peaks else ""])
 
 
 @dataclass(frozen=True)
@@ -235,6 +233,12 @@ def spread(values: Sequence[float], form: str = ".3g") -> str:
 def ratios(above: Sequence[float], below: Sequence[float]) -> str:
     """Turn by turn, so that a slow spell of the machine cancels."""
     return spread([a / b for a, b in zip(above, below, strict=True)], ".2f")
+
+
+def judged(above: Sequence[float], below: Sequence[float]) -> str:
+    """The ratios, with a word where they do not show which side leads."""
+    each = [a / b for a, b in zip(above, below, strict=True)]
+    return ratios(above, below) + (", one turn" if len(each) == 1 else ", a draw" * (min(each) <= 1 <= max(each)))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
