@@ -37,9 +37,9 @@ def named_or_in_memory(data: Any) -> Any:
 
 
 def _reads_as_name(item: Any) -> bool:
-    """One word of ASCII, a line that ends in a file's suffix, or a path that exists."""
+    """One word of ASCII, a line that ends in a file's suffix and any `#` options, or a path that exists."""
     if isinstance(item, str):
-        return bool(re.fullmatch(r"[!-~]+|.*\w\.[a-z]\w*", item)) or exists(item)
+        return bool(re.fullmatch(r"[!-~]+|.*[\w*]\.[a-z]\w*(#\w+=.*)?", item)) or exists(item)
     return isinstance(item, PathLike)
 
 
