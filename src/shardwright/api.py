@@ -336,9 +336,7 @@ def train(model: str | PathLike[str], data: Any, **options: Any) -> "TrainReport
     from shardwright.jobs.train import run
 
     for name, given in {"data": data, "eval_data": options.get("eval_data")}.items():
-        options[name] = named_or_in_memory(given)
-        if isinstance(given, list | tuple) and all(isinstance(one, str) for one in given):  # its rows are dicts
-            options[name] = given
+        options[name] = named_or_in_memory(given, text_rows=False)
     options |= {name: named_or_code(options.get(name)) for name in CODE}
     return run.train(TrainOptions.of(options | {"model": model}))
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, replace
 from os import PathLike
-from os.path import exists, isfile
+from os.path import dirname, exists, isdir, isfile
 from typing import Any, Literal
 
 from shardwright.config.declaration import Options, Range, Resume, option
@@ -26,10 +26,13 @@ class InMemory:
         return "the data in memory"
 
 
-def named_or_in_memory(data: Any) -> Any:
-    """Marks what is not the name of some data. A list holds names if each item reads as one, even a mistyped one."""
+def named_or_in_memory(data: Any, text_rows: bool = True) -> Any:
+    """Marks what is not the name of some data. A list holds names if each item reads as one, even a mistyped one.
+
+    Without `text_rows`, rows are dicts, and so any string is a name.
+    """
     if isinstance(data, list | tuple) and data:
-        if all(map(_reads_as_name, data)):
+        if all(_reads_as_name(x) or (isinstance(x, str) and not text_rows) for x in data):
             return data
         for path in (x for x in data if isinstance(x, PathLike) or (isinstance(x, str) and isfile(x))):
             raise ShardwrightError(f"the data lists both rows and the file {path}; give only rows, or only paths")
@@ -37,9 +40,10 @@ def named_or_in_memory(data: Any) -> Any:
 
 
 def _reads_as_name(item: Any) -> bool:
-    """One word of ASCII, a line that ends in a file's suffix and any `#` options, or a path that exists."""
+    """One word of ASCII, a line that starts or ends as a path does, or a path that exists, or whose folder does."""
     if isinstance(item, str):
-        return bool(re.fullmatch(r"[!-~]+|.*[\w*]\.[a-z]\w*(#\w+=.*)?", item)) or exists(item)
+        like_a_path = re.fullmatch(r"[!-~]+|(~|\.\.?)?/\w.*|.*[\w*]\.[a-z]\w*(#\w+=.*)?", item)
+        return bool(like_a_path) or exists(item) or isdir(dirname(item).rstrip("/"))
     return isinstance(item, PathLike)
 
 

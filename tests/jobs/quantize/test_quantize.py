@@ -15,7 +15,7 @@ from shardwright.config.data import InMemory
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.recipe import Recipe
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.quantize import budget, run
+from shardwright.jobs.quantize import budget, run, stages
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import choose
 from tests.support import cli, oracle, tiny
@@ -101,6 +101,20 @@ def test_calibration_beats_rounding_and_gptaq_beats_gptq(model_of, tmp_path):
         quantize(model_of(), tmp_path / method, rows(32), method=method)
         found.append(oracle.divergence(original, oracle.load(tmp_path / method), ids[32:]))
     assert found == sorted(set(found), reverse=True)
+
+
+def test_keys_are_rounded_for_the_queries_that_meet_them(tmp_path, monkeypatch):
+    """Like Pythia's, these queries have a large bias, along which the keys do not vary. 8 rows of a head rotate."""
+    model, ids = tiny.model("gpt_neox", hidden_size=64, intermediate_size=64, num_attention_heads=2), tiny.ids(40, 32)
+    for layer in (block.attention.query_key_value for block in model.gpt_neox.layers):
+        layer.bias.data.view(2, 3, 32)[:, 0, 8:] = 30
+        keys = layer.weight.data.view(2, 3, 32, 64)[:, 1, 8:]
+        keys -= keys.mean(1, True)
+    quantize(model, tmp_path / "staged", rows(32), ignore="re:.*dense.*")
+    monkeypatch.setattr(stages, "suit", lambda _: False)
+    quantize(model, tmp_path / "plain", rows(32), ignore="re:.*dense.*")
+    found = [oracle.divergence(model, oracle.load(tmp_path / name), ids[32:]) for name in ("staged", "plain")]
+    assert found[0] < 0.6 * found[1]
 
 
 @pytest.mark.parametrize(("ranks", "samples"), [(2, 5), (3, 5), (4, 2)])

@@ -153,7 +153,7 @@ def test_a_list_is_of_paths_even_if_one_is_mistyped_and_never_of_paths_and_rows(
             call(folder, [str(file), "A row of text."], out=tmp_path / "out")
     with pytest.raises(sw.ShardwrightError, match="my rose"):
         sw.train(folder, [str(tmp_path / "my rose")], out=tmp_path / "out")
-    for names in ([f"{file}#rows=5"], ["my logs/*.txt"]):
+    for names in ([f"{file}#rows=5"], ["my logs/*.txt"], ["./my rose"], ["tests/my rose"]):
         assert named_or_in_memory(names) == names
     for texts in (["Hello", "A row of text.", ""], ["你好世界"]):
         assert named_or_in_memory(texts).rows == texts

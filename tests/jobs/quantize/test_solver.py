@@ -4,8 +4,9 @@ import torch
 from shardwright.config.recipe import SCHEMES, Group
 from shardwright.config.rounding import Rounding
 from shardwright.errors import ShardwrightError
+from shardwright.formats.matrices import Grid
 from shardwright.formats.numbers import Scaling
-from shardwright.jobs.quantize import grid, matrix, refinement, search, solver
+from shardwright.jobs.quantize import grid, matrix, refinement, search, solver, stages
 from shardwright.jobs.quantize.moments import Inputs, Moments
 from shardwright.runtime.comm import collectives
 
@@ -185,3 +186,39 @@ def test_a_token_with_an_emphasis_of_two_counts_as_four():
         moments.add(Inputs(given, given.roll(1, 1), given[:, :24], weights))
         found.append((*moments.total(slice(0, 24)), moments.mass))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-2)
+
+
+def heads_that_one_direction_rules(count=3, width=8):
+    directions = torch.randn(count, width, 1, generator=torch.Generator().manual_seed(1))
+    return 30 * directions @ directions.mT + torch.eye(width)
+
+
+def test_a_stage_for_each_row_is_gptq_across_the_rows():
+    weight, hessians = torch.nn.functional.normalize(problem()[0]), heads_that_one_direction_rules()
+    group = Group().sized(32)
+    fixed = grid.fit(weight, None, (1, 32), group, Scaling.of([weight], group.weights, torch.float32))
+    fixed.scales.fill_(0.04)
+
+    def nearest(rows):
+        some = Grid(fixed.scales[: len(rows)], fixed.zeros[: len(rows)], fixed.tile, fixed.scaling)
+        return some, some.nearest(rows)
+
+    found, codes = stages.solve(weight, hessians, 8, nearest)
+    across = Grid(torch.full((160, 1), 0.04), torch.zeros(160, 1), (1, 8), fixed.scaling)
+    for head, ours, hessian in zip(weight.split(8), found.format.decode(codes).split(8), hessians, strict=True):
+        direct = as_in_the_paper(head.T, hessian, across, hessian.diagonal().argsort(descending=True))
+        assert torch.equal(ours.double(), direct.T)
+
+
+@pytest.mark.parametrize("group", [group for group in GROUPS if stages.suit(group)] + [Group("gptaq").sized(32)])
+def test_stages_lower_the_error_that_the_heads_feel_and_report_the_plain_one(group):
+    (weight, x), hessians, felt = problem(), heads_that_one_direction_rules(), []
+    for heads in [], [hessians], [hessians * 0]:
+        matrices = matrix.Matrices({"k": weight}, False, group, torch.float32, collectives.ALONE, heads)
+        matrices.observe([Inputs(x)])
+        ((result, report),) = matrices.solve({})
+        change = (result.dequantized(torch.float32) - weight) @ x.T
+        assert report.error == pytest.approx(change.square().mean().sqrt().item(), rel=1e-3)
+        felt.append((change.view(3, 8, -1) * (hessians @ change.view(3, 8, -1))).sum().item())
+    assert felt[1] < 0.3 * felt[0]
+    assert felt[2] == pytest.approx(felt[0], rel=1e-3)

@@ -20,7 +20,7 @@ from shardwright.families.internals import Conv1D
 from shardwright.families.spec import is_stacked
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
-from shardwright.jobs.quantize import CALL, experts, feeds, smoothing, solver
+from shardwright.jobs.quantize import CALL, experts, feeds, sensitivity, smoothing, solver, stages
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import Inputs
 from shardwright.jobs.quantize.passes import Arrival, Flow, Pass, tapped
@@ -50,6 +50,7 @@ class Block:
         self._reference = self._original  # for held-out samples, and so never smoothed
         self._paused: dict[int, list[Pass]] = {}
         self._branches: dict[str, list[str]] = {}
+        self._heads: dict[str, Tensor] = {}  # the Hessians over each projection's rows
         self.rounders: dict[str, Rounder] = {}  # as `passes.Rounders`; and for experts, by `<weight>.input`
         self.results: dict[str, list[Quantized]] = {}  # by weight; one for each expert
         self.reports: list[LayerReport] = []
@@ -150,6 +151,7 @@ class Block:
         sites, self._branches = control.gather(
             CALL, (trace.sites(kinds | dict.fromkeys(self._attentions)), branches), patient=True
         )[0]
+        self._heads = self._sensitivities(trace, [flow for flow in flows if flow.senses])
         numbers = {name: site for site, names in enumerate(sites) for name in names}
         with tapped(self._layers, self._attentions, numbers, map(self._stack.spec.model.get_submodule, self._branches)):
             for site, names in enumerate(sites):
@@ -159,6 +161,12 @@ class Block:
                     self._solve_experts(names[0], site, flows, loops)
                 else:
                     self._solve_linears(names, site, flows, loops)
+
+    def _sensitivities(self, trace: Trace, flows: list[Flow]) -> dict[str, Tensor]:
+        spec, groups = self._stack.spec, self._targets.groups
+        layers = {name: layer for name, layer in self._layers.items() if stages.suit(groups[name])}
+        wanted = sensitivity.projections(spec, layers, list(trace.inputs))
+        return sensitivity.measure(wanted, flows, lambda flow: self._output(flow, {}))
 
     def _smooth(self, step: Smoothing, flows: list[Flow], trial: Flow) -> None:
         spec = self._stack.spec
@@ -213,7 +221,8 @@ class Block:
         group, dtype, rounder = self._targets.groups[names[0]], self._dtypes[f"{names[0]}.weight"], None
         weights = {name: self._tensors[f"{name}.weight"] for name in names}
         transposed = isinstance(self._layers[names[0]], Conv1D)
-        matrices = Matrices(weights, transposed, group, dtype, collectives.everyone())
+        heads = [self._heads[name] for name in names] if self._heads.keys() >= set(names) else []
+        matrices = Matrices(weights, transposed, group, dtype, collectives.everyone(), heads)
         if group.inputs:
             values = (arrival.args[0] for arrival, *_ in self._arrivals(site, flows))
             rounder = _calibrated(names[0], group.inputs, values, dtype)

@@ -1,6 +1,6 @@
 """Quantizes the matrices that share one input, with their rows divided among some ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import torch
@@ -11,7 +11,7 @@ from shardwright.config.rounding import BLOCK, GROUP, TENSOR, TENSOR_GROUP
 from shardwright.errors import ShardwrightError
 from shardwright.formats.matrices import Grid, Quantized
 from shardwright.formats.numbers import Scaling
-from shardwright.jobs.quantize import CALL, grid, refinement, search, solver
+from shardwright.jobs.quantize import CALL, grid, refinement, search, solver, stages
 from shardwright.jobs.quantize.moments import Inputs, Moments
 from shardwright.jobs.quantize.report import LayerReport
 from shardwright.runtime.comm import collectives, control
@@ -26,11 +26,18 @@ SHRINKAGE = 2.0
 class Matrices:
     """Quantizes the weights that read one input, as a single matrix with one Hessian.
 
-    The weights are given as they are stored, and `dtype` is the type of their scales.
+    The weights are given as they are stored, and `dtype` is the type of their scales. The projections of an attention
+    come with `heads`, which has each one's Hessians over its rows.
     """
 
     def __init__(
-        self, weights: dict[str, Tensor], transposed: bool, group: Group, dtype: torch.dtype, ranks: collectives.Group
+        self,
+        weights: dict[str, Tensor],
+        transposed: bool,
+        group: Group,
+        dtype: torch.dtype,
+        ranks: collectives.Group,
+        heads: Sequence[Tensor] = (),
     ) -> None:
         for name, weight in weights.items():
             if not torch.stack(weight.aminmax()).isfinite().all():
@@ -43,8 +50,11 @@ class Matrices:
         self.scaling = Scaling.of(self._parts, group.weights, dtype)
         size = group.weights.size or next(iter(weights.values())).shape[1]
         self._tile = (size, 1) if transposed else (1, size)
-        own = chunk(len(self._whole) // self._tile[0], ranks.size, ranks.index)
-        self._rows = slice(own.start * self._tile[0], own.stop * self._tile[0])
+        unit = heads[0].shape[1] if heads else self._tile[0]  # rows that stay on one rank
+        own = chunk(len(self._whole) // unit, ranks.size, ranks.index)
+        self._rows = slice(own.start * unit, own.stop * unit)
+        self._most_rows = unit * len(chunk(len(self._whole) // unit, ranks.size, 0))
+        self._heads = torch.cat(list(heads))[own.start : own.stop] if heads else None
         # Searching and refining gain some 10% for a third more time, and so are left to the slower method.
         self._refines = group.method == "gptaq" and group.weights.bits == 4 and group.weights.strategy != TENSOR
         self._searches = self._refines and group.searched and not transposed and size <= search.WIDEST
@@ -91,6 +101,16 @@ class Matrices:
             return grid.shared(self._parts, self._rows, self._tile, self.scaling)
         return grid.fit(mine, importance, self._tile, self._group, self.scaling)
 
+    def _gptq(self, rows: Tensor, factor: solver.Factor, loops: solver.Loops) -> tuple[Grid, Tensor, Tensor]:
+        if self._searches:
+            found, codes, squares = search.solve(rows, factor, self._group, self.scaling, loops)
+        else:
+            found = self._grid(rows, factor.hessian.diagonal()[factor.order.argsort()])
+            codes, squares = solver.solve(rows, found, factor, loops)
+        if self._refines:
+            refinement.refine(rows, codes, squares, found, factor, loops)
+        return found, codes, squares
+
     def _solve_rows(self, factor: solver.Factor | None, loops: solver.Loops) -> tuple[Grid, Tensor, Tensor]:
         mine = self._whole[self._rows].to(torch.float32, copy=True)
         pull, self._drift = self._drift, None
@@ -102,13 +122,11 @@ class Matrices:
         if factor is None or not len(mine):
             found = self._grid(mine, None)
             return found, found.nearest(mine), mine.new_zeros(len(mine))
-        if self._searches:
-            found, codes, squares = search.solve(mine, factor, self._group, self.scaling, loops)
-        else:
-            found = self._grid(mine, factor.hessian.diagonal()[factor.order.argsort()])
-            codes, squares = solver.solve(mine, found, factor, loops)
-        if self._refines:
-            refinement.refine(mine, codes, squares, found, factor, loops)
+        if self._heads is not None:
+            count = stages.COUNTS[self._group.method]
+            found, codes = stages.solve(mine, self._heads, count, lambda rows: self._gptq(rows, factor, loops)[:2])
+            return found, codes, factor.squares(found.values(codes).sub_(self._whole[self._rows]))
+        found, codes, squares = self._gptq(mine, factor, loops)
         if pull is not None:  # the error is to be that from the weight as it was
             gap = found.values(codes).mul_(2).sub_(mine).sub_(self._whole[self._rows])
             squares = squares.add_(gap.mul_(pull).sum(1)).clamp_(min=0)
@@ -118,9 +136,8 @@ class Matrices:
         """Quantizes the weights. The ranks that divide the rows call it, and each gets the whole result."""
         (factor, note), height = self._factorized(), self._tile[0]
         found, codes, squares = self._solve_rows(factor, loops)
-        step = len(chunk(len(self._whole) // height, self._ranks.size, 0))
-        arriving = [self._shared(x, step * height) for x in (codes, squares)]
-        arriving += [self._shared(x, step) for x in (found.scales, found.zeros)]
+        arriving = [self._shared(x, self._most_rows) for x in (codes, squares)]
+        arriving += [self._shared(x, self._most_rows // height) for x in (found.scales, found.zeros)]
         codes, squares, scales, zeros = (one.wait().flatten(0, 1) for one in arriving)
         results = []
         for name, weight, stop in zip(self._names, self._parts, accumulate(map(len, self._parts)), strict=True):

@@ -29,6 +29,7 @@ class Flow:
     calibrates: bool = True
     pauses: bool = False
     calls: tuple[Calls | None, Calls | None] = (None, None)  # for those two, where blocks share their arguments
+    senses: bool = False  # whether it also measures the attention's sensitivity
 
 
 class Arrival(NamedTuple):

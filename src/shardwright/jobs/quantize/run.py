@@ -19,7 +19,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families.vision.images import images_of
 from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
-from shardwright.jobs.quantize import CALL, assessment, budget, compressed, output, samples, solver
+from shardwright.jobs.quantize import CALL, assessment, budget, compressed, output, samples, sensitivity, solver
 from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.images import with_features
 from shardwright.jobs.quantize.matrix import Matrices
@@ -195,10 +195,14 @@ def _twinned(documents: Documents, recipe: Recipe) -> tuple[Documents, Documents
     return [documents[at] for at in sorted(order[:count])], [documents[at] for at in sorted(order[count:])]
 
 
+def _by_length(documents: Documents) -> Documents:
+    return sorted(documents, key=len, reverse=True)
+
+
 def _share(documents: Documents) -> Documents:
     """The longest first, each to the rank that has the fewest tokens."""
     loads, mine = np.zeros(job.size()), []
-    for ids in sorted(documents, key=len, reverse=True):
+    for ids in _by_length(documents):
         rank = int(loads.argmin())
         loads[rank] += len(ids)
         if rank == job.rank():
@@ -219,9 +223,13 @@ def _start(
     """Says what memory it will take, and embeds this rank's samples, a trial, and the probe of the layers' losses."""
     device, recipe = job.join().device, targets.recipe
     both = chosen.calibrating, [ids for _, ids in chosen.held_out]
-    shares = [_share(some) for some in (*_twinned(both[0], recipe), both[1])]
-    sizes_at_once = [budget.tokens_at_once(device, is_twinned) for is_twinned in (True, False, True)]
-    twinned, alone, scored = map(stack.batched, shares, sizes_at_once)
+    corrected, others = _twinned(both[0], recipe)
+    shares = [_share(some) for some in (corrected, others, both[1])]
+    longest = {id(ids) for ids in _by_length(corrected)[: math.ceil(len(corrected) * sensitivity.SHARE)]}
+    few, at_once = sum(id(ids) in longest for ids in shares[0]), partial(budget.tokens_at_once, device)
+    sensing = stack.batched(shares[0][:few], at_once(True))
+    twinned = sensing + stack.batched(shares[0][few:], at_once(True))
+    alone, scored = stack.batched(shares[1], at_once(False)), stack.batched(shares[2], at_once(True))
     calibrating, counts = twinned + alone, [sum(map(len, some)) for some in shares]
     largest = max([0, *(2 * one.tokens for one in twinned + scored), *(one.tokens for one in alone)])
     tokens = budget.Tokens(counts[0] + counts[1], counts[0], counts[2], largest)
@@ -251,7 +259,7 @@ def _start(
                 twin = store.put(stack.embed(one, weights)) if table else kept
             room -= one.tokens * (2 if twin else 1)
             calls = stack.record(one, quantized, store), stack.record(one, weights, store) if twin else None
-            flows.append(Flow(one, kept, twin, calibrates, room >= 0, calls))
+            flows.append(Flow(one, kept, twin, calibrates, room >= 0, calls, index < len(sensing)))
         probed = assessment.probed(chosen.held_out)
         return flows, original_flow([np.arange(4)]), original_flow(probed) if probed else None, store
 

@@ -38,6 +38,11 @@ class Factor:
         solved = torch.linalg.solve_triangular(self.lower.T, product[:, self.order], upper=True, left=False)
         return torch.linalg.solve_triangular(self.lower, solved, upper=False, left=False)[:, self.order.argsort()]
 
+    def squares(self, errors: Tensor) -> Tensor:
+        """Returns each row's e H e^T, with no damping."""
+        errors = errors[:, self.order]
+        return (errors @ self.hessian).addcmul_(errors, self.added, value=-1).mul_(errors).sum(1).clamp_(min=0)
+
 
 def factorize(hessian: Tensor, damping: float, ordered: bool, width: int = 1, shrinkage: float = 0) -> Factor | None:
     """Orders, damps and factorizes a Hessian. Returns None if no damping makes it definite.
