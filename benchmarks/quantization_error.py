@@ -27,7 +27,7 @@ from benchmarks.quantizing import (
     theirs,
 )
 
-MORE_SAMPLES, STEPS, BATCH = 96, 240, 2
+MORE_SAMPLES, STEPS, BATCH = 96, 240, 1
 DISTILLED = (harness.SMOL, PYTHIA)
 MODELS = (*DISTILLED, "EleutherAI/pythia-160m")
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
@@ -54,7 +54,7 @@ def distilled(bench: harness.Bench, model: str, start: Path, out: Path) -> None:
     options = "--objective", "distill", "--teacher", harness.downloaded(model), "--keep-quantized"
     options += "--data", samples(bench, model, STEPS * BATCH), "--length", LENGTH, "--batch-size", BATCH
     run = harness.equipped(
-        harness.ours("train", start, *options, "--dtype", compute_type(model), "--ranks", 2, "--out", out)
+        harness.ours("train", start, *options, "--dtype", compute_type(model), "--ranks", 1, "--out", out)
     )
     (out / "seconds").write_text(f"{run.seconds:.0f}")
 
@@ -108,7 +108,7 @@ def section(bench: harness.Bench) -> str:
 Groups have {GROUP} weights unless a row says otherwise.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
-- Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of {BATCH} windows of the same two sources. It takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.
+- Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of {BATCH} window from the same two sources. On one core it takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.
 - AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8. For Pythia its mixed precision is off.
 - IQ4_NL has an importance matrix from the same samples, and 4.5 bits a weight, as our groups of 32 do. Its embedding is left in 16 bits, like ours. It is scored with its weights dequantized.
 

@@ -150,7 +150,11 @@ def test_a_list_is_of_paths_even_if_one_is_mistyped_and_never_of_paths_and_rows(
             with pytest.raises(sw.ShardwrightError, match="rose"):
                 call(folder, [str(file), missing], out=tmp_path / "out")
         with pytest.raises(sw.ShardwrightError, match="both rows and the file"):
-            call(folder, [str(file), "A row of text."], out=tmp_path / "out")
+            call(
+                folder,
+                [str(file), "A row of text." if call is sw.quantize else {"text": "A row."}],
+                out=tmp_path / "out",
+            )
     with pytest.raises(sw.ShardwrightError, match="my rose"):
         sw.train(folder, [str(tmp_path / "my rose")], out=tmp_path / "out")
     for names in ([f"{file}#rows=5"], ["my logs/*.txt"], ["./my rose"], ["tests/my rose"]):
