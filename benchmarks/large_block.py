@@ -27,4 +27,4 @@ def section(bench: harness.Bench) -> str:
     tensors, resident, seconds, threads = sw.launch(measured, *folders, ranks=1)
     return f"""This tests `--max-memory` at a realistic layer size. The model is a Llama with one transformer block of Llama-3-8B's size, and its full vocabulary, stored in bfloat16. One rank quantizes it
 to W4A16 with `gptq`, computing in bfloat16, with {SAMPLES} samples of {LENGTH} tokens, `--held-out 0` and `--max-memory {BUDGET}`. The live tensors peak at {tensors / 1e9:.2f} GB, and the process at {resident / 1e9:.2f} GB above its idle
-size. It takes {seconds:.0f} s on {threads} thread{"s" * (threads > 1)}. At the peak, the largest tensors are the Hessian of `down_proj` and its Cholesky factor, of 0.82 GB each."""
+size. It takes {seconds:.0f} s on {threads} thread{"s" * (threads > 1)}."""
