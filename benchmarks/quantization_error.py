@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from random import Random
 
 from transformers import AutoTokenizer
 
@@ -26,8 +27,9 @@ from benchmarks.quantizing import (
     texts,
     theirs,
 )
+from shardwright.jobs.quantize import prompts
 
-MORE_SAMPLES, STEPS, BATCH = 96, 240, 1
+MORE_SAMPLES, STEPS, WRITTEN = 96, 600, 192
 DISTILLED = (harness.SMOL, PYTHIA)
 MODELS = (*DISTILLED, "EleutherAI/pythia-160m")
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
@@ -50,9 +52,24 @@ def iq4_nl(model: str, rows: Path, out: Path) -> None:
         harness.run(command, 60)
 
 
+def prose(bench: harness.Bench, model: str) -> Path:
+    """A file of texts that the original wrote, from the openings that `quantize` gives it."""
+    asked, answers, file = (bench.folder / f"{short(model)}-{name}.jsonl" for name in ("openings", "answers", "prose"))
+    random = Random(1)
+    openings = [prompts.opening(prompts.PROSE, turn, random) for turn in range(WRITTEN)]
+    asked.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in openings))
+    options = "--prompts", asked, "--raw", "--temperature", 1, "--max-new-tokens", LENGTH, "--out", answers
+    harness.equipped(harness.ours("generate", harness.downloaded(model), *options, "--dtype", compute_type(model)))
+    with answers.open() as lines:
+        rows = [{"text": row["prompt"] + row["samples"][0]} for row in map(json.loads, lines)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
 def distilled(bench: harness.Bench, model: str, start: Path, out: Path) -> None:
-    options = "--objective", "distill", "--teacher", harness.downloaded(model), "--keep-quantized"
-    options += "--data", samples(bench, model, STEPS * BATCH), "--length", LENGTH, "--batch-size", BATCH
+    options = "--objective", "distill", "--teacher", harness.downloaded(model), "--keep-quantized", "--steps", STEPS
+    options += "--data", samples(bench, model, 2 * STEPS // 3), "--data", prose(bench, model), "--data-weights", "2,1"
+    options += "--length", LENGTH, "--batch-size", 1
     run = harness.equipped(
         harness.ours("train", start, *options, "--dtype", compute_type(model), "--ranks", 1, "--out", out)
     )
@@ -77,8 +94,8 @@ def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
         "`gptq` on WikiText alone": by_us("wiki", samples(bench, model, with_chats=False)),
         "`gptq` with no data": by_us("own", None),
         "`awq+gptaq`": by_us("best", given, method=best),
-        f"`awq+gptaq` on {MORE_SAMPLES} windows": by_us(
-            "more", samples(bench, model, MORE_SAMPLES), method=best, samples=MORE_SAMPLES
+        f"`awq+gptaq` on {MORE_SAMPLES} windows, and {MORE_SAMPLES} of its own": by_us(
+            "more", samples(bench, model, MORE_SAMPLES), method=best, samples=MORE_SAMPLES, own_samples=MORE_SAMPLES
         ),
     }
     if model in DISTILLED:
@@ -108,7 +125,7 @@ def section(bench: harness.Bench) -> str:
 Groups have {GROUP} weights unless a row says otherwise.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
-- Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of {BATCH} window from the same two sources. On one core it takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.
+- Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of one window. Two thirds are from the same two sources, and a third from {WRITTEN} texts that the original wrote with `generate`. On one core it takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.
 - AutoRound takes its usual 200 steps per block, but on a CPU each step has 2 samples instead of 8. For Pythia its mixed precision is off.
 - IQ4_NL has an importance matrix from the same samples, and 4.5 bits a weight, as our groups of 32 do. Its embedding is left in 16 bits, like ours. It is scored with its weights dequantized.
 

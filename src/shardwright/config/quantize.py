@@ -31,6 +31,9 @@ class QuantizeOptions(
         None, "A layer to leave alone besides the head: a name, or re:PATTERN. May be repeated.", parse=shared.patterns
     )
     samples: int = option(256, "Windows or rows to calibrate on, or with no --data, samples of the model's own.", COUNT)
+    own_samples: int = option(
+        0, "Samples of the model's own to calibrate on, besides those of --data.", Range(0, 10**9), needs="data"
+    )
     held_out: int | None = option(
         None,
         "Further samples, for the report. By default 8 of each --data, and of the model's own chats, code and prose.",
@@ -42,3 +45,8 @@ class QuantizeOptions(
     max_memory: Any = option(None, "What a rank's tensors may take on its device, such as 4GB.")
     resume: bool = option(False, "Go on from the last finished block in --out.")
     tokenizer: Any = option(None, "For a model whose folder has none.", command_line="absent")
+
+    @property
+    def own_count(self) -> int:
+        """How many samples the model writes, if the method calibrates."""
+        return self.own_samples if self.data else self.samples

@@ -71,6 +71,22 @@ def test_chats_are_in_the_models_template_with_its_tools_and_its_reasoning(tmp_p
     assert sum("assistant\n<think>\n\n</think>" in text for text in chats) == 3
 
 
+def test_a_model_with_no_template_writes_its_chats_as_transcripts(tmp_path):
+    (tokenizer := AutoTokenizer.from_pretrained(tiny.SMOL)).chat_template = None
+    tiny.model(**EVEN, vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    _, chosen = watched(tmp_path / "model", tmp_path / "out", samples=8, held_out=0, tokenizer=tokenizer)
+    begun = sorted(tokenizer.decode(ids).split()[0] for ids in chosen.calibrating[::2])
+    assert begun == ["###", "A", "Q:", "User:"]
+
+
+def test_own_samples_are_added_to_those_of_the_data(folder, tmp_path):
+    given = watched(folder, tmp_path / "given", rows(12, 20), held_out=0)[1].calibrating
+    own = watched(folder, tmp_path / "own", samples=3, held_out=0)[1].calibrating
+    report, both = watched(folder, tmp_path / "both", rows(12, 20), own_samples=3, held_out=0)
+    assert list(map(list, both.calibrating)) == list(map(list, given + own))
+    assert report.layers[0].tokens == sum(map(len, given + own))
+
+
 def test_the_layer_that_loses_most_comes_first(tmp_path):
     model, name = tiny.model(**EVEN), "model.layers.1.mlp.up_proj"
     model.model.layers[1].post_attention_layernorm.weight.data[::16] = 0
@@ -95,15 +111,17 @@ def test_by_default_the_command_reports_on_each_file_and_on_the_models_own_sampl
     assert "secret" not in (tmp_path / "out" / "README.md").read_text()
 
 
-def test_a_resume_takes_the_samples_that_its_run_wrote(folder, tmp_path):
+@pytest.mark.parametrize("given", [{}, {"data": rows(12, 20), "own_samples": 3}], ids=["alone", "beside data"])
+def test_a_resume_takes_the_samples_that_its_run_wrote(folder, tmp_path, given):
     def stop(done, *_):
         if done == 2:
             raise KeyboardInterrupt
 
-    options = SMALL | {"held_out": 0}
+    options = SMALL | {"held_out": 0} | given
     sw.quantize(folder, out=tmp_path / "whole", **options)
     with pytest.raises(KeyboardInterrupt):
-        run.quantize(QuantizeOptions(model=folder, out=tmp_path / "out", **options), stop)
+        named = options | {"data": named_or_in_memory(options.get("data"))}
+        run.quantize(QuantizeOptions(model=folder, out=tmp_path / "out", **named), stop)
     with pytest.raises(sw.ShardwrightError, match="has other samples"):
         sw.quantize(folder, out=tmp_path / "out", resume=True, seed=5, **options)
     with patch.object(own_samples.Author, "write", None):

@@ -148,10 +148,9 @@ class Block:
             for name, module in self._layers.items()
         }
         branches = trace.branches(self._prefix, self._module) if self._targets.recipe.solves else {}
-        sites, self._branches = control.gather(
-            CALL, (trace.sites(kinds | dict.fromkeys(self._attentions)), branches), patient=True
-        )[0]
-        self._heads = self._sensitivities(trace, [flow for flow in flows if flow.senses])
+        seen = trace.sites(kinds | dict.fromkeys(self._attentions)), branches, list(trace.inputs)
+        sites, self._branches, used = control.gather(CALL, seen, patient=True)[0]
+        self._heads = self._sensitivities(used, [flow for flow in flows if flow.senses])
         numbers = {name: site for site, names in enumerate(sites) for name in names}
         with tapped(self._layers, self._attentions, numbers, map(self._stack.spec.model.get_submodule, self._branches)):
             for site, names in enumerate(sites):
@@ -162,10 +161,10 @@ class Block:
                 else:
                     self._solve_linears(names, site, flows, loops)
 
-    def _sensitivities(self, trace: Trace, flows: list[Flow]) -> dict[str, Tensor]:
+    def _sensitivities(self, used: list[str], flows: list[Flow]) -> dict[str, Tensor]:
         spec, groups = self._stack.spec, self._targets.groups
         layers = {name: layer for name, layer in self._layers.items() if stages.suit(groups[name])}
-        wanted = sensitivity.projections(spec, layers, list(trace.inputs))
+        wanted = sensitivity.projections(spec, layers, used)
         return sensitivity.measure(wanted, flows, lambda flow: self._output(flow, {}))
 
     def _smooth(self, step: Smoothing, flows: list[Flow], trial: Flow) -> None:

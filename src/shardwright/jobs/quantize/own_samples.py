@@ -31,6 +31,7 @@ from shardwright.runtime.progress import announced, size_text
 
 LENGTH = 512  # by default, and at most in a held-out one. Longer samples take longer to write, and drift
 MIXTURE = (CHATS, PROSE, CHATS, CODE, CHATS, PROSE)
+KINDS = tuple(dict.fromkeys(MIXTURE))
 # A batch's rounding errors depend on its rows. So the batches are fixed, and each is sampled by one rank.
 MOST_BATCHES, SMALLEST_BATCH = 8, 32
 WEIGHTS_SHARE, CACHE_SHARE = 0.6, 0.3  # of a rank's memory
@@ -49,8 +50,7 @@ class Author:
         self._dialogue = Dialogue(Encoder(lambda: tokenizer, reading))
         self._length = blueprint.length(settings.length, LENGTH)
         self._vocabulary = min(len(tokenizer), blueprint.vocabulary)
-        self.mixture = [kind for kind in MIXTURE if kind != CHATS or tokenizer.chat_template]
-        self.kinds = list(dict.fromkeys(self.mixture))
+        self._has_template = bool(tokenizer.chat_template)
         self._room = min(control.gather(CALL, budget.room(settings, job.join().device)))
         self._size = sum(weight.numel() for weight in original.spec.model.parameters()) * original.dtype.itemsize
         self.fits = self._size <= WEIGHTS_SHARE * self._room
@@ -61,7 +61,7 @@ class Author:
         turns = Counter({kind: random.randrange(1 << 16) for kind in MIXTURE})
         for kind in kinds:
             turns[kind] += 1
-            if kind != CHATS:
+            if kind != CHATS or not self._has_template:
                 yield self._dialogue.ids(Completion(prompts.opening(kind, turns[kind], random), [])), set()
                 continue
             *richer, chat = prompts.chats(turns[kind], random)
@@ -74,7 +74,7 @@ class Author:
     @announced("sampling from the original")
     def write(self, calibrating: int, held_out: int) -> tuple[list[np.ndarray], list[tuple[str, np.ndarray]]]:
         """Returns so many samples to calibrate on, and so many held-out ones with their kinds."""
-        kinds = list(islice(cycle(self.mixture), calibrating)), list(islice(cycle(self.kinds), held_out))
+        kinds = list(islice(cycle(MIXTURE), calibrating)), list(islice(cycle(KINDS), held_out))
         asked = [list(self._prompts(some, purpose)) for some, purpose in zip(kinds, ("own", "held out"), strict=True)]
         seed = self._settings.seed
         batches = _batches([ids for ids, _ in asked[0]], self._length, seed)

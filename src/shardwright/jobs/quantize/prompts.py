@@ -90,6 +90,10 @@ import unittest~~# Tests of the code that {task}.~class |
 #!/bin/bash~# A script that {task}.~set -e~ |
 <!DOCTYPE html>~<html>~<head>~<title>{Subject}</title> |
 # Deploys the service that {task}~apiVersion:""")
+TRANSCRIPTS = _listed("""User: {request}~~Assistant: |
+Q: {request}~~A: |
+### Instruction:~{request}~~### Response:~ |
+A conversation with an AI assistant, which gives helpful and detailed answers.~~Human: {request}~~AI:""")
 # A tool's name, what it does, its arguments, and a request that calls for it.
 TOOLS = [
     ("search", "Searches the web.", ["query"], "What is the latest news on {subject}?"),
@@ -108,9 +112,13 @@ def _filled(text: str, random: Random) -> str:
 
 
 def opening(kind: str, turn: int, random: Random) -> str:
-    """Returns the start of a text or of a source file. Successive turns go through all the forms."""
-    forms = FILES if kind == CODE else OPENINGS
-    return _filled(forms[turn % len(forms)], random)
+    """Returns the start of a text, a source file or a chat in plain text. Successive turns go through all the forms."""
+    forms = {CODE: FILES, PROSE: OPENINGS, CHATS: TRANSCRIPTS}[kind]
+    return _filled(forms[turn % len(forms)].replace("{request}", _request(turn)), random)
+
+
+def _request(turn: int) -> str:
+    return REQUESTS[7 * turn % len(REQUESTS)]
 
 
 def chats(turn: int, random: Random) -> list[Chat]:
@@ -118,7 +126,7 @@ def chats(turn: int, random: Random) -> list[Chat]:
 
     One in six offers tools, and one in five has a system message. Every other one asks for reasoning.
     """
-    asked = [Message("user", _filled(REQUESTS[7 * turn % len(REQUESTS)], random))]
+    asked = [Message("user", _filled(_request(turn), random))]
     options = dict.fromkeys(THINKING_SWITCHES, turn % 2 == 0)
     found = [Chat(asked, [], options=options), Chat(asked, [])]
     if turn % 6 == 3:

@@ -90,8 +90,8 @@ def _quantize(
 
     reader = WeightReader(original, unties=spec.embedding_name in targets.modules)
     identity: dict[str, Any] = {"weights": reader.fingerprint(), "samples": chosen.digest, "settings": asdict(recipe)}
-    if not settings.data and chosen.calibrating:  # a resume reads those samples, so what made them is compared
-        identity["samples"] = [chosen.digest, settings.samples, settings.length, settings.seed]
+    if asked.needs_samples and settings.own_count:  # a resume reads those samples, so what made them is compared
+        identity["samples"] = [chosen.digest, settings.own_count, settings.length, settings.seed]
     folder = output.Output(out, len(spec.blocks), identity, rules)
     done, layers, losses = (
         control.from_first(CALL, partial(folder.finished, chosen.has_chats)) if resumes else (0, [], {})
@@ -111,7 +111,7 @@ def _quantize(
         flows, trial, probe, store = start()
         log.info("the held-out samples do not fit in a rank's memory, so the report has no KL")
     if not resumes:
-        control.from_first(CALL, lambda: folder.begin([] if settings.data else chosen.calibrating))
+        control.from_first(CALL, lambda: folder.begin(chosen.own))
 
     def leave(index: int, block: Block) -> None:
         """The other ranks go on while the first writes."""
@@ -180,11 +180,11 @@ def _quantize(
 
 
 def _samples(original: Original, recipe: Recipe, settings: QuantizeOptions, resumes: bool) -> samples.Chosen:
-    wanted = settings.samples if recipe.needs_samples else 0
-    chosen = samples.of_data(original.blueprint, settings, wanted)
-    if resumes and wanted and not settings.data:
-        chosen.calibrating = control.broadcast(CALL, lambda: output.own_samples(paths.given(settings.out)))
-    samples.add_own(chosen, original, settings, 0 if settings.data or resumes else wanted)
+    chosen = samples.of_data(original.blueprint, settings, settings.samples if recipe.needs_samples else 0)
+    wanted = settings.own_count if recipe.needs_samples else 0
+    if resumes and wanted:
+        chosen.own = control.broadcast(CALL, lambda: output.own_samples(paths.given(settings.out)))
+    samples.add_own(chosen, original, settings, 0 if resumes else wanted)
     return chosen
 
 
@@ -225,8 +225,8 @@ def _start(
     both = chosen.calibrating, [ids for _, ids in chosen.held_out]
     corrected, others = _twinned(both[0], recipe)
     shares = [_share(some) for some in (corrected, others, both[1])]
-    longest = {id(ids) for ids in _by_length(corrected)[: math.ceil(len(corrected) * sensitivity.SHARE)]}
-    few, at_once = sum(id(ids) in longest for ids in shares[0]), partial(budget.tokens_at_once, device)
+    longest = _by_length(corrected)[: math.ceil(len(corrected) * sensitivity.SHARE)]  # which are dealt first
+    few, at_once = len(_share(longest)), partial(budget.tokens_at_once, device)
     sensing = stack.batched(shares[0][:few], at_once(True))
     twinned = sensing + stack.batched(shares[0][few:], at_once(True))
     alone, scored = stack.batched(shares[1], at_once(False)), stack.batched(shares[2], at_once(True))

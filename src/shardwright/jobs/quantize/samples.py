@@ -18,7 +18,7 @@ from shardwright.families import internals
 from shardwright.families.vision.images import content, like
 from shardwright.jobs import classifying, held_out
 from shardwright.jobs.quantize.original import Original
-from shardwright.jobs.quantize.own_samples import MIXTURE, Author
+from shardwright.jobs.quantize.own_samples import KINDS, Author
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.logs import log
 
@@ -31,9 +31,14 @@ OWN = "own "  # begins the name of a kind that the model wrote
 class Chosen:
     """A quantization's samples. They depend on the seed, and not on the ranks."""
 
-    calibrating: list[np.ndarray] = field(default_factory=list)
+    given: list[np.ndarray] = field(default_factory=list)
+    own: list[np.ndarray] = field(default_factory=list)
     held_out: list[tuple[str, np.ndarray]] = field(default_factory=list)  # each with its kind
     has_chats: bool = False  # of the user's
+
+    @property
+    def calibrating(self) -> list[np.ndarray]:
+        return self.given + self.own
 
     @cached_property
     def digest(self) -> str:
@@ -44,7 +49,7 @@ class Chosen:
 
 def is_own(kind: str) -> bool:
     """Whether the model wrote the samples of this kind. The others are named after the user's files."""
-    return kind in [OWN + name for name in MIXTURE]
+    return kind in [OWN + name for name in KINDS]
 
 
 def of_data(blueprint: Blueprint, settings: QuantizeOptions, wanted: int) -> Chosen:
@@ -93,16 +98,16 @@ def add_own(chosen: Chosen, original: Original, settings: QuantizeOptions, wante
         author = Author(original, settings)
         if not (wanted or asked or author.fits):
             raise ShardwrightError("it does not fit in one rank's memory")
-        count = HELD_OUT * len(author.kinds) if settings.held_out is None else asked
+        count = HELD_OUT * len(KINDS) if settings.held_out is None else asked
         with internals.templates_dated(DAY):
             calibrating, held = author.write(wanted, count)
     except ShardwrightError as error:
         cause = str(error).rpartition("; ")[0] or error
         if wanted or asked:
-            raise ShardwrightError(
-                f"{original.blueprint.name} cannot write its own samples, since {cause}; give --data"
-            ) from None
+            way = "leave out --own-samples" if settings.data else "give --data"
+            name = original.blueprint.name
+            raise ShardwrightError(f"{name} cannot write its own samples, since {cause}; {way}") from None
         log.info(f"the report has no samples of the model's own, since {cause}")
         return
-    chosen.calibrating += calibrating
+    chosen.own += calibrating
     chosen.held_out += [(OWN + kind, ids) for kind, ids in held]
