@@ -72,7 +72,12 @@ class OptimizerOptions(Options, section="Optimizer"):
     decay: float = option(0.1, "wsd's steps of decay, or if below 1, their share of the run.", AMOUNT, resume=LOGGED)
     min_learning_rate: float = option(0.0, "The rate that the decay ends at.", AMOUNT, resume=LOGGED)
     weight_decay: float = option(0.0, "The decay of matrices. Norms and biases have none.", AMOUNT, resume=LOGGED)
-    adam_beta1: float = option(0.9, "The decay of Adam's mean of gradients.", Range(0.0, 0.99999), resume=LOGGED)
+    adam_beta1: float | None = option(
+        None,
+        "The decay of Adam's mean of gradients. By default 0.9, or 0 with a code rate.",
+        Range(0.0, 0.99999),
+        resume=LOGGED,
+    )
     adam_beta2: float = option(0.999, "The decay of its mean of their squares.", Range(0.0, 0.999999), resume=LOGGED)
     adam_epsilon: float = option(1e-8, "What it adds to the root of that.", Range(1e-30, 1.0), resume=LOGGED)
     max_grad_norm: float = option(1.0, "The norm to clip the gradient to; 0 for no clipping.", AMOUNT, resume=LOGGED)

@@ -106,8 +106,19 @@ def test_by_default_each_group_moves_by_a_share_of_its_spacing(on_ranks, pair, s
             others.append(float(moved.abs().max()))
         else:
             scales = scales.float().repeat_interleave(before.shape[1] // scales.shape[1], 1)
-            assert_close(moved / scales, 0.013 * spacing * direction, name, tolerance=1e-3)
+            assert_close(moved / scales, 0.088 * spacing * direction, name, tolerance=1e-3)
     assert 0 < max(others) < 1e-4
+
+
+def test_under_a_code_rate_a_weight_turns_as_soon_as_its_gradient_does(pair):
+    def steps_along_the_gradient(**options):
+        options |= {"learning_rate": None, "steps": 3, "batch_size": 1}
+        updates = online.watched(pair()[1], DATA, **RUN | options).updates
+        name = "model.layers.0.mlp.down_proj.weight"
+        (before, gradient), (after, _) = (found[name] for _, found in updates[1:])
+        return int(((after - before) * gradient > 0).sum())
+
+    assert steps_along_the_gradient() == 0 < steps_along_the_gradient(adam_beta1=0.9)
 
 
 def test_the_default_code_rate_keeps_adams_noise_to_an_eighth_of_a_spacing():
@@ -115,7 +126,7 @@ def test_the_default_code_rate_keeps_adams_noise_to_an_eighth_of_a_spacing():
         return code_rate(TrainOptions(model="m", data=["d"], keep_quantized=True, **options), steps)
 
     assert rate(10_000, schedule="constant", warmup=0) == pytest.approx(0.00125, rel=0.05)
-    assert rate(10_000) == 0.002 and rate(10) == 0.013
+    assert rate(10_000) == 0.002 and rate(100) == 0.02
     assert rate(10, learning_rate=1e-5) is None and rate(10, learning_rate=1e-5, code_rate=0.1) == 0.1
 
 

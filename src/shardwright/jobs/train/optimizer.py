@@ -11,7 +11,6 @@ from shardwright.runtime import private
 from shardwright.runtime.comm import control
 
 SMALL_STEP = 2048  # tokens
-FASTEST_CODE_RATE = 0.013  # beyond it, momentum carries many weights over a border before the gradient can turn
 
 
 def peak_rate(state: ParallelState, settings: TrainOptions) -> float:
@@ -47,7 +46,17 @@ def code_rate(settings: TrainOptions, steps: int) -> float | None:
         return None
     warmup = warmup_steps(settings, steps)
     noise = math.sqrt(sum(rate_factor(settings, step, steps, warmup) ** 2 for step in range(steps)))
-    return float(f"{min(FASTEST_CODE_RATE, 1 / 8 / noise):.2g}")
+    return float(f"{1 / 8 / noise:.2g}")
+
+
+def momentum(settings: TrainOptions) -> float:
+    """Returns `--adam-beta1`, or its default.
+
+    Under a code rate there is none. In a large batch many weights reach a border in the same step, and momentum would
+    carry on over it those that the gradient is already turning back.
+    """
+    default = 0.0 if settings.code_rate else 0.9
+    return default if settings.adam_beta1 is None else settings.adam_beta1
 
 
 def _is_unanchored(settings: TrainOptions) -> bool:
