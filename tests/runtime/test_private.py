@@ -87,3 +87,10 @@ def test_the_orthogonalization_is_muons():
     weight.grad = torch.eye(6) + torch.arange(36.0).view(6, 6).sin()
     torch.optim.Muon([weight], lr=1.0, momentum=0.0).step()
     assert torch.equal(newton_schulz(weight.grad.bfloat16()).float(), -weight)
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    seen = []
+    inner = private.outside_graphs(lambda x: seen.append(torch.compiler.is_compiling()) or x + 1)
+    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 3
+    assert seen == [False]

@@ -30,6 +30,20 @@ class Window:
         offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int64).reshape(-1, 2)
         return cls(start, text, np.array(encoded["input_ids"], np.int64), offsets + start)
 
+    @classmethod
+    def for_seams(cls, tokenizer: Any, start: int, text: str) -> "Window":
+        """As `of`, but only the offsets near both ends are true. The others would take a third of the time."""
+        if len(text) < WINDOW:
+            return cls.of(tokenizer, start, text)
+        stop, plain = start + len(text), {"return_attention_mask": False, "return_token_type_ids": False}
+        ids = np.array(tokenizer(encodable(text), add_special_tokens=False, verbose=False, **plain)["input_ids"], int)
+        first, before = cls.of(tokenizer, start, text[: 2 * OVERLAP]).between(start, start + 7 * OVERLAP // 4)
+        last, after = cls.of(tokenizer, stop - 3 * OVERLAP, text[-3 * OVERLAP :]).between(stop - 5 * OVERLAP // 2, stop)
+        inner = len(ids) - len(first) - len(last)
+        if inner < 0 or not np.array_equal(np.delete(ids, np.s_[len(first) : len(first) + inner]), np.r_[first, last]):
+            return cls.of(tokenizer, start, text)
+        return cls(start, text, ids, np.concatenate([before, np.full((inner, 2), start + 2 * OVERLAP), after]))
+
     def between(self, start: int, stop: float) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ids and offsets of the tokens that begin between these characters."""
         chosen = (self.offsets[:, 0] >= start) & (self.offsets[:, 0] < stop)

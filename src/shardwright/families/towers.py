@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -16,10 +16,11 @@ from torch import nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.families.classifier import classifies
-from shardwright.families.probe.trial import Failed, Trial, sources
-from shardwright.families.probe.verdicts import probed
 from shardwright.families.spec import TOWERS, ModelSpec
 from shardwright.runtime import private
+
+if TYPE_CHECKING:  # the probes take over a second to import, and reading data needs none
+    from shardwright.families.probe.trial import Trial
 
 MEDIA = re.compile(r"pixel|image|video|audio|input_features|input_values")  # in the name of an input
 _known: dict[tuple[object, ...], tuple[list[str], list[str]]] = {}
@@ -53,6 +54,9 @@ def parameters(model: Any) -> dict[str, nn.Parameter]:
 
 
 def _found(model: Any) -> tuple[list[str], list[str]]:
+    from shardwright.families.probe.trial import Failed
+    from shardwright.families.probe.verdicts import probed
+
     config = model.config
     if config.get_text_config() is config and not any(re.search("vision|audio", name) for name in config.sub_configs):
         return [], []
@@ -67,7 +71,9 @@ def _found(model: Any) -> tuple[list[str], list[str]]:
     return _known[key]
 
 
-def _unused(trial: Trial) -> tuple[list[str], list[str]]:
+def _unused(trial: "Trial") -> tuple[list[str], list[str]]:
+    from shardwright.families.probe.trial import sources
+
     model, called = trial.spec.model, set[nn.Module]()
     with ExitStack() as hooks:
         for module in model.modules():

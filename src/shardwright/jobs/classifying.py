@@ -1,12 +1,10 @@
 """Joins a classifier to its rows: how they are read, what their labels mean, and the head that they need."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from shardwright.config.data import DataOptions, TrainDataOptions
 from shardwright.data import corpus, labels, prompts
@@ -21,8 +19,6 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.models.outputs import Outputs
 from shardwright.runtime.comm import control
 from shardwright.runtime.logs import log
-from shardwright.step.classification import BradleyTerry, Classification
-from shardwright.step.objectives import Objective
 
 
 def as_scored(blueprint: Blueprint, reading: Reading, options: DataOptions) -> Reading:
@@ -103,11 +99,3 @@ def for_training(blueprint: Blueprint, settings: TrainDataOptions, data: Corpus,
             blueprint = replace(blueprint, own_tokenizer=tokenizer)
         padding = tokenizer.pad_token_id
     return blueprint.with_head(Outputs(names, problem, padding), renames=True)
-
-
-def objective_for(data: Corpus, indices: Sequence[int], centering: float = 0.0) -> Objective:
-    """Returns the objective of the batch of these rows."""
-    if classified(data):
-        return Classification()
-    rows = (corpus.locate(data, index) for index in indices)
-    return BradleyTerry(np.array([part.values[own][1] or 0 for part, own in rows], np.float64), centering)

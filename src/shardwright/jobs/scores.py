@@ -1,7 +1,7 @@
 """`eval` of a classifier: its figures on rows that have labels or are pairs, and each row's scores."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,8 @@ from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import Progress
 from shardwright.step import classification, scoring
-from shardwright.step.classification import BradleyTerry
-from shardwright.step.objectives import Totals
+from shardwright.step.classification import BradleyTerry, Classification
+from shardwright.step.objectives import Objective, Totals
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,14 @@ def evaluate(
     return Report(len(rows), figures[0], figures[1] if theirs else None, kl, options.out, peak)
 
 
+def objective_for(data: Corpus, indices: Sequence[int], centering: float = 0.0) -> Objective:
+    """Returns the objective of the batch of these rows."""
+    if classifying.classified(data):
+        return Classification()
+    rows = (corpus.locate(data, index) for index in indices)
+    return BradleyTerry(np.array([part.values[own][1] or 0 for part, own in rows], np.float64), centering)
+
+
 def _figures(data: InOrder, rows: range, scores: np.ndarray, config: Any, options: EvalOptions) -> dict[str, float]:
     found, start, each = {}, 0, len(scores) // len(rows)
     for part in data.parts:
@@ -114,7 +122,7 @@ def _figures(data: InOrder, rows: range, scores: np.ndarray, config: Any, option
 
 
 def _totals(data: Corpus, rows: range, scores: np.ndarray, config: Any, options: EvalOptions) -> Totals:
-    if isinstance(objective := classifying.objective_for(data, rows, options.center_rewards), BradleyTerry):
+    if isinstance(objective := objective_for(data, rows, options.center_rewards), BradleyTerry):
         return objective.totals(scores[:, 0])
     located = [corpus.locate(data, row) for row in rows]
     if located[0][0].targets is None:

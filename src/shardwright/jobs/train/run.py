@@ -29,11 +29,12 @@ from shardwright.jobs import classifying, held_out, preferring, preview
 from shardwright.jobs.answering.exam import Exam, Sample
 from shardwright.jobs.answering.setting import Setting, code_names
 from shardwright.jobs.report.records import About, Listener
+from shardwright.jobs.scores import objective_for
 from shardwright.jobs.train import best, feed, metrics, objectives, reading
 from shardwright.jobs.train.evaluation import Evaluation
 from shardwright.jobs.train.meter import Meter
 from shardwright.jobs.train.online import tasks
-from shardwright.jobs.train.optimizer import code_rate, peak_rate
+from shardwright.jobs.train.optimizer import code_rate, momentum, peak_rate
 from shardwright.jobs.train.output import Output, last_sound
 from shardwright.jobs.train.profile import profiling
 from shardwright.jobs.train.state import TrainState, verify_config
@@ -220,7 +221,7 @@ class _Run:
                 group["weight_decay"] = settings.weight_decay
             log.info(f"resuming from {resumes}")
         for group in (group for group in self.optimizer.param_groups if "betas" in group):
-            group["betas"], group["eps"] = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
+            group["betas"], group["eps"] = (momentum(settings), settings.adam_beta2), settings.adam_epsilon
         train_state.data, train_state.labels = self.data.digest, LABELS
         train_state.options = settings.record(*set(Resume) - {Resume.FORGETS})
         train_state.options |= {key: getattr(asked, key) for key in PLACEMENT}
@@ -258,9 +259,7 @@ class _Run:
         if teacher:
             return objectives.distilling(state, settings, teacher)
         if settings.scores:
-            return objectives.Task(
-                state, settings, partial(classifying.objective_for, centering=settings.center_rewards)
-            )
+            return objectives.Task(state, settings, partial(objective_for, centering=settings.center_rewards))
         if not settings.prefers:
             return objectives.Task(state, settings)
         made = preferring.Reference(state, settings)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright.runtime import private
 from shardwright.runtime.comm import collectives
 from shardwright.runtime.comm.collectives import Group, Pending
 
@@ -29,7 +30,7 @@ class _Paired(torch.autograd.Function):
         return ctx.back(grad), None, None
 
 
-@torch.compiler.disable
+@private.outside_graphs
 def _paired(
     x: Tensor, group: Group, there: Callable[[Tensor, Group], Tensor], back: Callable[[Tensor, Group], Tensor]
 ) -> Tensor:
@@ -93,7 +94,7 @@ def gather_from_sequence_parallel(x: Tensor, group: Group) -> Tensor:
     return _paired(x, group, _join, _piece)
 
 
-@torch.compiler.disable
+@private.outside_graphs
 def exchange(pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: Group) -> list[Tensor]:
     """Sends `pieces[i]` to rank i, and returns what arrives, which from rank i has `shapes[i]`. Sizes may differ."""
     out, back = [piece.numel() for piece in pieces], [math.prod(shape) for shape in shapes]
