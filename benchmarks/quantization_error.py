@@ -94,11 +94,12 @@ def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
         "`gptq` on WikiText alone": by_us("wiki", samples(bench, model, with_chats=False)),
         "`gptq` with no data": by_us("own", None),
         "`awq+gptaq`": by_us("best", given, method=best),
-        f"`awq+gptaq` on {MORE_SAMPLES} windows, and {MORE_SAMPLES} of its own": by_us(
-            "more", samples(bench, model, MORE_SAMPLES), method=best, samples=MORE_SAMPLES, own_samples=MORE_SAMPLES
-        ),
     }
     if model in DISTILLED:
+        more = {"method": best, "samples": MORE_SAMPLES, "own_samples": MORE_SAMPLES}
+        found[f"`awq+gptaq` on {MORE_SAMPLES} windows, and {MORE_SAMPLES} of its own"] = by_us(
+            "more", samples(bench, model, MORE_SAMPLES), **more
+        )
         found["that, and then distillation"] = own("distilled"), partial(distilled, bench, model, own("more"))
     if model == harness.SMOL:
         found["llama.cpp's IQ4_NL"] = KEPT / f"{short(model)}-iq4_nl", partial(iq4_nl, model, given)

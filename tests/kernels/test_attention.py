@@ -150,7 +150,9 @@ def test_a_kernel_that_is_wrong_fails_its_self_test_aloud(caplog):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 @pytest.mark.parametrize("causal", [True, False])
-def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causal):
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-7)])  # the result's last bit
+def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causal, dtype, bound):
     monkeypatch.setattr(products, "QUERIES", 8)
     monkeypatch.setattr(products, "KEYS", 16)
-    assert choice.disagreement(products.Products(), replace(ON_CPU, causal=causal, windowed=False)) < 1e-5
+    demands = replace(ON_CPU, causal=causal, windowed=False, dtype=dtype)
+    assert choice.disagreement(products.Products(), demands) < bound

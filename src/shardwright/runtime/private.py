@@ -23,9 +23,7 @@ cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward
 
 
 DispatchMode = _python_dispatch.TorchDispatchMode
-outside_graphs = (
-    torch._disable_dynamo
-)  # `torch.compiler.disable`, without the second that it takes to import the compiler
+outside_graphs = torch._disable_dynamo  # `torch.compiler.disable`, but it does not import the compiler
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -86,7 +86,8 @@ class Moments:
             hessian[stop:, start:stop] = strip[:, stop - start :].T
         drift, (self.mass, corrected) = None, self._mass[0].tolist()
         if corrected:
-            drift = self._drift[rows].clone() if self._projects else self._weight[rows].float() @ self._drift
+            weight, sums = self._weight[rows], self._drift
+            drift = sums[rows].clone() if self._projects else matmul.product(weight.float(), sums)
             drift *= min(self.mass / corrected, 1 / TWINNED)
         del self._flat, self._strips, self._drift, self._mass
         return hessian, drift

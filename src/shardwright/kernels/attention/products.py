@@ -26,8 +26,9 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
     return private.onednn_linear(a, b.T, None)
 
 
-def _height(readers: int) -> int:
-    return QUERIES * (2 if readers < 3 else 1)
+def _mask(readers: int) -> Tensor:
+    """The causal mask of one strip."""
+    return torch.full((QUERIES * (2 if readers < 3 else 1),) * 2, -torch.inf, dtype=torch.float32, device="cpu").triu_(1)
 
 
 def _strips(blocks: Blocks, height: int) -> Iterator[tuple[slice, list[slice]]]:
@@ -45,13 +46,13 @@ def _hide(scores: Tensor, count: int, mask: Tensor) -> None:
 
 
 def _with(x: Tensor, column: Tensor | float) -> Tensor:
-    joined = x.new_empty(*x.shape[:-1], x.shape[-1] + 1)
+    joined = x.new_empty(*x.shape[:-1], x.shape[-1] + 1, dtype=torch.float32)
     joined[..., :-1], joined[..., -1] = x, column
     return joined.flatten(0, -2)
 
 
 class Products:
-    """Attention from oneDNN's matrix products, in float32 only, and with no window, soft cap or dropout."""
+    """Attention from oneDNN's matrix products, computed in float32, with no window, soft cap or dropout."""
 
     @staticmethod
     def suits(q: Tensor, blocks: Blocks) -> bool:
@@ -61,17 +62,19 @@ class Products:
         """
         long = blocks.reach is None and blocks.keys.offsets[-1] >= SHORTEST * len(blocks.keys.runs)
         cheap = torch.get_num_threads() <= 2 and "MALLOC_MMAP_THRESHOLD_" not in os.environ
-        return long and cheap and q.is_cpu and q.dtype == torch.float32 and matmul.prefers_onednn()
+        return long and cheap and q.is_cpu and q.itemsize <= 4 and matmul.prefers_onednn()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, softmax: Softmax) -> tuple[Tensor, Tensor, Any]:
-        out, lse, readers = q.new_empty(q.shape), q.new_empty(q.shape[:2]), q.shape[1] // k.shape[1]
-        mask = q.new_full((_height(readers),) * 2, -torch.inf).triu_(1)
+        out, readers = q.new_empty(q.shape), q.shape[1] // k.shape[1]
+        mask = _mask(readers)
+        lse = mask.new_empty(q.shape[:2])
         for group in range(k.shape[1]):
             heads = slice(group * readers, (group + 1) * readers)
-            keys, values = k[:, group].contiguous(), v[:, group].contiguous()
+            keys, values = k[:, group].float().contiguous(), v[:, group].float().contiguous()
             for rows, tiles in _strips(blocks, len(mask)):
-                queries, count = (q[rows, heads] * (softmax.scale * LOG2E)).flatten(0, 1), rows.stop - rows.start
-                peak, mass = q.new_full((len(queries), 1), -torch.inf), q.new_zeros(len(queries), 1)
+                queries = (q[rows, heads].float() * (softmax.scale * LOG2E)).flatten(0, 1)
+                count = rows.stop - rows.start
+                peak, mass = lse.new_full((len(queries), 1), -torch.inf), lse.new_zeros(len(queries), 1)
                 total = torch.zeros_like(queries)
                 for tile in tiles:
                     scores = _times(queries, keys[tile].T)
@@ -90,17 +93,17 @@ class Products:
     ) -> Triple:
         q, k, v = qkv
         dq, dk, dv, readers = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), q.shape[1] // k.shape[1]
-        mask = q.new_full((_height(readers),) * 2, -torch.inf).triu_(1)
+        mask = _mask(readers)
         for group in range(k.shape[1]):
-            heads, plain = slice(group * readers, (group + 1) * readers), k[:, group].contiguous()
+            heads, plain = slice(group * readers, (group + 1) * readers), k[:, group].float().contiguous()
             keys, values = _with(plain, 1.0), _with(v[:, group], 1.0)
-            dkeys, dvalues = q.new_zeros(2, q.shape[2], len(k))
+            dkeys, dvalues = lse.new_zeros(2, q.shape[2], len(k))
             for rows, tiles in _strips(blocks, len(mask)):
-                count, dout = rows.stop - rows.start, grad[rows, heads]
-                queries = _with(q[rows, heads] * (softmax.scale * LOG2E), lse[rows, heads] * -LOG2E)
+                count, dout, own = rows.stop - rows.start, grad[rows, heads].float(), q[rows, heads].float()
+                queries = _with(own * (softmax.scale * LOG2E), lse[rows, heads] * -LOG2E)
                 douts = _with(dout, -(dout * out[rows, heads]).sum(-1))
-                queries_t, douts_t = (x.flatten(0, 1).T.contiguous() for x in (q[rows, heads], dout))
-                total = q.new_zeros(len(queries), q.shape[2])
+                queries_t, douts_t = (x.flatten(0, 1).T.contiguous() for x in (own, dout))
+                total = lse.new_zeros(len(queries), q.shape[2])
                 for tile in tiles:
                     weights = _times(queries, keys[tile].T)
                     if blocks.causal and tile is tiles[-1]:
