@@ -54,7 +54,7 @@ def section(bench: harness.Bench) -> str:
         for plain, held, peak in sw.launch(weights, str(model), ranks=2)
     ]
     return f"""The model is a Llama with {size / 2e6:.0f}M parameters (8 layers, hidden size 1,024, MLP width 3,584, a vocabulary of 1,024), kept in NF4, with LoRA of rank {RANK} on all
-linear layers. It computes in float32 on two ranks with one thread and {LENGTH} tokens each. All runs have {harness.SETTINGS}{harness.LINEAR_ONLY}. Steps 3 to {STEPS}
+linear layers. It computes in float32 on two ranks with one thread and {LENGTH} tokens each. All runs have {harness.SETTINGS}. Steps 3 to {STEPS}
 are timed, in {bench.repeats} turns.
 
 {harness.table(["setup", "tokens/s", "speed relative to peft", "peak GB per rank"], rows)}

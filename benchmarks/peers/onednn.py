@@ -28,12 +28,24 @@ class Linear(torch.autograd.Function):
         )
 
 
-def forward(layer, x):
-    is_plain = type(x) is torch.Tensor and not hasattr(layer.weight, "device_mesh")
-    if is_plain and x.is_cpu and x.dtype == torch.float32 and x.numel() * layer.out_features >= SMALLEST:
-        return Linear.apply(x, layer.weight, layer.bias)
-    return torch.nn.functional.linear(x, layer.weight, layer.bias)
+def suits(x, weight):
+    is_plain = type(x) is torch.Tensor and not hasattr(weight, "device_mesh") and weight.ndim == 2 <= x.ndim
+    return is_plain and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() * len(weight) >= SMALLEST
+
+
+def linear(x, weight, bias=None, plain=torch.nn.functional.linear):
+    return Linear.apply(x, weight, bias) if suits(x, weight) else plain(x, weight, bias)
+
+
+def matmul(a, b, plain=torch.matmul):
+    return times(a, b.T) if b.ndim == 2 and suits(a, b.T) and not torch.is_grad_enabled() else plain(a, b)
+
+
+def in_bitsandbytes():
+    """Its 4-bit layers call these two, forward and backward."""
+    if os.environ.get("PEER_ONEDNN"):
+        torch.nn.functional.linear, torch.matmul = linear, matmul
 
 
 if os.environ.get("PEER_ONEDNN"):
-    torch.nn.Linear.forward = forward
+    torch.nn.Linear.forward = lambda layer, x: linear(x, layer.weight, layer.bias)

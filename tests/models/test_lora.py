@@ -1,4 +1,5 @@
 import copy
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import shardwright as sw
 from shardwright.config.layout import RANK_AXES
+from shardwright.kernels import lora
 from tests.support import oracle, tiny
 from tests.support.equal import assert_close, assert_step, ranks_of
 
@@ -57,6 +59,23 @@ def test_lora_is_peft_in_one_process_and_both_forms_load(on_ranks, folder_of, tm
 )
 def test_pefts_other_options_are_equal(on_ranks, folder_of, tmp_path, layout, options):
     on_ranks(2, is_equal_and_saves, folder_of(tie_word_embeddings=False), layout, tmp_path, False, **options)
+
+
+def test_the_update_is_fused_except_in_a_layer_that_the_user_hooks(on_ranks, folder_of):
+    def main(folder):
+        reference, fused = adapted(folder, target_modules=["up_proj"]), []
+        model = sw.parallelize(copy.deepcopy(reference), "fsdp")
+        for _ in range(2):
+            with patch.object(lora, "adapted", wraps=lora.adapted) as spy:
+                assert_step(model, reference, tiny.packed())
+            fused.append(spy.call_count)
+            for one in (model, reference):
+                one.zero_grad()
+                one.base_model.model.model.layers[0].mlp.up_proj.base_layer.register_forward_hook(lambda *x: 2 * x[2])
+        return fused, model.config.num_hidden_layers
+
+    (((before, after), layers),) = on_ranks(1, main, folder_of(attention_bias=True, mlp_bias=True))
+    assert before * (layers - 1) == after * layers > 0
 
 
 def test_what_a_layout_cannot_do_with_peft_is_refused(on_ranks, folder_of):

@@ -93,14 +93,15 @@ def switches(module: nn.Module) -> list[object]:
     return [(x.disable_adapters, [*x.active_adapters], dict(getattr(x, "scaling", {}))) for x in layers]
 
 
-def _active(layer: Any) -> list[str]:
+def active(layer: Any) -> list[str]:
+    """Returns the names of the adapters that add to a layer's output."""
     on = not (layer.disable_adapters or layer.merged)
     return [adapter for adapter in layer.active_adapters if on and adapter in layer.lora_A]
 
 
 def expert_factors(layer: Any, experts: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields each adapter's factors (E, rows, r) and (E, r, columns), whose product is added to stacked experts."""
-    for adapter in _active(layer):
+    for adapter in active(layer):
         a = layer.lora_A[adapter].weight.unflatten(0, (experts, -1)) * layer.scaling[adapter]
         b = layer.lora_B[adapter].weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
         yield (b, a) if getattr(layer, "_did_swap_in_out_features", False) else (a.mT, b.mT)
@@ -114,7 +115,7 @@ def adapt_fused_in_place(model: nn.Module) -> None:
 
     def run(layer: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
         weight = layer.get_param()
-        for adapter in _active(layer):
+        for adapter in active(layer):
             weight = weight + layer.get_delta_weight(adapter)
         with swapped({(layer.get_base_layer(), layer.parameter_name): weight}):
             return layer.base_layer(*args, **kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from shardwright.config.layout import Layout
 from shardwright.errors import ShardwrightError
 from shardwright.families import peft, towers
-from shardwright.families.faster import activations, norms
+from shardwright.families.faster import activations, lora, norms
 from shardwright.families.probe.verdicts import probe_packing
 from shardwright.families.spec import ModelSpec
 from shardwright.kernels import fused, matmul
@@ -55,6 +55,7 @@ def parallelize(
 
     # What runs around a block's forward, innermost first.
     held = map(spec.model.get_submodule, towers.find(spec.model) if state.towers.held else ())
+    lora.fuse(state.blocks.values())
     matmul.apply([*state.blocks.values(), *held], state.mesh.device)
     if devices.kind(state.mesh.device) != "cpu":
         norms.fuse(spec.model)

@@ -28,7 +28,9 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
 
 def _mask(readers: int) -> Tensor:
     """The causal mask of one strip."""
-    return torch.full((QUERIES * (2 if readers < 3 else 1),) * 2, -torch.inf, dtype=torch.float32, device="cpu").triu_(1)
+    return torch.full((QUERIES * (2 if readers < 3 else 1),) * 2, -torch.inf, dtype=torch.float32, device="cpu").triu_(
+        1
+    )
 
 
 def _strips(blocks: Blocks, height: int) -> Iterator[tuple[slice, list[slice]]]:
