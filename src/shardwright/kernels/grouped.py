@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag, grouped_mm, pad
 from shardwright.kernels import fused, installed, matmul
 
 ALIGNMENT = 16  # bytes in a row, for the accelerators' kernel
+ROWS = 16  # oneDNN compiles a kernel for each shape, so a group is padded to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,18 @@ def _proven(device: torch.device, dtype: torch.dtype) -> bool:
     return fused.passes("torch's grouped product", disagreement, 1e-2)
 
 
-def _multiply(into: Tensor, a: Tensor, b: Tensor) -> None:
-    if matmul.suits(a, b.T):
-        into.copy_(matmul.product(a, b))
-    else:
+def _multiply(into: Tensor, a: Tensor, b: Tensor, by_rows: bool = True) -> None:
+    """A group's rows are those of `a`, or else those of `b`."""
+    if not matmul.suits(a, b.T):
         torch.mm(a, b, out=into)
+    elif by_rows:
+        into.copy_(matmul.product(_padded(a), b)[: len(into)])
+    else:
+        into.copy_(matmul.product(_padded(a.T).T, _padded(b)))
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return pad(rows, (0, 0, 0, -len(rows) % ROWS)) if len(rows) % ROWS else rows
 
 
 class _Loop(torch.autograd.Function):
@@ -97,7 +105,7 @@ class _Loop(torch.autograd.Function):
             if len(x) and not x.is_meta:
                 into, a, b = (dweights, x, grad) if dweights.is_contiguous() else (dweights.mT, grad, x)
                 for operands in zip(into.unbind(), a.T.split(sizes, 1), b.split(sizes), strict=True):
-                    _multiply(*operands)
+                    _multiply(*operands, by_rows=False)
         return _Loop.rows(grad, weights.mT, sizes) if ctx.needs_input_grad[0] else None, dweights, None
 
 

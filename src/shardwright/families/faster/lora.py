@@ -29,7 +29,11 @@ def _is_plain(part: Any, x: Tensor) -> bool:
 
 def _suits(layer: Any, name: str, x: Tensor) -> bool:
     base, b = layer.base_layer, layer.lora_B[name]
-    if x.ndim < 2 or name in layer.lora_variant or not all(_is_plain(part, x) for part in (base, layer.lora_A[name], b)):
+    if (
+        x.ndim < 2
+        or name in layer.lora_variant
+        or not all(_is_plain(part, x) for part in (base, layer.lora_A[name], b))
+    ):
         return False
     return b.bias is None and not any(p is not None and p.requires_grad for p in (base.weight, base.bias))
 
