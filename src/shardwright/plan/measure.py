@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +26,7 @@ from shardwright.runtime.memory import usage
 from shardwright.runtime.progress import announced
 
 ASSUMED_BETWEEN = 12.5e9  # 100 Gb/s for a host, where there is no second one to measure against
+WAITS = 24  # that are timed
 
 
 def _seconds(work: Callable[[], object], device: torch.device, repeats: int = 4) -> float:
@@ -43,6 +45,20 @@ def _exchange(rows: torch.Tensor, group: collectives.Group) -> None:
     collectives.reduce_scatter(rows, group).wait()
 
 
+def _usual_wait(exchange: Callable[[], object]) -> float:
+    """What a call costs in a step on a CPU, where ranks drift apart and the thread that sends must wait for a core.
+
+    That is several times the best case.
+    """
+    a, waited = torch.ones(1024, 1024, device="cpu"), 0.0
+    for _ in range(WAITS):
+        matmul.product(a, a.T)
+        began = time.perf_counter()
+        exchange()
+        waited += time.perf_counter() - began
+    return statistics.mean(control.gather("measuring", waited / WAITS))
+
+
 def _link(partition: list[list[int]], device: torch.device) -> tuple[float, float] | None:
     group = collectives.new_group(partition)
     if min(map(len, partition)) == 1:
@@ -52,7 +68,8 @@ def _link(partition: list[list[int]], device: torch.device) -> tuple[float, floa
         for count in (256, 1 << (21 if device.type == "cpu" else 25))
     )
     times = [_seconds(partial(_exchange, rows, group), device, 8) for rows in (small, large)]
-    return large[0].nbytes * (group.size - 1) / max(times[1] - times[0], 1e-6), times[0] / (group.size - 1)
+    latency = _usual_wait(partial(_exchange, small, group)) if device.type == "cpu" else times[0]
+    return large[0].nbytes * (group.size - 1) / max(times[1] - times[0], 1e-6), latency / (group.size - 1)
 
 
 def in_job() -> Hardware:
