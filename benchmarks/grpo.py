@@ -59,7 +59,7 @@ def section(bench: harness.Bench) -> str:
     rows = _compared(bench, "SmolLM2-135M", harness.downloaded(harness.SMOL), 4)
     rows += _compared(bench, "[the small hybrid](#hybrids)", _hybrid(bench), 12)
     return f"""Whole steps of `train --objective grpo` against TRL {version("trl")}'s `GRPOTrainer`: sampling, rewards and the update of all weights. Each of two ranks has one thread and one prompt
-of {LENGTH} random words, and samples {ANSWERS} answers of up to {LONGEST} tokens in float32. The reward differs within every group, so none is skipped. Both have {harness.SETTINGS}{harness.LINEAR_ONLY},
+of {LENGTH} random words, and samples {ANSWERS} answers of up to {LONGEST} tokens in float32. The reward differs within every group, so none is skipped. Both have {harness.SETTINGS},
 and no gradient checkpointing. TRL samples with transformers' `generate`, which [is faster here](#sampling) than its continuous batching, and updates under DDP.
 A step is timed from one call of the reward to the next, after the second, in {bench.repeats} turns.
 

@@ -126,7 +126,7 @@ def section(bench: harness.Bench) -> str:
             scaling = f"{harness.ratios(seconds[2], seconds[1])} times as fast as one, or {inner} times"
     turns = f"{bench.repeats} turn{'s' * (bench.repeats > 1)}"
     return f"""Each model is quantized to W4A16 in groups of {GROUP}, on two ranks with one thread each. Ours is the default method, with `--held-out 0`, since the peer makes no report. The peer is the GPTQ
-of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}{harness.LINEAR_ONLY}. Both compute SmolLM2 in {compute_type()} and Pythia in float32.
+of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}. Both compute SmolLM2 in {compute_type()} and Pythia in float32.
 Both get the same {SAMPLES} windows of {LENGTH} tokens: half from WikiText-2's validation text, and half from OpenAssistant's English chats in SmolLM2's chat template.
 
 The table has the KL divergence from the original, by transformers in float32, and in brackets its ratio to the peer's. It is measured on {SCORED} windows each of WikiText-2's test text, *Moby-Dick*, and other

@@ -75,7 +75,7 @@ def section(bench: harness.Bench) -> str:
     few, many = harness.run(command("ours", model, counts, layout="fsdp"), 60, **environment).report.values()
     return f"""SmolLM2-135M samples in float32 at temperature 1, in one process with all cores. Prompts are {LENGTH} random tokens. Each has a limit of its own, from {SHORTEST} to {LONGEST} new
 tokens, and there is no stop token, so all write the same number of tokens. The time is of one call after a short warm-up, with the prompts' reading, in {bench.repeats} turns.
-All have {harness.SETTINGS}{harness.LINEAR_ONLY}. Continuous batching has `{json.dumps(CONTINUOUS)}`. vLLM is the third-party CPU build, compiled, with its threads bound,
+All have {harness.SETTINGS}. Continuous batching has `{json.dumps(CONTINUOUS)}`. vLLM is the third-party CPU build, compiled, with its threads bound,
 prefix caching, `{json.dumps(VLLM)}`, and a copy of the weights that is packed for its products.
 
 {harness.table(header, rows)}

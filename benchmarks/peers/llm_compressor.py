@@ -42,7 +42,7 @@ recipes = {
     "awq": lambda: [AWQModifier(duo_scaling="both"), QuantizationModifier(**options)],
     "autoround": lambda: [AutoRoundModifier(**options, batch_size=8 if torch.cuda.is_available() else 2)],
 }
-if "PEER_ONEDNN" in os.environ and method == "autoround" and dtype == "float32":  # Inductor cannot lower those products
+if "PEER_ONEDNN" in os.environ and method == "autoround" and dtype == "float32":  # compiled, it would go through MKL
     torch.compiler.set_stance("force_eager")
 if dtype == "float32":  # it would round the blocks' norms and biases to bfloat16, which Pythia does not bear
     autoround.AutoRound = partial(autoround.AutoRound, amp=False)

@@ -1,51 +1,37 @@
-"""With PEER_ONEDNN set, importing this sends a peer's float32 linear layers through oneDNN, as ours may go."""
+"""With PEER_ONEDNN set, importing this sends a peer's float32 matrix products through oneDNN, as ours may go.
+
+It replaces torch's CPU kernels, and so reaches DTensors, quantized layers and backward passes alike.
+"""
 
 import os
+import warnings
 
 import torch
 
 SMALLEST = 1 << 22  # multiplications
 
 
-def times(a, b, bias=None):
-    """a @ b.T"""
-    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b, bias, "none", [], "")
+def suits(a, b):
+    return a.dtype == b.dtype == torch.float32 and a.numel() * b.shape[1] >= SMALLEST
 
 
-class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight, bias):
-        ctx.save_for_backward(x, weight)
-        return times(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx, grad):
-        (x, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
-        return (
-            times(grad, weight.T) if needs[0] else None,
-            times(rows.T, x.flatten(0, -2).contiguous().T) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+def product(a, b, bias=None):
+    b = b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, bias, "none", [], "")
 
 
-def suits(x, weight):
-    is_plain = type(x) is torch.Tensor and not hasattr(weight, "device_mesh") and weight.ndim == 2 <= x.ndim
-    return is_plain and x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() * len(weight) >= SMALLEST
+def mm(a, b):
+    return product(a, b) if suits(a, b) else torch.mm(a, b, out=a.new_empty(0))
 
 
-def linear(x, weight, bias=None, plain=torch.nn.functional.linear):
-    return Linear.apply(x, weight, bias) if suits(x, weight) else plain(x, weight, bias)
-
-
-def matmul(a, b, plain=torch.matmul):
-    return times(a, b.T) if b.ndim == 2 and suits(a, b.T) and not torch.is_grad_enabled() else plain(a, b)
-
-
-def in_bitsandbytes():
-    """Its 4-bit layers call these two, forward and backward."""
-    if os.environ.get("PEER_ONEDNN"):
-        torch.nn.functional.linear, torch.matmul = linear, matmul
+def addmm(bias, a, b, *, beta=1, alpha=1):
+    if suits(a, b) and bias.shape == b.shape[1:] and beta == alpha == 1:
+        return product(a, b, bias)
+    return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=a.new_empty(0))
 
 
 if os.environ.get("PEER_ONEDNN"):
-    torch.nn.Linear.forward = lambda layer, x: linear(x, layer.weight, layer.bias)
+    kernels = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        kernels.impl("mm", mm, "CPU")
+        kernels.impl("addmm", addmm, "CPU")

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-import onednn
+import onednn  # noqa: F401
 import peft
 import torch
 import torch.distributed as dist
@@ -13,7 +13,6 @@ from peak import of_largest_rank
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 folder, (length, steps, rank) = sys.argv[1], map(int, sys.argv[2:])
-onednn.in_bitsandbytes()
 device = torch.device("cpu")
 if torch.accelerator.is_available():
     device = torch.device(torch.accelerator.current_accelerator().type, int(os.environ["LOCAL_RANK"]))
