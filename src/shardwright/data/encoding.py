@@ -70,7 +70,7 @@ def _encode(encoder: Encoder, task: Task | None) -> Task | None:
     if task is None:
         return None
     if task.file is not None and encoder.tokenizer.is_fast:
-        return Task(task.file, tokenizing.Window.for_seams(encoder.tokenizer, *task.content))
+        return Task(task.file, tokenizing.Window.of(encoder.tokenizer, *task.content))
     if task.file is not None:
         ids = encoder.tokenizer(task.content[1], add_special_tokens=False, verbose=False)["input_ids"]
         return Task(task.file, tokenizing.Window(0, "", np.array(ids, np.int64), np.zeros((len(ids), 2), np.int64)))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from shardwright.data import spelling
 from shardwright.errors import ShardwrightError
 
 WINDOW = 1 << 15  # characters that each adds. Longer ones outgrow the cache, and take a quarter more time
@@ -25,24 +26,8 @@ class Window:
     @classmethod
     def of(cls, tokenizer: Any, start: int, text: str) -> "Window":
         """Tokenizes `text`, which begins at the character `start` of the whole."""
-        wanted = {"return_offsets_mapping": True, "return_attention_mask": False, "return_token_type_ids": False}
-        encoded = tokenizer(encodable(text), add_special_tokens=False, verbose=False, **wanted)
-        offsets = np.fromiter(chain.from_iterable(encoded["offset_mapping"]), np.int64).reshape(-1, 2)
-        return cls(start, text, np.array(encoded["input_ids"], np.int64), offsets + start)
-
-    @classmethod
-    def for_seams(cls, tokenizer: Any, start: int, text: str) -> "Window":
-        """As `of`, but only the offsets near both ends are true. The others would take a third of the time."""
-        if len(text) < WINDOW:
-            return cls.of(tokenizer, start, text)
-        stop, plain = start + len(text), {"return_attention_mask": False, "return_token_type_ids": False}
-        ids = np.array(tokenizer(encodable(text), add_special_tokens=False, verbose=False, **plain)["input_ids"], int)
-        first, before = cls.of(tokenizer, start, text[: 2 * OVERLAP]).between(start, start + 7 * OVERLAP // 4)
-        last, after = cls.of(tokenizer, stop - 3 * OVERLAP, text[-3 * OVERLAP :]).between(stop - 5 * OVERLAP // 2, stop)
-        inner = len(ids) - len(first) - len(last)
-        if inner < 0 or not np.array_equal(np.delete(ids, np.s_[len(first) : len(first) + inner]), np.r_[first, last]):
-            return cls.of(tokenizer, start, text)
-        return cls(start, text, ids, np.concatenate([before, np.full((inner, 2), start + 2 * OVERLAP), after]))
+        ids, offsets = spelling.tokens(tokenizer, encodable(text))
+        return cls(start, text, ids, offsets + start)
 
     def between(self, start: int, stop: float) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ids and offsets of the tokens that begin between these characters."""
@@ -111,7 +96,10 @@ def stored(tokenizer: Any, text: str, spans: list[tuple[int, int]]) -> np.ndarra
         )
     starts, stops = np.array([*(span for span in spans if span[0] < span[1]), (1 << 62, 1 << 62)], np.int64).T
     found = []
-    for ids, offsets in joined(tokenizer, (Window.of(tokenizer, *window) for window in windows([text]))):
+    parts = (Window.of(tokenizer, *window) for window in windows([text]))
+    for ids, offsets in (
+        joined(tokenizer, parts) if len(text) > WINDOW else [spelling.tokens(tokenizer, encodable(text))]
+    ):
         # A tokenizer that trims offsets gives a token of spaces none: it is where its end is.
         first = np.where(offsets[:, 0] == offsets[:, 1], np.maximum(offsets[:, 0] - 1, 0), offsets[:, 0])
         nearest = starts[np.searchsorted(stops, first, "right")]

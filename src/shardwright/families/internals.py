@@ -166,6 +166,12 @@ def render_with_nulls(messages: list[dict[str, Any]], options: dict[str, Any]) -
     return chat_template_utils.render_jinja_template([messages], **options)[0][0]
 
 
+def encodes_by_its_backend(tokenizer: Any) -> bool:
+    """Whether calling the tokenizer does no more to a text than its Rust backend does."""
+    plain = transformers.PreTrainedTokenizerFast
+    return all(getattr(type(tokenizer), name, None) is getattr(plain, name) for name in ("__call__", "_encode_plus"))
+
+
 def separate_experts(model: nn.Module) -> dict[str, Any]:
     """Returns the experts that transformers loads from compressed-tensors as lists of MLPs, with each list's class."""
     found = {
