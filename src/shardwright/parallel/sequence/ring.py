@@ -5,7 +5,7 @@ In the backward they go round again, followed by their gradient, which ends at i
 round a few heads at a time, which shrinks the buffers, the float32 sums and the kernels' workspace alike.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from shardwright.runtime.memory.transfer import upload
 
 Attended = tuple[Tensor, Tensor, list[Any]]  # output, log-sum-exp, and the kernels' states
 Memo = Callable[[Callable[[], Attended]], Attended]
+Visit = tuple[Tensor, Tensor, list[Blocks]]  # a rank's K and V, and the work to do on them
 HEAD_GROUPS = 4  # at most, so that a kernel call still fills a GPU
 
 
@@ -63,7 +64,7 @@ class Ring:
             blocks.masks["rows"] = upload(rows, keys.device)
         return replace(blocks, chosen=(*_take(blocks.queries, keys), blocks.masks["rows"]))  # type: ignore[arg-type]
 
-    def visits(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, list[Blocks]]]:
+    def visits(self, k: Tensor, v: Tensor) -> Generator[Visit, None, None]:
         """Yields each rank's K and V in turn, starting with our own, and the work to do on them."""
         size, index = self.group.size, self.group.index
         for step in range(size):
@@ -139,24 +140,34 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring) 
     return _joined(outs).contiguous(), _joined(lses), states
 
 
+def _visit_backward(
+    by_query: list[Tensor], visit: Visit, dq: Tensor | None, ring: Ring, states: Iterator[Any]
+) -> tuple[Tensor | None, list[Tensor]]:
+    """Adds to `dq`, and returns it with the gradients of the visiting K and V."""
+    q, (k, v, work), dk, dv = by_query[1], visit, None, None
+    for blocks in work:
+        grad, part_q, out, lse = _take(blocks.queries, *by_query)
+        qkv: Any = part_q, *_take(blocks.keys, k, v)
+        kernel = choose(q, blocks, ring.softmax)
+        grads = list(kernel.backward(grad, qkv, out, lse, blocks, ring.softmax, next(states)))
+        dq = _add(dq, q, blocks.queries, grads.pop(0))  # each part is freed once it is added
+        dk, dv = _add(dk, k, blocks.keys, grads.pop(0)), _add(dv, v, blocks.keys, grads.pop(0))
+    return dq, [torch.zeros_like(k) if x is None else x for x in (dk, dv)]
+
+
 def _round_backward(by_query: list[Tensor], k: Tensor, v: Tensor, ring: Ring, states: Iterator[Any]) -> Triple:
     """`by_query` are the output's gradient, q, the output and its log-sum-exp."""
-    q, dq, travelling = by_query[1], None, None
-    for step, (keys, values, work) in enumerate(ring.visits(k, v)):
-        dk, dv = None, None
-        for blocks in work:
-            grad, part_q, out, lse = _take(blocks.queries, *by_query)
-            qkv: Any = part_q, *_take(blocks.keys, keys, values)
-            kernel = choose(q, blocks, ring.softmax)
-            grads = list(kernel.backward(grad, qkv, out, lse, blocks, ring.softmax, next(states)))
-            dq = _add(dq, q, blocks.queries, grads.pop(0))  # each part is freed once it is added
-            dk, dv = _add(dk, k, blocks.keys, grads.pop(0)), _add(dv, v, blocks.keys, grads.pop(0))
-        dkv = [torch.zeros_like(k) if x is None else x for x in (dk, dv)]
-        if step == 0:
-            own = dkv
-        else:
-            travelling = ring.relay.pass_on("gradients", step - 1, _plus(dkv, travelling), wide(k.dtype), ring.group)
-    dk, dv = (x.to(k.dtype, copy=travelling is not None) for x in _plus(own, travelling))  # out of the relay's buffers
+    q, visits, travelling = by_query[1], ring.visits(k, v), None
+    dq, own = _visit_backward(by_query, next(visits), None, ring, states)
+    for hop in range(ring.group.size - 1):
+        dq, dkv = _visit_backward(by_query, next(visits), dq, ring, states)
+        if hop == ring.group.size - 2:
+            visits.close()  # which frees the last K and V
+        travelling = ring.relay.pass_on("gradients", hop, _plus(dkv, travelling), wide(k.dtype), ring.group)
+        del dkv
+    if travelling is not None:
+        own = [a.to(b.dtype).add_(b) for a, b in zip(own, travelling.wait(), strict=True)]
+    dk, dv = (x.to(k.dtype) for x in own)
     return torch.zeros_like(q) if dq is None else dq.to(q.dtype), dk, dv
 
 
