@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WITHOUT = ("design.md", "performance.md")  # theirs are `make test` and the benchmarks
+WITHOUT = ("design.md", "performance.md", "tutorial.md")  # theirs are `make test`, the benchmarks and scripts.tutorial
 RUNNERS = {"sh": ["bash", "-e"], "python": [sys.executable]}
 
 
