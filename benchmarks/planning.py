@@ -4,7 +4,7 @@ import statistics
 import time
 
 import torch
-from transformers import GptOssConfig, LlamaConfig, Qwen3MoeConfig
+from transformers import GlmMoeDsaConfig, GptOssConfig, LlamaConfig, Qwen3MoeConfig
 
 import shardwright as sw
 from benchmarks import harness
@@ -38,6 +38,7 @@ SHAPES = {
 MODELS = {
     "Qwen3-30B-A3B": Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, max_position_embeddings=40960),
     "gpt-oss-20B": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+    "GLM-5": GlmMoeDsaConfig(),
     "7b": LlamaConfig(max_position_embeddings=32768),
     "8b": LlamaConfig(
         intermediate_size=14336, num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072
@@ -152,6 +153,9 @@ def section(bench: harness.Bench) -> str:
             "plan", bench.folder / "70b", *"--ranks 1024 --hardware h100 --length 131072 --batch-size 64".split()
         )
     )
+    mixture = harness.run(
+        harness.ours("plan", bench.folder / "GLM-5", *"--ranks 256 --hardware h100 --length 8192".split())
+    )
     search = harness.run(
         harness.ours(
             "autoshard", bench.folder / "7b", *"--mesh 2x4 --hardware a100 --dtype bfloat16 --length 2048".split()
@@ -174,5 +178,5 @@ The next table compares the cost model's predictions for our code with published
 
 {harness.table(["run", "published", "predicted", "error"], published)}
 
-`plan` takes {large.seconds:.0f} s and {large.peak / 1e9:.2f} GB for a 70B model on 1,024 devices at 131,072 tokens. `autoshard` takes {search.seconds:.0f} s for a 7B model on a 2x4
-mesh, with an optimality gap of {search.report["map"]["prediction"]["optimality_gap"]:.2%}. Both times are of the whole command."""
+`plan` takes {large.seconds:.0f} s and {large.peak / 1e9:.2f} GB for a 70B model on 1,024 devices at 131,072 tokens, and {mixture.seconds:.0f} s for GLM-5 on 256 devices at 8,192 tokens, with their dry runs.
+`autoshard` takes {search.seconds:.0f} s for a 7B model on a 2x4 mesh, with an optimality gap of {search.report["map"]["prediction"]["optimality_gap"]:.2%}. All times are of the whole command."""

@@ -29,7 +29,7 @@ from benchmarks.quantizing import (
 )
 from shardwright.jobs.quantize import prompts
 
-MORE_SAMPLES, STEPS, WRITTEN = 96, 600, 192
+MORE_SAMPLES, STEPS, WRITTEN = 96, 360, 120
 DISTILLED = (harness.SMOL, PYTHIA)
 MODELS = (*DISTILLED, "EleutherAI/pythia-160m")
 Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
