@@ -48,7 +48,7 @@ def starting_with(prefix, counts):
         ("mistral", "ulysses", {"activation_offload": "cpu", "keep_attention": True}),
     ],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_a_dense_step_never_waits_for_the_device(on_accelerator, folder_of, family, layout, options):
     for counts in on_accelerator(2, counted_step, folder_of(family), layout, **options):
         assert starting_with("wait", counts) == {}

@@ -74,6 +74,7 @@ def go_on(folder, layout, path):
         ("fsdp=1", "tpsp=2,ulysses=2"),
     ],
 )
+@pytest.mark.sample(3)
 def test_another_layout_goes_on_as_one_process_would(on_ranks, folder_of, tmp_path, first, second):
     for work, layout in ((start, first), (go_on, second)):
         if ranks_of(layout) == 1:

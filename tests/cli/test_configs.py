@@ -169,7 +169,7 @@ def test_no_value_of_a_key_gives_a_traceback(tmp_path_factory, base, keys):
 
 
 @pytest.mark.parametrize("tool", ["axolotl", "LlamaFactory"])
-@pytest.mark.sample(1)
+@pytest.mark.thorough
 def test_a_config_runs_as_the_command_that_it_prints(tmp_path, tool):
     model, shared = online.model_in(tmp_path / "model"), {"gradient_accumulation_steps": 2, "output_dir": "first"}
     written(tmp_path / "chats.jsonl", [{"dialog": [user(f"{n}?"), assistant(f"{n}!")]} for n in range(12)])

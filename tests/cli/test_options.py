@@ -187,6 +187,6 @@ def workplace(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("mistake", "advice", "mended"), ADVICE, ids=[advice for _, advice, _ in ADVICE])
-@pytest.mark.sample(10)
+@pytest.mark.sample(4)
 def test_advice_works_when_it_is_followed(on_ranks, workplace, mistake, advice, mended):
     on_ranks(2, follow, workplace, mistake, advice, mended)

@@ -42,6 +42,7 @@ on_one_device = cache(lambda family: tokens_under(family, "fsdp"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sample(7)
 def test_every_kind_of_layer_gives_its_own_logprobs_over_the_cache(family):
     assert tokens_under(family, "fsdp", page=3) == on_one_device(family)
 

@@ -139,6 +139,7 @@ def greedy(folder, messages):
     return processors.processor(folder).tokenizer.decode(ids)
 
 
+@pytest.mark.thorough
 def test_generate_answers_an_image_and_a_file_of_them(with_processor, chats, data, tmp_path):
     folder, options = with_processor("LlavaNext"), ("--max-new-tokens", 6, "--dtype", "float32")
     images = (word for index in SHOWN[1] for word in ("--image", f"{index}.png"))

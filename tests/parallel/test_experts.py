@@ -25,7 +25,7 @@ def test_five_experts_on_two_ranks_are_equal(on_ranks, folder_of, family):
 @pytest.mark.parametrize("layout", ON_FOUR)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", [{}, {"grad_checkpoint": True, "zero": 2}, {"cpu_offload": True}, {"zero": 0}])
-@pytest.mark.sample
+@pytest.mark.sample(6)
 def test_experts_are_equal_beside_every_other_axis(on_ranks, folder_of, family, layout, options):
     """Five experts over four ranks leave one rank none."""
     on_ranks(4, assert_equal, folder_of(family), layout, [tiny.packed()], 1 if options else None, **options)

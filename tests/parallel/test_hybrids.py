@@ -27,7 +27,7 @@ GATHERED = ["bloom", "minimax", "roberta"]
 @pytest.mark.parametrize("axis", SEQUENCE)
 @pytest.mark.parametrize("family", SPLIT)
 @pytest.mark.parametrize("checkpoint", [False, True])
-@pytest.mark.sample
+@pytest.mark.sample(5)
 def test_every_kind_of_mixer_is_equal_with_the_sequence_split(on_ranks, family, axis, checkpoint):
     on_ranks(2, assert_equal, family, axis, grad_checkpoint=checkpoint)
 

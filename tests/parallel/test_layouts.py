@@ -47,7 +47,7 @@ def test_three_ranks_are_equal_with_checkpointing(on_ranks, folder_of, family, a
 
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 @pytest.mark.parametrize(("family", "checkpoint"), [("llama", False), ("gemma2", True)])
-@pytest.mark.sample
+@pytest.mark.sample(5)
 def test_every_pair_of_axes_is_equal(on_ranks, folder_of, family, checkpoint, first, second):
     layout = f"{first}=2,{second}=2"
     on_ranks(4, assert_equal, folder_of(family), layout, [tiny.padded(), tiny.packed()], grad_checkpoint=checkpoint)

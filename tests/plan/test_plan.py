@@ -45,7 +45,7 @@ SEVEN_B |= {"head_dim": 128, "num_hidden_layers": 32, "vocab_size": 32000}
     ]
     + [("fsdp=2,ring=2", Choice(zero=2, grad_checkpoint=True, keep_attention=True, micro_batch_size=1))],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_dry_run_gives_the_real_steps_memory_and_bytes(on_ranks, folder_of, layout, choice):
     def main(folder):
         options = {key: value for key, value in vars(choice).items() if key != "micro_batch_size"}

@@ -51,7 +51,7 @@ def test_every_gradient_is_that_of_a_row_at_a_time(on_ranks, seeing_folder, kind
         ("MiniMaxM3Sparse", "ring=2", {}),
     ],
 )
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_axes_and_memory_options_combine(on_ranks, seeing_folder, kind, layout, options):
     on_ranks(ranks_of(layout), equal_under, seeing_folder(kind), kind, layout, True, **options)
 

@@ -31,7 +31,7 @@ def with_padding(pad):
 
 
 @pytest.mark.parametrize("layout", ["ulysses=2,ring=2", *reversed(LAYOUTS)])
-@pytest.mark.sample
+@pytest.mark.sample(4)
 def test_awkward_batches_are_equal(on_ranks, folder_of, layout):
     batches = [
         *(tiny.plain(1, length) for length in (3, 7, 17)),
@@ -69,7 +69,7 @@ def test_a_batch_with_no_label_warns_and_gives_zero(on_ranks, folder_of, layout)
 
 @pytest.mark.parametrize("flavour", ["foreach", "fused"])
 @pytest.mark.parametrize("layout", [*LAYOUTS, "fsdp=2,tp=2", "fsdp=2,odysseus=2", "tp=2,pp=2"])
-@pytest.mark.sample
+@pytest.mark.sample(5)
 def test_three_clipped_and_accumulated_steps_keep_a_tied_model_equal(on_ranks, folder_of, layout, flavour):
     def main(folder):
         model, reference = sw.load(folder, layout, "float32"), oracle.load(folder)

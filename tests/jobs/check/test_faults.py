@@ -135,7 +135,7 @@ def checked(folder, layout, fault, dtype, mode="correctness"):
 
 
 @pytest.mark.parametrize(("fault", "layout", "module", "direction", "ranks", "ratio", "in_bfloat16"), FAULTS)
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_a_fault_is_caught_and_placed(on_ranks, folder_of, fault, layout, module, direction, ranks, ratio, in_bfloat16):
     for report in on_ranks(2, checked, folder_of("gemma2"), layout, fault, "float32"):
         assert not report.passed

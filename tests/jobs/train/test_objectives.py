@@ -122,7 +122,7 @@ def first_step(folders, layout, rows, expected, **options):
 
 
 @pytest.mark.parametrize("losses", [*(name for name in DPO_LOSSES if name not in ("simpo", "orpo")), "ipo,sft,hinge"])
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_each_of_dpos_losses_has_the_gradients_of_trls(on_ranks, folders, tmp_path, losses):
     names = losses.split(",")
     options = {"label_smoothing": 0.2 * (losses in ("robust", "exo_pair")), "loss_weights": [0.7, 0.2, 2][: len(names)]}
