@@ -19,6 +19,11 @@ class JobError(RuntimeError):
     """A job that was accepted could not finish: a rank died, or the numbers stopped being finite."""
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "2,048 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def some(names: Iterable[str], most: int = 8) -> str:
     """Lists names in a message, without letting a long list bury the rest of it."""
     listed = list(names)

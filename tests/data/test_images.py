@@ -144,7 +144,7 @@ ROW = {"question": "Which?", "answer": "Both."}
         (ROW | {"image": 7}, "an image is 7"),
         (ROW | {"image": huge()}, "more than 80,000,000 pixels"),
         (ROW | {"image": "http://127.0.0.1:9/a.png"}, "or pass --fetch-images"),
-        (ROW | {"question": "<image><image>", "image": "a.png"}, "has 1 images, and its messages have places for 2"),
+        (ROW | {"question": "<image><image>", "image": "a.png"}, "has 1 image, and its messages have places for 2"),
         (ROW | {"question": "<|image_pad|>", "image": "a.png"}, "stands for an image's patch"),
         (ROW | {"question": "<|image_pad|>"}, "the row has no image"),
         (ROW | {"image": "a.png", "images": ["pictures/b.png"]}, "which differ"),

@@ -112,7 +112,7 @@ def test_a_pairs_prompt_is_computed_once_and_a_pair_that_is_too_long_is_left_out
     report = sw.train(
         folder, [TEXTS[0], TEXTS[1] | {"rejected": " no" * 40}], objective="reward", length=60, batch_size=1
     )
-    assert report.step == 1 and "1 pairs of more than 60 tokens" in caplog.text
+    assert report.step == 1 and "1 pair of more than 60 tokens" in caplog.text
     assert trees[0].lengths[0] >= len(TEXTS[0]["prompt"]) and trees[0].parents == [-1, 0, 0]
 
 

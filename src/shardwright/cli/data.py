@@ -7,7 +7,7 @@ from typing import Any
 from shardwright.cli import running
 from shardwright.cli.command import JsonOptions
 from shardwright.config.data import PreviewOptions
-from shardwright.errors import some
+from shardwright.errors import counted, some
 from shardwright.runtime.environment import importing
 
 TRAINED, CONTEXT = "1;32", "2"  # bold green, and faint
@@ -64,7 +64,7 @@ def _text(report: Any) -> str:
             f"{report.left_out_rows:,} have no label and are left out. That loses {report.cut_tokens:,} tokens, "
             f"{report.cut_labelled_tokens:,} of them labels."
         )
-    images = f"{report.images:,} images take {report.image_tokens:,} of the tokens"
+    images = f"{report.image_tokens:,} of the tokens are for {counted(report.images, 'image')}"
     images += f", or {report.image_tokens / max(1, report.images):,.0f} each."
     lines = [
         running.table(["data", "rows", "tokens", "sequences", "share", "fields not read"], rows),

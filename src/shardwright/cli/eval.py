@@ -6,6 +6,7 @@ from shardwright.cli import running
 from shardwright.cli.command import JsonOptions
 from shardwright.config.inference import EvalOptions
 from shardwright.config.shared import LaunchOptions
+from shardwright.errors import counted
 from shardwright.runtime.progress import Progress
 
 
@@ -31,7 +32,7 @@ def _figures(figures: dict[str, float]) -> str:
 
 def _text(report: Any) -> str:
     if not hasattr(report, "perplexity"):
-        text = f"Scored {report.rows:,} rows{_figures(report.figures)}."
+        text = f"Scored {counted(report.rows, 'row')}{_figures(report.figures)}."
         if report.kl is not None:
             text += f" The other model: KL {report.kl:.4f}{_figures(report.against_figures)}."
         return text + (f" The scores are in {report.out}." if report.out else "")

@@ -15,7 +15,7 @@ from shardwright.config.data import without_secrets
 from shardwright.config.layout import ranks_asked
 from shardwright.config.shared import MOST_LOCAL_RANKS, LaunchOptions
 from shardwright.config.train import TrainOptions
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.runtime import paths
 from shardwright.runtime.environment import job_size
 from shardwright.runtime.logs import log
@@ -82,7 +82,7 @@ def _text(report: Any) -> str:
     if math.isnan(after) and (values := report.rewards or report.losses):  # each step has samples of its own
         what, before, after = "mean reward" if report.rewards else "loss", values[0], values[-1]
     return (
-        f"The {what} went from {before:.4f} to {after:.4f} in {report.step} steps, at "
+        f"The {what} went from {before:.4f} to {after:.4f} in {counted(report.step, 'step')}, at "
         f"{report.tokens_per_second:,.0f} tokens/s and {size_text(report.peak_memory_bytes)} on the largest rank."
         + (f" Saved to {report.out}." if report.out else "")
     )

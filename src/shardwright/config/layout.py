@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 
 RANK_AXES = ("ddp", "fsdp", "ulysses", "ring", "tp", "tpsp", "odysseus", "pp")  # the rank count is their product
 AXES = (*RANK_AXES, "ep")
@@ -31,7 +31,7 @@ class Layout:
             raise ShardwrightError(f"{' and '.join(used)} split the same weights; keep one of them")
         if (stage := self.ranks // self.pp) % self.ep:
             raise ShardwrightError(
-                f"ep={self.ep} does not divide the {stage} rank{'s' * (stage > 1)} that the other axes give a stage; "
+                f"ep={self.ep} does not divide the {counted(stage, 'rank')} that the other axes give a stage; "
                 f"use {replace(self, fsdp=self.fsdp * self.ep // math.gcd(stage, self.ep))}"
             )
 

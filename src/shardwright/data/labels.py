@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardwright.data.fields import is_blank, parsed
-from shardwright.errors import ShardwrightError, some
+from shardwright.errors import ShardwrightError, counted, some
 from shardwright.families.classifier import IGNORED, ONE_LABEL, REGRESSION, SEVERAL_LABELS
 
 Label = str | int | float | list[str | int | float]
@@ -114,7 +114,7 @@ class Coder:
         if self._problem == REGRESSION and are_numbers:
             return np.array(values, np.float64)
         if self._problem != SEVERAL_LABELS:
-            wanted = "one class" if self._problem == ONE_LABEL else f"{count} number{'s' * (count > 1)}"
+            wanted = "one class" if self._problem == ONE_LABEL else counted(count, "number")
             raise ShardwrightError(f"the label is {label!r:.60}, and the model takes {wanted} a row; mend the row")
         if are_numbers and self._are_words and all(0 <= float(value) <= 1 for value in values):
             return np.array(values, np.float64)

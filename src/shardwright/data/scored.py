@@ -17,7 +17,7 @@ from shardwright.data.labels import Coder, Label, label_of
 from shardwright.data.preferences import NONE, Pairs
 from shardwright.data.rows import Document, Encoder
 from shardwright.data.sequences import Fit, Tokenized
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 
 PAIR_IDS = ("chosen_ids", "rejected_ids")
 
@@ -99,7 +99,8 @@ class Ranked(Scored, Pairs):
         return super()._wanted(useful & fits.repeat(2))
 
     def warnings(self) -> list[str]:
-        long = f"{self.name} has {self._too_long:,} pairs of more than {self.length:,} tokens; they are left out"
+        pairs = counted(self._too_long, "pair")
+        long = f"{self.name} has {pairs} of more than {self.length:,} tokens; such pairs are left out"
         return [long] * bool(self._too_long) + super().warnings()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from shardwright.data import cache, shapes
 from shardwright.data.fields import FORM, STOP, UNREAD
 from shardwright.data.packing import PACKINGS
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.runtime import seeds
 
 SLAB = 1 << 20  # tokens that are looked at at once
@@ -174,10 +174,11 @@ class Tokenized:
             "cut short": self.cut,
             "left out for having no label": self.unlabelled + self.answer_too_late,
         }
+        images, image_tokens = self.images()
         rows, kind = self.cached.rows, "file" if self.cached.is_text else "row"
         return (
-            f"{self.name}: {rows:,} {kind}{'' if rows == 1 else 's'}, {self.tokens:,} tokens, {len(self):,} sequences "
+            f"{self.name}: {counted(rows, kind)}, {self.tokens:,} tokens, {counted(len(self), 'sequence')} "
             f"of up to {self.length:,}"
-            + "; {:,} images take {:,} of the tokens".format(*self.images()) * bool(len(self.cached.images.entries))
+            + f"; {image_tokens:,} of the tokens are for {counted(images, 'image')}" * bool(images)
             + "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
         )

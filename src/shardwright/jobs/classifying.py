@@ -13,7 +13,7 @@ from shardwright.data.fields import is_blank, key_of
 from shardwright.data.rows import Reading
 from shardwright.data.scored import Classified
 from shardwright.data.source import Source
-from shardwright.errors import ShardwrightError, some
+from shardwright.errors import ShardwrightError, counted, some
 from shardwright.families import classifier
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.outputs import Outputs
@@ -91,7 +91,7 @@ def for_training(blueprint: Blueprint, settings: TrainDataOptions, data: Corpus,
             outputs.names,
             code_labels(outputs, settings.problem_type, data, *held_out, has_indices=has_indices),
         )
-        log.info(f"the problem is {problem}, with {len(names):,} output{'s' * (len(names) > 1)}: {some(names)}")
+        log.info(f"the problem is {problem}, with {counted(len(names), 'output')}: {some(names)}")
     padding, tokenizer = classifier.padding_id(blueprint.config), blueprint.tokenizer_if_any()
     if tokenizer is not None and (padding is None or not blueprint.classifies):  # as TRL sets it
         if tokenizer.pad_token is None and tokenizer.eos_token is not None:

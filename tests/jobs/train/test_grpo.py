@@ -114,6 +114,9 @@ def test_a_run_is_the_same_under_any_layout_and_across_a_resume(on_ranks, tmp_pa
     assert rest.report.eval_figures[4] == whole.report.eval_figures[4]
     assert lines(tmp_path / "parts" / "rollouts.jsonl") == lines(tmp_path / "whole" / "rollouts.jsonl")
     assert len(lines(tmp_path / "whole" / "rollouts.jsonl")) == 4 * 2 * 4
+    figures = (tmp_path / "whole" / "report.html").read_text().split("<figcaption>")[1:]
+    curves = {figure.partition("<")[0]: figure.count("<g class") for figure in figures}
+    assert (curves["reward"], curves["loss"]) == (2, 1)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])

@@ -17,7 +17,7 @@ from shardwright.data.chat.messages import IMAGE, Message
 from shardwright.data.chat.template import ASKED, USER
 from shardwright.data.examples import Chat
 from shardwright.data.images.processing import Processing, loader_of
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.families.vision.images import Image, illustrated
 
 
@@ -54,7 +54,8 @@ class Expander:
         places = [found.start() for found in re.finditer(re.escape(self._mark), text)]
         if len(places) > len(chat.images) or (is_whole and len(places) < len(chat.images)):
             raise ShardwrightError(
-                f"the row has {len(chat.images)} images, and its rendered text has {self._mark} {len(places)} times; "
+                f"the row has {counted(len(chat.images), 'image')}, and its rendered text has {self._mark} "
+                f"{counted(len(places), 'time')}; "
                 "remove that from the messages' text, or pass a --chat-template that keeps every image"
             )
         images: list[Image] = [image for image, _ in chat.images[: len(places)]]

@@ -9,7 +9,7 @@ from typing import Any
 from shardwright.data.chat.messages import IMAGE, Message, Nth
 from shardwright.data.examples import Chat
 from shardwright.data.fields import FORM, UNREAD, Notes, is_blank, parsed
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 
 TAG = "<image>"  # LlamaFactory's and LLaVA's
 _FIELD = re.compile(r"(decoded_)?(image|img|picture)s?(_(url|path|file|bytes|base64)s?)?")
@@ -71,12 +71,15 @@ def placed(chat: Chat, fields: dict[str, Any], notes: Notes) -> Chat:
         raise ShardwrightError("an answer has an image, which the model cannot write; move it to a message of the user")
     wanted = [source for message in prompt for source in message.images]
     if (indices := {x.index for x in wanted if isinstance(x, Nth)}) and indices != set(range(len(given))):
-        raise ShardwrightError(f"the row has {len(given)} images, and its parts name {sorted(indices)}; count from 0")
+        raise ShardwrightError(
+            f"the row has {counted(len(given), 'image')}, and its parts name {sorted(indices)}; count from 0"
+        )
     wanted = [given[x.index] if isinstance(x, Nth) else x for x in wanted]
     given = [] if indices or wanted == given else given
     if (count := sum(source is None for source in wanted)) != len(given):
         raise ShardwrightError(
-            f"the row has {len(given)} images, and its messages have places for {count}; make the two counts agree"
+            f"the row has {counted(len(given), 'image')}, and its messages have places for {count}; "
+            "make the two counts agree"
         )
     if sum(message.content.count(IMAGE) for message in chat.messages if not message.images):
         raise ShardwrightError(f"a message holds the character U+{ord(IMAGE):X}, which is not text; remove it")

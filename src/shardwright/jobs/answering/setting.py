@@ -14,7 +14,7 @@ from shardwright.data import questions
 from shardwright.data.examples import Chat, Completion
 from shardwright.data.questions import Questions
 from shardwright.data.rows import Encoder
-from shardwright.errors import ShardwrightError, some
+from shardwright.errors import ShardwrightError, counted, some
 from shardwright.families.vision.images import images_of
 from shardwright.jobs.answering.episodes import Dialogue
 from shardwright.jobs.answering.judges import Judge
@@ -90,7 +90,7 @@ class Setting:
         if not held_out:
             plain = sum(isinstance(row.example, Completion) for row in rows)
             log.info(
-                f"{len(rows):,} prompts of up to {len(longest.ids):,} tokens"
+                f"{counted(len(rows), 'prompt')} of up to {len(longest.ids):,} tokens"
                 + (f", {plain:,} of them plain text with no chat template" if plain else "")
                 + (f"; the rewards get the columns {some(found.names)}" if found.names and self.rewards.weights else "")
             )

@@ -13,7 +13,7 @@ from shardwright.config.declaration import ROWS
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.data import corpus
 from shardwright.data.source import name_of, numbered
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.families import internals
 from shardwright.families.vision.images import content, like
 from shardwright.jobs import classifying, held_out
@@ -63,9 +63,14 @@ def of_data(blueprint: Blueprint, settings: QuantizeOptions, wanted: int) -> Cho
     if found.endless and wanted + held > ROWS.most:
         raise ShardwrightError(f"--data random has no end; ask for at most {ROWS.most:,} samples of it")
     if len(found) < held + bool(wanted):
-        raise ShardwrightError(f"the data has only {len(found)} samples; lower --held-out, or give more data")
+        raise ShardwrightError(
+            f"the data has only {counted(len(found), 'sample')}; lower --held-out, or give more data"
+        )
     if (count := min(wanted, len(found) - held)) < wanted:
-        log.info(f"the data has {count} samples to calibrate on, fewer than the {wanted} asked for")
+        log.info(
+            f"the data has {counted(count, 'sample')} to calibrate on, fewer than the {wanted} asked for"
+            + ("" if settings.own_samples else "; --own-samples N has the model write more")
+        )
 
     def ordered(some: corpus.Corpus) -> Any:
         return corpus.Order(some, settings.seed) if settings.shuffle else range(len(some))

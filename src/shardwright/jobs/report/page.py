@@ -13,7 +13,7 @@ import jinja2
 from shardwright.config.data import without_secrets
 from shardwright.config.report import ReportOptions
 from shardwright.config.train import TrainOptions
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, counted
 from shardwright.jobs.report import charts, records
 from shardwright.jobs.report.charts import Chart, Line, Points
 from shardwright.jobs.report.records import About
@@ -111,7 +111,12 @@ def _charts(runs: Sequence[Run]) -> list[Chart]:
                 Line(label if is_alone else f"{run.name}, {label}", points, kind if is_alone else index, kind)
             )
     first = "reward" if "reward" in lines else "loss"
-    order = sorted(lines, key=lambda name: (name != first, name in LAST, not any(line.kind for line in lines[name])))
+    if first == "reward":  # the held-out loss is then its negative, and no policy gradient's
+        lines["loss"] = [line for line in lines["loss"] if not line.kind]
+    order = sorted(
+        filter(lines.get, lines),
+        key=lambda name: (name != first, name in LAST, not any(line.kind for line in lines[name])),
+    )
     return [charts.chart(name, sorted(lines[name], key=lambda line: (line.colour, line.kind))) for name in order]
 
 
@@ -123,7 +128,7 @@ def _samples(runs: Sequence[Run]) -> list[tuple[dict[str, Any], list[tuple[str, 
             for step, rows in list(run.samples.items())[position : position + 1]:
                 for row in rows:
                     answers = found.setdefault(f"{row.get('row')} {row.get('prompt')}", (row, []))[1]
-                    when = f"after {step:,} step{'s' * (step > 1)}" if step else "before"
+                    when = f"after {counted(step, 'step')}" if step else "before"
                     if step or all(row.get("answer") != other.get("answer") for _, other in answers):
                         answers.append((when if len(runs) == 1 else f"{run.name}, {when}", row))
     return list(found.values())[:MOST_SAMPLES]

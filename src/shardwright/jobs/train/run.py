@@ -22,7 +22,7 @@ from shardwright.config.shared import ParallelOptions
 from shardwright.config.train import PLACEMENT, TrainOptions
 from shardwright.data import corpus
 from shardwright.data.rows import LABELS
-from shardwright.errors import Interrupted, JobError, ShardwrightError, some
+from shardwright.errors import Interrupted, JobError, ShardwrightError, counted, some
 from shardwright.families import internals, peft
 from shardwright.families.vision.images import Image, images_of
 from shardwright.jobs import classifying, held_out, preferring, preview
@@ -283,7 +283,7 @@ class _Run:
             control.from_first("train", lambda: self._open_metrics(stack))
             stack.enter_context(self._keeping_progress())
             log.info(
-                f"training {self.steps:,} steps of {settings.batch_size} x {settings.length:,} tokens under "
+                f"training {counted(self.steps, 'step')} of {settings.batch_size} x {settings.length:,} tokens under "
                 f"{mesh.layout}, "
                 f"in {self.dtype} on {devices.device_name(mesh.device)}"
             )
@@ -468,7 +468,7 @@ class _Run:
     def _finish(self) -> None:
         state, step = self.train_state, self.train_state.best_step if self.settings.keep_best else self.train_state.step
         if self.evaluation and state.step < self.steps:
-            count = f"{state.stale_evals} evaluation{'s' * (state.stale_evals > 1)}"
+            count = counted(state.stale_evals, "evaluation")
             log.info(f"the run ends early, since its {self.evaluation.name} has not improved in {count}")
         if self.output.path is None:
             self._verify_finite()
