@@ -15,7 +15,7 @@ class Flags(EvalOptions, LaunchOptions, JsonOptions):
 
 
 def evaluate(options: Flags) -> None:
-    """Score a saved model as a run scores its held-out data, or beside another model."""
+    """Score a saved model on data, alone or beside another."""
 
     def work(progress: Progress) -> Any:
         from shardwright.jobs.evaluate import evaluate

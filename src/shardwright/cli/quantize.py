@@ -17,7 +17,7 @@ class Flags(QuantizeOptions, LaunchOptions, JsonOptions):
 
 
 def quantize(options: Flags) -> None:
-    """Quantize a model to a format that servers take, with data-parallel GPTQ."""
+    """Quantize a model to a format that servers take."""
     resolve(options)  # so that a mistake in the recipe is refused before ranks start
 
     def work(progress: Progress) -> Any:
