@@ -63,10 +63,10 @@ def compared(bench: harness.Bench, job: str, ways: dict[str, Command], cap: int)
         rows.append([name, *(f"{peak / 1e6:.0f}" for peak in peaks), f"{slope / 1024:.1f}", f"{length:,}"])
         rows[-1] += [f"{length / next(iter(found.values()))[1]:.1f}", f"{held / 1e6:.0f}"]
     *peers, (_, (_, own, _)) = found.items()
-    bench.headlines += [
+    bench.headlines.extend(
         [job, re.sub("'s .*|transformers with ", "", name), f"{own / length:.1f} times as long", "1.00"]
         for name, (_, length, _) in peers
-    ]
+    )
     longest = f"longest in {cap / 1e6:.0f} MB"
     header = [
         "setup",
