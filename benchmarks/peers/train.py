@@ -172,3 +172,4 @@ if rank == 0:
     speed = sequences * asked.length * (len(timed) - 1) / (timed[-1] - timed[0])
     print(json.dumps({"tokens_per_second": speed, "peak_memory_bytes": peak}), flush=True)
 dist.destroy_process_group()
+os._exit(0)  # gloo's threads can abort a Python that is shutting down
