@@ -44,13 +44,15 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--text", type=Path, help=TEXTS)
+    parser.add_argument("--keep", type=Path, help="a folder for the files. quantization_error resumes from it")
     asked = parser.parse_args()
     if unknown := set(asked.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()}")
     for name in asked.names or NAMES:
         module = import_module(f"benchmarks.{name}")
-        with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as folder:
-            body = module.section(bench := harness.Bench(Path(folder), asked.repeats, asked.text))
+        with tempfile.TemporaryDirectory(prefix="shardwright-bench-") as scratch:
+            (folder := Path(asked.keep or scratch, name).absolute()).mkdir(parents=True, exist_ok=True)
+            body = module.section(bench := harness.Bench(folder, asked.repeats, asked.text))
         print(body)
         title = getattr(module, "TITLE", name.replace("_", " ").capitalize())
         page.write(title, f"{harness.machine()}\n\n{body}", headlines=bench.headlines)

@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -13,7 +16,6 @@ from transformers import AutoTokenizer
 from benchmarks import harness
 from benchmarks.quantizing import (
     GROUP,
-    KEPT,
     KINDS,
     LENGTH,
     PYTHIA,
@@ -31,14 +33,36 @@ from shardwright.jobs.quantize import prompts
 
 MORE_SAMPLES, STEPS, WRITTEN = 96, 360, 120
 DISTILLED = (harness.SMOL, PYTHIA)
+THEN = "that, and then distillation"
 MODELS = (*DISTILLED, "EleutherAI/pythia-160m")
-Way = tuple[Path, Callable[[Path], object]]  # a result's folder, and what makes it
 
 
-def iq4_nl(model: str, rows: Path, out: Path) -> None:
+@dataclass(frozen=True)
+class Way:
+    """A result, and what makes it on one core."""
+
+    folder: Path
+    make: Callable[[Path], harness.Run]
+    start: "Way | None" = None  # the result that it goes on from
+    is_slow: bool = False
+
+    @property
+    def seconds(self) -> Path:
+        """A file that marks the result as finished."""
+        return self.folder / "seconds"
+
+    def run(self) -> None:
+        if self.start:
+            self.start.run()
+        if not self.seconds.exists():
+            shutil.rmtree(self.folder, ignore_errors=True)
+            seconds = self.make(self.folder).seconds
+            self.seconds.write_text(f"{seconds:.0f}")
+            print(f"{self.folder.name} took {seconds:.0f} s", file=sys.stderr, flush=True)
+
+
+def iq4_nl(model: str, rows: Path, out: Path) -> harness.Run:
     """llama.cpp's result, dequantized. Its embedding stays in 16 bits, as ours does."""
-    if not all(map(os.environ.get, ("LLAMA_CPP", "CONVERTER"))):
-        raise SystemExit("set LLAMA_CPP and CONVERTER, as docs/serving.md says")
     programs, python = Path(os.environ["LLAMA_CPP"]), harness.peer_python("llmcompressor")[0]
     folder, tokenizer = harness.downloaded(model), AutoTokenizer.from_pretrained(model)
     text, whole, matrix, small = (rows.with_name(x) for x in ("text.txt", "whole.gguf", "imatrix.gguf", "small.gguf"))
@@ -47,9 +71,9 @@ def iq4_nl(model: str, rows: Path, out: Path) -> None:
         [python, os.environ["CONVERTER"], folder, "--outtype", "bf16", "--outfile", whole],
         [programs / "llama-imatrix", "-m", whole, "-f", text, "-c", LENGTH, "--parse-special", "-o", matrix],
         [programs / "llama-quantize", "--imatrix", matrix, "--token-embedding-type", "bf16", whole, small, "IQ4_NL"],
-        [python, harness.PEERS / "from_gguf.py", folder, small, out],
     ):
-        harness.run(command, 60)
+        harness.equipped(command, LLAMA_ARG_THREADS="1")
+    return harness.equipped([python, harness.PEERS / "from_gguf.py", folder, small, out])
 
 
 def prose(bench: harness.Bench, model: str) -> Path:
@@ -66,30 +90,28 @@ def prose(bench: harness.Bench, model: str) -> Path:
     return file
 
 
-def distilled(bench: harness.Bench, model: str, start: Path, out: Path) -> None:
+def distilled(bench: harness.Bench, model: str, start: Path, out: Path) -> harness.Run:
     options = "--objective", "distill", "--teacher", harness.downloaded(model), "--keep-quantized", "--steps", STEPS
     options += "--data", samples(bench, model, 2 * STEPS // 3), "--data", prose(bench, model), "--data-weights", "2,1"
     options += "--length", LENGTH, "--batch-size", 1
-    run = harness.equipped(
-        harness.ours("train", start, *options, "--dtype", compute_type(model), "--ranks", 1, "--out", out)
-    )
-    (out / "seconds").write_text(f"{run.seconds:.0f}")
+    options += "--dtype", compute_type(model), "--ranks", 1, "--out", out
+    return harness.equipped(harness.ours("train", start, *options))
 
 
 def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
     given, own = samples(bench, model), lambda name: bench.folder / f"{short(model)}-{name}"
 
     def by_us(name: str, rows: Path | None, **more: object) -> Way:
-        return own(name), lambda out: harness.equipped(ours(model, rows, out, **more))
+        return Way(own(name), lambda out: harness.equipped(ours(model, rows, out, ranks=1, **more)))
 
-    def by_peer(method: str, ranks: int) -> Way:
-        command = partial(theirs, model, given, method=method, ranks=ranks)
-        return KEPT / f"{short(model)}-{method}", lambda out: harness.run(command(out), 60, **harness.EQUIPPED)
+    def by_peer(method: str) -> Way:
+        command = theirs(model, given, out := own(f"peer-{method}"), method, ranks=1)
+        return Way(out, lambda _: harness.equipped(command), is_slow=method == "autoround")
 
     best = "awq+gptaq"
     found = {
-        "llm-compressor's GPTQ": by_peer("gptq", 2),
-        "llm-compressor's AutoRound": by_peer("autoround", 1),
+        "llm-compressor's GPTQ": by_peer("gptq"),
+        "llm-compressor's AutoRound": by_peer("autoround"),
         "`gptq`": by_us("gptq", given),
         "`gptq` on WikiText alone": by_us("wiki", samples(bench, model, with_chats=False)),
         "`gptq` with no data": by_us("own", None),
@@ -97,33 +119,37 @@ def ways(bench: harness.Bench, model: str) -> dict[str, Way]:
     }
     if model in DISTILLED:
         more = {"method": best, "samples": MORE_SAMPLES, "own_samples": MORE_SAMPLES}
-        found[f"`awq+gptaq` on {MORE_SAMPLES} windows, and {MORE_SAMPLES} of its own"] = by_us(
-            "more", samples(bench, model, MORE_SAMPLES), **more
-        )
-        found["that, and then distillation"] = own("distilled"), partial(distilled, bench, model, own("more"))
+        start = by_us("more", samples(bench, model, MORE_SAMPLES), **more)
+        found[f"`awq+gptaq` on {MORE_SAMPLES} windows, and {MORE_SAMPLES} of its own"] = start
+        found[THEN] = Way(own("distilled"), partial(distilled, bench, model, start.folder), start, is_slow=True)
     if model == harness.SMOL:
-        found["llama.cpp's IQ4_NL"] = KEPT / f"{short(model)}-iq4_nl", partial(iq4_nl, model, given)
+        found["llama.cpp's IQ4_NL"] = Way(own("iq4_nl"), partial(iq4_nl, model, given))
         found["`gptq` in groups of 32"] = by_us("32", given, group_size=32)
         found["`awq+gptaq` in groups of 32"] = by_us("best32", given, group_size=32, method=best)
     return found
 
 
-def measured(bench: harness.Bench, model: str, way: Way) -> list[float]:
-    folder, make = way
-    if not (folder / "config.json").exists():
-        make(folder)
-    return divergences(texts(bench), model, folder)
+def make(every: list[Way]) -> None:
+    """One on each core, and the slow ones first."""
+    starts = [way.start for way in every]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        last = sorted((way for way in every if way not in starts), key=lambda way: not way.is_slow)
+        runs = [pool.submit(way.run) for way in last]
+    for run in runs:  # a failure has not stopped the others
+        run.result()
 
 
 def section(bench: harness.Bench) -> str:
-    rows = []
-    for model in MODELS:
-        found = {name: measured(bench, model, way) for name, way in ways(bench, model).items()}
+    if not all(map(os.environ.get, ("LLAMA_CPP", "CONVERTER"))):
+        raise SystemExit("set LLAMA_CPP and CONVERTER, as docs/serving.md says")
+    every, rows = {model: ways(bench, model) for model in MODELS}, []
+    make([way for some in every.values() for way in some.values()])
+    for model, some in every.items():
+        found = {name: divergences(texts(bench), model, way.folder) for name, way in some.items()}
         rows += [[short(model), name, *cells(kls, next(iter(found.values())))] for name, kls in found.items()]
-        print(*rows, sep="\n", file=sys.stderr, flush=True)
-    minutes = [int((bench.folder / f"{short(model)}-distilled" / "seconds").read_text()) / 60 for model in DISTILLED]
+    minutes = [int(every[model][THEN].seconds.read_text()) / 60 for model in DISTILLED]
     return f"""The samples, the scored texts and the measure are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. All compute SmolLM2 in {compute_type()} and Pythia in float32.
-Groups have {GROUP} weights unless a row says otherwise.
+Groups have {GROUP} weights unless a row says otherwise. All rows are from one run, in which each method has one rank and one core.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
 - Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of one window. Two thirds are from the same two sources, and a third from {WRITTEN} texts that the original wrote with `generate`. On one core it takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.

@@ -1,8 +1,7 @@
 """The default method beside llm-compressor's GPTQ, whole process against whole process, on three models."""
 
 import json
-import shutil
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -17,7 +16,6 @@ SAMPLES, LENGTH, SCORED, GROUP = 32, 512, 6, 64
 PYTHIA = "EleutherAI/pythia-70m"
 MODELS = (harness.SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", PYTHIA)
 KINDS = ("WikiText", "a novel", "chats")
-KEPT = Path("build/peers")  # the peers' results, which are slow to make on a CPU. Remove them to make them again
 
 
 def texts(bench: harness.Bench) -> Path:
@@ -68,15 +66,12 @@ def _reference(data: Path, model: str) -> tuple[torch.Tensor, torch.Tensor]:
     return rows, _log_probabilities(harness.downloaded(model), rows)
 
 
-@cache
 def divergences(data: Path, model: str, folder: Path) -> list[float]:
-    """The KL from the original on each kind of text, by transformers in float32. It is kept beside the result."""
-    if not (kept := folder / "kl.json").exists():
-        rows, expected = _reference(data, model)
-        pairs = zip(expected, _log_probabilities(folder, rows), strict=True)
-        each = torch.stack([(p.exp() * (p - q)).sum(1).mean() for p, q in pairs])
-        kept.write_text(json.dumps(each.view(len(KINDS), -1).mean(1).tolist()))
-    return json.loads(kept.read_text())
+    """The KL from the original on each kind of text, by transformers in float32."""
+    rows, expected = _reference(data, model)
+    pairs = zip(expected, _log_probabilities(folder, rows), strict=True)
+    each = torch.stack([(p.exp() * (p - q)).sum(1).mean() for p, q in pairs])
+    return each.view(len(KINDS), -1).mean(1).tolist()
 
 
 def cells(found: list[float], peers: list[float]) -> list[str]:
@@ -105,8 +100,8 @@ def theirs(model: str, rows: Path, out: Path, method: str, ranks: int = 2) -> li
 def section(bench: harness.Bench) -> str:
     rows, scaling = [], ""
     for model in MODELS:
-        given, peer, own = samples(bench, model), KEPT / f"{short(model)}-gptq", bench.folder / f"{short(model)}-gptq"
-        shutil.rmtree(peer, ignore_errors=True)
+        given = samples(bench, model)
+        peer, own = (bench.folder / f"{short(model)}-{name}" for name in ("peer", "gptq"))
         commands = [theirs(model, given, peer, "gptq"), ours(model, given, own)]
         if model == harness.SMOL:
             commands.append(ours(model, given, bench.folder / "alone", ranks=1))
