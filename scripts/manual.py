@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 WITHOUT = ("design.md", "performance.md", "tutorial.md")  # theirs are `make test`, the benchmarks and scripts.tutorial
 RUNNERS = {"sh": ["bash", "-e"], "python": [sys.executable]}
 # Placeholders, other programs, and files or models that a fresh clone on two cores does not have.
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 NEEDS_MORE = re.compile(
     r"\b(MODEL|YOU|vllm|llama-server|ollama|lm_eval|tests\.simulated|Qwen3-30B|wiki\.test\.raw|questions\.jsonl)\b"
 )
@@ -29,13 +30,12 @@ def examples(page: Path) -> list[tuple[str, str]]:
 
 
 def runs(page: Path) -> bool:
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(ROOT / "README.md", folder)
         for number, (language, code) in enumerate(examples(page), 1):
             (script := Path(folder, "example")).write_text(code)
             began = time.perf_counter()
-            status = subprocess.run([*RUNNERS[language], script], cwd=folder, env=environment).returncode
+            status = subprocess.run([*RUNNERS[language], script], cwd=folder, env=ENVIRONMENT).returncode
             seconds = time.perf_counter() - began
             print(f"{page.name}, example {number}: {'FAILED' if status else 'ran'} in {seconds:.0f} s", flush=True)
             if status:

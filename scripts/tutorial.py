@@ -3,21 +3,19 @@
 The picture needs `chromium`.
 """
 
-import os
 import re
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from scripts.manual import ENVIRONMENT, ROOT
+from tests.support import browser
+
 PAGE = ROOT / "docs" / "tutorial.md"
 STEP = re.compile(r"^```sh\n(.*?)^```\n\n```text\n(.*?)^```", re.M | re.S)
 SHOWN_LINES = 14
-CHROMIUM = ["chromium", "--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
-CHROMIUM += ["--disable-component-update", "--disable-sync", *["--no-sandbox"] * (os.geteuid() == 0)]
 
 
 def executed(page: str, folder: Path) -> list[str]:
@@ -25,11 +23,10 @@ def executed(page: str, folder: Path) -> list[str]:
     (folder / "examples").symlink_to(ROOT / "examples")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     outputs = []
     for commands, _ in STEP.findall(page):
         script = "trap 'jobs -p | xargs -r kill' ERR\n" + commands.replace("8000", port)
-        done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
+        done = subprocess.run(["bash", "-ec", script], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
         print(f"$ {commands}{done.stderr}{done.stdout}", flush=True)
         done.check_returncode()
         outputs.append(done.stdout or done.stderr)
@@ -42,10 +39,7 @@ def main() -> None:
         outputs = iter(executed(page, Path(folder)))
         minutes = (time.perf_counter() - began) / 60
         picture = f"--screenshot={PAGE.with_name('report.png')}", "--window-size=1000,760", "--hide-scrollbars"
-        report = Path(folder, "reinforced", "report.html").as_uri()
-        subprocess.run(
-            [*CHROMIUM, f"--user-data-dir={folder}/browser", *picture, report], check=True, capture_output=True
-        )
+        browser.opened(Path(folder, "reinforced", "report.html"), *picture)
 
     def refreshed(step: re.Match[str]) -> str:
         lines = next(outputs).replace(f"{folder}/", "").splitlines()[-SHOWN_LINES:]

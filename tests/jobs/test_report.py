@@ -1,10 +1,8 @@
 """A run's page and its model card."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
 from html.parser import HTMLParser
 from itertools import pairwise
 from pathlib import Path
@@ -16,7 +14,7 @@ from huggingface_hub.utils import filter_repo_objects
 import shardwright as sw
 from shardwright.config.report import ReportOptions
 from shardwright.jobs.report import page
-from tests.support import cli, online, oracle
+from tests.support import browser, cli, online, oracle
 from tests.support.options import export
 from tests.support.preferences import assistant, user, written
 
@@ -103,24 +101,27 @@ def test_runs_are_set_side_by_side_with_the_options_that_differ(runs, tmp_path):
     assert shown.texts[shown.texts.index("--lora") :][:3] == ["--lora", "\N{EN DASH}", "2"]
 
 
+def test_a_run_with_a_reward_leaves_the_other_runs_their_held_out_loss(runs, tmp_path):
+    options = {"objective": "grpo", "reward": online.brevity, "eval_data": online.rows(["Who?"]), **online.SMALL}
+    sw.train(runs[0] / "a", online.rows(), out=tmp_path / "reinforced", **options)
+
+    def losses(*folders):
+        page.report(ReportOptions(runs=list(folders), out=(file := tmp_path / f"{len(folders)}.html")))
+        figures = file.read_text().split("<figcaption>")[1:]
+        return next(figure.count("<g class") for figure in figures if figure.startswith("loss<"))
+
+    assert losses(runs[0] / "a", tmp_path / "reinforced") == losses(runs[0] / "a") + 1 > 2
+
+
+@pytest.mark.skipif(not browser.CHROMIUM, reason="Chromium is not installed")
 def test_a_browser_shows_the_same_with_no_network(runs, tmp_path):
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
     page.report(ReportOptions(runs=[runs[0] / "a", runs[0] / "b"], out=(file := tmp_path / "both.html")))
     # Without its policy, so that what is tested is that nothing would run.
     text = re.sub("<meta http-equiv[^>]*>", "", file.read_text())
     probe = "<script>document.title = [...document.querySelectorAll('figure polyline')]"
     probe += ".every(x => x.getBoundingClientRect().width > 9)"
     file.write_text(text.replace("</body>", probe + "; document.currentScript.remove()</script>"))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update"
-    flags += " --disable-sync --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom" + " --no-sandbox" * (
-        os.geteuid() == 0
-    )
-    command = [browser, *shlex.split(flags), f"--user-data-dir={tmp_path / 'profile'}", file.as_uri()]
-    assert_shows_text_as_text(
-        found := Page(subprocess.run(command, capture_output=True, check=True, text=True, timeout=90).stdout)
-    )
+    assert_shows_text_as_text(found := Page(browser.opened(file, "--dump-dom")))
     assert found.texts[0] == "true"
 
 

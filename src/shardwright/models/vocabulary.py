@@ -10,7 +10,7 @@ from transformers import AddedToken
 from shardwright.data.chat.foreign import is_own, is_token, with_template
 from shardwright.data.chat.formats import FORMATS
 from shardwright.data.chat.labels import Labeller
-from shardwright.errors import ShardwrightError, some
+from shardwright.errors import ShardwrightError, counted, some
 from shardwright.families import internals
 from shardwright.models.blueprint import Blueprint, stop_tokens
 from shardwright.runtime.comm import control
@@ -49,7 +49,7 @@ def extended(blueprint: Blueprint, chat_template: str | None, tokens: Sequence[s
         raise ShardwrightError(
             f"{blueprint.name} has an embedding of its own; export it with --merge, and add tokens to that"
         )
-    log.info(f"adding {len(new)} token{'s' if len(new) > 1 else ''}: {some(new)}")
+    log.info(f"adding {counted(len(new), 'token')}: {some(new)}")
     ids = {token: tokenizer.convert_tokens_to_ids(token) for token in new}
     pieces = {
         ids[token]: [i for i in original(token, add_special_tokens=False)["input_ids"] if i < blueprint.vocabulary]

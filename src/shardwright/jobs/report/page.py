@@ -106,17 +106,14 @@ def _charts(runs: Sequence[Run]) -> list[Chart]:
                 if figure.startswith(f"{stem}/"):
                     figure, label, kind = figure.removeprefix(f"{stem}/"), stem, number
                     break
+            if figure == "loss" and kind and "reward" in run.curves:
+                continue  # it is the held-out reward's negative, and no policy gradient's loss
             is_alone = len(runs) == 1
             lines[figure].append(
                 Line(label if is_alone else f"{run.name}, {label}", points, kind if is_alone else index, kind)
             )
     first = "reward" if "reward" in lines else "loss"
-    if first == "reward":  # the held-out loss is then its negative, and no policy gradient's
-        lines["loss"] = [line for line in lines["loss"] if not line.kind]
-    order = sorted(
-        filter(lines.get, lines),
-        key=lambda name: (name != first, name in LAST, not any(line.kind for line in lines[name])),
-    )
+    order = sorted(lines, key=lambda name: (name != first, name in LAST, not any(line.kind for line in lines[name])))
     return [charts.chart(name, sorted(lines[name], key=lambda line: (line.colour, line.kind))) for name in order]
 
 
