@@ -31,8 +31,11 @@ class QuantizeOptions(
         None, "A layer to leave alone besides the head: a name, or re:PATTERN. May be repeated.", parse=shared.patterns
     )
     samples: int = option(256, "Windows or rows to calibrate on, or with no --data, samples of the model's own.", COUNT)
-    own_samples: int = option(
-        0, "Samples of the model's own to calibrate on, besides those of --data.", Range(0, 10**9), needs="data"
+    own_samples: int | None = option(
+        None,
+        "Samples of the model's own, besides those of --data. By default it makes up for too few tokens.",
+        Range(0, 10**9),
+        needs="data",
     )
     held_out: int | None = option(
         None,
@@ -48,5 +51,5 @@ class QuantizeOptions(
 
     @property
     def own_count(self) -> int:
-        """How many samples the model writes, if the method calibrates."""
-        return self.own_samples if self.data else self.samples
+        """How many samples the model must write, if the method calibrates."""
+        return (self.own_samples or 0) if self.data else self.samples

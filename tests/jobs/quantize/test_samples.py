@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import shardwright as sw
 from shardwright.config.data import named_or_in_memory
 from shardwright.config.quantize import QuantizeOptions
-from shardwright.jobs.quantize import own_samples, run
+from shardwright.jobs.quantize import own_samples, run, samples
 from tests.jobs.quantize.test_quantize import EVEN, assert_same, quantize, rows
 from tests.support import cli, online, oracle, templates, tiny
 from tests.support.preferences import written
@@ -80,11 +80,23 @@ def test_a_model_with_no_template_writes_its_chats_as_transcripts(tmp_path):
 
 
 def test_own_samples_are_added_to_those_of_the_data(folder, tmp_path):
-    given = watched(folder, tmp_path / "given", rows(12, 20), held_out=0)[1].calibrating
+    given = watched(folder, tmp_path / "given", rows(12, 20), own_samples=0, held_out=0)[1].calibrating
     own = watched(folder, tmp_path / "own", samples=3, held_out=0)[1].calibrating
     report, both = watched(folder, tmp_path / "both", rows(12, 20), own_samples=3, held_out=0)
     assert list(map(list, both.calibrating)) == list(map(list, given + own))
     assert report.layers[0].tokens == sum(map(len, given + own))
+
+
+def test_by_default_own_samples_make_up_for_too_few_tokens_if_the_model_can_write_them(folder, tmp_path):
+    def own(name, data, **options):
+        return watched(folder, tmp_path / name, data, held_out=0, **options)[1].own
+
+    assert len(own("short", rows(12, 20))) == 3  # 6 rows of 20 lack 168 tokens
+    assert not own("full", rows(12, 48)) and not own("rounded", rows(12, 20), method="rtn")
+    with patch.object(samples, "ENOUGH", 170):
+        assert len(own("enough", rows(12, 20))) == 1
+    with patch.object(own_samples, "WEIGHTS_SHARE", 1e-9):
+        assert not own("large", rows(12, 20))
 
 
 def test_the_layer_that_loses_most_comes_first(tmp_path):
@@ -111,7 +123,11 @@ def test_by_default_the_command_reports_on_each_file_and_on_the_models_own_sampl
     assert "secret" not in (tmp_path / "out" / "README.md").read_text()
 
 
-@pytest.mark.parametrize("given", [{}, {"data": rows(12, 20), "own_samples": 3}], ids=["alone", "beside data"])
+@pytest.mark.parametrize(
+    "given",
+    [{}, {"data": rows(12, 20), "own_samples": 3}, {"data": rows(12, 20)}],
+    ids=["alone", "beside data", "making up"],
+)
 def test_a_resume_takes_the_samples_that_its_run_wrote(folder, tmp_path, given):
     def stop(done, *_):
         if done == 2:

@@ -18,12 +18,13 @@ from shardwright.families import internals
 from shardwright.families.vision.images import content, like
 from shardwright.jobs import classifying, held_out
 from shardwright.jobs.quantize.original import Original
-from shardwright.jobs.quantize.own_samples import KINDS, Author
+from shardwright.jobs.quantize.own_samples import KINDS, LENGTH, Author
 from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.logs import log
 
 DAY = date(2025, 1, 1)  # for a chat template that writes the date, so that any day gives the same model
 HELD_OUT = 8  # by default, of each kind
+ENOUGH = 16384  # tokens. With fewer, own samples lower the KL even on text like the data
 OWN = "own "  # begins the name of a kind that the model wrote
 
 
@@ -67,10 +68,7 @@ def of_data(blueprint: Blueprint, settings: QuantizeOptions, wanted: int) -> Cho
             f"the data has only {counted(len(found), 'sample')}; lower --held-out, or give more data"
         )
     if (count := min(wanted, len(found) - held)) < wanted:
-        log.info(
-            f"the data has {counted(count, 'sample')} to calibrate on, fewer than the {wanted} asked for"
-            + ("" if settings.own_samples else "; --own-samples N has the model write more")
-        )
+        log.info(f"the data has {counted(count, 'sample')} to calibrate on, fewer than the {wanted} asked for")
 
     def ordered(some: corpus.Corpus) -> Any:
         return corpus.Order(some, settings.seed) if settings.shuffle else range(len(some))
@@ -91,28 +89,37 @@ def of_data(blueprint: Blueprint, settings: QuantizeOptions, wanted: int) -> Cho
     return chosen
 
 
+def shortfall(chosen: Chosen, blueprint: Blueprint, settings: QuantizeOptions) -> int:
+    """How many samples of the model's own would make up for too little data."""
+    if not chosen.given or settings.own_samples is not None:
+        return 0
+    length = blueprint.length(settings.length, LENGTH)
+    return max(0, min(ENOUGH, settings.samples * length) - sum(map(len, chosen.given))) // length
+
+
 def add_own(chosen: Chosen, original: Original, settings: QuantizeOptions, wanted: int) -> None:
     """Has the model write `wanted` samples to calibrate on, and any that the report lacks. All ranks call it.
 
-    What only the default report would take is left out if it is not cheap to have.
+    What the user did not ask for is left out if it is not cheap to have.
     """
     asked = 0 if settings.data else settings.held_out or 0
     if not (wanted or asked or settings.held_out is None):
         return
+    is_needed = asked or (wanted and settings.own_count)
     try:
         author = Author(original, settings)
-        if not (wanted or asked or author.fits):
+        if not (is_needed or author.fits):
             raise ShardwrightError("it does not fit in one rank's memory")
         count = HELD_OUT * len(KINDS) if settings.held_out is None else asked
         with internals.templates_dated(DAY):
             calibrating, held = author.write(wanted, count)
     except ShardwrightError as error:
         cause = str(error).rpartition("; ")[0] or error
-        if wanted or asked:
+        if is_needed:
             way = "leave out --own-samples" if settings.data else "give --data"
             name = original.blueprint.name
             raise ShardwrightError(f"{name} cannot write its own samples, since {cause}; {way}") from None
-        log.info(f"the report has no samples of the model's own, since {cause}")
+        log.info(f"the model writes no samples of its own, since {cause}")
         return
     chosen.own += calibrating
     chosen.held_out += [(OWN + kind, ids) for kind, ids in held]
