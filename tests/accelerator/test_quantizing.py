@@ -4,8 +4,8 @@ import pytest
 
 import shardwright as sw
 from tests.jobs.quantize.test_quantize import EVEN
-from tests.jobs.train.test_keep_quantized import DATA, RUN
-from tests.support import online
+from tests.jobs.train.test_keep_quantized import DATA, MIXTURES, RUN, with_only_experts
+from tests.support import online, tiny
 
 
 @pytest.mark.parametrize(("layout", "more"), [("tp", {}), ("fsdp", {"cpu_offload": True})], ids=str)
@@ -20,3 +20,18 @@ def test_quantizing_with_no_data_and_then_distilling_is_as_on_the_cpu(on_acceler
 
     folder = online.model_in(tmp_path / "model", **EVEN, num_hidden_layers=2)
     assert on_accelerator(2, main, "device", layout=layout, **more)[0] == pytest.approx(main("host"), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "layout"), [("qwen3_moe", "MXFP4", "ep"), ("llama4_text", "NVFP4", "fsdp")]
+)
+@pytest.mark.sample
+def test_experts_round_their_inputs_as_on_the_cpu(on_accelerator, tmp_path, family, scheme, layout):
+    def main(**options):
+        return sw.train(folder, DATA, **RUN | {"steps": 1} | options).losses
+
+    tiny.model(family, **EVEN | MIXTURES[family] | {"hidden_size": 64}, num_hidden_layers=1).bfloat16().save_pretrained(
+        tmp_path / "model"
+    )
+    folder = with_only_experts(tmp_path / "model", tmp_path / "out", scheme)
+    assert on_accelerator(2, main, layout=layout)[0] == pytest.approx(main(), rel=1e-5)

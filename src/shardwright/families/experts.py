@@ -1,7 +1,7 @@
 """A layer's experts, as transformers' experts interface describes them, with any LoRA that peft has put on them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ class Experts:
     module: Any
     count: int
     adapters: list[Any]  # peft nests a layer round the module for each matrix that it adapts
+    rounders: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # of a matrix's input, by its name
 
     @classmethod
     def all_of(cls, spec: ModelSpec) -> list["Experts"]:
@@ -55,7 +56,8 @@ class Experts:
         """Runs rows x, sorted by their expert `chosen`, through it, times `weights`. The module holds experts `own`."""
         module, (up, down) = self.module, self.matrices
         inner, norm = self._linear(up, x, chosen, groups, own), internals.post_expert_norm(module)
-        if norm is None and not module.has_bias:  # so the wide output need not be kept for the weights' gradient
+        if norm is None and not module.has_bias and down not in self.rounders:
+            # So the wide output need not be kept for the weights' gradient.
             return self._linear(down, self._activated(inner, weights).to(x.dtype), chosen, groups, own)
         out = self._linear(down, self._activated(inner).to(x.dtype), chosen, groups, own)
         return ((out if norm is None else norm(out, chosen)) * weights[:, None]).to(x.dtype)
@@ -72,7 +74,7 @@ class Experts:
         return out if weights is None else out * weights[:, None]
 
     def _linear(self, name: str, x: Tensor, chosen: Tensor, groups: Groups, own: range) -> Tensor:
-        weight = getattr(self.module, name)
+        weight, x = getattr(self.module, name), self.rounders[name](x) if name in self.rounders else x
         out = groups.product(x.to(weight.dtype), weight if self.module.is_transposed else weight.mT)
         for first, second in self._low_rank(name, own):
             out = out + groups.product(groups.product(x.to(first.dtype), first), second).to(out.dtype)

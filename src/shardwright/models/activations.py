@@ -16,6 +16,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.runtime.comm import collectives, control, job
 from shardwright.runtime.comm.collectives import Group
 from shardwright.weights import files
+from shardwright.weights.quantized.scheme import Scheme
 
 
 def rounders(call: str, wanted: Mapping[str, Rounding], scales: Mapping[str, files.Readable]) -> dict[str, Rounder]:
@@ -36,16 +37,25 @@ def rounders(call: str, wanted: Mapping[str, Rounding], scales: Mapping[str, fil
     }
 
 
+def _rounds(scheme: Scheme) -> bool:
+    return scheme.method == "compressed-tensors" and scheme.rounds_activations and not scheme.config.get("dequantize")
+
+
+def groups_by_target(scheme: Scheme) -> dict[str, dict[str, Any]]:
+    """Returns the config's groups, if it has transformers quantize activations."""
+    groups = scheme.groups() if _rounds(scheme) else ()
+    return {target: group for group in groups for target in group.get("targets") or ()}
+
+
 def wanted(blueprint: Blueprint) -> dict[str, Rounding]:
-    """Finds the activations that plain transformers would quantize, which leaves out the inputs of fused experts."""
+    """Finds the activations that plain transformers would quantize, but for the inputs of stacked experts."""
     scheme = blueprint.scheme
-    if scheme.method != "compressed-tensors" or not scheme.rounds_activations or scheme.config.get("dequantize"):
+    if not _rounds(scheme):
         return {}
     from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
     from compressed_tensors.utils import is_match, match_targets
 
-    groups = {target: group for group in scheme.groups() for target in group.get("targets") or ()}
-    cache, found = scheme.config.get("kv_cache_scheme"), {}
+    groups, cache, found = groups_by_target(scheme), scheme.config.get("kv_cache_scheme"), {}
     try:
         for name, module in blueprint.build(torch.float32).named_modules():
             if isinstance(module, nn.Linear) and is_match(

@@ -22,7 +22,7 @@ from shardwright.errors import ShardwrightError, some
 from shardwright.families import internals, peft, towers
 from shardwright.families.experts import Experts
 from shardwright.families.spec import ModelSpec
-from shardwright.models import activations, adapter_values, freezing, keeping, lora, merging, quantized
+from shardwright.models import activations, adapter_values, expert_inputs, freezing, keeping, lora, merging, quantized
 from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.fingerprint import Fingerprint
@@ -181,7 +181,8 @@ def load(
         raise ShardwrightError("training in float16 needs loss scaling, which we lack; use bfloat16 or float32")
     if options.keeps_quantized:
         keeping.verify(blueprint)
-    roundings = {} if (trainable and not options.keeps_quantized) or random_init else activations.wanted(blueprint)
+    rounds = (options.keeps_quantized or not trainable) and not random_init
+    roundings = activations.wanted(blueprint) if rounds else {}
     result = model = blueprint.build(options.dtype)
     control.together("sw.load", lambda: verify_layout(ModelSpec.of(model), options.layout))
     config = (
@@ -201,6 +202,7 @@ def load(
     origin.sources |= _settle_buffers(model, checkpoint)
     setattr(model, ORIGIN, origin)
     formats = keeping.adopt(origin, blueprint, checkpoint) if options.keeps_quantized else {}
+    of_experts = expert_inputs.find(model, blueprint.scheme, checkpoint, options.keeps_quantized) if rounds else {}
     if config is not None and not random_init:
         origin.fingerprint = _verify_base(blueprint, Fingerprint.of(model, checkpoint.tensors))
     kind, byte_layouts = quantized.apply(ModelSpec.of(model), checkpoint, packed, origin.name)
@@ -230,6 +232,7 @@ def load(
     if formats:
         keeping.install(state, checkpoint, formats)
     activations.install(model, roundings, checkpoint.activations, state.mesh.tensor)
+    expert_inputs.install(state, of_experts)
     return result
 
 

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import shardwright as sw
 from shardwright.config.recipe import SCHEMES
@@ -25,6 +27,10 @@ EVEN |= {"num_hidden_layers": 2}
 DATA, IDS = rows(2, 12), tiny.ids(2, 12)
 RUN = {"keep_quantized": True, "dtype": "float32", "batch_size": 2, "length": 12, "steps": 2, "learning_rate": 0.03}
 RUN |= {"schedule": "constant", "warmup": 0, "max_grad_norm": 0}
+MIXTURES = {
+    "qwen3_moe": {"moe_intermediate_size": 32, "output_router_logits": False},
+    "llama4_text": {"intermediate_size_mlp": 96, "num_local_experts": 3},
+}
 
 
 @pytest.fixture(scope="module")
@@ -156,10 +162,10 @@ def assert_saved_is_the_last_forward(on_ranks, folder, out, layout):
         ("W4A16_ASYM", "llama", "tp=2", {}),
         ("W8A16", "gpt2", "tp=2", {}),
         ("NVFP4A16", "llama", "fsdp=2", {}),
-        ("W4A16", "qwen3_moe", "ep=2", {"moe_intermediate_size": 32, "output_router_logits": False}),
+        ("W4A16", "qwen3_moe", "ep=2", MIXTURES["qwen3_moe"]),
         ("W4A16", "granitemoe", "fsdp=2", {"num_local_experts": 3, "num_experts_per_tok": 2}),
         ("MXFP4A16", "gpt_oss", "tp=2", {"output_router_logits": False, "layer_types": ["full_attention"] * 2}),
-        ("W4A16", "llama4_text", "fsdp=2", {"intermediate_size_mlp": 96, "num_local_experts": 3}),
+        ("W4A16", "llama4_text", "fsdp=2", MIXTURES["llama4_text"]),
     ],
     ids=str,
 )
@@ -198,6 +204,59 @@ def test_activations_are_rounded_as_transformers_rounds_them(on_ranks, pair, tmp
     for name, parameter in plain.named_parameters():
         expected = rounding.get_parameter(name).grad
         assert (found[name][1] - expected).norm() <= 0.2 * (parameter.grad - expected).norm() + 1e-6, name
+
+
+def with_only_experts(original, out, scheme):
+    """Static scales then differ from expert to expert, as other tools write them."""
+    quantize(original, out, scheme=scheme, method="rtn", held_out=0, ignore=["re:.*(self_attn|shared_expert).*"])
+    for file in out.glob("*.safetensors"):
+        found = load_file(file)
+        for key in found:
+            if match := re.search(r"experts\.(\d+)\..*input_(global_)?scale", key):
+                found[key] = found[key] * (1 + int(match[1]) % 3 / 4)
+        save_file(found, file, {"format": "pt"})
+    return out
+
+
+@pytest.mark.parametrize(
+    ("scheme", "layout"), [("FP8", "fsdp=1"), ("FP8_DYNAMIC", "ep=2"), ("FP8", "tp=2"), ("FP8_DYNAMIC", "pp=2")]
+)
+@pytest.mark.sample(2)
+def test_the_inputs_of_stacked_experts_are_rounded_as_a_server_rounds_them(on_ranks, pair, tmp_path, scheme, layout):
+    def rounded(x, layer):
+        static = [float(scale) for key, scale in stored.items() if re.fullmatch(rf"{layer}\.input_scale", key)]
+        scale = max(static) if static else x.detach().abs().amax(-1, True) / 448
+        return x + ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale - x).detach()
+
+    def run(name, experts, x, chosen, weights):
+        x = rounded(x, rf"{name}\.\d+\.(gate|up)_proj")
+        gate, up = torch.einsum("tc,tkoc->tko", x, experts.gate_up_proj[chosen]).chunk(2, -1)
+        inner = rounded(experts.act_fn(gate) * up, rf"{name}\.\d+\.down_proj")
+        return torch.einsum("tki,tkci,tk->tc", inner, experts.down_proj[chosen], weights)
+
+    original = pair("FP8", "qwen3_moe", **MIXTURES["qwen3_moe"])[0]
+    stored = tensors(folder := with_only_experts(original, tmp_path, scheme))
+    options = RUN | {"steps": 1, "layout": layout}
+    ((_, found),) = on_ranks(ranks_of(layout), online.watched, folder, rows(2, 4), **options)[0].updates
+    model, ids = oracle.load(original), tiny.ids(2, 4)
+    model.load_state_dict({name: weight for name, (weight, _) in found.items()})
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.forward = partial(run, name, module)
+    model(ids, labels=ids).loss.backward()
+    for name, parameter in model.named_parameters():
+        assert_close(found[name][1], parameter.grad, name, floor=1e-7)
+
+
+@pytest.mark.parametrize(("scheme", "layout"), [("FP8", "tp=2"), ("FP8_DYNAMIC", "fsdp=2"), ("W8A8", "pp=2")])
+@pytest.mark.sample
+def test_llama_4s_experts_round_their_inputs_as_in_transformers(on_ranks, pair, tmp_path, scheme, layout):
+    def main():
+        return sw.logits(sw.load(folder, layout, "float32", trainable=False), {"input_ids": ids})
+
+    original, ids = pair("FP8", "llama4_text", **MIXTURES["llama4_text"])[0], tiny.ids(2, 4)
+    folder = with_only_experts(original, tmp_path, scheme)
+    assert_close(on_ranks(2, main)[-1], oracle.load_whole(folder)(ids, use_cache=False).logits, "logits")
 
 
 def as_transformers_rounds(layer, x):

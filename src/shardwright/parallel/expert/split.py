@@ -38,13 +38,13 @@ def verify(spec: ModelSpec, layout: Layout) -> None:
 def apply(state: ParallelState) -> None:
     """Spreads each layer's experts over the ranks, and sends their calls through a `Dispatcher`.
 
-    Experts that are neither spread nor adapted take it only for packed rows on a GPU, where it moves fewer bytes than
-    transformers' own way. Otherwise they are left to the implementation that the config names.
+    Experts that are not spread, adapted or trained quantized take it only for packed rows on a GPU, where it moves
+    fewer bytes than transformers' own way. Otherwise they are left to the implementation that the config names.
     """
     mesh = state.mesh
     peft.adapt_fused_in_place(state.spec.model)
     for experts in state.experts:
-        if mesh.layout.expert == 1 and not experts.adapters:
+        if mesh.layout.expert == 1 and not experts.adapters and not state.options.keeps_quantized:
             is_gpu = accelerators.of(devices.kind(mesh.device)).cuda_like
             if is_gpu and internals.has_default_experts(experts.module) and not state.options.compile:
                 alone = Dispatcher(experts, [range(experts.count)], ALONE, mesh.device)
