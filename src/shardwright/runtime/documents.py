@@ -60,7 +60,8 @@ def read(file: Path) -> Any:
         return _bounded(parts[0] if len(parts) == 1 else parts or None)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ShardwrightError(f"{file}{line}: this is not valid YAML ({error.problem}); mend it") from None
+        way = "replace its no-break spaces with plain ones" if "\N{NO-BREAK SPACE}" in text else "mend it"
+        raise ShardwrightError(f"{file}{line}: this is not valid YAML ({error.problem}); {way}") from None
     except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise ShardwrightError(f"{file} is not valid {kind} ({brief(error)}); mend it") from None
 

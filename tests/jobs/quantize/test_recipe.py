@@ -83,6 +83,7 @@ def test_a_scheme_is_what_compressed_tensors_means_by_its_name(name):
         (SAVED.replace("num_bits: 4", "num_bits: 3"), "we lack num_bits: 3"),
         (WRITTEN + "      scheme: W8A16", "scheme is given twice"),
         ("a: [", "line 1: this is not valid YAML"),
+        ("a:\N{NO-BREAK SPACE}b\nc: d", "replace its no-break spaces"),
         ("", "it has 0 modifiers"),
     ],
 )
