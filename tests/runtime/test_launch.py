@@ -88,13 +88,24 @@ def test_under_torchrun_it_joins_the_job_and_refuses_another_size(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(
         textwrap.dedent("""
-            import os
+            import os, pathlib, time
             import torch.distributed as dist
             import shardwright as sw
+
+            def slowly(*args, new_group=dist.new_group, **kwargs):
+                group = new_group(*args, **kwargs)
+                time.sleep(dist.get_rank() / 2)
+                pathlib.Path(__file__).with_name(f"connected-{dist.get_rank()}").touch()
+                return group
+
+            def connected():  # a rank that left before the others had connected would make them fail
+                return len(list(pathlib.Path(__file__).parent.glob("connected-*")))
+
+            dist.new_group = slowly
             try:
                 sw.launch(print, ranks=3)
             except sw.ShardwrightError:
-                os.write(1, f"{os.environ['RANK']}:{sw.launch(dist.get_world_size, device='cpu')} ".encode())
+                os.write(1, f"{os.environ['RANK']}:{sw.launch(connected, device='cpu')} ".encode())
         """)
     )
     command = [

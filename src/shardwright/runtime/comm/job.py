@@ -205,6 +205,8 @@ def _adopt(device: torch.device, timeout: float, give_up: Callable[[JobError], o
         backend = "gloo" if device.type in ("cpu", "cuda") else f"cpu:gloo,{device.type}:gloo"
         with _connecting():
             _job.control = dist.new_group(backend=backend, timeout=timedelta(days=7))
+        # One end of a connection is ready before the other, which fails if the first has left by then.
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=_job.control)
         if devices.is_accelerator(device):
             _job.watchdog = watchdog.Watchdog(private.default_store(), device, timeout, give_up)
     return _job
