@@ -149,7 +149,7 @@ def section(bench: harness.Bench) -> str:
         rows += [[short(model), name, *cells(kls, next(iter(found.values())))] for name, kls in found.items()]
     minutes = [int(every[model][THEN].seconds.read_text()) / 60 for model in DISTILLED]
     return f"""The samples, the scored texts and the measure are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. All compute SmolLM2 in {compute_type()} and Pythia in float32.
-Groups have {GROUP} weights unless a row says otherwise. All rows are from one run, in which each method has one rank and one core.
+Groups have {GROUP} weights unless a row says otherwise. All rows are from one run, in which each method has one rank and one core. Sums in another order turn some codes, so GPTQ differs a little from its two ranks above.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.
 - Distillation is `train --keep-quantized --objective distill` at its default rates, for {STEPS} steps of one window. Two thirds are from the same two sources, and a third from {WRITTEN} texts that the original wrote with `generate`. On one core it takes {minutes[0]:.0f} minutes for SmolLM2, and {minutes[1]:.0f} for Pythia-70M.
