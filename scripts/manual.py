@@ -15,8 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 WITHOUT = ("design.md", "performance.md", "tutorial.md")  # theirs are `make test`, the benchmarks and scripts.tutorial
 RUNNERS = {"sh": ["bash", "-e"], "python": [sys.executable]}
-# Placeholders, other programs, and files or models that a fresh clone on two cores does not have.
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+# Placeholders, other programs, and files or models that a fresh clone on two cores does not have.
 NEEDS_MORE = re.compile(
     r"\b(MODEL|YOU|vllm|llama-server|ollama|lm_eval|tests\.simulated|Qwen3-30B|wiki\.test\.raw|questions\.jsonl)\b"
 )
