@@ -6,6 +6,7 @@ import shardwright as sw
 from tests.jobs.quantize.test_quantize import EVEN
 from tests.jobs.train.test_keep_quantized import DATA, MIXTURES, RUN, with_only_experts
 from tests.support import online, tiny
+from tests.support.equal import assert_close
 
 
 @pytest.mark.parametrize(("layout", "more"), [("tp", {}), ("fsdp", {"cpu_offload": True})], ids=str)
@@ -28,10 +29,13 @@ def test_quantizing_with_no_data_and_then_distilling_is_as_on_the_cpu(on_acceler
 @pytest.mark.sample
 def test_experts_round_their_inputs_as_on_the_cpu(on_accelerator, tmp_path, family, scheme, layout):
     def main(**options):
-        return sw.train(folder, DATA, **RUN | {"steps": 1} | options).losses
+        ((_, found),) = online.watched(folder, DATA, **RUN | {"steps": 1} | options).updates
+        return {name: gradient.cpu() for name, (_, gradient) in found.items()}
 
     tiny.model(family, **EVEN | MIXTURES[family] | {"hidden_size": 64}, num_hidden_layers=1).bfloat16().save_pretrained(
         tmp_path / "model"
     )
     folder = with_only_experts(tmp_path / "model", tmp_path / "out", scheme)
-    assert on_accelerator(2, main, layout=layout)[0] == pytest.approx(main(), rel=1e-5)
+    found = on_accelerator(2, main, layout=layout)[0]
+    for name, expected in main().items():
+        assert_close(found[name], expected, name, floor=1e-7)

@@ -1,6 +1,6 @@
 """A layer's experts, as transformers' experts interface describes them, with any LoRA that peft has put on them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -88,6 +88,16 @@ class Experts:
                 for left, right in peft.expert_factors(layer, self.count):
                     first, second = (left, right) if self.module.is_transposed else (right.mT, left.mT)
                     yield pick(first, 0, own).contiguous(), pick(second, 0, own).contiguous()
+
+
+def run_all(module: Any, rounders: Mapping[str, Callable[[Tensor], Tensor]], _: Any, x: Tensor) -> Tensor:
+    """Runs Llama 4's experts, each of which is given every token, and rounds the inputs of the named matrices."""
+
+    def product(name: str, rows: Tensor) -> Tensor:
+        return (rounders[name](rows) if name in rounders else rows) @ getattr(module, name)
+
+    gate, up = product("gate_up_proj", x.unflatten(0, (module.num_experts, -1))).chunk(2, -1)
+    return product("down_proj", module.act_fn(gate) * up).flatten(0, 1)
 
 
 def arguments(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Makes a loaded model quantize its activations and its cache, as its config of compressed-tensors says."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,15 @@ def groups_by_target(scheme: Scheme) -> dict[str, dict[str, Any]]:
     return {target: group for group in groups for target in group.get("targets") or ()}
 
 
+@contextmanager
+def explained(blueprint: Blueprint) -> Iterator[None]:
+    """Names the model in the refusal of a rounding."""
+    try:
+        yield
+    except ShardwrightError as error:
+        raise ShardwrightError(f"we cannot quantize the activations of {blueprint.name} as it asks: {error}") from None
+
+
 def wanted(blueprint: Blueprint) -> dict[str, Rounding]:
     """Finds the activations that plain transformers would quantize, but for the inputs of stacked experts."""
     scheme = blueprint.scheme
@@ -56,7 +66,7 @@ def wanted(blueprint: Blueprint) -> dict[str, Rounding]:
     from compressed_tensors.utils import is_match, match_targets
 
     groups, cache, found = groups_by_target(scheme), scheme.config.get("kv_cache_scheme"), {}
-    try:
+    with explained(blueprint):
         for name, module in blueprint.build(torch.float32).named_modules():
             if isinstance(module, nn.Linear) and is_match(
                 name, module, list(groups), scheme.config.get("ignore") or ()
@@ -65,8 +75,6 @@ def wanted(blueprint: Blueprint) -> dict[str, Rounding]:
                     found[f"{name}.input"] = Rounding.of_activations(inputs)
             elif cache and is_cached_attention_module(module):
                 found |= dict.fromkeys((f"{name}.k", f"{name}.v"), Rounding.of_activations(cache))
-    except ShardwrightError as error:
-        raise ShardwrightError(f"we cannot quantize the activations of {blueprint.name} as it asks: {error}") from None
     return found
 
 

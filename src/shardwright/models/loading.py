@@ -202,7 +202,7 @@ def load(
     origin.sources |= _settle_buffers(model, checkpoint)
     setattr(model, ORIGIN, origin)
     formats = keeping.adopt(origin, blueprint, checkpoint) if options.keeps_quantized else {}
-    of_experts = expert_inputs.find(model, blueprint.scheme, checkpoint, options.keeps_quantized) if rounds else {}
+    of_experts = expert_inputs.find(model, blueprint, checkpoint, options.keeps_quantized) if rounds else {}
     if config is not None and not random_init:
         origin.fingerprint = _verify_base(blueprint, Fingerprint.of(model, checkpoint.tensors))
     kind, byte_layouts = quantized.apply(ModelSpec.of(model), checkpoint, packed, origin.name)

@@ -181,7 +181,9 @@ def _quantize(
 
 def _samples(original: Original, recipe: Recipe, settings: QuantizeOptions, resumes: bool) -> samples.Chosen:
     chosen = samples.of_data(original.blueprint, settings, settings.samples if recipe.needs_samples else 0)
-    wanted = (settings.own_count or samples.shortfall(chosen, original.blueprint, settings)) * recipe.needs_samples
+    wanted = 0
+    if recipe.needs_samples:
+        wanted = settings.own_count or samples.shortfall(chosen, original.blueprint, settings)
     if resumes and wanted:
         chosen.own = control.broadcast(CALL, lambda: output.own_samples(paths.given(settings.out)))
     samples.add_own(chosen, original, settings, 0 if resumes else wanted)
