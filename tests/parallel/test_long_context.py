@@ -91,6 +91,20 @@ def test_a_long_block_holds_nine_hidden_vectors_a_token(on_ranks, folder_of):
         assert long < 9 and otherwise > 12
 
 
+def test_the_final_norm_keeps_only_its_input(folder_of):
+    def saved_bytes(module, x):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+            module.forward(x)
+        found.append(sum(sizes) / x.nbytes)
+
+    model, found = sw.load(folder_of(), dtype="float32", grad_checkpoint=True), []
+    model.model.norm.register_forward_pre_hook(lambda module, args: saved_bytes(module, *args))
+    with small_tiles(32):
+        sw.forward_backward(model, tiny.plain(1, 128))
+    assert found == [1]
+
+
 def test_tpsp_holds_one_tile_of_its_mlp(on_ranks, folder_of):
     def main(folder):
         model = sw.load(folder, "tpsp=2", "float32", grad_checkpoint=True)

@@ -119,6 +119,12 @@ class ModelSpec:
         return self.model.get_submodule(self.head_name)
 
     @property
+    def outer_norms(self) -> list[nn.Module]:
+        """The decoder's norms that are in no block, such as the final one."""
+        children = self.model.get_submodule(self.decoder.name).children()
+        return [module for module in children if type(module).__name__.endswith("Norm")]
+
+    @property
     def top_k(self) -> int | None:
         """How many experts each token goes to."""
         return _size(TOP_K, self.config)

@@ -1,4 +1,4 @@
-"""Runs a block's MLP and norms a tile of tokens at a time, keeping only their input, so that their insides stay small.
+"""Runs MLPs and norms a tile of tokens at a time, keeping only their input, so that their insides stay small.
 
 The backward computes each tile again. Under activation checkpointing that takes the place of the block's own
 recomputation, which stops at the last tensor that is saved: the MLP's input.
@@ -52,14 +52,25 @@ def apply(state: ParallelState) -> None:
     # A fused norm has no insides. It is tiled only so that offload can make its result again.
     skips_fused = fused.available(state.mesh.device) and not (state.options.activation_offload or state.options.compile)
     shapes = {param.parameter: param.shape for param in state.params}  # whole, so that all ranks cut alike
-    for name, block in state.blocks.items():
-        widest = max(max(shapes.get(p, p.shape), default=1) for p in block.parameters())
+    widths = {
+        name: max(max(shapes.get(p, p.shape), default=1) for p in block.parameters())
+        for name, block in state.blocks.items()
+    }
+    for name, widest in widths.items():
         for path, module in state.spec.layers[name].tokenwise.items():
             if path in whole or (skips_fused and hasattr(module, FUSED)):
                 continue
-            if "tuple" not in str(signature(module.forward).return_annotation).lower():
-                run = partial(_run, module, prepare(module.forward), widest, path in split)  # type: ignore[operator]
-                wrap_forward(module, partial(_choose, torch.compiler.disable(run), widest))
+            _tile(module, prepare(module.forward), widest, path in split)  # type: ignore[operator]
+    # Under a tensor axis, the final norm has all of the tokens on every rank.
+    for module in state.spec.outer_norms:
+        if not (fused.available(state.mesh.device) and hasattr(module, FUSED)):
+            _tile(module, module.forward, max(widths.values()), False)
+
+
+def _tile(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, sends: bool) -> None:
+    if "tuple" not in str(signature(module.forward).return_annotation).lower():
+        run = partial(_run, module, forward, widest, sends)
+        wrap_forward(module, partial(_choose, torch.compiler.disable(run), widest))
 
 
 def _choose(tiled: Callable[..., Any], widest: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
