@@ -48,7 +48,7 @@ def _compared(bench: harness.Bench, name: str, model: str, steps: int) -> list[l
     own, *others = ways
     peer = min(others, key=lambda way: sum(seconds[way]))
     theirs, job = seconds[peer], f"A whole step of GRPO, {'hybrid' if 'hybrid' in name else 'dense'}"
-    bench.headline(job, "TRL", theirs, seconds[own], max(peaks[own]), max(peaks[peer]))
+    bench.headline(job, "TRL", theirs, seconds[own], max(peaks[own]), min(max(peaks[way]) for way in others))
     return [
         [name, way, harness.spread(x), harness.ratios(theirs, x), harness.spread(peaks[way])]
         for way, x in seconds.items()
@@ -62,5 +62,6 @@ def section(bench: harness.Bench) -> str:
 of {LENGTH} random words, and samples {ANSWERS} answers of up to {LONGEST} tokens in float32. The reward differs within every group, so none is skipped. Both have {harness.SETTINGS},
 and no gradient checkpointing. TRL samples with transformers' `generate`, which [is faster here](#sampling) than its continuous batching, and updates under DDP.
 A step is timed from one call of the reward to the next, after the second, in {bench.repeats} turns.
+The page's first table compares with TRL's faster setup for speed, and with its smaller one for memory.
 
 {harness.table(["model", "setup", "seconds a step", "steps a second, relative to TRL's faster setup", "peak GB per rank"], rows)}"""
