@@ -29,13 +29,15 @@ def test_quantizing_with_no_data_and_then_distilling_is_as_on_the_cpu(on_acceler
 @pytest.mark.sample
 def test_experts_round_their_inputs_as_on_the_cpu(on_accelerator, tmp_path, family, scheme, layout):
     def main(**options):
-        ((_, found),) = online.watched(folder, DATA, **RUN | {"steps": 1} | options).updates
-        return {name: gradient.cpu() for name, (_, gradient) in found.items()}
+        run = online.watched(folder, DATA, **RUN | {"steps": 1} | options)
+        ((_, found),) = run.updates
+        return run.report.losses, {name: gradient.cpu() for name, (_, gradient) in found.items()}
 
     tiny.model(family, **EVEN | MIXTURES[family] | {"hidden_size": 64}, num_hidden_layers=1).bfloat16().save_pretrained(
         tmp_path / "model"
     )
     folder = with_only_experts(tmp_path / "model", tmp_path / "out", scheme)
-    found = on_accelerator(2, main, layout=layout)[0]
-    for name, expected in main().items():
+    (losses, found), (host_losses, on_host) = on_accelerator(2, main, layout=layout)[0], main()
+    assert losses == pytest.approx(host_losses, rel=1e-5)
+    for name, expected in on_host.items():
         assert_close(found[name], expected, name, floor=1e-7)
