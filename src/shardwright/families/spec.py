@@ -122,7 +122,7 @@ class ModelSpec:
     def outer_norms(self) -> list[nn.Module]:
         """The decoder's norms that are in no block, such as the final one."""
         children = self.model.get_submodule(self.decoder.name).children()
-        return [module for module in children if type(module).__name__.endswith("Norm")]
+        return [module for module in children if _is_norm(module)]
 
     @property
     def top_k(self) -> int | None:
@@ -171,7 +171,7 @@ class ModelSpec:
         tokenwise = {
             f"{name}.{child}": m
             for child, m in block.named_children()
-            if type(m).__name__.endswith(("MLP", "Norm"))
+            if (_is_norm(m) or type(m).__name__.endswith("MLP"))
             and all(p.ndim < 3 for p in m.parameters())
             and not set(m.modules()) & set(experts.values())
         }
@@ -213,6 +213,10 @@ def _size(names: tuple[str, ...], *owners: Any) -> int | None:
     """The module's own counts before the config's, which may differ by layer."""
     values = (getattr(owner, name, None) for owner in owners for name in names)
     return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
 
 
 def _is_experts(path: str, module: nn.Module) -> bool:

@@ -93,8 +93,9 @@ def messages_of(turns: Any, notes: Notes) -> list[Message]:
         if key_of(role) not in ROLES:
             raise ShardwrightError(f"a message has the role {role!r}; use system, user, assistant or tool")
         found = _read(ROLES[key_of(role)], fields, notes)
-        before = messages[-1] if messages and ROLES[key_of(role)] == "call" else None  # ShareGPT gives each call a turn
-        if before and before.role == "assistant" and before.trained == found[0].trained and not found[0].reasoning:
+        before = messages[-1] if messages else Message("", "")
+        joins = before.role == "assistant" and before.trained == found[0].trained and not found[0].reasoning
+        if ROLES[key_of(role)] == "call" and joins:  # ShareGPT gives each call of an answer a turn
             messages[-1] = replace(before, calls=before.calls + found[0].calls)
         else:
             messages += found
@@ -103,13 +104,11 @@ def messages_of(turns: Any, notes: Notes) -> list[Message]:
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
     """Removes these fields, which are names for one thing, and returns its value."""
-    if fields.keys().isdisjoint(names):
-        return None
     values = {name: fields.pop(name) for name in names if name in fields}
     given = [name for name, value in values.items() if not is_blank(value)]
     if differing := [name for name in given[1:] if values[name] != values[given[0]]]:
         raise ShardwrightError(f"a message has both {given[0]} and {differing[0]}, which differ; keep one of them")
-    return values[given[0]] if given else next(iter(values.values()))
+    return values[given[0]] if given else next(iter(values.values()), None)
 
 
 def _read(role: str, fields: dict[str, Any], notes: Notes) -> list[Message]:

@@ -50,7 +50,7 @@ def apply(state: ParallelState) -> None:
     split = {region.name: region for region in state.regions if layout.tp * layout.tpsp > 1}
     whole = {name for name, region in split.items() if layout.tp > 1 or not region.gathers_in_forward}
     # A fused norm has no insides. It is tiled only so that offload can make its result again.
-    skips_fused = fused.available(state.mesh.device) and not (state.options.activation_offload or state.options.compile)
+    skips_fused = not (state.options.activation_offload or state.options.compile)
     shapes = {param.parameter: param.shape for param in state.params}  # whole, so that all ranks cut alike
     widths = {
         name: max(max(shapes.get(p, p.shape), default=1) for p in block.parameters())
@@ -58,13 +58,17 @@ def apply(state: ParallelState) -> None:
     }
     for name, widest in widths.items():
         for path, module in state.spec.layers[name].tokenwise.items():
-            if path in whole or (skips_fused and hasattr(module, FUSED)):
+            if path in whole or (skips_fused and _is_fused(module, state)):
                 continue
             _tile(module, prepare(module.forward), widest, path in split)  # type: ignore[operator]
     # Under a tensor axis, the final norm has all of the tokens on every rank.
     for module in state.spec.outer_norms:
-        if not (fused.available(state.mesh.device) and hasattr(module, FUSED)):
+        if not _is_fused(module, state):
             _tile(module, module.forward, max(widths.values()), False)
+
+
+def _is_fused(module: nn.Module, state: ParallelState) -> bool:
+    return fused.available(state.mesh.device) and hasattr(module, FUSED)
 
 
 def _tile(module: nn.Module, forward: Callable[[Tensor], Tensor], widest: int, sends: bool) -> None:
