@@ -28,13 +28,18 @@ def assert_close(ours, theirs, what, floor=0.0, tolerance=TOLERANCE):
     assert error <= tolerance * size + floor, f"{what}: off by {error:.2e}, of {size:.2e}"
 
 
-def assert_gradients(model, expected, factor=1):
+def held_names(model):
+    """The parameters of all ranks. A pipeline stage has only its own."""
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     everywhere = [names]
     if dist.is_initialized():
         everywhere = [None] * dist.get_world_size()
         dist.all_gather_object(everywhere, names)
-    assert {name for theirs in everywhere for name in theirs} == set(expected.grads)
+    return {name for theirs in everywhere for name in theirs}
+
+
+def assert_gradients(model, expected, factor=1):
+    assert not (differing := held_names(model) ^ set(expected.grads)), f"only one side has {sorted(differing)}"
     grads = {name: None if p.grad is None else whole(p.grad) for name, p in model.named_parameters()}
     for name, grad in grads.items():
         if expected.grads[name] is None:

@@ -262,7 +262,7 @@ def assert_step(model, made, batch, media, towers=True, reference=None, **option
     expected = oracle.run(reference or copy.deepcopy(made.model), batch, media=media)
     if not towers:
         text = oracle.without_towers(copy.deepcopy(made.model))
-        used, held = dict(text.named_parameters(remove_duplicate=False)), dict(model.named_parameters())
+        used, held = dict(text.named_parameters(remove_duplicate=False)), equal.held_names(model)
         expected.grads = {
             name: x if name in used else None for name, x in expected.grads.items() if name in used or name in held
         }
