@@ -312,6 +312,8 @@ def test_the_command_quantizes_the_real_model_on_chat_for_a_process_without_our_
         tmp_path / "model",
         "--data",
         tmp_path / "chat.jsonl",
+        "--own-samples",
+        0,
         "--ranks",
         2,
         "--out",

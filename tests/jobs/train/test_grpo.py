@@ -308,11 +308,12 @@ def test_the_command_raises_the_reward_of_the_saved_model(tmp_path):
         "def low(completion_ids, **_):\n    return [x[0] < 64 for x in completion_ids]"
     )
     data = preferences.written(tmp_path / "rows.jsonl", online.rows())
-    flags = "--objective grpo --steps 12 --batch-size 3 --max-new-tokens 2 --learning-rate 0.01 --ranks 2".split()
+    flags = "--objective grpo --steps 30 --batch-size 3 --max-new-tokens 2 --learning-rate 0.003 --ranks 2".split()
+    flags += "--generations 64 --schedule constant".split()  # with fewer samples, the result depends on the seed
     flags += ["--data", data, "--reward", f"{tmp_path}/rewards.py:low", "--out", tmp_path / "out"]
     report = cli.report("train", model_in(tmp_path / "model"), *flags)
-    assert len(report["rewards"]) == len(report["losses"]) == 12 and report["rewards"][0] < 0.5
+    assert len(report["rewards"]) == len(report["losses"]) == 30 and report["rewards"][0] < 0.5
     ids = online.templates.tokenizer_for(online.TEMPLATE, online.MARKERS).apply_chat_template(
         online.rows()[0]["prompt"], add_generation_prompt=True, return_tensors="pt"
     )
-    assert oracle.load(tmp_path / "out")(**ids).logits[0, -1].softmax(0)[:64].sum() > 0.8
+    assert oracle.load(tmp_path / "out")(**ids).logits[0, -1].softmax(0)[:64].sum() > 0.9
