@@ -32,7 +32,12 @@ NEED_A_GPU = [
 
 
 def served(place, folder, ids, **options):
-    return torch.tensor([x for row in vllm.logprobs(place, folder, ids, **options) for x in row])
+    try:
+        return torch.tensor([x for row in vllm.logprobs(place, folder, ids, **options) for x in row])
+    except vllm.Refused as refused:
+        if "'_C' object has no attribute 'cpu_gemm_wna16'" in str(refused):
+            pytest.skip("vLLM's CPU build has its W4A16 kernel only for processors with AVX-512")
+        raise
 
 
 @pytest.mark.parametrize(
