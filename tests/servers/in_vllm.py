@@ -55,6 +55,22 @@ def parameters(request, answer):
     LLM(**request["engine"])
 
 
+def int8_product(request, answer):
+    """Whether vLLM's CPU kernel for W8A8 gives the integers' own product. It reads nothing of ours."""
+    import torch
+    from vllm import _custom_ops as ops
+    from vllm.platforms import current_platform
+
+    exact = True
+    if current_platform.is_cpu():
+        x, weight = torch.randint(-127, 128, (2, 64, 64), dtype=torch.int8, generator=torch.manual_seed(0))
+        scales, found = torch.ones(64, 1), torch.empty(64, 64)
+        kernel = ops.create_onednn_scaled_mm(weight.t(), scales, found.dtype, True, False)
+        ops.onednn_scaled_mm(kernel, x, found, scales, None, None, None)
+        exact = torch.equal(found, x.float() @ weight.float().t())
+    answer.write_text(json.dumps(exact))
+
+
 if __name__ == "__main__":
     task, request, answer = sys.argv[1:]
     globals()[task](json.loads(Path(request).read_text()), Path(answer))

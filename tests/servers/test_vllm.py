@@ -54,6 +54,8 @@ def served(place, folder, ids, **options):
     ],
 )
 def test_a_quantized_model(place, outputs, assert_served, name, scheme, dtype):
+    if scheme in ("W8A8", "mixed") and not vllm.multiplies_int8_exactly(place):
+        pytest.skip("vLLM's int8 product saturates on this processor, whatever the checkpoint")
     folder, ids = outputs.quantized(name, scheme), documents()
     found = served(place, folder, ids, dtype=dtype)
     assert_served(found, plain.logprobs(folder, ids), plain.logprobs(outputs.base(name), ids), HALF)

@@ -96,3 +96,7 @@ def logprobs(place, folder, documents, adapter=None, is_3d_lora_weight=False, **
 def parameters(place, folder):
     """What vLLM's loader makes of the checkpoint, by vLLM's names. No kernel is chosen or run."""
     return load(_run(place, "parameters", engine=ENGINE | {"model": str(folder), "max_model_len": 64}))
+
+
+def multiplies_int8_exactly(place):
+    return json.loads(_run(place, "int8_product"))
