@@ -11,9 +11,9 @@ from transformers.models.cohere import modeling_cohere as cohere
 from transformers.models.gemma2 import modeling_gemma2 as gemma2
 from transformers.models.gpt_neox import modeling_gpt_neox as gpt_neox
 from transformers.models.llama import modeling_llama as llama
-from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.t5 import modeling_t5 as t5
+from transformers.models.zamba2 import modeling_zamba2 as zamba2
 
 from shardwright.families.faster import activations, functions, norms
 from shardwright.kernels.gated import Gated
@@ -52,8 +52,8 @@ class DampedRMSNorm(llama.LlamaRMSNorm):
         (gemma2.Gemma2RMSNorm, 1, True),
         (qwen3_5.Qwen3_5RMSNormGated, 2, True),
         (t5.T5LayerNorm, 1, True),
-        (partial(mamba2.Mamba2RMSNormGated, group_size=24), 2, True),
-        (partial(mamba2.Mamba2RMSNormGated, group_size=8), 2, False),
+        (partial(zamba2.Zamba2RMSNormGated, group_size=24), 2, True),
+        (partial(zamba2.Zamba2RMSNormGated, group_size=8), 2, False),
         (DampedRMSNorm, 1, False),
         (cohere.CohereLayerNorm, 1, False),
     ],

@@ -38,6 +38,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without it, torch 2.11 takes the device for unused, and `synchronize` does nothing."""
+
+
 def _is_in_bad_fork():
     return False
 
