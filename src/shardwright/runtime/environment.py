@@ -1,5 +1,6 @@
 """The environment variables of a job: those of torchrun and SLURM, and those that we set. It imports no torch."""
 
+import atexit
 import gc
 import os
 import re
@@ -25,6 +26,13 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(_collect_triton)
+
+
+def _collect_triton() -> None:
+    """Triton lists its uncollected objects as leaks at exit. Without it, we save the second that collecting takes."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def job_size() -> int | None:
