@@ -8,6 +8,7 @@ import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -98,5 +99,6 @@ def parameters(place, folder):
     return load(_run(place, "parameters", engine=ENGINE | {"model": str(folder), "max_model_len": 64}))
 
 
+@cache
 def multiplies_int8_exactly(place):
     return json.loads(_run(place, "int8_product"))
