@@ -16,6 +16,7 @@ import shardwright as sw
 from benchmarks import harness, hybrids
 from shardwright.families.faster import functions
 from shardwright.kernels import matmul
+from shardwright.kernels.attention import cpu
 from shardwright.kernels.attention.products import Products
 from shardwright.runtime.comm import control
 from shardwright.runtime.memory import usage
@@ -67,7 +68,7 @@ def nothing(*_: object, **__: object) -> None:
     return None
 
 
-BOTH, ALLOCATOR = (DENSE, HYBRID), "the allocator's settings"
+BOTH, ALLOCATOR, HALVES = (DENSE, HYBRID), "the allocator's settings", "causal attention in halves"
 GAINS = {
     "the fused rotary embedding": Gain(
         "yes", BOTH, partial(patch.object, functions, "TYPES", ()), partial(calls, functions, "rotate")
@@ -84,6 +85,7 @@ GAINS = {
         partial(patch.object, functions, "convolution", nothing),
         partial(calls, functions, "convolve"),
     ),
+    HALVES: Gain("no", BOTH, partial(patch.object, cpu, "is_halved", nothing), partial(calls, cpu, "merge")),
     "oneDNN's products": Gain(
         "no", BOTH, partial(patch.object, matmul, "suits", nothing), partial(calls, matmul._Linear, "forward")
     ),
@@ -132,7 +134,8 @@ def saved_models(bench: harness.Bench) -> dict[str, str]:
 
 
 def section(bench: harness.Bench) -> str:
-    gains, found = [gain for gain in GAINS if "oneDNN" not in gain or matmul.prefers_onednn()], {}
+    unused = HALVES if matmul.prefers_onednn() else "oneDNN"
+    gains, found = [gain for gain in GAINS if unused not in gain], {}
     for name, folder in saved_models(bench).items():
         tried = [gain for gain in gains if name in GAINS[gain].models]
         found[name] = sw.launch(timed, folder, tried, 2 * bench.repeats + 1, ranks=2)

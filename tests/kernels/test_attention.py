@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwright.kernels.attention import choice, flex, products, tiled
+from shardwright.kernels.attention import choice, cpu, flex, products, tiled
 from shardwright.kernels.attention.cpu import Cpu
 from shardwright.kernels.attention.cuda import Efficient, Flash
 from shardwright.kernels.attention.geometry import Blocks, Spans
@@ -20,6 +20,7 @@ from shardwright.parallel.sequence.ring import attend
 from shardwright.parallel.sequence.zigzag import Zigzag
 from shardwright.runtime import accelerators
 from tests.support.attention import allowed_pairs, alone, assert_exact
+from tests.support.equal import assert_close
 
 ON_CPU = choice.Demands(torch.device("cpu"), torch.float32, 16, causal=True, windowed=True)
 KINDS = [(Flash, torch.bfloat16, True), (Flash, torch.bfloat16, False), (Efficient, torch.float32, False)]
@@ -156,3 +157,27 @@ def test_attention_from_onednns_products_is_the_tiled_kernels(monkeypatch, causa
     monkeypatch.setattr(products, "KEYS", 16)
     demands = replace(ON_CPU, causal=causal, windowed=False, dtype=dtype)
     assert choice.disagreement(products.Products(), demands) < bound
+
+
+@pytest.mark.parametrize("length", [256, 383, 1100, cpu.LONGEST_HALVED])
+def test_a_causal_document_in_halves_equals_it_whole(length):
+    rows, generator = Spans([range(9), range(9, 9 + length)]), torch.Generator().manual_seed(0)
+    q, grad, k, v = (torch.randn(9 + length, heads, 8, generator=generator) for heads in (4, 4, 2, 2))
+    blocks, softmax, found = Blocks(rows, rows, True, None), Softmax(0.5), []
+    assert cpu.is_halved(q[9:], True)
+    for kernel in (Cpu(), Tiled()):
+        out, lse, state = kernel.forward(q, k, v, blocks, softmax)
+        whole = out * 0.5, lse + 0.7  # as under a ring
+        found.append([out, lse, *kernel.backward(grad, (q, k, v), *whole, blocks, softmax, state)])
+    for index, (ours, expected) in enumerate(zip(*found, strict=True)):
+        assert_close(ours, expected, f"result {index}")
+
+
+def test_the_halves_hold_each_pair_of_a_query_and_an_earlier_key_once():
+    for length in range(2 * cpu.HALF, cpu.LONGEST_HALVED + 1, 61):
+        seen = torch.zeros(length, length)
+        for rows, keys in cpu.halves(slice(0, length)):
+            assert rows == keys or seen[rows, rows].diagonal().all(), "there is nothing yet to merge into"
+            piece = torch.ones_like(seen[rows, keys])
+            seen[rows, keys] += piece.tril() if rows == keys else piece
+        assert torch.equal(seen, torch.ones_like(seen).tril())
