@@ -15,9 +15,10 @@ from shardwright.config.data import InMemory
 from shardwright.config.quantize import QuantizeOptions
 from shardwright.config.recipe import Recipe
 from shardwright.families.spec import ModelSpec
-from shardwright.jobs.quantize import budget, run, stages
+from shardwright.jobs.quantize import budget, moments, run, stages
 from shardwright.jobs.quantize.stack import Stack
 from shardwright.jobs.quantize.targets import choose
+from shardwright.runtime import devices
 from tests.support import cli, oracle, tiny
 from tests.support.equal import assert_close
 from tests.support.memory import tensor_peak
@@ -115,6 +116,42 @@ def test_keys_are_rounded_for_the_queries_that_meet_them(tmp_path, monkeypatch):
     quantize(model, tmp_path / "plain", rows(32), ignore="re:.*dense.*")
     found = [oracle.divergence(model, oracle.load(tmp_path / name), ids[32:]) for name in ("staged", "plain")]
     assert found[0] < 0.6 * found[1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_massive_activation_does_not_bend_later_layers(tmp_path, monkeypatch, dtype):
+    """As in SmolLM2, one neuron fires on the first token alone, and gives its stream a norm of tens of thousands."""
+    model, ids = tiny.model(**EVEN, num_hidden_layers=4), tiny.ids(40, 32).clamp(min=4)
+    ids[:, 0] = 3
+    table, first = model.model.embed_tokens.weight.data, model.model.layers[0]
+    table[:, 0], table[3, 0], first.self_attn.o_proj.weight.data[0] = 0, table[3].norm(), 0
+    for layer in (first.mlp.gate_proj, first.mlp.up_proj):
+        layer.weight.data[0], layer.weight.data[0, 0] = 0, 1000
+    data = [{"input_ids": row} for row in ids[:32].tolist()]
+    quantize(model.bfloat16(), tmp_path / "spared", data, dtype=dtype)
+    monkeypatch.setattr(moments, "MASSIVE", float("inf"))
+    quantize(model, tmp_path / "all", data, dtype=dtype)
+    found = [oracle.divergence(model.float(), oracle.load(tmp_path / name), ids[32:]) for name in ("spared", "all")]
+    assert found[0] < 0.2 * found[1]
+
+
+def test_a_token_is_massive_beside_those_of_its_own_sample():
+    original = torch.tensor([900.0, 1, 2, 40, 50, 60]).view(1, 6, 1)
+    assert moments.missing_from(original - 0.5, original, [3, 3]).flatten().tolist() == [0, *[0.5] * 5]
+
+
+@pytest.mark.parametrize(
+    ("stored", "computed"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float32")]
+)
+def test_by_default_a_model_is_calibrated_with_all_its_digits(tmp_path, monkeypatch, stored, computed):
+    monkeypatch.setattr(devices, "fast_dtype", lambda _: torch.bfloat16)
+    model = tiny.model(**EVEN).to(getattr(torch, stored))
+    quantize(model, tmp_path / "live", dtype=None)
+    model.save_pretrained(tmp_path / "source")
+    quantize(tmp_path / "source", tmp_path / "default", dtype=None)
+    quantize(tmp_path / "source", tmp_path / "asked", dtype=computed)
+    assert_same(tmp_path / "default", tmp_path / "asked")
+    assert_same(tmp_path / "live", tmp_path / "asked")
 
 
 @pytest.mark.parametrize(("ranks", "samples"), [(2, 5), (3, 5), (4, 2)])

@@ -22,7 +22,7 @@ from shardwright.formats.activations import Rounder
 from shardwright.formats.matrices import Quantized
 from shardwright.jobs.quantize import CALL, experts, feeds, sensitivity, smoothing, solver, stages
 from shardwright.jobs.quantize.matrix import Matrices
-from shardwright.jobs.quantize.moments import Inputs
+from shardwright.jobs.quantize.moments import Inputs, missing_from
 from shardwright.jobs.quantize.passes import Arrival, Flow, Pass, tapped
 from shardwright.jobs.quantize.report import LayerReport
 from shardwright.jobs.quantize.stack import Stack
@@ -231,7 +231,7 @@ class Block:
             for ours, theirs, flow in self._arrivals(site, flows):
                 original, missing = theirs.args[0] if theirs else None, None
                 if adds and theirs and theirs.stream is not None and ours.stream is not None:
-                    missing = theirs.stream - ours.stream
+                    missing = missing_from(ours.stream, theirs.stream, list(map(len, flow.samples.documents)))
                 yield _rounded(Inputs(ours.args[0], original, missing, flow.samples.emphasis), rounder)
 
         matrices.observe(inputs(), adds)

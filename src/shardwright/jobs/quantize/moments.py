@@ -13,6 +13,7 @@ from shardwright.runtime.comm import collectives
 
 MOST_STRIPS, NARROWEST_STRIP = 8, 144
 TWINNED = 0.5  # the share of its samples that gptq also runs through the unquantized model. gptaq runs all
+MASSIVE = 5  # times the median norm of a sample's residual stream
 
 
 class Inputs(NamedTuple):
@@ -22,6 +23,18 @@ class Inputs(NamedTuple):
     original: Tensor | None = None  # what it would be, had nothing been quantized
     missing: Tensor | None = None  # what the residual stream lacks of the original, where the layer adds to it
     emphasis: Tensor | None = None  # (tokens,): what each token's error is multiplied by
+
+
+def missing_from(stream: Tensor, original: Tensor, lengths: list[int]) -> Tensor:
+    """Returns what a residual stream lacks of the original, but zero for tokens that have massive activations.
+
+    Their error is large beside the others', and so would decide the fit, although the next norm divides it away.
+    In bfloat16 a correction to them is also rounded off, and every later layer would make it again.
+    """
+    rows = original.reshape(sum(lengths), -1)
+    norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
+    massive = torch.cat([part > MASSIVE * part.median() for part in norms.split(lengths)])
+    return (rows - stream.reshape(rows.shape)).masked_fill_(massive[:, None], 0).view(original.shape)
 
 
 @contextmanager

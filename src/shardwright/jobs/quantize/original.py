@@ -20,6 +20,7 @@ from shardwright.models.blueprint import Blueprint
 from shardwright.models.checkpoint import Checkpoint
 from shardwright.models.origin import Origin
 from shardwright.parallel.state import ATTRIBUTE
+from shardwright.runtime import devices
 from shardwright.runtime.comm import control, job
 from shardwright.runtime.logs import log
 from shardwright.runtime.memory import usage
@@ -48,6 +49,13 @@ def live_blueprint(model: Any) -> Blueprint:
         model_class=type(model),
         live=model,
     )
+
+
+def default_dtype(blueprint: Blueprint, device: torch.device) -> torch.dtype:
+    """Returns bfloat16 only for a model that comes in it. One with more digits may need them, as Pythia does."""
+    undeclared = torch.bfloat16 if blueprint.scheme else torch.float32
+    stored = (blueprint.config if blueprint.live is None else blueprint.live).dtype or undeclared
+    return devices.fast_dtype(device) if stored == torch.bfloat16 else torch.float32
 
 
 class Original:

@@ -24,7 +24,7 @@ from shardwright.jobs.quantize.block import Block
 from shardwright.jobs.quantize.images import with_features
 from shardwright.jobs.quantize.matrix import Matrices
 from shardwright.jobs.quantize.moments import TWINNED
-from shardwright.jobs.quantize.original import Original, WeightReader, live_blueprint
+from shardwright.jobs.quantize.original import Original, WeightReader, default_dtype, live_blueprint
 from shardwright.jobs.quantize.output import Rules
 from shardwright.jobs.quantize.passes import Flow
 from shardwright.jobs.quantize.recipe import resolve
@@ -60,13 +60,13 @@ def quantize(settings: QuantizeOptions, progress: Progress = silent) -> Report:
         claim, rules = owning(out, settings.overwrite), Rules(settings.overwrite)
         if resumes := control.from_first(CALL, lambda: output.verify(owned.enter_context(claim), settings)):
             rules = control.from_first(CALL, lambda: Rules.of_unfinished(out))
-        compute = devices.parse_dtype(settings.dtype) or devices.fast_dtype(device)
+        compute = devices.parse_dtype(settings.dtype)
         if isinstance(model, torch.nn.Module):
             blueprint = control.together(CALL, lambda: live_blueprint(model))
         else:
             blueprint = replace(Blueprint.of(settings), as_first_released=not rules.as_published)
         blueprint = blueprint if tokenizer is None else replace(blueprint, own_tokenizer=tokenizer)
-        original = control.together(CALL, lambda: Original(blueprint, compute))
+        original = control.together(CALL, lambda: Original(blueprint, compute or default_dtype(blueprint, device)))
         return _quantize(original, recipe, settings, progress, rules, resumes, began)
 
 
