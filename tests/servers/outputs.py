@@ -4,6 +4,7 @@ import json
 import shutil
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 import transformers
@@ -22,7 +23,6 @@ TEXT = (
     "the road, and then nobody trusts the timetable at all. They telephone the skipper, who looks out of her kitchen "
     "window at a post with white rings painted on it, counts the rings that are dry, and tells them when to come."
 )
-README = Path(__file__).parents[2] / "README.md"
 NEW_TOKENS = ["<|tide|>", "<ebb>"]
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 49152}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -93,7 +93,8 @@ class Outputs:
     """Each is made once."""
 
     def __init__(self, root: Path):
-        self.root = root
+        self.root, self.corpus = root, root / "corpus.txt"
+        self.corpus.write_text(topics["execmodel"])
         self.base, self.trained, self.quantized = map(cache, (self.base, self.trained, self.quantized))
 
     def _new(self, name):
@@ -127,11 +128,12 @@ class Outputs:
         if scheme in RECIPES:
             options = {"recipe": folder / "given.yaml"}
             options["recipe"].write_text(yaml.safe_dump(RECIPES[scheme]))
-        sw.quantize(base, README, out=folder, samples=4, length=128, held_out=0, **options)
+        sw.quantize(base, self.corpus, out=folder, samples=4, length=128, held_out=0, **options)
         return folder
 
     def distilled(self, name, scheme):
         """At a rate that changes many codes."""
         options = {"objective": "distill", "teacher": self.base(name), "steps": 2, "length": 64, "learning_rate": 0.01}
-        sw.train(self.quantized(name, scheme), README, keep_quantized=True, out=(out := self._new(name)), **options)
+        start, out = self.quantized(name, scheme), self._new(name)
+        sw.train(start, self.corpus, keep_quantized=True, out=out, **options)
         return out
