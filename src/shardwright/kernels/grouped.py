@@ -1,5 +1,6 @@
 """What experts are computed by: products by groups of rows, and copying rows out and summing them back."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -11,7 +12,11 @@ from torch.nn.functional import embedding_bag, grouped_mm, pad
 from shardwright.kernels import fused, installed, matmul
 
 ALIGNMENT = 16  # bytes in a row, for the accelerators' kernel
-ROWS = 16  # oneDNN compiles a kernel for each shape, so a group is padded to a multiple of this
+# oneDNN takes longer to compile a kernel than to run a small group, and keeps only so many. So groups are brought to a
+# few heights, whose kernels last from step to step.
+BLOCK = 256
+HEIGHTS = (1, 4, 16, *range(32, BLOCK + 1, 32))
+FEW = 32  # rows in a mean group. Up to that and with no backward, as in decoding, the kernels last without padding
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,11 @@ class Groups:
 
     def product(self, x: Tensor, weights: Tensor) -> Tensor:
         """Multiplies each run of x (rows, inputs) by its matrix of weights (groups, inputs, outputs)."""
-        return _at_once(x, weights, self.ends) if len(x) and has_kernel(x) else _Loop.apply(x, weights, self.sizes)
+        if len(x) and has_kernel(x):
+            return _at_once(x, weights, self.ends)
+        if not torch.is_grad_enabled() and len(x) <= FEW * len(weights):
+            return _Loop.rows(x, weights, self.sizes, _multiply)
+        return _Loop.apply(x, weights, self.sizes)
 
 
 def has_kernel(x: Tensor) -> bool:
@@ -66,18 +75,37 @@ def _proven(device: torch.device, dtype: torch.dtype) -> bool:
     return fused.passes("torch's grouped product", disagreement, 1e-2)
 
 
-def _multiply(into: Tensor, a: Tensor, b: Tensor, by_rows: bool = True) -> None:
-    """A group's rows are those of `a`, or else those of `b`."""
-    if not matmul.suits(a, b.T):
-        torch.mm(a, b, out=into)
-    elif by_rows:
-        into.copy_(matmul.product(_padded(a), b)[: len(into)])
-    else:
-        into.copy_(matmul.product(_padded(a.T).T, _padded(b)))
-
-
 def _padded(rows: Tensor) -> Tensor:
-    return pad(rows, (0, 0, 0, -len(rows) % ROWS)) if len(rows) % ROWS else rows
+    """Adds rows of zeros, up to the next of `HEIGHTS`, or past those to a multiple of half a block."""
+    count = len(rows)
+    short = HEIGHTS[bisect_left(HEIGHTS, count)] - count if count <= BLOCK else -count % (BLOCK // 2)
+    return pad(rows, (0, 0, 0, short)) if short else rows
+
+
+def _multiply(into: Tensor, a: Tensor, b: Tensor) -> None:
+    if matmul.suits(a, b.T):
+        into.copy_(matmul.product(a, b))
+    else:
+        torch.mm(a, b, out=into)
+
+
+def _multiply_padded(into: Tensor, rows: Tensor, matrix: Tensor) -> None:
+    """Whole blocks are a product of their own, so that only the rest is padded."""
+    if not matmul.compiles_each_shape(rows, matrix.T):
+        _multiply(into, rows, matrix)
+        return
+    whole = len(rows) // BLOCK * BLOCK
+    if whole:
+        _multiply(into[:whole], rows[:whole], matrix)
+    if rest := len(rows) - whole:
+        into[whole:] = matmul.product(_padded(rows[whole:]), matrix)[:rest]
+
+
+def _contract(into: Tensor, a: Tensor, b: Tensor) -> None:
+    """Writes a.T @ b. It is one product, so that its sum over the rows is rounded once."""
+    if matmul.compiles_each_shape(a.T, b.T):
+        a, b = _padded(a), _padded(b)
+    _multiply(into, a.T, b)
 
 
 class _Loop(torch.autograd.Function):
@@ -90,11 +118,11 @@ class _Loop(torch.autograd.Function):
         return _Loop.rows(x, weights, sizes)
 
     @staticmethod
-    def rows(x: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    def rows(x: Tensor, weights: Tensor, sizes: list[int], multiply: fused.Function = _multiply_padded) -> Tensor:
         out = x.new_empty(len(x), weights.shape[2])
         if len(x) and not x.is_meta:
             for operands in zip(out.split(sizes), x.split(sizes), weights.unbind(), strict=True):
-                _multiply(*operands)
+                multiply(*operands)
         return out
 
     @staticmethod
@@ -104,8 +132,8 @@ class _Loop(torch.autograd.Function):
             dweights = torch.empty_like(weights) if len(x) else torch.zeros_like(weights)
             if len(x) and not x.is_meta:
                 into, a, b = (dweights, x, grad) if dweights.is_contiguous() else (dweights.mT, grad, x)
-                for operands in zip(into.unbind(), a.T.split(sizes, 1), b.split(sizes), strict=True):
-                    _multiply(*operands, by_rows=False)
+                for operands in zip(into.unbind(), a.split(sizes), b.split(sizes), strict=True):
+                    _contract(*operands)
         return _Loop.rows(grad, weights.mT, sizes) if ctx.needs_input_grad[0] else None, dweights, None
 
 

@@ -42,6 +42,18 @@ def suits(x: Tensor, weight: Tensor, smallest: int | None = None) -> bool:
     )
 
 
+@cache
+def _is_fast_at_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and devices.fast_dtype(torch.device("cpu")) == torch.bfloat16
+
+
+def compiles_each_shape(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether x @ weight.T runs in oneDNN, to which torch itself sends bfloat16 where that is native."""
+    if x.is_cpu and x.dtype == torch.bfloat16:
+        return x.numel() > 0 and _is_fast_at_bfloat16()
+    return suits(x, weight)
+
+
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns a @ b + bias, outside autograd."""
     if not suits(a, b.T):
