@@ -48,7 +48,7 @@ def section(bench: harness.Bench) -> str:
     sent, visits = sw.launch(traffic, str(model), ranks=2)
     formula = visits * 4 * (SMALL["hidden_size"] + SMALL["num_experts_per_tok"]) * 4
     return f"""This compares expert parallelism with FSDP, and with transformers' own expert parallelism. The model is a Qwen3-MoE with 4 layers (hidden size 256, 8 heads, 2 KV heads, 64 experts of width 256,
-top-4 routing, a vocabulary of 4,096). It trains in float32 on two ranks with one thread and {LENGTH:,} tokens each, with fused AdamW and gradient clipping. All runs have {harness.SETTINGS}{harness.UNGROUPED}.
+top-4 routing, a vocabulary of 4,096). It trains in float32 on two ranks with one thread and {LENGTH:,} tokens each, with fused AdamW and gradient clipping. All runs have {harness.SETTINGS}.
 Steps 3 to {STEPS} are timed, in {bench.repeats} turns.
 
 {harness.table(["setup", "tokens/s", "speed-up of our `ep=2` over it"], rows)}

@@ -38,7 +38,6 @@ NARROW |= {"num_hidden_layers": 32, "max_position_embeddings": 65536}
 # Our settings that are not our design, for a peer's environment.
 EQUIPPED = ALLOCATOR | KERNEL_CACHES | ({"PEER_ONEDNN": "1"} if prefers_onednn() else {})
 SETTINGS = "our allocator settings" + (" and oneDNN matmuls" if prefers_onednn() else "")
-UNGROUPED = ", which do not reach the peer's grouped products" if prefers_onednn() else ""
 PEERS = Path(__file__).with_name("peers")
 
 

@@ -5,6 +5,7 @@ It replaces torch's CPU kernels, and so reaches DTensors, quantized layers and b
 
 import os
 import warnings
+from itertools import pairwise
 
 import torch
 
@@ -30,8 +31,34 @@ def addmm(bias, a, b, *, beta=1, alpha=1):
     return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=a.new_empty(0))
 
 
+def padded(rows):
+    """Groups of a few heights, as ours are, so that oneDNN keeps their kernels from step to step."""
+    return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % 32)) if len(rows) % 32 else rows
+
+
+def grouped_mm(a, b, offs):
+    """The two forms that experts use: groups of rows by their matrices, and those matrices' gradient."""
+    groups = [slice(start, end) for start, end in pairwise([0, *offs.tolist()])]
+    if b.ndim == 3:
+        out = a.new_empty(len(a), b.shape[2])
+        for group, matrix in zip(groups, b, strict=True):
+            if suits(rows := a[group], matrix):
+                out[group] = product(padded(rows), matrix)[: len(rows)]
+            else:
+                torch.mm(rows, matrix, out=out[group])
+        return out
+    out = a.new_empty(len(groups), len(a), b.shape[1])
+    for group, into in zip(groups, out, strict=True):
+        if suits(columns := a[:, group], b[group]):
+            into.copy_(product(padded(columns.T).T, padded(b[group])))
+        else:
+            torch.mm(columns, b[group], out=into)
+    return out
+
+
 if os.environ.get("PEER_ONEDNN"):
     kernels = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         kernels.impl("mm", mm, "CPU")
         kernels.impl("addmm", addmm, "CPU")
+        kernels.impl("_grouped_mm", grouped_mm, "CPU")
