@@ -94,3 +94,18 @@ def test_a_function_can_be_kept_from_the_compiler():
     inner = private.outside_graphs(lambda x: seen.append(torch.compiler.is_compiling()) or x + 1)
     assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 3
     assert seen == [False]
+
+
+def test_dtensors_are_gathered_without_the_collective_that_corrupts_the_heap(on_ranks):
+    def main():
+        mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(20.0).view(5, 4)
+        for dim in (0, 1):  # uneven and even
+            mine = whole.chunk(2, dim)[mesh.get_rank()].requires_grad_()
+            tensor = DTensor.from_local(mine, mesh, [Shard(dim)], shape=whole.shape, stride=whole.stride())
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                gathered = tensor.full_tensor()
+            assert torch.equal(gathered, whole)
+            assert {e.name for e in profile.events() if e.name.startswith("c10d::")} == {"c10d::allgather_"}
+            assert torch.equal(torch.autograd.grad(gathered, mine, whole)[0], mine)
+
+    on_ranks(2, main)

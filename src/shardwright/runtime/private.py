@@ -1,7 +1,9 @@
 """Every private torch name that we rely on. tests/runtime/test_private.py pins each."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,6 +44,25 @@ def set_allocator(settings: str) -> None:
 def default_store() -> dist.Store:
     """Returns the default process group's store."""
     return dist.distributed_c10d._get_default_store()
+
+
+@cache
+def gather_without_coalescing() -> torch.library.Library:
+    """Makes DTensor's all-gather of CPU tensors a plain one, since torch's coalesced one can corrupt the heap.
+
+    A gloo group's two threads store the name of their last collective in one string, with no lock. A name of over 15
+    letters is on the heap, and may then be freed twice. Of those that we reach, only ALLGATHER_COALESCED is that long.
+    """
+
+    def all_gather(x: Tensor, size: int, group: Any) -> Tensor:
+        group = group if isinstance(group, dist.ProcessGroup) else dist.distributed_c10d._resolve_process_group(group)
+        joined = x.new_empty(size * math.prod(x.shape[:1]), *x.shape[1:])
+        dist.all_gather(list(joined.view(size, *x.shape)), x.contiguous(), group)
+        return joined
+
+    kernels = torch.library.Library("_c10d_functional", "IMPL")  # the kernel lasts as long as this object
+    kernels.impl("all_gather_into_tensor", all_gather, "CPU")
+    return kernels
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

@@ -201,6 +201,7 @@ def _adopt(device: torch.device, timeout: float, give_up: Callable[[JobError], o
     _forget()
     _job = Job(dist.group.WORLD if dist.is_initialized() else None, device, timedelta(seconds=timeout))
     if size() > 1:
+        private.gather_without_coalescing()
         # torch looks in each new group for a backend of the device that the job is bound to.
         backend = "gloo" if device.type in ("cpu", "cuda") else f"cpu:gloo,{device.type}:gloo"
         with _connecting():
