@@ -42,12 +42,16 @@ METHOD = """`make bench` writes this page, `python -m benchmarks NAME` rewrites 
 - A *peer* is the library that we compare with. Its runs alternate with ours, and a *turn* is one run of each. So the
   ratios are more reliable than the absolute times.
 - A figure such as `3.1 (2.9 to 3.4)` is the median of the turns, with the minimum and the maximum. A ratio whose range
-  includes 1 is a *draw*. A single figure is from one run.
+  includes 1 is a *draw*. A single figure is from one run. The first table's memory compares the largest peaks
+  of all turns.
 - A *rank* is one process. Strings such as `fsdp=2` are [layouts](layouts.md): `ddp` and `fsdp` are data parallel,
   `ulysses` and `ring` context parallel, `tp`, `tpsp` and `odysseus` tensor parallel, `pp` pipeline parallel, and `ep`
   expert parallel.
 - *Our allocator settings* make glibc's malloc keep freed memory, which speeds up CPU runs. On some processors we also
-  run matmuls through oneDNN. Neither is part of our design, so the peers get them too where a section says so."""
+  run matmuls through oneDNN. Neither is part of our design, so the peers get them too where a section says so.
+- The ratios depend on the processor. On AMD's with AVX-512, [our attention](design.md#speed) runs through oneDNN too,
+  and a peer's fused attention cannot. Without AVX-512 our lead in training is smaller: about 1.05 on the dense step,
+  1.1 under `tp`, 1.2 on chats, 1.25 under `ep`, and none on QLoRA."""
 
 
 def sections(text: str, marks: str = "##") -> dict[str, str]:

@@ -58,14 +58,16 @@ def section(bench: harness.Bench) -> str:
     def speeds(name: str, kind: str) -> list[float]:
         return [run[kind]["tokens"] / run[kind]["seconds"] for run in runs[name]]
 
+    def peak(name: str) -> float:
+        return max(run[ONE]["peak"] for run in runs[name])
+
     def cells(name: str, kind: str) -> list[str]:
         return [harness.spread(speeds(name, kind), ".0f"), harness.ratios(speeds("ours", kind), speeds(name, kind))]
 
     for peer, kind in product((name for name in ways if name != "ours" and "continuous" not in name), (EIGHT, ONE)):
-        peaks = (runs[name][0][ONE]["peak"] for name in ("ours", peer))
-        bench.headline(f"Sampling {kind}", peer, speeds("ours", kind), speeds(peer, kind), *peaks)
+        bench.headline(f"Sampling {kind}", peer, speeds("ours", kind), speeds(peer, kind), peak("ours"), peak(peer))
 
-    rows = [[name, *cells(name, EIGHT), *cells(name, ONE), f"{runs[name][0][ONE]['peak'] / 1e9:.1f}"] for name in ways]
+    rows = [[name, *cells(name, EIGHT), *cells(name, ONE), f"{peak(name) / 1e9:.1f}"] for name in ways]
     header = ["setup", *(f"{kind}: {x}" for kind in (EIGHT, ONE) for x in ("tokens/s", "our speed-up")), "peak GB"]
 
     eight = written(bench.folder, "eight", {EIGHT: work(8, 8, size)})
