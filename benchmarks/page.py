@@ -50,8 +50,8 @@ METHOD = """`make bench` writes this page, `python -m benchmarks NAME` rewrites 
 - *Our allocator settings* make glibc's malloc keep freed memory, which speeds up CPU runs. On some processors we also
   run matmuls through oneDNN. Neither is part of our design, so the peers get them too where a section says so.
 - The ratios depend on the processor. On AMD's with AVX-512, [our attention](design.md#speed) runs through oneDNN too,
-  and a peer's fused attention cannot. Without AVX-512 our lead in training is smaller: about 1.05 on the dense step,
-  1.1 under `tp`, 1.2 on chats, 1.25 under `ep`, and none on QLoRA."""
+  and a peer's fused attention cannot. There our lead in training is larger: about 1.2 on the dense step, 1.4 under
+  `tp`, and 1.5 on chats and under `ep`."""
 
 
 def sections(text: str, marks: str = "##") -> dict[str, str]:
