@@ -42,8 +42,7 @@ METHOD = """`make bench` writes this page, `python -m benchmarks NAME` rewrites 
 - A *peer* is the library that we compare with. Its runs alternate with ours, and a *turn* is one run of each. So the
   ratios are more reliable than the absolute times.
 - A figure such as `3.1 (2.9 to 3.4)` is the median of the turns, with the minimum and the maximum. A ratio whose range
-  includes 1 is a *draw*. A single figure is from one run. The first table's memory compares the largest peaks
-  of all turns.
+  includes 1 is a *draw*. A single figure is from one run. The first table's memory compares peaks.
 - A *rank* is one process. Strings such as `fsdp=2` are [layouts](layouts.md): `ddp` and `fsdp` are data parallel,
   `ulysses` and `ring` context parallel, `tp`, `tpsp` and `odysseus` tensor parallel, `pp` pipeline parallel, and `ep`
   expert parallel.

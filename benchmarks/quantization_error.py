@@ -148,7 +148,7 @@ def section(bench: harness.Bench) -> str:
         found = {name: divergences(texts(bench), model, way.folder) for name, way in some.items()}
         rows += [[short(model), name, *cells(kls, next(iter(found.values())))] for name, kls in found.items()]
     minutes = [int(every[model][THEN].seconds.read_text()) / 60 for model in DISTILLED]
-    return f"""The samples, the scored texts and the measure are [those above](#quantizing), and the ratio is to llm-compressor's GPTQ. All compute SmolLM2 in {compute_type()} and Pythia in float32.
+    return f"""The samples, the scored texts and the measure are [those above](#quantizing), and the ratio is to the GPTQ of llm-compressor {harness.peer_python("llmcompressor")[1]}. All compute SmolLM2 in {compute_type()} and Pythia in float32.
 Groups have {GROUP} weights unless a row says otherwise. All rows are from one run, in which each method has one rank and one core. Sums in another order turn some codes, so GPTQ differs a little from its two ranks above.
 
 - With no data, the model writes {SAMPLES} samples of up to {LENGTH} tokens.

@@ -16,6 +16,7 @@ SAMPLES, LENGTH, SCORED, GROUP = 32, 512, 6, 64
 PYTHIA = "EleutherAI/pythia-70m"
 MODELS = (harness.SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", PYTHIA)
 KINDS = ("WikiText", "a novel", "chats")
+BROKEN = 1  # a KL far above that of plain rounding
 
 
 def texts(bench: harness.Bench) -> Path:
@@ -108,6 +109,8 @@ def section(bench: harness.Bench) -> str:
         runs = harness.in_turns(bench, *commands, interval=0.5)
         seconds = [[run.seconds for run in some] for some in runs]
         kls = [divergences(texts(bench), model, folder) for folder in (peer, own)]
+        if max(map(max, kls)) > BROKEN:
+            raise SystemExit(f"a saved {short(model)} is broken: the peer's KL is {kls[0]}, and ours is {kls[1]}")
         for at, name in enumerate(("llm-compressor", "ours")):
             rows.append([short(model), name, *cells(kls[at], kls[0]), harness.spread(seconds[at], ".0f")])
             rows[-1] += [harness.ratios(seconds[0], seconds[at]), f"{max(run.peak for run in runs[at]) / 1e9:.2f}"]
@@ -121,7 +124,8 @@ def section(bench: harness.Bench) -> str:
             scaling = f"{harness.ratios(seconds[2], seconds[1])} times as fast as one, or {inner} times"
     turns = f"{bench.repeats} turn{'s' * (bench.repeats > 1)}"
     return f"""Each model is quantized to W4A16 in groups of {GROUP}, on two ranks with one thread each. Ours is the default method, with `--held-out 0`, since the peer makes no report. The peer is the GPTQ
-of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}. Both compute SmolLM2 in {compute_type()} and Pythia in float32.
+of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}. The observer searches a grid of 20 ranges: on Pythia its default of 200
+takes twice as long, for no less error. Both compute SmolLM2 in {compute_type()} and Pythia in float32.
 Both get the same {SAMPLES} windows of {LENGTH} tokens: half from WikiText-2's validation text, and half from OpenAssistant's English chats in SmolLM2's chat template.
 
 The table has the KL divergence from the original, by transformers in float32, and in brackets its ratio to the peer's. It is measured on {SCORED} windows each of WikiText-2's test text, *Moby-Dick*, and other

@@ -15,6 +15,7 @@ from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.autoround import base as autoround
+from llmcompressor.modifiers.gptq import base as gptq
 from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
@@ -32,7 +33,7 @@ weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group",
 if scheme == "NVFP4A16":
     weights |= {"type": "float", "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
 if method != "autoround":  # which tunes its own ranges
-    weights["observer"] = "imatrix_mse"
+    weights |= {"observer": "imatrix_mse", "observer_kwargs": {"grid": 20, "patience": 5}}
 options = {
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
     "ignore": ["lm_head", "embed_out"],
@@ -48,6 +49,8 @@ if dtype == "float32":  # it would round the blocks' norms and biases to bfloat1
     autoround.AutoRound = partial(autoround.AutoRound, amp=False)
 if not torch.cuda.is_available():
     IntermediatesCache.pin_memory = lambda *_: None  # its AWQ pins memory, which takes an accelerator
+    # It takes a CPU's weights to be in memory that the ranks share, and would save only the first rank's results.
+    gptq.broadcast_qparams_and_cleanup = partial(gptq.broadcast_qparams_and_cleanup, skip_cpu=False)
 oneshot(
     model=model,
     processor=tokenizer,
