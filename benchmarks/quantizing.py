@@ -72,7 +72,10 @@ def divergences(data: Path, model: str, folder: Path) -> list[float]:
     rows, expected = _reference(data, model)
     pairs = zip(expected, _log_probabilities(folder, rows), strict=True)
     each = torch.stack([(p.exp() * (p - q)).sum(1).mean() for p, q in pairs])
-    return each.view(len(KINDS), -1).mean(1).tolist()
+    found = each.view(len(KINDS), -1).mean(1).tolist()
+    if not all(kl <= BROKEN for kl in found):
+        raise SystemExit(f"the model saved in {folder} is broken: its KL on the three texts is {found}")
+    return found
 
 
 def cells(found: list[float], peers: list[float]) -> list[str]:
@@ -109,8 +112,6 @@ def section(bench: harness.Bench) -> str:
         runs = harness.in_turns(bench, *commands, interval=0.5)
         seconds = [[run.seconds for run in some] for some in runs]
         kls = [divergences(texts(bench), model, folder) for folder in (peer, own)]
-        if max(map(max, kls)) > BROKEN:
-            raise SystemExit(f"a saved {short(model)} is broken: the peer's KL is {kls[0]}, and ours is {kls[1]}")
         for at, name in enumerate(("llm-compressor", "ours")):
             rows.append([short(model), name, *cells(kls[at], kls[0]), harness.spread(seconds[at], ".0f")])
             rows[-1] += [harness.ratios(seconds[0], seconds[at]), f"{max(run.peak for run in runs[at]) / 1e9:.2f}"]
@@ -124,7 +125,7 @@ def section(bench: harness.Bench) -> str:
             scaling = f"{harness.ratios(seconds[2], seconds[1])} times as fast as one, or {inner} times"
     turns = f"{bench.repeats} turn{'s' * (bench.repeats > 1)}"
     return f"""Each model is quantized to W4A16 in groups of {GROUP}, on two ranks with one thread each. Ours is the default method, with `--held-out 0`, since the peer makes no report. The peer is the GPTQ
-of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}. The observer searches a grid of 20 ranges: on Pythia its default of 200
+of llm-compressor {harness.peer_python("llmcompressor")[1]} with `imatrix_mse`, its best observer, and with {harness.SETTINGS}. The observer searches a grid of 20 ranges, and stops after 5 that are no better: on Pythia its default search of 200
 takes twice as long, for no less error. Both compute SmolLM2 in {compute_type()} and Pythia in float32.
 Both get the same {SAMPLES} windows of {LENGTH} tokens: half from WikiText-2's validation text, and half from OpenAssistant's English chats in SmolLM2's chat template.
 
