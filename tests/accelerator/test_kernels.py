@@ -1,5 +1,6 @@
 """The accelerator's attention kernels against a direct statement of attention, and how one is chosen."""
 
+import gc
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -124,6 +125,7 @@ def test_short_documents_beside_a_long_one_take_no_more_memory_than_a_dry_run_co
     def main():
         lengths, device = [512, *[11] * 48], job.join().device
         step([9], device)
+        gc.collect()  # or an earlier test's tensors may be freed meanwhile
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
         step(lengths, device)

@@ -1,5 +1,6 @@
 """A seeded fault for each rule of the simulated accelerator, beside the same work done soundly."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
@@ -155,6 +156,7 @@ def test_a_collectives_output_is_poison_and_its_input_is_busy_until_it_is_waited
 
 def test_what_was_sent_is_reused_only_once_the_host_has_waited_for_the_device(on_accelerator):
     def reserved_by(make):
+        gc.collect()  # or an earlier test's tensors may be freed meanwhile
         torch.sim.synchronize()
         before, peer = torch.accelerator.memory_reserved(), 1 - dist.get_rank()
         for _ in range(4):
@@ -193,6 +195,7 @@ def test_attentions_workspace_is_as_if_every_document_were_the_longest(on_accele
         spans, x = Spans([range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]), ones(sum(lengths), 1, 16)
         given = Blocks(spans, spans, True, None), Softmax(1)
         out, lse, state = Efficient()._forward(x, x, x, *given)
+        gc.collect()  # or an earlier test's tensors may be freed meanwhile
         torch.accelerator.reset_peak_memory_stats()
         Efficient()._backward(x, (x, x, x), out, lse, *given, state)
         return (torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated()) / x.nbytes
